@@ -1,0 +1,44 @@
+"""Attention for PyTorch on NVIDIA's cuDNN. Only the names in `__all__` are public."""
+
+from .attention import attention, describe
+from .descriptor import BiasType, FADescriptor, MaskType, TensorType
+from .errors import AttentionError, FallbackWarning, InvalidInputError, UnsupportedError
+from .layouts import Layout
+from .merging import merge
+from .plans.explain import Explanation, PassExplanation, build_graph, explain
+from .plans.inspection import CacheInfo, PlanRecord, cache_info, cached_plans
+from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_capacity
+from .plans.plan import Plan
+from .sequences import Packed, Padded
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionError",
+    "BiasType",
+    "CacheInfo",
+    "Explanation",
+    "FADescriptor",
+    "FallbackWarning",
+    "InvalidInputError",
+    "Layout",
+    "MaskType",
+    "Packed",
+    "Padded",
+    "PassExplanation",
+    "Plan",
+    "PlanManager",
+    "PlanRecord",
+    "TensorType",
+    "UnsupportedError",
+    "attention",
+    "build_graph",
+    "cache_info",
+    "cached_plans",
+    "clear_cache",
+    "describe",
+    "explain",
+    "merge",
+    "plan_manager",
+    "set_cache_capacity",
+]

@@ -1,0 +1,290 @@
+"""`FADescriptor`: everything that a plan depends on, as one ordered, hashable value."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from enum import auto
+from typing import Any, Self
+
+import torch
+
+from . import descriptor_file, layouts, values
+from .errors import InvalidInputError, invalid
+from .layouts import Layout, Shape
+
+
+class MaskType(values.Choice):
+    """Which keys a query sees. The two plain causal types are aligned top-left."""
+
+    NO_MASK = auto()
+    PADDING = auto()
+    CAUSAL = auto()
+    PADDING_CAUSAL = auto()
+    CAUSAL_BOTTOM_RIGHT = auto()
+    PADDING_CAUSAL_BOTTOM_RIGHT = auto()
+
+
+class BiasType(values.Choice):
+    """Whether a bias is added to the scores before or after they are scaled."""
+
+    NO_BIAS = auto()
+    PRE_SCALE_BIAS = auto()
+    POST_SCALE_BIAS = auto()
+
+
+class TensorType(values.Choice):
+    """An element type, by PyTorch's name for it or a usual short one."""
+
+    BFLOAT16 = BF16 = "bfloat16"
+    FLOAT16 = FP16 = HALF = "float16"
+    FLOAT32 = FP32 = FLOAT = "float32"
+    FLOAT64 = FP64 = DOUBLE = "float64"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return super()._missing_(str(value).lower().removeprefix("torch."))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.value)
+        return dtype
+
+
+def with_padding(mask_type: MaskType) -> MaskType:
+    if mask_type is MaskType.NO_MASK:
+        return MaskType.PADDING
+    return mask_type if "padding" in mask_type else MaskType(f"padding_{mask_type}")
+
+
+def _strides(name: str, value: object) -> Shape:
+    if not isinstance(value, tuple | list):
+        raise invalid(name, repr(value), "a tuple of integers")
+    return tuple(values.integer(name, stride, 0) for stride in value)
+
+
+def _field(check: Callable[[str, object], object], default: object = dataclasses.MISSING) -> Any:
+    """A field that `check` validates and normalises. One that defaults to None may stay None."""
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+_count = functools.partial(values.integer, least=0)
+_positive = functools.partial(values.integer, least=1)
+_window = functools.partial(values.integer, least=-1)
+
+
+@functools.total_ordering
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class FADescriptor:
+    """One attention problem. docs/descriptors.md explains each field.
+
+    A field left at None is derived from the others. It stays None on the object, so that
+    `dataclasses.replace` derives it afresh; `key()` holds the derived value. Equality, hash and
+    order all use the key.
+    """
+
+    b: int = _field(_count)
+    h: int = _field(_positive)
+    hg: int | None = _field(_positive, None)
+    s_q: int = _field(_count)
+    s_kv: int = _field(_count)
+    d: int = _field(_positive)
+    bias_b: int | None = _field(_count, None)
+    bias_h: int | None = _field(_count, None)
+    attn_scale: float | None = _field(values.real, None)
+    is_training: bool = _field(values.flag, True)
+    dropout_probability: float = _field(values.probability, 0.0)
+    layout: Layout | str = _field(Layout._parse, Layout.BSHD_BSHD_BSHD)
+    mask_type: MaskType | str = _field(MaskType._parse, MaskType.NO_MASK)
+    window_size_left: int = _field(_window, -1)
+    window_size_right: int = _field(_window, -1)
+    deterministic: bool = _field(values.flag, False)
+    bias_type: BiasType | str = _field(BiasType._parse, BiasType.NO_BIAS)
+    fwd_tensor_type: TensorType | str | torch.dtype = _field(TensorType._parse, TensorType.BF16)
+    bwd_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
+    d_v: int | None = _field(_positive, None)
+    align: str | int | None = _field(values.alignment, None)
+    tokens_q: int | None = _field(_count, None)
+    tokens_kv: int | None = _field(_count, None)
+    b_kv: int | None = _field(_positive, None)
+    bias_s_q: int | None = _field(_count, None)
+    bias_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
+    bias_requires_grad: bool | None = _field(values.flag, None)
+    q_strides: Shape | None = _field(_strides, None)
+    k_strides: Shape | None = _field(_strides, None)
+    v_strides: Shape | None = _field(_strides, None)
+
+    def __post_init__(self) -> None:
+        for field in _FIELDS:
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, field.metadata["check"](field.name, value))
+        self.key()
+
+    def key(self) -> tuple[Any, ...]:
+        """The value of every field, in order, with the derived ones filled in."""
+        return self._key
+
+    @functools.cached_property
+    def _resolved(self) -> "Resolved":
+        return Resolved(self)
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        return tuple(getattr(self._resolved, field.name) for field in _FIELDS)
+
+    def _given(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        held = ((field, getattr(self, field.name)) for field in _FIELDS)
+        return {field.name: value for field, value in held if value != field.default}
+
+    def __eq__(self, other: object) -> bool:
+        return self._key == other._key if isinstance(other, FADescriptor) else NotImplemented
+
+    def __lt__(self, other: "FADescriptor") -> bool:
+        return self._key < other._key if isinstance(other, FADescriptor) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in self._given().items())
+        return f"FADescriptor({given})"
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a descriptor from a TOML file."""
+        required = {field.name: field.default is dataclasses.MISSING for field in _FIELDS}
+        try:
+            return cls(**descriptor_file.read(path, required))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{os.fspath(path)}: {error}") from None
+
+    def to_file(self, path: str | os.PathLike[str]) -> None:
+        """Writes the fields that differ from their defaults to a TOML file."""
+        descriptor_file.write(path, self._given())
+
+
+_FIELDS = dataclasses.fields(FADescriptor)
+
+
+class Resolved:
+    """A descriptor's fields with nothing left to derive, checked against one another.
+
+    A field that does not apply, such as `bias_b` with no bias, is 0.
+    """
+
+    def __init__(self, desc: FADescriptor) -> None:
+        self.is_training = desc.is_training
+        self.dropout_probability = desc.dropout_probability
+        self.deterministic = desc.deterministic
+        self.attn_scale: float = desc.d**-0.5 if desc.attn_scale is None else desc.attn_scale
+        self.fwd_tensor_type = self.bwd_tensor_type = TensorType._parse("", desc.fwd_tensor_type)
+        self.dtype = self.fwd_tensor_type.dtype
+        if desc.bwd_tensor_type not in (None, self.fwd_tensor_type):
+            expected = f"the same as fwd_tensor_type, {self.fwd_tensor_type}"
+            raise invalid("bwd_tensor_type", desc.bwd_tensor_type, expected)
+        self._resolve_sizes(desc)
+        self._resolve_mask(desc)
+        self._resolve_bias(desc)
+        self._resolve_strides(desc)
+
+    def _resolve_sizes(self, desc: FADescriptor) -> None:
+        self.b, self.h, self.s_q, self.s_kv, self.d = desc.b, desc.h, desc.s_q, desc.s_kv, desc.d
+        self.hg = desc.hg or desc.h
+        self.d_v = desc.d_v or desc.d
+        self.b_kv = desc.b_kv or 0
+        self.layout = Layout(desc.layout)
+        self.order = layouts.order_of(self.layout)
+        self.packed = self.order == "thd"
+        if self.h % self.hg:
+            raise invalid("hg", self.hg, f"a divisor of h = {self.h}")
+        self.tokens_q = self.tokens_kv = 0
+        if self.packed:
+            self.tokens_q = self.b * self.s_q if desc.tokens_q is None else desc.tokens_q
+            self.tokens_kv = self.b * self.s_kv if desc.tokens_kv is None else desc.tokens_kv
+            if desc.tokens_kv is None and self.s_q == self.s_kv:
+                self.tokens_kv = self.tokens_q
+            self._refuse(desc, ["b_kv"], "in a packed layout")
+        else:
+            self._refuse(desc, ["tokens_q", "tokens_kv"], "unless the layout is packed (t…)")
+        tied = [("d_v", "d")] if "2" in self.layout or "3" in self.layout else []
+        if "3" in self.layout:
+            tied += [("hg", "h"), ("tokens_kv", "tokens_q") if self.packed else ("s_kv", "s_q")]
+        for name, other in tied:
+            if getattr(self, name) != getattr(self, other):
+                expected = f"the same as {other} = {getattr(self, other)} in layout {self.layout}"
+                raise invalid(name, getattr(self, name), expected)
+
+    def _resolve_mask(self, desc: FADescriptor) -> None:
+        mask_type = MaskType(desc.mask_type)
+        self.mask_type = with_padding(mask_type) if self.packed else mask_type
+        self.has_lengths = "padding" in self.mask_type
+        if not self.has_lengths:
+            self._refuse(desc, ["b_kv"], "unless the mask type has padding")
+        self.window_size_left = desc.window_size_left
+        self.window_size_right = desc.window_size_right
+        bottom_right = desc.align in (None, "bottom_right")
+        if "causal" in mask_type:
+            if desc.window_size_right > 0:
+                raise invalid("window_size_right", desc.window_size_right, "0 or -1 when causal")
+            if desc.align is not None and bottom_right != ("bottom_right" in mask_type):
+                raise invalid("align", repr(desc.align), f"one that agrees with {mask_type!r}")
+            self.window_size_right = 0
+            bottom_right = "bottom_right" in mask_type
+        # A corner and an offset from it, because a name and a number would not sort together.
+        corner = "bottom_right" if bottom_right else "top_left"
+        self.align = (corner, desc.align if isinstance(desc.align, int) else 0)
+
+    def _resolve_bias(self, desc: FADescriptor) -> None:
+        self.bias_type = BiasType(desc.bias_type)
+        self.has_bias = self.bias_type is not BiasType.NO_BIAS
+        self.bias_tensor_type = TensorType._parse("", desc.bias_tensor_type or self.fwd_tensor_type)
+        self.bias_b = self.bias_h = self.bias_s_q = 0
+        self.bias_requires_grad = False
+        if not self.has_bias:
+            names = ["bias_b", "bias_h", "bias_s_q", "bias_tensor_type", "bias_requires_grad"]
+            self._refuse(desc, names, "when bias_type is 'no_bias'")
+            return
+        if not self.is_training:
+            self._refuse(desc, ["bias_requires_grad"], "when is_training is False")
+        self.bias_requires_grad = self.is_training and desc.bias_requires_grad is not False
+        self.bias_b = 1 if desc.bias_b is None else desc.bias_b
+        self.bias_h = self.h if desc.bias_h is None else desc.bias_h
+        self.bias_s_q = self.s_q if desc.bias_s_q is None else desc.bias_s_q
+        for axis in ("b", "h", "s_q"):
+            size, whole = getattr(self, f"bias_{axis}"), getattr(self, axis)
+            if size not in (1, whole):
+                raise invalid(f"bias_{axis}", size, f"1 or {axis} = {whole}")
+
+    def _resolve_strides(self, desc: FADescriptor) -> None:
+        rows_q, rows_kv = (self.tokens_q, self.tokens_kv) if self.packed else (self.s_q, self.s_kv)
+        b_kv = self.b_kv or self.b
+        self.q_shape = layouts.shape_in(self.order, b=self.b, s=rows_q, h=self.h, d=self.d)
+        self.k_shape = layouts.shape_in(self.order, b=b_kv, s=rows_kv, h=self.hg, d=self.d)
+        self.v_shape = (*self.k_shape[:-1], self.d_v)
+        q_axes, kv_axes = layouts.storage_axes(self.layout)
+        self.q_strides = self._strides_of("q_strides", desc.q_strides, q_axes, self.q_shape)
+        self.k_strides = self._strides_of("k_strides", desc.k_strides, kv_axes, self.k_shape)
+        self.v_strides = self._strides_of("v_strides", desc.v_strides, kv_axes, self.v_shape)
+
+    def _strides_of(self, name: str, given: Shape | None, axes: str, shape: Shape) -> Shape:
+        usual = layouts.view_strides(axes, shape)
+        if given is None:
+            return usual
+        if len(given) != len(shape):
+            raise invalid(name, given, f"{len(shape)} strides, one for each axis of {self.order}")
+        # The stride of an axis of size 1 addresses nothing, so it must not tell two keys apart.
+        return tuple(u if size == 1 else g for size, u, g in zip(shape, usual, given, strict=True))
+
+    @staticmethod
+    def _refuse(desc: FADescriptor, names: list[str], when: str) -> None:
+        for name in names:
+            if getattr(desc, name):
+                raise invalid(name, getattr(desc, name), f"None {when}")
+
+
+def resolve(desc: object) -> Resolved:
+    if not isinstance(desc, FADescriptor):
+        raise invalid("desc", type(desc).__name__, "an FADescriptor")
+    return desc._resolved

@@ -1,0 +1,1 @@
+"""The engines that compute attention, and the choice between them."""

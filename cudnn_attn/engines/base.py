@@ -1,0 +1,44 @@
+"""What every engine is asked for, and what it hands back."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+# One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng and sides.
+# Those that do not apply are absent. Only q, k, v and bias may be strided or misaligned, and
+# there is at least one sequence, one query and one key.
+Tensors = dict[str, Any]
+
+# Computes one pass into the result tensors that it is given, writing every element of them.
+Runner = Callable[[Tensors], None]
+
+
+class Variant(NamedTuple):
+    """Which pass of a descriptor is wanted. A call decides these, not the descriptor."""
+
+    backward: bool
+    lse: bool = True
+    dbias: bool = False
+    dlse: bool = False
+    same_lengths: bool = False
+
+    @property
+    def direction(self) -> str:
+        return "backward" if self.backward else "forward"
+
+
+@dataclass(frozen=True)
+class Pass:
+    engine: str
+    kernel: str
+    run: Runner
+    workspace_bytes: int = 0
+    workarounds: tuple[str, ...] = ()
+    refusals: Mapping[str, str] = field(default_factory=dict)
+
+
+def write_empty(tensors: Tensors, backward: bool) -> None:
+    """The results when no query sees any key."""
+    for name in tensors.keys() & (("dq", "dk", "dv", "dbias") if backward else ("out", "lse")):
+        tensors[name].fill_(-math.inf if name == "lse" else 0)

@@ -1,0 +1,107 @@
+"""The cudnn engine: applies the table of workarounds, and builds the graphs that come out."""
+
+import contextlib
+from collections.abc import Sequence
+
+import cudnn
+import torch
+
+from ..descriptor import Resolved
+from ..errors import AttentionError, UnsupportedError
+from ..graph.sdpa import make_graph
+from ..graph.site import Site
+from ..graph.spec import Spec
+from .base import Pass, Runner, Tensors, Variant, write_empty
+from .launch import UNKNOWN_KERNEL, candidates, shared_launch
+from .quirks import AMPERE_STYLE, QUIRKS, Quirk
+from .remedies import Switch
+from .remedies.operands import aligned
+
+NAME = "cudnn"
+
+
+def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) -> Pass:
+    """One pass on cuDNN. A `dry` build compiles nothing, and its result cannot run."""
+    spec = _spec(desc, variant)
+    lowering = _Lowering(site, dry)
+    with contextlib.nullcontext() if site.index is None else torch.cuda.device(site.index):
+        inner = lowering.lower(spec, QUIRKS)
+
+    def run(tensors: Tensors) -> None:
+        q, k, v = tensors["q"], tensors["k"], tensors["v"]
+        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+            tensors = tensors | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
+        if torch.cuda.current_device() == site.index:
+            return inner(tensors)
+        with torch.cuda.device(site.index):
+            return inner(tensors)
+
+    return Pass(
+        NAME,
+        " + ".join(lowering.kernels) or "none: no query sees a key",
+        run,
+        lowering.workspace_bytes,
+        tuple(dict.fromkeys(lowering.applied)),
+    )
+
+
+def single_graph(desc: Resolved, variant: Variant, site: Site) -> cudnn.pygraph:
+    """The descriptor as one graph, with those workarounds that live inside a graph."""
+    spec = _spec(desc, variant)
+    if _is_empty(spec):
+        raise UnsupportedError({NAME: "no query sees a key, so there is nothing to compute"})
+    for quirk in QUIRKS:
+        if isinstance(quirk.remedy, Switch) and quirk.holds(spec, site):
+            spec = quirk.remedy.apply(spec)
+    candidates(spec, site)  # the frontend's validation alone leaves out the backend's limits
+    return make_graph(spec, **site.graph_arguments())
+
+
+def sizes_by_declared_lengths(index: int) -> bool:
+    """Whether every packed backward on this GPU takes a workspace of `b * s_q` rows."""
+    return torch.cuda.get_device_capability(index)[0] in AMPERE_STYLE
+
+
+def _spec(desc: Resolved, variant: Variant) -> Spec:
+    if desc.dtype not in (torch.bfloat16, torch.float16):
+        raise UnsupportedError({NAME: f"takes bfloat16 and float16, not {desc.fwd_tensor_type}"})
+    return Spec.of(desc, **variant._asdict())
+
+
+def _is_empty(spec: Spec) -> bool:
+    if not spec.b or (spec.packed and not (spec.tokens_q and spec.tokens_kv)):
+        return True
+    if spec.band.floating:
+        return not (spec.s_q and spec.s_kv)
+    return not spec.band.live(spec.s_q, spec.s_kv)[0]
+
+
+class _Lowering:
+    """Takes a spec down the table. Each remedy sees only the rows below its own."""
+
+    def __init__(self, site: Site, dry: bool) -> None:
+        self.site, self.dry = site, dry
+        self.applied: list[str] = []
+        self.kernels: list[str] = []
+        self.workspace_bytes = 0
+
+    def lower(self, spec: Spec, quirks: Sequence[Quirk]) -> Runner:
+        if _is_empty(spec):
+            return lambda tensors: write_empty(tensors, spec.backward)
+        for position, quirk in enumerate(quirks):
+            if quirk.holds(spec, self.site):
+                self.applied.append(str(quirk))
+                below = quirks[position + 1 :]
+                return quirk.remedy(spec, lambda inner: self.lower(inner, below))  # noqa: B023
+        if self.dry:
+            plans = candidates(spec, self.site)[1]
+            self.kernels.append(next(iter(plans.values()), UNKNOWN_KERNEL))
+            return _not_built
+        launch = shared_launch(spec, self.site)
+        self.kernels.append(launch.kernel)
+        self.workspace_bytes = max(self.workspace_bytes, launch.workspace_bytes)
+        return launch
+
+
+def _not_built(tensors: Tensors) -> None:
+    raise AttentionError("a pass that was only checked cannot run")

@@ -1,0 +1,276 @@
+"""The table of cuDNN workarounds.
+
+Rows apply from the top down, and each sees the problem as the rows above it have left it.
+docs/workarounds.md lists them, and a test keeps that list true.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+
+from ..graph.site import Site
+from ..graph.spec import Spec
+from .remedies import Remedy, Switch, dense, gradients, operands, ragged, realign
+
+
+class Kind(StrEnum):
+    WRONG = "wrong result"
+    REFUSED = "refused"
+    SLOW = "slow"
+
+
+@dataclass(frozen=True)
+class Quirk:
+    reason: str
+    fix: str
+    _: KW_ONLY
+    kind: Kind
+    applies: Callable[[Spec], object]
+    remedy: Remedy
+    test: str  # the case in tests/workaround_cases.py that shows it
+    below: tuple[int, int] | None = None  # the first cuDNN version known not to need it
+    gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
+
+    def holds(self, spec: Spec, site: Site) -> bool:
+        if self.below and divmod(site.version // 100, 100) >= self.below:
+            return False
+        return (not self.gpus or site.sm // 10 in self.gpus) and bool(self.applies(spec))
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.fix}"
+
+
+HOPPER = (9,)
+
+# Their ragged backward reads a dense LSE, and sizes its workspace by the declared lengths.
+AMPERE_STYLE = (8, 12)
+
+
+def _moves_with_backward(spec: Spec) -> bool:
+    """A dropout mask follows the graph's rows, so a forward with one must move as well."""
+    return spec.backward or spec.dropout > 0
+
+
+QUIRKS = (
+    Quirk(
+        "a backward takes no gradient for the LSE",
+        "a second, narrow backward adds it",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.dlse,
+        remedy=gradients.second_backward,
+        test="lse_gradient",
+    ),
+    Quirk(
+        "head sizes must be multiples of 8, and of 16 in a packed backward",
+        "they are padded with zeros",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.d % operands.head_multiple(s) or s.d_v % operands.head_multiple(s),
+        remedy=operands.round_head_sizes,
+        test="odd_head_size",
+    ),
+    Quirk(
+        "a ragged backward skips keys when d is over 192 and d_v is from 65 to 128",
+        "d_v is padded to 256",
+        kind=Kind.WRONG,
+        below=(9, 26),
+        gpus=HOPPER,
+        applies=lambda s: s.ragged and s.backward and 192 < s.d <= 256 and 64 < s.d_v <= 128,
+        remedy=operands.widen_values,
+        test="wide_keys_narrow_values",
+    ),
+    Quirk(
+        "strides must be positive multiples of 16 bytes, with a contiguous last axis",
+        "the tensor is copied",
+        kind=Kind.REFUSED,
+        applies=operands.unreadable,
+        remedy=operands.copy_unreadable,
+        test="odd_strides",
+    ),
+    Quirk(
+        "sequences that share keys overwrite one another's key gradients",
+        "each gets its own, and they are added",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.b_kv,
+        remedy=gradients.sum_shared_keys,
+        test="shared_keys",
+    ),
+    Quirk(
+        "a band may not leave queries or keys idle at the edges",
+        "they are cut off, and their results zeroed",
+        kind=Kind.REFUSED,
+        applies=lambda s: not s.ragged and dense.has_idle_rows(s),
+        remedy=dense.trim,
+        test="idle_rows",
+    ),
+    Quirk(
+        "a causal backward skips no tiles unless its diagonal is top-left",
+        "it runs as a rectangle and a top-left triangle",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=lambda s: s.backward and not s.ragged and dense.worth_splitting(s),
+        remedy=dense.split_at_diagonal,
+        test="offset_causal",
+    ),
+    Quirk(
+        "a windowed backward skips no tiles unless its right edge is the top-left diagonal",
+        "idle queries go in front",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=lambda s: (
+            _moves_with_backward(s)
+            and not s.ragged
+            and s.band.high
+            and dense.worth_prepending(s.band, s.s_q, s.s_kv)
+        ),
+        remedy=dense.prepend_queries,
+        test="offset_window",
+    ),
+    Quirk(
+        "a dense backward refuses one query with one key",
+        "an idle query goes in front",
+        kind=Kind.REFUSED,
+        applies=lambda s: _moves_with_backward(s) and not s.ragged and s.s_q == s.s_kv == 1,
+        remedy=dense.prepend_queries,
+        test="single_token",
+    ),
+    Quirk(
+        "a ragged band takes no offset, nor bottom-right alignment with a bias or dropout",
+        "each sequence's queries move to a top-left diagonal",
+        kind=Kind.REFUSED,
+        applies=lambda s: (
+            s.ragged
+            and (
+                not s.band.holds_diagonal
+                or (s.band.floating and s.band.high is not None and (s.bias or s.dropout))
+            )
+        ),
+        remedy=realign.realign_queries,
+        test="bottom_right_with_bias",
+    ),
+    Quirk(
+        "a ragged backward skips no tiles unless its right edge is the top-left diagonal",
+        "each sequence's queries move there",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=lambda s: _moves_with_backward(s) and s.ragged and realign.worth_realigning(s),
+        remedy=realign.realign_queries,
+        test="packed_two_sided_window",
+    ),
+    Quirk(
+        "a ragged graph with one query writes the LSE of only each group's first head",
+        "it is declared with two",
+        kind=Kind.WRONG,
+        below=(9, 24),
+        applies=lambda s: s.ragged and s.s_q == 1 and (s.dropout or (s.lse and s.h != s.hg)),
+        remedy=Switch("two_queries"),
+        test="ragged_decode_lse",
+    ),
+    Quirk(
+        "a ragged backward refuses one query with one key",
+        "it is declared with two queries",
+        kind=Kind.REFUSED,
+        applies=lambda s: _moves_with_backward(s) and s.ragged and s.s_q == s.s_kv == 1,
+        remedy=Switch("two_queries"),
+        test="ragged_single_token",
+    ),
+    Quirk(
+        "a bias must be contiguous and post-scale, and its gradient has every row",
+        "any other is converted",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.bias,
+        remedy=operands.stage_bias,
+        test="pre_scale_bias",
+    ),
+    Quirk(
+        "a backward misreads a bias of one row",
+        "every row is declared, at stride 0",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.bias and s.bias.one_row,
+        remedy=Switch("bias_all_rows"),
+        test="one_row_bias",
+    ),
+    Quirk(
+        "a scale that is not positive gives NaN",
+        "its sign moves into q",
+        kind=Kind.WRONG,
+        applies=lambda s: s.scale <= 0,
+        remedy=operands.move_sign_into_queries,
+        test="negative_scale",
+    ),
+    Quirk(
+        "a backward gives NaN when a bias hides a whole row",
+        "that row's LSE goes in as +inf",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.bias and not s.ragged,
+        remedy=operands.flip_hidden_lse,
+        test="hidden_row",
+    ),
+    Quirk(
+        "a dense backward over a partly filled tile gives NaN for very negative logits",
+        "it takes a padding mask of full lengths",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and not s.ragged and (s.s_q % 128 or s.s_kv % 128),
+        remedy=Switch("full_lengths"),
+        test="negative_logits",
+    ),
+    Quirk(
+        "a dense window refuses more queries than keys",
+        "it takes a padding mask of full lengths",
+        kind=Kind.REFUSED,
+        applies=lambda s: not s.ragged and s.band.low is not None and s.s_q > s.s_kv,
+        remedy=Switch("full_lengths"),
+        test="tall_window",
+    ),
+    Quirk(
+        "a forward with lengths picks an Ampere kernel",
+        "the graph is composite",
+        kind=Kind.SLOW,
+        below=(9, 25),
+        gpus=HOPPER,
+        applies=lambda s: not s.backward and (s.ragged or s.full_lengths) and s.s_q > 1,
+        remedy=Switch("composite"),
+        test="packed_causal",
+    ),
+    Quirk(
+        "the unified forward may draw another dropout mask than the backward",
+        "the graph is composite",
+        kind=Kind.WRONG,
+        below=(9, 28),
+        applies=lambda s: not s.backward and s.dropout,
+        remedy=Switch("composite"),
+        test="dropout",
+    ),
+    Quirk(
+        "a ragged backward refuses a ragged LSE",
+        "it is copied to a dense one",
+        kind=Kind.REFUSED,
+        gpus=AMPERE_STYLE,
+        applies=lambda s: s.backward and s.ragged,
+        remedy=Switch("dense_lse"),
+        test="packed_causal",
+    ),
+    Quirk(
+        "a padding mask lets NaN in the padding of k and v reach real rows",
+        "ragged offsets keep the padding unread",
+        kind=Kind.WRONG,
+        applies=lambda s: s.ragged and not s.packed,
+        remedy=ragged.address_by_offsets,
+        test="stale_cache",
+    ),
+    Quirk(
+        "packed queries that overlap give a wrong dq",
+        "the offsets are clamped so that they never overlap",
+        kind=Kind.WRONG,
+        applies=lambda s: s.packed,
+        remedy=ragged.address_by_offsets,
+        test="decreasing_offsets",
+    ),
+    Quirk(
+        "padding rows, and sequences with no keys, are not written",
+        "a small kernel fills them",
+        kind=Kind.WRONG,
+        applies=lambda s: s.ragged,
+        remedy=ragged.fill_idle_rows,
+        test="no_keys",
+    ),
+)

@@ -1,0 +1,120 @@
+"""Remedies that copy q, k, v or the bias into a form that cuDNN takes."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...graph.spec import Spec
+from ...values import round_up
+from ..base import Runner, Tensors
+from . import Lower
+
+_INPUTS = ("q", "k", "v")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy with the same strides, at an address that is a multiple of 16."""
+    if tensor.data_ptr() % 16 == 0:
+        return tensor
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def unreadable(spec: Spec) -> list[str]:
+    """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart."""
+
+    def readable(name: str) -> bool:
+        batch, head, token, element = spec.stride(name)
+        outer = (head, token) if spec.packed else (batch, head, token)
+        return element == 1 and all(step > 0 and step % 8 == 0 for step in outer)
+
+    return [name for name in _INPUTS if not readable(name)]
+
+
+def copy_unreadable(spec: Spec, lower: Lower) -> Runner:
+    names = unreadable(spec)
+    inner = lower(spec.copied(*names))
+    return lambda tensors: inner(tensors | {name: tensors[name].contiguous() for name in names})
+
+
+def head_multiple(spec: Spec) -> int:
+    # A packed backward sizes its workspace by tokens only at multiples of 16.
+    return 16 if spec.packed and (spec.backward or spec.dropout) else 8
+
+
+def round_head_sizes(spec: Spec, lower: Lower) -> Runner:
+    multiple = head_multiple(spec)
+    return pad_heads(spec, lower, round_up(spec.d, multiple), round_up(spec.d_v, multiple))
+
+
+def widen_values(spec: Spec, lower: Lower) -> Runner:
+    return pad_heads(spec, lower, spec.d, 256)
+
+
+def pad_heads(spec: Spec, lower: Lower, d: int, d_v: int) -> Runner:
+    wide = spec.but(d=d, d_v=d_v)
+    sizes = {n: wide.dims(n)[3] for n in spec.operands if wide.dims(n) != spec.dims(n)}
+    inner = lower(wide.copied(*sizes))
+
+    def run(tensors: Tensors) -> None:
+        padded = {}
+        for name, size in sizes.items():
+            tensor = tensors[name]
+            if name in spec.results:
+                padded[name] = tensor.new_empty((*tensor.shape[:-1], size))
+            else:
+                padded[name] = pad(tensor, (0, size - tensor.shape[-1])).contiguous()
+        inner(tensors | padded)
+        for name in sizes.keys() & spec.results:
+            tensors[name].copy_(padded[name][..., : tensors[name].shape[-1]])
+
+    return run
+
+
+def move_sign_into_queries(spec: Spec, lower: Lower) -> Runner:
+    sign = -1 if spec.scale < 0 else 0
+    inner = lower(spec.but(scale=-spec.scale or 1.0).copied("q"))
+
+    def run(tensors: Tensors) -> None:
+        inner(tensors | {"q": (tensors["q"] * sign).contiguous()})
+        if spec.backward:
+            tensors["dq"].mul_(sign)
+
+    return run
+
+
+def stage_bias(spec: Spec, lower: Lower) -> Runner:
+    bias = spec.bias
+    assert bias
+    factor = spec.scale if bias.pre_scale else 1
+    dtype = spec.dtype if bias.dtype == spec.dtype and factor == 1 else torch.float32
+    inner = lower(spec.but(bias=bias._replace(dtype=dtype, pre_scale=False)))
+    rows = max(spec.s_q, 2) if spec.two_queries else spec.s_q
+
+    def run(tensors: Tensors) -> None:
+        given = tensors["bias"].to(dtype)
+        staged = {"bias": aligned((given if factor == 1 else given * factor).contiguous())}
+        if spec.dbias:
+            staged["dbias"] = tensors["q"].new_zeros((bias.b, bias.h, rows, spec.s_kv))
+        inner(tensors | staged)
+        if spec.dbias:
+            dbias = staged["dbias"]
+            if bias.one_row:
+                dbias = dbias.sum(2, keepdim=True, dtype=torch.float32)
+            tensors["dbias"].copy_(dbias)
+            if factor != 1:
+                tensors["dbias"].mul_(factor)
+
+    return run
+
+
+def flip_hidden_lse(spec: Spec, lower: Lower) -> Runner:
+    """With an LSE of +inf every weight is exactly 0, where -inf would make it NaN."""
+    inner = lower(spec)
+
+    def run(tensors: Tensors) -> None:
+        inner(tensors | {"lse": tensors["lse"].nan_to_num(math.nan, math.inf, math.inf)})
+
+    return run

@@ -1,0 +1,78 @@
+"""Chooses the engine for one pass: cuDNN where it can, and the reference where it cannot."""
+
+import dataclasses
+import warnings
+
+import torch
+
+from .. import settings
+from ..descriptor import Resolved
+from ..errors import FallbackWarning, UnsupportedError
+from ..graph.site import Site
+from . import cudnn, reference
+from .base import Pass, Tensors, Variant
+
+_warned: set[str] = set()
+
+
+def usual_variant(desc: Resolved, backward: bool) -> Variant:
+    """The pass that a descriptor stands for, when no call says more."""
+    if backward:
+        return Variant(True, dbias=desc.bias_requires_grad)
+    return Variant(False, lse=desc.is_training)
+
+
+def choose(desc: Resolved, variant: Variant, where: torch.device | Site, *, dry: bool) -> Pass:
+    """The pass that serves this request, with the refusals of the engines ahead of its own."""
+    try:
+        site = _site(where)
+        # Each engine draws its own dropout mask, so one of them must serve both passes. That goes
+        # for inference too: a checkpointed layer runs first as inference, then as training.
+        if desc.dropout_probability:
+            for backward in (False, True):
+                cudnn.build(desc, usual_variant(desc, backward), site, dry=True)
+    except UnsupportedError as error:
+        return _fall_back(desc, variant, error)
+    try:
+        return cudnn.build(desc, variant, site, dry=dry)
+    except UnsupportedError as error:
+        if desc.dropout_probability:
+            reason = "would not draw the dropout mask that cuDNN draws in the other pass"
+            raise UnsupportedError(error.reasons | {reference.NAME: reason}) from None
+        return _fall_back(desc, variant, error)
+
+
+def build(desc: Resolved, variant: Variant, device: torch.device) -> Pass:
+    """A pass ready to run. On a GPU, the reference engine never goes unremarked."""
+    chosen = choose(desc, variant, device, dry=False)
+    if device.type != "cuda" or chosen.engine != reference.NAME:
+        return chosen
+
+    def refuse_if_strict() -> None:
+        if settings.strict():
+            reason = "forbidden on a GPU by CUDNN_ATTN_STRICT=1"
+            raise UnsupportedError({**chosen.refusals, reference.NAME: reason})
+
+    def run(tensors: Tensors) -> None:
+        refuse_if_strict()
+        chosen.run(tensors)
+
+    refuse_if_strict()
+    reasons = "; ".join(f"{engine}: {reason}" for engine, reason in chosen.refusals.items())
+    if reasons not in _warned:
+        message = f"the {variant.direction} pass runs on the slow reference engine ({reasons})"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warned.add(reasons)
+    return dataclasses.replace(chosen, run=run)
+
+
+def _site(where: torch.device | Site) -> Site:
+    if isinstance(where, Site):
+        return where
+    if where.type != "cuda":
+        raise UnsupportedError({cudnn.NAME: f"needs a CUDA device, not {where.type}"})
+    return Site.of_gpu(where.index)
+
+
+def _fall_back(desc: Resolved, variant: Variant, error: UnsupportedError) -> Pass:
+    return dataclasses.replace(reference.build(desc, variant), refusals=error.reasons)

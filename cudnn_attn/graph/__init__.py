@@ -1,0 +1,1 @@
+"""From a problem to a `cudnn.pygraph`, and nothing else."""

@@ -1,0 +1,170 @@
+"""Writes a `Spec` as one cuDNN SDPA node with named tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cudnn
+import torch
+
+from ..errors import UnsupportedError
+from ..layouts import contiguous_strides
+from .spec import QUERY_SIDE, Spec
+
+_TYPES = {
+    torch.bfloat16: cudnn.data_type.BFLOAT16,
+    torch.float16: cudnn.data_type.HALF,
+    torch.float32: cudnn.data_type.FLOAT,
+    torch.int32: cudnn.data_type.INT32,
+    torch.int64: cudnn.data_type.INT64,
+}
+
+
+def make_graph(spec: Spec, **where: Any) -> cudnn.pygraph:
+    """A validated graph. `where` holds the `pygraph` arguments that name its device."""
+    graph = cudnn.pygraph(
+        name="attention_backward" if spec.backward else "attention_forward",
+        io_data_type=_TYPES[spec.dtype],
+        intermediate_data_type=cudnn.data_type.FLOAT,
+        compute_data_type=cudnn.data_type.FLOAT,
+        **where,
+    )
+    writer = _Writer(graph, spec)
+    if spec.backward:
+        writer.backward()
+    else:
+        writer.forward()
+    try:
+        graph.validate()
+    except (cudnn.cudnnGraphNotSupportedError, ValueError) as error:
+        raise UnsupportedError({"cudnn": str(error)}) from None
+    return graph
+
+
+def offsets_name(name: str) -> str:
+    return f"{name}_offsets"
+
+
+class _Writer:
+    def __init__(self, graph: cudnn.pygraph, spec: Spec) -> None:
+        self.graph = graph
+        self.spec = spec
+        self.s_q = max(spec.s_q, 2) if spec.two_queries else spec.s_q
+
+    def forward(self) -> None:
+        spec = self.spec
+        choice = cudnn.attention_implementation
+        out, lse = self.graph.sdpa(
+            *(self.operand(name) for name in ("q", "k", "v")),
+            generate_stats=spec.lse,
+            implementation=choice.COMPOSITE if spec.composite else choice.AUTO,
+            **self.options(),
+        )
+        self.result("out", out)
+        if spec.lse:
+            self.result("lse", lse)
+
+    def backward(self) -> None:
+        spec = self.spec
+        operands = [self.operand(name) for name in ("q", "k", "v", "out", "dout", "lse")]
+        options = self.options()
+        if spec.dbias:
+            assert spec.bias
+            dims = (spec.bias.b, spec.bias.h, self.s_q, spec.s_kv)
+            options["dBias"] = self.tensor("dbias", dims, spec.dtype).set_output(True)
+        if spec.packed:
+            # These size the workspace by tokens; without them it grows with b * s_q.
+            options["max_total_seq_len_q"] = spec.tokens_q
+            options["max_total_seq_len_kv"] = spec.tokens_kv
+        gradients = self.graph.sdpa_backward(
+            *operands, use_deterministic_algorithm=spec.deterministic, **options
+        )
+        for name, gradient in zip(spec.results, gradients, strict=True):
+            self.result(name, gradient)
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that both passes share."""
+        spec = self.spec
+        options: dict[str, Any] = {"attn_scale": spec.scale}
+        if spec.bias:
+            if spec.bias.pre_scale or spec.bias.dtype not in (spec.dtype, torch.float32):
+                reason = "one graph takes only a post-scale bias, in q's dtype or float32"
+                raise UnsupportedError({"cudnn": reason})
+            rows = 1 if spec.bias.one_row else spec.s_q
+            dims = [spec.bias.b, spec.bias.h, rows, spec.s_kv]
+            strides = list(contiguous_strides(dims))
+            if spec.bias_all_rows:
+                dims[2], strides[2] = self.s_q, 0
+            options["bias"] = self.tensor("bias", dims, spec.bias.dtype, strides)
+        if spec.dropout:
+            seed, offset = (self.column(name, 1, torch.int64) for name in ("seed", "offset"))
+            options["dropout"] = (spec.dropout, seed, offset)
+        if spec.ragged or spec.full_lengths:
+            options["seq_len_q"] = self.column("lens_q", spec.b, torch.int32)
+            options["seq_len_kv"] = self.column("lens_kv", spec.b, torch.int32)
+        return options | self.mask()
+
+    def mask(self) -> dict[str, Any]:
+        """The band, as bounds that count outward from the diagonal of a corner."""
+        spec = self.spec
+        band, bottom_right = spec.band, spec.band.floating
+        offset = spec.s_kv - spec.s_q
+        if not spec.ragged and offset > 0 and not spec.bias and not spec.dropout:
+            bottom_right = band.high == offset or not band.holds_diagonal
+            band = band.shifted(-offset) if bottom_right else band
+        if not band.holds_diagonal:
+            raise UnsupportedError({"cudnn": "one graph's band must hold the diagonal of a corner"})
+        corner = cudnn.diagonal_alignment
+        return {
+            "use_padding_mask": spec.ragged or spec.full_lengths,
+            "diagonal_alignment": corner.BOTTOM_RIGHT if bottom_right else corner.TOP_LEFT,
+            "diagonal_band_left_bound": None if band.low is None else 1 - band.low,
+            "diagonal_band_right_bound": band.high,
+        }
+
+    def placement(self, name: str) -> tuple[list[int], list[int], Any]:
+        """A tensor's dimensions, strides and ragged offsets."""
+        spec = self.spec
+        ragged = spec.ragged
+        if name == "lse":
+            ragged = ragged and not spec.dense_lse
+            dims = [spec.b, spec.h, self.s_q, 1]
+            strides = [self.s_q * spec.h, 1, spec.h, 1] if ragged else [*contiguous_strides(dims)]
+        else:
+            _, heads, _, d = spec.dims(name)
+            dims = [spec.b, heads, self.s_q if name in QUERY_SIDE else spec.s_kv, d]
+            strides = list(spec.stride(name))
+            if ragged:  # the offsets replace the batch stride, which need only look plausible
+                strides[0] = max(dims[1] * strides[1], dims[2] * strides[2])
+        offsets = self.column(offsets_name(name), spec.b + 1, torch.int64) if ragged else None
+        return dims, strides, offsets
+
+    def operand(self, name: str) -> Any:
+        dims, strides, offsets = self.placement(name)
+        dtype = torch.float32 if name == "lse" else self.spec.dtype
+        return self.tensor(name, dims, dtype, strides, offsets)
+
+    def result(self, name: str, tensor: Any) -> None:
+        dims, strides, offsets = self.placement(name)
+        tensor.set_name(name).set_output(True).set_dim(dims).set_stride(strides)
+        tensor.set_data_type(_TYPES[torch.float32 if name == "lse" else self.spec.dtype])
+        if offsets is not None:
+            tensor.set_ragged_offset(offsets)
+
+    def column(self, name: str, size: int, dtype: torch.dtype) -> Any:
+        return self.tensor(name, (size, 1, 1, 1), dtype)
+
+    def tensor(
+        self,
+        name: str,
+        dims: Sequence[int],
+        dtype: torch.dtype,
+        strides: Sequence[int] | None = None,
+        offsets: Any = None,
+    ) -> Any:
+        return self.graph.tensor(
+            name=name,
+            dim=list(dims),
+            stride=list(strides or contiguous_strides(dims)),
+            data_type=_TYPES[dtype],
+            ragged_offset=offsets,
+        )

@@ -1,0 +1,147 @@
+"""`Spec`: one pass of attention as the cuDNN engine sees it, ready to be rewritten or built."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import layouts
+from ..band import Band
+from ..descriptor import BiasType, Resolved
+from ..layouts import Shape
+
+QUERY_SIDE = ("q", "out", "dout", "dq")
+KEY_SIDE = ("k", "v", "dk", "dv")
+
+
+class Stride(NamedTuple):
+    batch: int
+    head: int
+    token: int
+    element: int
+
+    @staticmethod
+    def of(order: str, strides: Shape) -> "Stride":
+        by_axis = dict(zip(order.replace("t", "s"), strides, strict=True))
+        return Stride(by_axis.get("b", 0), by_axis["h"], by_axis["s"], by_axis["d"])
+
+
+class Bias(NamedTuple):
+    b: int
+    h: int
+    one_row: bool
+    dtype: torch.dtype
+    pre_scale: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    backward: bool
+    order: str
+    b: int
+    h: int
+    hg: int
+    s_q: int
+    s_kv: int
+    d: int
+    d_v: int
+    dtype: torch.dtype
+    scale: float
+    band: Band
+    bias: Bias | None
+    dropout: float
+    deterministic: bool
+    ragged: bool  # each sequence has its own length and offset
+    tokens_q: int
+    tokens_kv: int
+    b_kv: int  # the batch of k and v when an index picks from it, else 0
+    lse: bool  # a forward writes the LSE
+    dbias: bool  # a backward writes the bias's gradient
+    dlse: bool  # a backward receives the LSE's gradient
+    strided: tuple[tuple[str, Stride], ...] = ()  # the tensors that are not contiguous
+
+    # Ways to write the same graph, which workarounds choose between.
+    composite: bool = False  # separate operations, where cuDNN would pick its unified node
+    full_lengths: bool = False  # a dense graph that takes lengths all the same
+    bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
+    dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
+    two_queries: bool = False  # a ragged graph declares room for a second query
+
+    @staticmethod
+    def of(
+        desc: Resolved, *, backward: bool, lse: bool, dbias: bool, dlse: bool, same_lengths: bool
+    ) -> "Spec":
+        bias = None
+        if desc.has_bias:
+            pre_scale = desc.bias_type is BiasType.PRE_SCALE_BIAS and desc.attn_scale != 1
+            dtype = desc.bias_tensor_type.dtype
+            bias = Bias(desc.bias_b, desc.bias_h, desc.bias_s_q == 1, dtype, pre_scale)
+        spec = Spec(
+            backward=backward,
+            order=desc.order,
+            b=desc.b,
+            h=desc.h,
+            hg=desc.hg,
+            s_q=desc.s_q,
+            s_kv=desc.s_kv,
+            d=desc.d,
+            d_v=desc.d_v,
+            dtype=desc.dtype,
+            scale=desc.attn_scale,
+            band=Band.of(desc, same_lengths),
+            bias=bias,
+            dropout=desc.dropout_probability,
+            deterministic=desc.deterministic and backward,
+            ragged=desc.has_lengths,
+            tokens_q=desc.tokens_q,
+            tokens_kv=desc.tokens_kv,
+            b_kv=desc.b_kv,
+            lse=lse,
+            dbias=dbias,
+            dlse=dlse,
+        )
+        given = {"q": desc.q_strides, "k": desc.k_strides, "v": desc.v_strides}
+        return spec._with_strides({n: Stride.of(desc.order, s) for n, s in given.items()})
+
+    @property
+    def packed(self) -> bool:
+        return self.order == "thd"
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensors that have a token axis and a head axis."""
+        return QUERY_SIDE + KEY_SIDE if self.backward else ("q", "out", "k", "v")
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return ("dq", "dk", "dv") if self.backward else ("out",)
+
+    def dims(self, name: str) -> tuple[int, int, int, int]:
+        """An operand's sizes, in cuDNN's order: batch, heads, tokens, head size."""
+        d = self.d if name in ("q", "k", "dq", "dk") else self.d_v
+        if name in QUERY_SIDE:
+            return self.b, self.h, self.s_q, d
+        return self.b_kv if self.b_kv and name in ("k", "v") else self.b, self.hg, self.s_kv, d
+
+    def stride(self, name: str) -> Stride:
+        return dict(self.strided).get(name) or self._contiguous(name)
+
+    def but(self, **changes: Any) -> "Spec":
+        return replace(self, **changes)
+
+    def viewed(self, **changes: Any) -> "Spec":
+        """With changed sizes, when the operands become views that keep their strides."""
+        return self.but(**changes)._with_strides({n: self.stride(n) for n in self.operands})
+
+    def copied(self, *names: str) -> "Spec":
+        """With these operands contiguous."""
+        return self.but(strided=tuple(item for item in self.strided if item[0] not in names))
+
+    def _contiguous(self, name: str) -> Stride:
+        b, h, s, d = self.dims(name)
+        shape = layouts.shape_in(self.order, b=b, s=s, h=h, d=d)
+        return Stride.of(self.order, layouts.contiguous_strides(shape))
+
+    def _with_strides(self, strides: dict[str, Stride]) -> "Spec":
+        unusual = sorted(item for item in strides.items() if item[1] != self._contiguous(item[0]))
+        return self.but(strided=tuple(unusual))

@@ -1,0 +1,1 @@
+"""Small CUDA kernels, compiled with NVRTC and launched through cuda-python."""

@@ -1,0 +1,191 @@
+// The two kernels around a ragged cuDNN launch. ragged.py fills their arguments word by word,
+// so every field is 64 bits wide and the two files list them in the same order.
+
+using i64 = long long;
+
+__device__ i64 clamp(i64 x, i64 least, i64 most) { return max(least, min(x, most)); }
+
+// A 1-D int32 or int64 tensor, which is absent when `data` is null.
+struct Column {
+  const void *data;
+  i64 stride, wide;
+
+  __device__ i64 at(i64 i, i64 absent) const {
+    if (!data) return absent;
+    return wide ? ((const i64 *)data)[i * stride] : ((const int *)data)[i * stride];
+  }
+};
+
+struct Side {
+  Column starts, lens;
+  i64 rows, longest;
+};
+
+enum Follows : i64 { QUERIES, KEYS, INDEXED_KEYS };
+
+struct Offsets {
+  Follows follows;
+  i64 batch_stride, token_stride;
+};
+
+enum SpanRow { LENS_Q, LENS_KV, STARTS_Q, BEGIN_Q, END_Q, BEGIN_KV, END_KV };
+
+struct Prepare {
+  int *spans;    // a row for each SpanRow
+  i64 *offsets;  // a row for each tensor
+  i64 pitch;     // the entries in a row of either
+  i64 count, declared, packed, batch_kv;
+  i64 low, high, floating;
+  Side q, kv;
+  Column kv_batch_index;
+  i64 tensor_count;
+  Offsets tensors[9];
+};
+
+// The largest `value` of this thread and those before it, or `carry`, which then takes them all in.
+__device__ int running_max(int value, int &carry) {
+  __shared__ int warps[THREADS / 32];
+  for (int step = 1; step < 32; step *= 2) value = max(value, __shfl_up_sync(~0u, value, step));
+  if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = max(value, carry);
+  for (int warp = 0; warp < THREADS / 32; ++warp) {
+    if (warp < threadIdx.x / 32) value = max(value, warps[warp]);
+    carry = max(carry, warps[warp]);
+  }
+  __syncthreads();
+  return value;
+}
+
+struct Span {
+  i64 start, len;
+};
+
+// Whatever the values are, spans lie inside the tensor and packed ones never overlap.
+__device__ Span span_of(const Prepare &p, const Side &side, i64 i, int &carry) {
+  const bool real = i < p.count;
+  i64 start = 0, end = side.rows;
+  if (p.packed) {
+    start = running_max(clamp(side.starts.at(min(i, p.count), 0), 0, side.rows), carry);
+    end = clamp(side.starts.at(min(i + 1, p.count), 0), start, side.rows);
+  } else if (real) {
+    start = clamp(side.starts.at(i, 0), 0, side.rows);
+  }
+  const i64 room = min(end - start, side.longest);
+  return {start, real ? clamp(side.lens.at(i, room), 0, room) : 0};
+}
+
+// Turns the caller's lengths into cuDNN's lengths and ragged offsets, and finds the rows that take
+// part: the queries that see some key, and the keys that some query sees. One block runs it.
+extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepare p) {
+  int carry_q = 0, carry_kv = 0;
+  for (i64 base = 0; base <= p.declared; base += THREADS) {
+    const i64 i = base + threadIdx.x;
+    Span q = span_of(p, p.q, i, carry_q), kv = span_of(p, p.kv, i, carry_kv);
+    if (i > p.declared) continue;
+
+    const i64 shift = p.floating ? kv.len - q.len : 0, low = p.low + shift, high = p.high + shift;
+    i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
+    i64 begin_kv = max(0LL, low), end_kv = min(kv.len, q.len + high);
+    if (begin_q >= end_q || begin_kv >= end_kv) {
+      q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
+    }
+    int *spans = p.spans + i;
+    spans[LENS_Q * p.pitch] = q.len;
+    spans[LENS_KV * p.pitch] = kv.len;
+    spans[STARTS_Q * p.pitch] = q.start;
+    spans[BEGIN_Q * p.pitch] = q.start + begin_q;
+    spans[END_Q * p.pitch] = q.start + end_q;
+    spans[BEGIN_KV * p.pitch] = kv.start + begin_kv;
+    spans[END_KV * p.pitch] = kv.start + end_kv;
+
+    const i64 batch = min(i, p.count);
+    const i64 indexed = i < p.count ? clamp(p.kv_batch_index.at(i, i), 0, p.batch_kv - 1) : p.batch_kv;
+#pragma unroll
+    for (int t = 0; t < 9; ++t) {
+      if (t >= p.tensor_count) break;
+      const Offsets tensor = p.tensors[t];
+      p.offsets[t * p.pitch + i] =
+          (tensor.follows == INDEXED_KEYS ? indexed : batch) * tensor.batch_stride +
+          (tensor.follows == QUERIES ? q.start : kv.start) * tensor.token_stride;
+    }
+  }
+}
+
+// A tensor as rows of heads. Strides are in bytes; a packed tensor has a batch stride of 0.
+struct Rows {
+  char *data;
+  i64 batch_stride, token_stride, head_stride;
+};
+
+struct Move {
+  Rows to, from;
+  i64 packed, batches, rows, heads;  // of `to`
+  i64 chunks;                        // 16-byte pieces in a head, or 0 for an LSE's one float
+  const int *begin, *end;            // each sequence's rows in `to`; a null `begin` means 0
+  const int *source;                 // the row of `from` that goes to `begin`
+  i64 count, hidden_lse;
+};
+
+struct Moves {
+  Move moves[4];
+};
+
+constexpr int ROWS_PER_BLOCK = 64;
+
+// Writes the rows outside every sequence: zeros, or `hidden_lse` infinities. With a `from`, it also
+// copies the rows inside; without one it leaves them as they are.
+extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_constant__ Moves all) {
+  const Move &m = all.moves[blockIdx.y];
+  const i64 first = (i64)blockIdx.x * ROWS_PER_BLOCK;
+  const int rows = clamp(m.batches * m.rows - first, 0, ROWS_PER_BLOCK);
+  __shared__ char *to[ROWS_PER_BLOCK];
+  __shared__ const char *from[ROWS_PER_BLOCK];
+
+  char *target = nullptr;
+  if (threadIdx.x < rows) {
+    const i64 batch = (first + threadIdx.x) / m.rows, row = (first + threadIdx.x) % m.rows;
+    i64 sequence = batch;
+    if (m.packed) {  // the last sequence that begins at or before this row
+      for (i64 past = m.count; past - sequence > 1;) {
+        const i64 middle = (sequence + past) / 2;
+        (m.begin[middle] <= row ? sequence : past) = middle;
+      }
+    }
+    const i64 begin = m.begin ? m.begin[sequence] : 0;
+    const bool inside = begin <= row && row < m.end[sequence];
+    const char *origin = nullptr;
+    if (inside && m.from.data) {
+      origin = m.from.data + sequence * m.from.batch_stride +
+               (m.source[sequence] + row - begin) * m.from.token_stride;
+    }
+    if (origin || !inside) target = m.to.data + batch * m.to.batch_stride + row * m.to.token_stride;
+    to[threadIdx.x] = target;
+    from[threadIdx.x] = origin;
+  }
+  if (!__syncthreads_or(target != nullptr)) return;
+
+  const int heads = m.heads, chunks = m.chunks;
+  if (chunks == 0) {
+    const float infinity = __int_as_float(0x7f800000), hidden = m.hidden_lse * infinity;
+    const bool by_row = m.to.token_stride == sizeof(float);
+    for (int i = threadIdx.x; i < rows * heads; i += THREADS) {
+      const int row = by_row ? i % rows : i / heads, head = by_row ? i / rows : i % heads;
+      if (!to[row]) continue;
+      const float lse = from[row] ? *(const float *)(from[row] + head * m.from.head_stride) : hidden;
+      *(float *)(to[row] + head * m.to.head_stride) = lse == -infinity ? hidden : lse;
+    }
+    return;
+  }
+  for (int row = threadIdx.x / 32; row < rows; row += THREADS / 32) {
+    uint4 *const into = (uint4 *)to[row];
+    const uint4 *const origin = (const uint4 *)from[row];
+    if (!into) continue;
+#pragma unroll 4
+    for (int i = threadIdx.x % 32; i < heads * chunks; i += 32) {
+      const int head = i / chunks, chunk = i % chunks;
+      into[head * (m.to.head_stride / 16) + chunk] =
+          origin ? __ldg(origin + head * (m.from.head_stride / 16) + chunk) : uint4{};
+    }
+  }
+}

@@ -1,0 +1,89 @@
+"""What a descriptor would run on, found without compiling anything."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import cudnn
+import torch
+
+from .. import values
+from ..descriptor import FADescriptor, resolve
+from ..engines import selection
+from ..engines.cudnn import single_graph
+from ..errors import invalid
+from ..graph.site import Site
+from .manager import as_device
+from .tables import table
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassExplanation:
+    engine: str
+    kernel: str  # the first that cuDNN offers; several launches are joined by " + "
+    workarounds: tuple[str, ...]
+    refusals: Mapping[str, str]  # why each better engine was not chosen
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Explanation:
+    descriptor: FADescriptor
+    device: str
+    forward: PassExplanation
+    backward: PassExplanation | None  # None unless the descriptor is for training
+
+    def __repr__(self) -> str:
+        rows = []
+        for direction, part in (("forward", self.forward), ("backward", self.backward)):
+            if part is not None:
+                rows += [[direction, "engine", part.engine], ["", "kernel", part.kernel]]
+                rows += [["", "workaround", text] for text in part.workarounds]
+                rows += [["", "refused", f"{name}: {why}"] for name, why in part.refusals.items()]
+        return f"{self.descriptor!r}\non {self.device}\n{table(['pass', 'what', 'value'], rows)}"
+
+
+def explain(desc: FADescriptor, *, target: str | None = None) -> Explanation:
+    """The engine and kernel of each pass, the workarounds it needs, and why others refused.
+
+    The answer is for the current device, or for a `target` such as "h100", which needs no GPU.
+    """
+    resolved, where = resolve(desc), _where(target)
+
+    def one(backward: bool) -> PassExplanation:
+        variant = selection.usual_variant(resolved, backward)
+        chosen = selection.choose(resolved, variant, where, dry=True)
+        return PassExplanation(
+            engine=chosen.engine,
+            kernel=chosen.kernel,
+            workarounds=chosen.workarounds,
+            refusals=chosen.refusals,
+        )
+
+    return Explanation(
+        descriptor=desc,
+        device=str(where),
+        forward=one(False),
+        backward=one(True) if resolved.is_training else None,
+    )
+
+
+def build_graph(
+    desc: FADescriptor, *, backward: bool = False, target: str | None = None
+) -> cudnn.pygraph:
+    """One pass of a descriptor as a validated, unbuilt graph, for the current GPU or a `target`.
+
+    Its tensors are named q, k, v, out, lse, dout, dq and so on; docs/graphs.md lists them all.
+    Raises `UnsupportedError` where one graph cannot express the descriptor.
+    """
+    resolved, where = resolve(desc), _where(target)
+    if values.flag("backward", backward) and not resolved.is_training:
+        raise invalid("backward", True, "False, since the descriptor's is_training is False")
+    if not isinstance(where, Site):
+        raise invalid("target", None, "a GPU's name, such as 'h100', on a machine with no GPU")
+    return single_graph(resolved, selection.usual_variant(resolved, backward), where)
+
+
+def _where(target: str | None) -> Site | torch.device:
+    if target is not None:
+        return Site.of_target(target)
+    device = as_device(None)
+    return Site.of_gpu(device.index) if device.type == "cuda" else device

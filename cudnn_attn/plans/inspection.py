@@ -1,0 +1,116 @@
+"""What the caches hold, as records that print as tables."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..band import Band
+from ..descriptor import FADescriptor, resolve
+from .manager import capacity, managers
+from .tables import byte_size, table
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRecord:
+    """One built pass of a cached plan."""
+
+    descriptor: FADescriptor
+    direction: str  # "forward" or "backward"
+    engine: str
+    kernel: str
+    hits: int  # for a forward, the lookups that found its plan; for a backward, its later runs
+    build_seconds: float
+    workspace_bytes: int
+    device: torch.device
+    thread: str  # the name of the thread whose manager holds it
+    workarounds: tuple[str, ...]
+
+
+class PlanRecords(list[PlanRecord]):
+    def __repr__(self) -> str:
+        if not self:
+            return "no cached plans"
+        header = ["problem", "direction", "engine", "kernel", "hits", "build", "workspace"]
+        rows = [
+            [
+                *(_summary(r.descriptor), r.direction, r.engine, r.kernel, r.hits),
+                *(f"{1000 * r.build_seconds:.0f} ms", byte_size(r.workspace_bytes)),
+                *(r.device, r.thread),
+            ]
+            for r in self
+        ]
+        return table([*header, "device", "thread"], rows)
+
+
+class CacheInfo(NamedTuple):
+    """Counts since the cache was last cleared. `builds` counts passes, and `size` plans."""
+
+    hits: int
+    misses: int
+    builds: int
+    evictions: int
+    size: int
+    capacity: int
+
+    def __str__(self) -> str:
+        return table(self._fields, [self])
+
+
+def cached_plans(all_threads: bool = False) -> list[PlanRecord]:
+    """A record for each built pass, in the order of the descriptors' keys."""
+    records = PlanRecords()
+    for manager in managers(all_threads):
+        for plan in manager._snapshot()[0]:
+            records += (
+                PlanRecord(
+                    descriptor=plan.descriptor,
+                    direction=variant.direction,
+                    engine=built.ready.engine,
+                    kernel=built.ready.kernel,
+                    hits=built.reuses if variant.backward else plan._hits,
+                    build_seconds=built.build_seconds,
+                    workspace_bytes=built.ready.workspace_bytes,
+                    device=plan.device,
+                    thread=manager._thread,
+                    workarounds=built.ready.workarounds,
+                )
+                for variant, built in plan._passes.copy().items()
+            )
+    records.sort(key=lambda r: (r.descriptor, str(r.device), r.thread, r.direction == "backward"))
+    return records
+
+
+def cache_info(all_threads: bool = False) -> CacheInfo:
+    """The cache's counters, summed over the living threads if asked. Capacity is per thread."""
+    total: Counter[str] = Counter()
+    for manager in managers(all_threads):
+        plans, counts = manager._snapshot()
+        total += counts + Counter(size=len(plans))
+    total["capacity"] = capacity()
+    return CacheInfo(*(total[name] for name in CacheInfo._fields))
+
+
+def _summary(descriptor: FADescriptor) -> str:
+    def pair(a: int, b: int) -> str:
+        return str(a) if a == b else f"{a}/{b}"
+
+    desc = resolve(descriptor)
+    words = [f"b={desc.b} h={pair(desc.h, desc.hg)} s={pair(desc.s_q, desc.s_kv)}"]
+    words.append(f"d={pair(desc.d, desc.d_v)}")
+    if desc.packed:
+        words.append(f"tokens={pair(desc.tokens_q, desc.tokens_kv)}")
+    words += [desc.fwd_tensor_type, desc.layout.replace(f"_{desc.order}", ""), desc.mask_type]
+    if desc.window_size_left >= 0 or ("causal" not in desc.mask_type and Band.of(desc).bounded):
+        words.append(f"window={desc.window_size_left},{desc.window_size_right}")
+    optional = {
+        f"scale={desc.attn_scale:g}": descriptor.attn_scale is not None,
+        f"align={descriptor.align}": descriptor.align is not None,
+        f"dropout={desc.dropout_probability:g}": desc.dropout_probability > 0,
+        desc.bias_type: desc.has_bias,
+        "strided": any((descriptor.q_strides, descriptor.k_strides, descriptor.v_strides)),
+        "deterministic": desc.deterministic,
+        "inference": not desc.is_training,
+    }
+    return " ".join(words + [word for word, shown in optional.items() if shown])

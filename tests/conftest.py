@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_and_strict(monkeypatch):
+    """Strict, so that on a GPU a fallback cannot pass for cuDNN."""
+    monkeypatch.setenv("CUDNN_ATTN_STRICT", "1")
+    monkeypatch.delenv("CUDNN_ATTN_CHECK", raising=False)
+    ca.clear_cache(all_threads=True)
+    ca.set_cache_capacity(256)
+    torch.manual_seed(0)

@@ -1,0 +1,36 @@
+"""An input for each row of the table of workarounds, under the name that the row gives."""
+
+import torch
+
+from .cases import Case, packed, padded
+
+CAUSAL = {"causal": True}
+
+CASES = {
+    "lse_gradient": Case(mask=CAUSAL, dlse=True),
+    "odd_head_size": Case(d=60, d_v=35, mask=CAUSAL),
+    "wide_keys_narrow_values": packed([300, 150], d=256, d_v=128),
+    "odd_strides": Case(spare_columns=1, mask=CAUSAL),
+    "shared_keys": padded([128, 70, 9], [100, 128, 55], kv_batch_index=[3, 0, 3]),
+    "idle_rows": Case(s_q=200, s_kv=72, mask=CAUSAL),
+    "offset_causal": Case(b=1, s_q=384, s_kv=640, mask=CAUSAL),
+    "offset_window": Case(b=1, s_q=1024, s_kv=1200, mask={"window": (100, 28)}),
+    "single_token": Case(s_q=1, s_kv=1),
+    "bottom_right_with_bias": padded([128, 70], [100, 128], mask=CAUSAL, bias="hq"),
+    "packed_two_sided_window": packed([900, 5, 1500], mask={"window": (64, 64)}),
+    "ragged_decode_lse": packed([1, 1, 1], [40, 7, 129], maxima=True),
+    "ragged_single_token": packed([1, 1], maxima=True),
+    "pre_scale_bias": Case(bias="hq", bias_dtype=torch.float16),
+    "one_row_bias": Case(bias="b", bias_grad=False),
+    "negative_scale": Case(scale=-0.125, mask=CAUSAL),
+    "hidden_row": Case(bias="hq", hidden_rows=True),
+    "negative_logits": Case(s_q=1, s_kv=200, logit=-120),
+    "negative_logits_with_bias": Case(s_q=704, bias="hq", logit=-120),
+    "tall_window": Case(s_q=200, s_kv=150, mask={"window": (80, 0), "align": "top_left"}),
+    "packed_causal": packed([70, 200, 1, 129], mask=CAUSAL),
+    "dropout": Case(dropout_p=0.25, mask=CAUSAL),
+    "stale_cache": padded(None, [32, 64, 96, 48], s_q=1, s_kv=128),
+    "stale_cache_prefill": padded(None, [32, 64, 96, 48], s_q=30, s_kv=128),
+    "decreasing_offsets": packed([70, 200, 1, 129], spare=9),
+    "no_keys": packed([4, 4], [0, 8]),
+}
