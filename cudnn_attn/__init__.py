@@ -2,13 +2,21 @@
 
 from .attention import attention, describe
 from .descriptor import BiasType, FADescriptor, MaskType, TensorType
-from .errors import AttentionError, FallbackWarning, InvalidInputError, UnsupportedError
+from .errors import (
+    AttentionError,
+    FallbackWarning,
+    InvalidInputError,
+    StoreWarning,
+    UnsupportedError,
+)
 from .layouts import Layout
 from .merging import merge
 from .plans.explain import Explanation, PassExplanation, build_graph, explain
 from .plans.inspection import CacheInfo, PlanRecord, cache_info, cached_plans
 from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_capacity
 from .plans.plan import Plan
+from .plans.stored import StoredPlan, clear_store, store_path, stored_plans
+from .plans.warming import load_descriptors, save_descriptors, warm
 from .sequences import Packed, Padded
 
 __version__ = "0.1.0"
@@ -29,6 +37,8 @@ __all__ = [
     "Plan",
     "PlanManager",
     "PlanRecord",
+    "StoreWarning",
+    "StoredPlan",
     "TensorType",
     "UnsupportedError",
     "attention",
@@ -36,9 +46,15 @@ __all__ = [
     "cache_info",
     "cached_plans",
     "clear_cache",
+    "clear_store",
     "describe",
     "explain",
+    "load_descriptors",
     "merge",
     "plan_manager",
+    "save_descriptors",
     "set_cache_capacity",
+    "store_path",
+    "stored_plans",
+    "warm",
 ]

@@ -1,11 +1,18 @@
 """`attention`, the one call, and `describe`, which tells what that call would ask for."""
 
+from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import calls, ops, values
+from . import calls, values
 from .descriptor import FADescriptor
+from .ops import eager, library
+from .plans import checks
+from .plans.manager import plan_manager
 from .sequences import Seqs
 
 Window = tuple[int | None, int | None]
@@ -53,12 +60,53 @@ def attention(
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
         A row that sees no key has output 0 and LSE -inf.
     """
-    options = calls.parse_options(
-        causal, window, align, scale, dropout_p, deterministic, layout, seqs
+    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing()
+    plan = fingerprint = None
+    if not traced and seqs is None and bias is None and rng is None:
+        values_given = (causal, window, align, scale, dropout_p, deterministic, layout, return_lse)
+        fingerprint = _fingerprint(q, k, v, values_given)
+        plan = plan_manager()._recall(fingerprint)
+    if plan is None:
+        options = calls.parse_options(
+            causal, window, align, scale, dropout_p, deterministic, layout, seqs
+        )
+        call = calls.parse_call(q, k, v, bias, rng, seqs, options)
+        values.flag("return_lse", return_lse)
+        if options.dropout_p and rng is None:
+            # Drawn on the device, so that each replay of a captured graph draws anew.
+            call = call._replace(rng=torch.randint(2**62, (2,), device=call.q.device))
+        if traced or call.q.is_meta:
+            out, lse = library.run(call, *calls.needs_gradients(call))
+            return (out, lse) if return_lse else out
+        as_given = call.q is q and call.k is k and call.v is v and call.rng is None
+        remember = fingerprint if as_given else None
+        plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse, remember)
+        q, k, v, bias, rng, _, _ = call
+    if plan._desc.is_training:
+        results = eager.Attention.apply(q, k, v, bias, rng, seqs, plan)
+    else:
+        results = plan._forward(q, k, v, seqs, bias, rng, bool(return_lse))
+    return results if return_lse else results[0]
+
+
+def _fingerprint(q: Tensor, k: Tensor, v: Tensor, given: tuple[object, ...]) -> Hashable:
+    """All that decides a call's plan, so that an equal call can skip the checks; or None."""
+    tensors = checks.fingerprint(q, k, v)
+    if tensors is None:
+        return None
+    kind = "cuda" if q.is_cuda else "cpu"
+    fingerprint = (
+        tensors,
+        given,
+        torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        torch.are_deterministic_algorithms_enabled(),
     )
-    call = calls.parse_call(q, k, v, bias, rng, seqs, options)
-    out, lse = ops.run(call, values.flag("return_lse", return_lse))
-    return (out, lse) if return_lse else out
+    try:
+        hash(given)
+    except TypeError:
+        return None
+    return fingerprint
 
 
 def describe(
@@ -78,10 +126,10 @@ def describe(
     layout: str = "bshd",
     return_lse: bool = False,
 ) -> FADescriptor:
-    """The descriptor of `attention` with these arguments, in the current grad and autocast mode."""
+    """The exact descriptor of `attention` with these arguments, in the current grad mode."""
     options = calls.parse_options(
         causal, window, align, scale, dropout_p, deterministic, layout, seqs
     )
     call = calls.parse_call(q, k, v, bias, rng, seqs, options)
     values.flag("return_lse", return_lse)
-    return calls.descriptor_of(call, *calls.needs_gradients(call))
+    return calls.request_of(call, *calls.needs_gradients(call)).exact()

@@ -21,8 +21,9 @@ class Band:
     def of(desc: Resolved, same_lengths: bool = False) -> "Band":
         """The descriptor's band. `same_lengths` promises that `len_q == len_kv` throughout."""
         corner, offset = desc.align
-        floating = corner == "bottom_right" and desc.has_lengths and not same_lengths
-        if corner == "bottom_right" and not desc.has_lengths:
+        varying = desc.has_lengths or desc.flexible
+        floating = corner == "bottom_right" and varying and not same_lengths
+        if corner == "bottom_right" and not varying:
             offset = desc.s_kv - desc.s_q
         low = None if desc.window_size_left < 0 else offset - desc.window_size_left
         high = None if desc.window_size_right < 0 else offset + desc.window_size_right

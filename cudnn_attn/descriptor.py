@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from . import descriptor_file, layouts, values
-from .errors import InvalidInputError, invalid
+from .errors import invalid
 from .layouts import Layout, Shape
 
 
@@ -113,6 +113,7 @@ class FADescriptor:
     q_strides: Shape | None = _field(_strides, None)
     k_strides: Shape | None = _field(_strides, None)
     v_strides: Shape | None = _field(_strides, None)
+    flexible: bool = _field(values.flag, False)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -133,6 +134,10 @@ class FADescriptor:
     def _key(self) -> tuple[Any, ...]:
         return tuple(getattr(self._resolved, field.name) for field in _FIELDS)
 
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
     def _given(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
         held = ((field, getattr(self, field.name)) for field in _FIELDS)
@@ -145,20 +150,23 @@ class FADescriptor:
         return self._key < other._key if isinstance(other, FADescriptor) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in _FIELDS}
 
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value!r}" for name, value in self._given().items())
         return f"FADescriptor({given})"
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a descriptor from a TOML file."""
-        required = {field.name: field.default is dataclasses.MISSING for field in _FIELDS}
-        try:
-            return cls(**descriptor_file.read(path, required))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{os.fspath(path)}: {error}") from None
+    def from_file(cls, path: str | os.PathLike[str]) -> "FADescriptor":
+        """Reads a TOML file that holds one descriptor."""
+        descs = read_descriptors(path)
+        if len(descs) != 1:
+            got = f"{len(descs)} (load_descriptors reads any number)"
+            raise invalid(os.fspath(path), got, "a file of one descriptor")
+        return descs[0]
 
     def to_file(self, path: str | os.PathLike[str]) -> None:
         """Writes the fields that differ from their defaults to a TOML file."""
@@ -166,6 +174,11 @@ class FADescriptor:
 
 
 _FIELDS = dataclasses.fields(FADescriptor)
+
+
+def read_descriptors(path: str | os.PathLike[str]) -> list[FADescriptor]:
+    required = {field.name: field.default is dataclasses.MISSING for field in _FIELDS}
+    return descriptor_file.read(path, required, FADescriptor)
 
 
 class Resolved:
@@ -200,14 +213,16 @@ class Resolved:
         if self.h % self.hg:
             raise invalid("hg", self.hg, f"a divisor of h = {self.h}")
         self.tokens_q = self.tokens_kv = 0
-        if self.packed:
+        self.flexible = desc.flexible
+        if self.packed or self.flexible:
             self.tokens_q = self.b * self.s_q if desc.tokens_q is None else desc.tokens_q
             self.tokens_kv = self.b * self.s_kv if desc.tokens_kv is None else desc.tokens_kv
             if desc.tokens_kv is None and self.s_q == self.s_kv:
                 self.tokens_kv = self.tokens_q
-            self._refuse(desc, ["b_kv"], "in a packed layout")
         else:
-            self._refuse(desc, ["tokens_q", "tokens_kv"], "unless the layout is packed (t…)")
+            self._refuse(desc, ["tokens_q", "tokens_kv"], "unless it is packed or flexible")
+        if self.packed:
+            self._refuse(desc, ["b_kv"], "in a packed layout")
         tied = [("d_v", "d")] if "2" in self.layout or "3" in self.layout else []
         if "3" in self.layout:
             tied += [("hg", "h"), ("tokens_kv", "tokens_q") if self.packed else ("s_kv", "s_q")]

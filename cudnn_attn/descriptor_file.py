@@ -1,4 +1,4 @@
-"""The TOML form of a descriptor: a format version, then one line for each field."""
+"""The TOML form of descriptors: a format version, then the fields of one or tables of several."""
 
 import codecs
 import json
@@ -6,9 +6,9 @@ import os
 import re
 import tomllib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .errors import InvalidInputError, invalid
 from .values import integer, suggestion
@@ -16,15 +16,39 @@ from .values import integer, suggestion
 FORMAT_VERSION = 1
 
 
-def read(path: str | os.PathLike[str], required: Mapping[str, bool]) -> dict[str, Any]:
-    """The fields in a file. `required` names every field, and says whether it must be there."""
-    fields = _parse(_decode(Path(path).read_bytes()))
-    version = fields.pop("format_version", None)
-    if version is not None and integer("format_version", version, 1) > FORMAT_VERSION:
-        raise invalid("format_version", version, f"at most {FORMAT_VERSION} (upgrade cudnn_attn)")
+T = TypeVar("T")
+
+
+def read(
+    path: str | os.PathLike[str], required: Mapping[str, bool], make: Callable[..., T]
+) -> list[T]:
+    """`make` of each descriptor's fields. `required` says of every field if it must be there."""
+    where = os.fspath(path)
+    try:
+        top = _parse(_decode(Path(path).read_bytes()))
+        version = integer("format_version", top.pop("format_version", 1), 1)
+        if version > FORMAT_VERSION:
+            expected = f"at most {FORMAT_VERSION} (a newer cudnn_attn wrote this file)"
+            raise invalid("format_version", version, expected)
+        if "descriptors" not in top:
+            return [make(**_known(top, required))]
+        tables = top.pop("descriptors")
+        if top or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+            expected = "[[descriptors]] tables, with only format_version above them"
+            raise invalid("descriptors", ", ".join(top) or repr(tables), expected)
+        made = []
+        for number, fields in enumerate(tables, 1):
+            where = f"{os.fspath(path)}, descriptor {number}"
+            made.append(make(**_known(fields, required)))
+        return made
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{where}: {error}") from None
+
+
+def _known(fields: dict[str, Any], required: Mapping[str, bool]) -> dict[str, Any]:
     for name in fields:
         if name not in required:
-            hint = suggestion(name, [*required, "format_version"], cutoff=0)
+            hint = suggestion(name, [*required, "format_version", "descriptors"], cutoff=0)
             raise InvalidInputError(f"unknown field '{name}'{hint}")
     missing = [name for name, needed in required.items() if needed and name not in fields]
     if missing:
@@ -33,10 +57,22 @@ def read(path: str | os.PathLike[str], required: Mapping[str, bool]) -> dict[str
 
 
 def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
-    """Replaces the file in one step, so that a failed write leaves the old one whole."""
+    _replace(path, _lines(fields))
+
+
+def write_many(path: str | os.PathLike[str], tables: Sequence[Mapping[str, Any]]) -> None:
+    text = "".join(f"\n[[descriptors]]\n{_lines(fields)}" for fields in tables)
+    _replace(path, text or "descriptors = []\n")
+
+
+def _lines(fields: Mapping[str, Any]) -> str:
     # JSON spells numbers, booleans, strings and arrays as TOML does.
-    entries = {"format_version": FORMAT_VERSION, **fields}
-    text = "".join(f"{name} = {json.dumps(value)}\n" for name, value in entries.items())
+    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+
+
+def _replace(path: str | os.PathLike[str], body: str) -> None:
+    """Replaces the file in one step, so that a failed write leaves the old one whole."""
+    text = _lines({"format_version": FORMAT_VERSION}) + body
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:

@@ -30,6 +30,10 @@ class FallbackWarning(UserWarning):
     """cuDNN refused a request on a GPU, so the slow reference engine runs it."""
 
 
+class StoreWarning(UserWarning):
+    """The disk store cannot be read or written, so plans are built in each process."""
+
+
 def invalid(name: str, got: object, expected: str) -> InvalidInputError:
     """The error for argument `name`, in the one form that all of them take."""
     return InvalidInputError(f"{name}: expected {expected}, got {got}")

@@ -40,6 +40,9 @@ class Sides(NamedTuple):
         return q.starts is kv.starts and q.lens is kv.lens and q.max_len == kv.max_len
 
 
+WHOLE_BATCH = Sides(Side(None, None), Side(None, None))
+
+
 @dataclass(frozen=True, eq=False)
 class Padded:
     """One sequence in each batch entry, with padding on either side of it.

@@ -11,6 +11,8 @@ import numpy as np
 
 from .errors import invalid
 
+_LARGEST = float(np.finfo(np.float32).max)  # kernels take their scalars as fp32
+
 
 def integer(name: str, value: object, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
@@ -21,9 +23,11 @@ def integer(name: str, value: object, least: int | None = None) -> int:
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    is_number = isinstance(value, float | numbers.Real) and not isinstance(value, bool)
+    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
+    if not -_LARGEST <= number <= _LARGEST:  # unlike math.isfinite, torch.compile can trace this
         raise invalid(name, repr(value), "a finite number")
-    return float(value)
+    return number
 
 
 def probability(name: str, value: object) -> float:

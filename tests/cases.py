@@ -1,24 +1,33 @@
 """Builds the inputs of a case, runs the library on them, and compares with the formula."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 
+import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cudnn_attn as ca
 
 from . import formula
 
 
-class Poison(TorchDispatchMode):
+@contextlib.contextmanager
+def poison():
     """Fills all fresh memory with NaN: outputs, staging buffers and workspaces alike."""
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if "empty" in func.__name__:
-            result.fill_(math.nan if result.is_floating_point() else -1)
-        return result
+    def poisoned(allocate):
+        def wrapper(*args, **kwargs):
+            result = allocate(*args, **kwargs)
+            return result.fill_(math.nan if result.is_floating_point() else -1)
+
+        return wrapper
+
+    allocators = [(torch, name) for name in ("empty", "empty_like", "empty_strided")]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in [*allocators, (torch.Tensor, "new_empty")]:
+            patch.setattr(owner, name, poisoned(getattr(owner, name)))
+        yield
 
 
 @dataclass(frozen=True)
@@ -208,7 +217,7 @@ class Inputs:
 
     def run(self):
         leaves = self.leaves()
-        with Poison():
+        with poison():
             out, lse = ca.attention(**leaves, **self.options, return_lse=True)
             return self.differentiate(leaves, out, lse)
 
@@ -254,7 +263,7 @@ class Inputs:
         return self.differentiate(leaves, out, lse)
 
     def cancelled_terms(self, name, out):
-        """A row that sees one key has no score gradient: `dout @ v` cancels `sum(dout * out)`.
+        """Where one key has all of a row's weight, `dout @ v` cancels `sum(dout * out)`.
 
         This is the size of those terms by the time they reach the named gradient.
         """
@@ -268,11 +277,27 @@ class Inputs:
         exact = self.expected(torch.float64, factors, **extra)
         rough = self.expected(self.case.dtype, factors, **extra)
         for name, tensor in got.items():
-            terms = self.cancelled_terms(name, exact["out"])
+            lone_keys = self.longest_kv <= 2 or not exact[name].any()
+            terms = self.cancelled_terms(name, exact["out"]) if lone_keys else 0.0
             formula.assert_close(name, tensor, exact[name], rough[name], self.case.dtype, terms)
             if name in ("out", "dq", "dk", "dv"):
                 outside = self.padding(tensor, keys=name in ("dk", "dv"))
                 assert not tensor[outside].any(), f"{name} is not zero in the padding"
+
+
+def small(device, b=2, s=64, h=4, hg=2, d=64, *, s_kv=None, dtype=torch.bfloat16, grad=False):
+    """Plain q, k and v."""
+    shapes = (b, s, h, d), (b, s_kv or s, hg, d), (b, s_kv or s, hg, d)
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=grad) for shape in shapes]
+
+
+def check_forward(out, q, k, v, **options):
+    """Compares a dense (b, s, h, d) output with the formula."""
+    exact, rough = (
+        torch.stack([formula.attend(*entry, **options)[0] for entry in zip(*x, strict=True)])
+        for x in ([x.double() for x in (q, k, v)], (q, k, v))
+    )
+    formula.assert_close("out", out, exact, rough, q.dtype)
 
 
 def check(case, device):

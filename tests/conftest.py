@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.plans import routing
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -21,10 +22,17 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def flexible_only(monkeypatch):
+    """Sends the very first shape to a flexible plan."""
+    monkeypatch.setattr(routing, "EXACT_SHAPES", 0)
+
+
 @pytest.fixture(autouse=True)
-def fresh_and_strict(monkeypatch):
+def fresh_and_strict(monkeypatch, tmp_path):
     """Strict, so that on a GPU a fallback cannot pass for cuDNN."""
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "1")
+    monkeypatch.setenv("CUDNN_ATTN_CACHE_DIR", str(tmp_path / "store"))
     monkeypatch.delenv("CUDNN_ATTN_CHECK", raising=False)
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)

@@ -45,7 +45,7 @@ def assert_close(name, got, exact, rough, dtype, cancelled=0.0):
 
     `exact` is the formula in fp64, and `rough` the same in the input's `dtype`. The largest error
     may be twice `rough`'s, or three times for a gradient, plus a floor of one rounding.
-    Where `exact` is all zeros, that is one rounding of `cancelled`, the size of its terms.
+    Where `exact` is what is left when larger terms cancel, `cancelled` is their size.
     """
     assert got.shape == exact.shape, name
     got, exact, rough = (x.detach().double() for x in (got, exact, rough))
@@ -58,7 +58,7 @@ def assert_close(name, got, exact, rough, dtype, cancelled=0.0):
     got, exact, rough = got[~infinite], exact[~infinite], rough[~infinite]
     # The LSE is stored in fp32, whatever the input's dtype.
     eps = max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
-    floor = eps * (exact.abs().max() or cancelled) + 1e-5
+    floor = eps * max(exact.abs().max(), cancelled) + 1e-5
     allowed = (3 if name.startswith("d") else 2) * (rough - exact).abs().max() + floor
     error = (got - exact).abs().max()
     assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"

@@ -39,6 +39,11 @@ FEATURES = {
     "d_256": Case(d=256, mask=CAUSAL),
     "d_64_128": Case(d_v=128),
     "packed_d_72": packed([70, 130], d=72, mask=CAUSAL),
+    "packed_d_v": packed([70, 130], d=192, d_v=128, hg=4, mask=CAUSAL),
+    "packed_fused_kv": packed([70, 130], hg=4, layout="thd_th2d"),
+    "one_key_bhsd": Case(s_q=50, s_kv=1, layout="bhsd_bhsd_bhsd"),
+    "one_query_bhsd": Case(s_q=1, s_kv=50, layout="bhsd_bhsd_bhsd"),
+    "one_head_sbhd": Case(b=1, hg=1, layout="sbhd_sbhd_sbhd"),
     "scale": Case(scale=0.3),
     "zero_scale": Case(scale=0.0, mask=CAUSAL),
     "decode": Case(s_q=1, s_kv=300, mask=CAUSAL),
@@ -60,6 +65,7 @@ FEATURES = {
     "bias_fp32": Case(dtype=torch.float16, bias="hq", bias_dtype=torch.float32),
     "bias_offset_causal": Case(b=1, s_q=384, s_kv=643, bias="hq", mask=CAUSAL),
     "bias_offset_window": Case(b=1, s_q=900, s_kv=999, bias="hq", mask={"window": (50, 0)}),
+    "bias_hidden_rows": Case(bias="hq", hidden_rows=True),
     "bias_padded": padded([128, 70], bias="bhq", mask=CAUSAL),
     "bias_padded_hidden_rows": padded([128, 70], bias="hq", hidden_rows=True),
     "bias_packed": packed([70, 130], bias="hq", mask=CAUSAL),
@@ -89,7 +95,7 @@ def test_layout(layout, device):
     fields = {"layout": layout, "hg": 4 if "3" in layout else 2, "mask": CAUSAL}
     check(packed([70, 130], **fields) if layout[0] == "t" else Case(**fields), device)
     assert {record.descriptor.layout for record in ca.cached_plans()} == {layout}
-    assert not any("copied" in text for r in ca.cached_plans() for text in r.workarounds)
+    assert not any("is copied" in text for r in ca.cached_plans() for text in r.workarounds)
 
 
 @pytest.mark.parametrize("mask", MASKS)

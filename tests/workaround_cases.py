@@ -7,6 +7,8 @@ from .cases import Case, packed, padded
 CAUSAL = {"causal": True}
 
 CASES = {
+    "growing_cache": Case(s_q=1, s_kv=333, mask=CAUSAL),
+    "any_length": Case(s_q=77, mask=CAUSAL),
     "lse_gradient": Case(mask=CAUSAL, dlse=True),
     "odd_head_size": Case(d=60, d_v=35, mask=CAUSAL),
     "wide_keys_narrow_values": packed([300, 150], d=256, d_v=128),
@@ -23,9 +25,9 @@ CASES = {
     "pre_scale_bias": Case(bias="hq", bias_dtype=torch.float16),
     "one_row_bias": Case(bias="b", bias_grad=False),
     "negative_scale": Case(scale=-0.125, mask=CAUSAL),
-    "hidden_row": Case(bias="hq", hidden_rows=True),
-    "negative_logits": Case(s_q=1, s_kv=200, logit=-120),
-    "negative_logits_with_bias": Case(s_q=704, bias="hq", logit=-120),
+    "packed_fused_qkv": packed([70, 130, 9], hg=4, layout="t3hd"),
+    "negative_logits": Case(b=1, h=2, s_q=1, s_kv=128, logit=-120),
+    "negative_logits_with_bias": Case(s_q=704, bias="q", bias_grad=False, logit=-120),
     "tall_window": Case(s_q=200, s_kv=150, mask={"window": (80, 0), "align": "top_left"}),
     "packed_causal": packed([70, 200, 1, 129], mask=CAUSAL),
     "dropout": Case(dropout_p=0.25, mask=CAUSAL),

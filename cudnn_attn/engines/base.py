@@ -34,6 +34,7 @@ class Pass:
     kernel: str
     run: Runner
     workspace_bytes: int = 0
+    shared: bool = False  # all its graphs were already in memory, so nothing was built
     workarounds: tuple[str, ...] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
 

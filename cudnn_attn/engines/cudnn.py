@@ -11,8 +11,11 @@ from ..errors import AttentionError, UnsupportedError
 from ..graph.sdpa import make_graph
 from ..graph.site import Site
 from ..graph.spec import Spec
+from ..kernels.ragged import load_kernels
+from ..kernels.runtime import setting_up
+from ..summary import summary
 from .base import Pass, Runner, Tensors, Variant, write_empty
-from .launch import UNKNOWN_KERNEL, candidates, shared_launch
+from .building import first_kernel, get_launch
 from .quirks import AMPERE_STYLE, QUIRKS, Quirk
 from .remedies import Switch
 from .remedies.operands import aligned
@@ -23,15 +26,17 @@ NAME = "cudnn"
 def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) -> Pass:
     """One pass on cuDNN. A `dry` build compiles nothing, and its result cannot run."""
     spec = _spec(desc, variant)
-    lowering = _Lowering(site, dry)
-    with contextlib.nullcontext() if site.index is None else torch.cuda.device(site.index):
+    lowering = _Lowering(site, dry, summary(desc))
+    with contextlib.nullcontext() if site.index is None else setting_up(site.index):
         inner = lowering.lower(spec, QUIRKS)
+
+    only_gpu = site.index is not None and torch.cuda.device_count() == 1
 
     def run(tensors: Tensors) -> None:
         q, k, v = tensors["q"], tensors["k"], tensors["v"]
         if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             tensors = tensors | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
-        if torch.cuda.current_device() == site.index:
+        if only_gpu or torch.cuda.current_device() == site.index:
             return inner(tensors)
         with torch.cuda.device(site.index):
             return inner(tensors)
@@ -41,6 +46,7 @@ def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) ->
         " + ".join(lowering.kernels) or "none: no query sees a key",
         run,
         lowering.workspace_bytes,
+        bool(lowering.shared) and all(lowering.shared),
         tuple(dict.fromkeys(lowering.applied)),
     )
 
@@ -48,12 +54,14 @@ def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) ->
 def single_graph(desc: Resolved, variant: Variant, site: Site) -> cudnn.pygraph:
     """The descriptor as one graph, with those workarounds that live inside a graph."""
     spec = _spec(desc, variant)
+    if spec.flexible:
+        raise UnsupportedError({NAME: "one graph has fixed sizes, so it cannot be flexible"})
     if _is_empty(spec):
         raise UnsupportedError({NAME: "no query sees a key, so there is nothing to compute"})
     for quirk in QUIRKS:
         if isinstance(quirk.remedy, Switch) and quirk.holds(spec, site):
             spec = quirk.remedy.apply(spec)
-    candidates(spec, site)  # the frontend's validation alone leaves out the backend's limits
+    first_kernel(spec, site)  # the frontend's validation alone leaves out the backend's limits
     return make_graph(spec, **site.graph_arguments())
 
 
@@ -69,7 +77,7 @@ def _spec(desc: Resolved, variant: Variant) -> Spec:
 
 
 def _is_empty(spec: Spec) -> bool:
-    if not spec.b or (spec.packed and not (spec.tokens_q and spec.tokens_kv)):
+    if not spec.b or (spec.by_tokens and not (spec.tokens_q and spec.tokens_kv)):
         return True
     if spec.band.floating:
         return not (spec.s_q and spec.s_kv)
@@ -79,8 +87,9 @@ def _is_empty(spec: Spec) -> bool:
 class _Lowering:
     """Takes a spec down the table. Each remedy sees only the rows below its own."""
 
-    def __init__(self, site: Site, dry: bool) -> None:
-        self.site, self.dry = site, dry
+    def __init__(self, site: Site, dry: bool, label: str) -> None:
+        self.site, self.dry, self.label = site, dry, label
+        self.shared: list[bool] = []
         self.applied: list[str] = []
         self.kernels: list[str] = []
         self.workspace_bytes = 0
@@ -94,10 +103,12 @@ class _Lowering:
                 below = quirks[position + 1 :]
                 return quirk.remedy(spec, lambda inner: self.lower(inner, below))  # noqa: B023
         if self.dry:
-            plans = candidates(spec, self.site)[1]
-            self.kernels.append(next(iter(plans.values()), UNKNOWN_KERNEL))
+            self.kernels.append(first_kernel(spec, self.site))
             return _not_built
-        launch = shared_launch(spec, self.site)
+        launch, shared = get_launch(spec, self.site, self.label)
+        self.shared.append(shared)
+        if spec.ragged and self.site.index is not None:
+            load_kernels(self.site.index)
         self.kernels.append(launch.kernel)
         self.workspace_bytes = max(self.workspace_bytes, launch.workspace_bytes)
         return launch

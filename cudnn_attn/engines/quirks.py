@@ -10,7 +10,7 @@ from enum import StrEnum
 
 from ..graph.site import Site
 from ..graph.spec import Spec
-from .remedies import Remedy, Switch, dense, gradients, operands, ragged, realign
+from .remedies import Remedy, Switch, dense, flexible, gradients, operands, ragged, realign
 
 
 class Kind(StrEnum):
@@ -28,11 +28,13 @@ class Quirk:
     applies: Callable[[Spec], object]
     remedy: Remedy
     test: str  # the case in tests/workaround_cases.py that shows it
+    since: tuple[int, int] = (0, 0)  # the first cuDNN version that has what the remedy needs
     below: tuple[int, int] | None = None  # the first cuDNN version known not to need it
     gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
 
     def holds(self, spec: Spec, site: Site) -> bool:
-        if self.below and divmod(site.version // 100, 100) >= self.below:
+        version = divmod(site.version // 100, 100)
+        if version < self.since or (self.below and version >= self.below):
             return False
         return (not self.gpus or site.sm // 10 in self.gpus) and bool(self.applies(spec))
 
@@ -53,6 +55,24 @@ def _moves_with_backward(spec: Spec) -> bool:
 
 QUIRKS = (
     Quirk(
+        "a ragged forward with one query splits no keys",
+        "a dense graph takes each call's shapes instead",
+        kind=Kind.SLOW,
+        since=(9, 23),
+        gpus=HOPPER,
+        applies=flexible.can_override,
+        remedy=flexible.override_shapes,
+        test="growing_cache",
+    ),
+    Quirk(
+        "a dense graph serves one shape",
+        "a ragged one with room to spare serves them all",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.flexible and not s.overridden,
+        remedy=flexible.run_as_ragged,
+        test="any_length",
+    ),
+    Quirk(
         "a backward takes no gradient for the LSE",
         "a second, narrow backward adds it",
         kind=Kind.REFUSED,
@@ -61,7 +81,7 @@ QUIRKS = (
         test="lse_gradient",
     ),
     Quirk(
-        "head sizes must be multiples of 8, and of 16 in a packed backward",
+        "head sizes must be multiples of 8, and of 16 in a backward sized by tokens",
         "they are padded with zeros",
         kind=Kind.REFUSED,
         applies=lambda s: s.d % operands.head_multiple(s) or s.d_v % operands.head_multiple(s),
@@ -157,10 +177,18 @@ QUIRKS = (
         test="packed_two_sided_window",
     ),
     Quirk(
+        "a backward sized by tokens gives a wrong dq unless q has dq's strides",
+        "q is made contiguous",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.by_tokens and s.stride("q") != s.stride("dq"),
+        remedy=operands.copy_queries,
+        test="packed_fused_qkv",
+    ),
+    Quirk(
         "a ragged graph with one query writes the LSE of only each group's first head",
         "it is declared with two",
         kind=Kind.WRONG,
-        below=(9, 24),
+        below=(9, 27),
         applies=lambda s: s.ragged and s.s_q == 1 and (s.dropout or (s.lse and s.h != s.hg)),
         remedy=Switch("two_queries"),
         test="ragged_decode_lse",
@@ -198,14 +226,6 @@ QUIRKS = (
         test="negative_scale",
     ),
     Quirk(
-        "a backward gives NaN when a bias hides a whole row",
-        "that row's LSE goes in as +inf",
-        kind=Kind.WRONG,
-        applies=lambda s: s.backward and s.bias and not s.ragged,
-        remedy=operands.flip_hidden_lse,
-        test="hidden_row",
-    ),
-    Quirk(
         "a dense backward over a partly filled tile gives NaN for very negative logits",
         "it takes a padding mask of full lengths",
         kind=Kind.WRONG,
@@ -232,7 +252,7 @@ QUIRKS = (
         test="packed_causal",
     ),
     Quirk(
-        "the unified forward may draw another dropout mask than the backward",
+        "an inference forward may draw another dropout mask than a training one",
         "the graph is composite",
         kind=Kind.WRONG,
         below=(9, 28),

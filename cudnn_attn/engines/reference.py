@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import layouts
 from ..band import Band
 from ..descriptor import BiasType, Resolved
-from ..sequences import Side, Sides
+from ..sequences import WHOLE_BATCH
 from ..spans import Spans
 from .base import Pass, Tensors, Variant
 
@@ -39,7 +39,7 @@ class _Call:
         self.device = device = self.q.device
         self.bias_scale = desc.attn_scale if desc.bias_type is BiasType.PRE_SCALE_BIAS else 1.0
 
-        sides = tensors.get("sides") or Sides(Side(None, None), Side(None, None))
+        sides = tensors.get("sides", WHOLE_BATCH)
         index = sides.kv_batch_index
         self.kv_index = None if index is None else index.long().clamp(0, len(self.k) - 1)
         b, packed, rows, keys = len(self.q), desc.packed, self.q.shape[2], self.k.shape[2]

@@ -5,12 +5,13 @@ import warnings
 
 import torch
 
-from .. import settings
-from ..descriptor import Resolved
+from .. import buckets, settings
+from ..descriptor import FADescriptor, Resolved, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
 from . import cudnn, reference
 from .base import Pass, Tensors, Variant
+from .quirks import HOPPER
 
 _warned: set[str] = set()
 
@@ -22,19 +23,23 @@ def usual_variant(desc: Resolved, backward: bool) -> Variant:
     return Variant(False, lse=desc.is_training)
 
 
-def choose(desc: Resolved, variant: Variant, where: torch.device | Site, *, dry: bool) -> Pass:
+def choose(
+    descriptor: FADescriptor, variant: Variant, where: torch.device | Site, *, dry: bool
+) -> Pass:
     """The pass that serves this request, with the refusals of the engines ahead of its own."""
+    desc = resolve(descriptor)
     try:
         site = _site(where)
+        built_as = resolve(buckets.for_dropout(descriptor, free=site.sm // 10 in HOPPER))
         # Each engine draws its own dropout mask, so one of them must serve both passes. That goes
         # for inference too: a checkpointed layer runs first as inference, then as training.
         if desc.dropout_probability:
             for backward in (False, True):
-                cudnn.build(desc, usual_variant(desc, backward), site, dry=True)
+                cudnn.build(built_as, usual_variant(desc, backward), site, dry=True)
     except UnsupportedError as error:
         return _fall_back(desc, variant, error)
     try:
-        return cudnn.build(desc, variant, site, dry=dry)
+        return cudnn.build(built_as, variant, site, dry=dry)
     except UnsupportedError as error:
         if desc.dropout_probability:
             reason = "would not draw the dropout mask that cuDNN draws in the other pass"
@@ -42,7 +47,7 @@ def choose(desc: Resolved, variant: Variant, where: torch.device | Site, *, dry:
         return _fall_back(desc, variant, error)
 
 
-def build(desc: Resolved, variant: Variant, device: torch.device) -> Pass:
+def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
     """A pass ready to run. On a GPU, the reference engine never goes unremarked."""
     chosen = choose(desc, variant, device, dry=False)
     if device.type != "cuda" or chosen.engine != reference.NAME:

@@ -5,7 +5,8 @@ import weakref
 from collections import defaultdict
 
 import cudnn
-import torch
+
+from ..kernels.runtime import setting_up
 
 # A graph keeps a pointer to the handle that built it and may outlive that thread. So a handle is
 # never destroyed: when its thread ends, it waits here for the next one.
@@ -23,7 +24,7 @@ class Handles:
             try:
                 self._held[index] = _spare[index].pop()
             except IndexError:
-                with torch.cuda.device(index):
+                with setting_up(index):
                     self._held[index] = cudnn.create_handle()
         return self._held[index]
 

@@ -26,6 +26,7 @@ def make_graph(spec: Spec, **where: Any) -> cudnn.pygraph:
         io_data_type=_TYPES[spec.dtype],
         intermediate_data_type=cudnn.data_type.FLOAT,
         compute_data_type=cudnn.data_type.FLOAT,
+        is_override_shape_enabled=spec.overridden,
         **where,
     )
     writer = _Writer(graph, spec)
@@ -71,8 +72,7 @@ class _Writer:
             assert spec.bias
             dims = (spec.bias.b, spec.bias.h, self.s_q, spec.s_kv)
             options["dBias"] = self.tensor("dbias", dims, spec.dtype).set_output(True)
-        if spec.packed:
-            # These size the workspace by tokens; without them it grows with b * s_q.
+        if spec.by_tokens:
             options["max_total_seq_len_q"] = spec.tokens_q
             options["max_total_seq_len_kv"] = spec.tokens_kv
         gradients = self.graph.sdpa_backward(

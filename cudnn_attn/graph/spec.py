@@ -52,6 +52,7 @@ class Spec:
     dropout: float
     deterministic: bool
     ragged: bool  # each sequence has its own length and offset
+    flexible: bool  # the sizes are upper bounds, and the batch strides come with each call
     tokens_q: int
     tokens_kv: int
     b_kv: int  # the batch of k and v when an index picks from it, else 0
@@ -65,6 +66,7 @@ class Spec:
     full_lengths: bool = False  # a dense graph that takes lengths all the same
     bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
+    overridden: bool = False  # a dense forward takes its shapes and strides at each launch
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     @staticmethod
@@ -93,6 +95,7 @@ class Spec:
             dropout=desc.dropout_probability,
             deterministic=desc.deterministic and backward,
             ragged=desc.has_lengths,
+            flexible=desc.flexible,
             tokens_q=desc.tokens_q,
             tokens_kv=desc.tokens_kv,
             b_kv=desc.b_kv,
@@ -106,6 +109,11 @@ class Spec:
     @property
     def packed(self) -> bool:
         return self.order == "thd"
+
+    @property
+    def by_tokens(self) -> bool:
+        """Whether a backward's workspace grows with the token counts, and not with `b * s`."""
+        return self.packed or self.flexible
 
     @property
     def operands(self) -> tuple[str, ...]:

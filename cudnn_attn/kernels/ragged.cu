@@ -33,7 +33,7 @@ enum SpanRow { LENS_Q, LENS_KV, STARTS_Q, BEGIN_Q, END_Q, BEGIN_KV, END_KV };
 struct Prepare {
   int *spans;    // a row for each SpanRow
   i64 *offsets;  // a row for each tensor
-  i64 pitch;     // the entries in a row of either
+  i64 pitch;     // the length of a row of either, in 64-bit words
   i64 count, declared, packed, batch_kv;
   i64 low, high, floating;
   Side q, kv;
@@ -91,13 +91,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
       q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
     }
     int *spans = p.spans + i;
-    spans[LENS_Q * p.pitch] = q.len;
-    spans[LENS_KV * p.pitch] = kv.len;
-    spans[STARTS_Q * p.pitch] = q.start;
-    spans[BEGIN_Q * p.pitch] = q.start + begin_q;
-    spans[END_Q * p.pitch] = q.start + end_q;
-    spans[BEGIN_KV * p.pitch] = kv.start + begin_kv;
-    spans[END_KV * p.pitch] = kv.start + end_kv;
+    const i64 pitch = 2 * p.pitch;
+    spans[LENS_Q * pitch] = q.len;
+    spans[LENS_KV * pitch] = kv.len;
+    spans[STARTS_Q * pitch] = q.start;
+    spans[BEGIN_Q * pitch] = q.start + begin_q;
+    spans[END_Q * pitch] = q.start + end_q;
+    spans[BEGIN_KV * pitch] = kv.start + begin_kv;
+    spans[END_KV * pitch] = kv.start + end_kv;
 
     const i64 batch = min(i, p.count);
     const i64 indexed = i < p.count ? clamp(p.kv_batch_index.at(i, i), 0, p.batch_kv - 1) : p.batch_kv;

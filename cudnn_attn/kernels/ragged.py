@@ -11,7 +11,7 @@ from ..band import Band
 from ..sequences import Side, Sides
 from ..spans import longest
 from ..values import round_up
-from .runtime import launch
+from .runtime import launch, load
 
 _FILE = "ragged.cu"
 _UNBOUNDED = 1 << 40
@@ -40,10 +40,16 @@ class Table(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    memory: Tensor  # owns what the addresses point to
     sequences: int
     table: Table
-    offsets: Sequence[int]  # the address of each tensor's int64 ragged offsets
+    lens_q: Tensor  # cuDNN reads these two as int32; they also keep the table's memory alive
+    lens_kv: Tensor
+    offsets: Sequence[Tensor]
+
+
+def load_kernels(index: int) -> None:
+    for name in ("prepare_ragged", "move_rows"):
+        load(_FILE, name, index)
 
 
 def prepare(
@@ -64,11 +70,11 @@ def prepare(
     There are `count` sequences, and spare empty ones up to `declared`. `rows` and `limits` are as
     in `Spans.of`, for the queries and then the keys.
     """
-    pitch = round_up(declared + 1, 4)  # keeps every row on a 16-byte boundary
-    table_bytes = 4 * pitch * len(Table._fields)
-    memory = torch.empty(table_bytes + 8 * pitch * len(tensors), dtype=torch.uint8, device=device)
+    pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
+    spans = len(Table._fields)
+    memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=device)
     table = memory.data_ptr()
-    offsets = table + table_bytes
+    offsets = table + 8 * pitch * spans
     low = -_UNBOUNDED if band.low is None else band.low
     high = _UNBOUNDED if band.high is None else band.high
     words = [table, offsets, pitch, count, declared, packed, batch_kv, low, high, band.floating]
@@ -78,12 +84,8 @@ def prepare(
         words += tensor
     words += (0, 0, 0) * (_MOST_TENSORS - len(tensors))
     launch(_FILE, "prepare_ragged", device.index, (1, 1), words)
-    return Prepared(
-        memory,
-        count,
-        Table(*range(table, offsets, 4 * pitch)),
-        range(offsets, offsets + 8 * pitch * len(tensors), 8 * pitch),
-    )
+    each = memory.unbind()
+    return Prepared(count, Table(*range(table, offsets, 8 * pitch)), each[0], each[1], each[spans:])
 
 
 def _column(column: Tensor | None) -> tuple[int, int, int]:

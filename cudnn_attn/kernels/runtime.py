@@ -1,15 +1,18 @@
 """Compiles the `.cu` files of this folder, and launches their kernels on PyTorch's stream."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
 
+from .. import store
 from ..errors import AttentionError
 
 THREADS = 256
@@ -27,10 +30,13 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def _source(file: str) -> bytes:
+    return resources.files(__package__).joinpath(file).read_bytes()
+
+
 def compile_cubin(file: str, sm: int) -> bytes:
     """Machine code for one compute capability. This needs no GPU."""
-    source = resources.files(__package__).joinpath(file).read_bytes()
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
+    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), 0, [], []))
     try:
         options = [b"--gpu-architecture=sm_%d" % sm, b"--std=c++17", b"-DTHREADS=%d" % THREADS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -45,16 +51,41 @@ def compile_cubin(file: str, sm: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@contextlib.contextmanager
+def setting_up(index: int) -> Iterator[None]:
+    """Makes a GPU current, and permits the calls that load code even during a graph capture."""
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    with torch.cuda.device(index):
+        mode = _checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            yield
+        finally:
+            _checked(exchange(mode))
+
+
 @functools.cache
 def _library(file: str, sm: int) -> Any:
-    return _checked(driver.cuLibraryLoadData(compile_cubin(file, sm), [], [], 0, [], [], 0))
+    code = hashlib.sha256(_source(file)).hexdigest()
+    key = f"{file} {code}, {THREADS} threads, sm_{sm}, CUDA {torch.version.cuda}"
+    entry = store.load(key)
+    cubin = entry.payload if entry else compile_cubin(file, sm)
+    if not entry:
+        about = {"problem": "lengths and offsets", "direction": "both", "kernel": file}
+        store.save(key, about | {"site": f"sm_{sm}"}, cubin)
+    return _checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
 
 
 @functools.cache
 def _function(file: str, name: str, index: int) -> Any:
     major, minor = torch.cuda.get_device_capability(index)
-    kernel = _checked(driver.cuLibraryGetKernel(_library(file, 10 * major + minor), name.encode()))
-    return driver.CUfunction(int(kernel))
+    with setting_up(index):
+        library = _library(file, 10 * major + minor)
+        return driver.CUfunction(int(_checked(driver.cuLibraryGetKernel(library, name.encode()))))
+
+
+def load(file: str, name: str, index: int) -> None:
+    """Gets a kernel ready, so that its first launch does not wait for the compiler."""
+    _function(file, name, index)
 
 
 def launch(file: str, name: str, index: int, grid: tuple[int, int], words: Sequence[int]) -> None:

@@ -50,7 +50,7 @@ def explain(desc: FADescriptor, *, target: str | None = None) -> Explanation:
 
     def one(backward: bool) -> PassExplanation:
         variant = selection.usual_variant(resolved, backward)
-        chosen = selection.choose(resolved, variant, where, dry=True)
+        chosen = selection.choose(desc, variant, where, dry=True)
         return PassExplanation(
             engine=chosen.engine,
             kernel=chosen.kernel,

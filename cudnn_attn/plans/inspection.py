@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..band import Band
 from ..descriptor import FADescriptor, resolve
+from ..engines.base import Variant
+from ..summary import summary
 from .manager import capacity, managers
 from .tables import byte_size, table
 
@@ -35,7 +36,7 @@ class PlanRecords(list[PlanRecord]):
         header = ["problem", "direction", "engine", "kernel", "hits", "build", "workspace"]
         rows = [
             [
-                *(_summary(r.descriptor), r.direction, r.engine, r.kernel, r.hits),
+                *(summary(resolve(r.descriptor)), r.direction, r.engine, r.kernel, r.hits),
                 *(f"{1000 * r.build_seconds:.0f} ms", byte_size(r.workspace_bytes)),
                 *(r.device, r.thread),
             ]
@@ -66,10 +67,10 @@ def cached_plans(all_threads: bool = False) -> list[PlanRecord]:
             records += (
                 PlanRecord(
                     descriptor=plan.descriptor,
-                    direction=variant.direction,
+                    direction=Variant(*variant).direction,
                     engine=built.ready.engine,
                     kernel=built.ready.kernel,
-                    hits=built.reuses if variant.backward else plan._hits,
+                    hits=built.reuses if Variant(*variant).backward else plan._hits,
                     build_seconds=built.build_seconds,
                     workspace_bytes=built.ready.workspace_bytes,
                     device=plan.device,
@@ -90,27 +91,3 @@ def cache_info(all_threads: bool = False) -> CacheInfo:
         total += counts + Counter(size=len(plans))
     total["capacity"] = capacity()
     return CacheInfo(*(total[name] for name in CacheInfo._fields))
-
-
-def _summary(descriptor: FADescriptor) -> str:
-    def pair(a: int, b: int) -> str:
-        return str(a) if a == b else f"{a}/{b}"
-
-    desc = resolve(descriptor)
-    words = [f"b={desc.b} h={pair(desc.h, desc.hg)} s={pair(desc.s_q, desc.s_kv)}"]
-    words.append(f"d={pair(desc.d, desc.d_v)}")
-    if desc.packed:
-        words.append(f"tokens={pair(desc.tokens_q, desc.tokens_kv)}")
-    words += [desc.fwd_tensor_type, desc.layout.replace(f"_{desc.order}", ""), desc.mask_type]
-    if desc.window_size_left >= 0 or ("causal" not in desc.mask_type and Band.of(desc).bounded):
-        words.append(f"window={desc.window_size_left},{desc.window_size_right}")
-    optional = {
-        f"scale={desc.attn_scale:g}": descriptor.attn_scale is not None,
-        f"align={descriptor.align}": descriptor.align is not None,
-        f"dropout={desc.dropout_probability:g}": desc.dropout_probability > 0,
-        desc.bias_type: desc.has_bias,
-        "strided": any((descriptor.q_strides, descriptor.k_strides, descriptor.v_strides)),
-        "deterministic": desc.deterministic,
-        "inference": not desc.is_training,
-    }
-    return " ".join(words + [word for word, shown in optional.items() if shown])

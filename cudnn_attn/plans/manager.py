@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import Counter, OrderedDict
+from collections.abc import Hashable
 
 import cudnn
 import torch
@@ -12,7 +13,10 @@ from ..descriptor import FADescriptor, resolve
 from ..engines.base import Variant
 from ..errors import invalid
 from ..graph import handles
-from .plan import Plan
+from ..summary import summary
+from .plan import Plan, log
+from .requests import Request
+from .routing import Router
 
 Device = torch.device | str | int | None
 
@@ -28,8 +32,9 @@ class PlanManager:
     def __init__(self) -> None:
         self._thread = threading.current_thread().name
         self._handles = handles.of_this_thread()
-        self._plans: OrderedDict[tuple[FADescriptor, torch.device], Plan] = OrderedDict()
+        self._plans: OrderedDict[Plan, None] = OrderedDict()  # the least recently used first
         self._counts: Counter[str] = Counter()
+        self._router = Router()
         self._lock = threading.Lock()  # other threads inspect and clear; never held over a build
 
     def get(self, desc: FADescriptor, device: Device = None) -> Plan:
@@ -38,7 +43,8 @@ class PlanManager:
         `device` defaults to the current GPU, or to the CPU when there is none.
         """
         resolve(desc)
-        return self._get(desc, as_device(device))
+        where = as_device(device)
+        return self._hit(self._router.exact(desc, where)) or self._add(desc, where, False)
 
     def handle(self, device: Device = None) -> cudnn.Handle:
         """This manager's cuDNN handle for a GPU."""
@@ -47,37 +53,58 @@ class PlanManager:
             raise invalid("device", where, "a CUDA device")
         return self._handles.get(where.index)
 
-    def _get(self, desc: FADescriptor, device: torch.device, lse: bool = False) -> Plan:
-        key = desc, device
+    def _serve(self, request: Request, with_lse: bool) -> Plan:
+        """The plan for a call: an exact one, or a flexible one once shapes keep changing."""
+        device = request.form.device
+        return self._hit(self._router.find(request)) or self._add(
+            self._router.choose(request), device, with_lse, request
+        )
+
+    def _recall(self, fingerprint: Hashable) -> Plan | None:
+        return self._hit(self._router.recalled.get(fingerprint))
+
+    def _hit(self, plan: Plan | None) -> Plan | None:
         with self._lock:
-            plan = self._plans.get(key)
-            if plan is not None:
-                self._plans.move_to_end(key)
-                self._counts["hits"] += 1
-                plan._hits += 1
-                return plan
-            self._counts["misses"] += 1
+            if plan is None or plan not in self._plans:
+                return None
+            self._plans.move_to_end(plan)
+            self._counts["hits"] += 1
+            plan._hits += 1
+        return plan
+
+    def _add(
+        self, desc: FADescriptor, device: torch.device, with_lse: bool, why: Request | None = None
+    ) -> Plan:
+        self._counts["misses"] += 1
         plan = Plan(desc, device, self._counts)
-        plan._pass(Variant(False, lse=lse or desc.is_training))
+        if sibling := self._router.sibling(plan):
+            plan._passes = {v: built for v, built in sibling._passes.copy().items() if not v[0]}
+        plan._build(Variant(False, lse=with_lse or desc.is_training))
         with self._lock:
-            self._plans[key] = plan
+            if twin := self._router.exact(desc, device):  # autograd's thread added it meanwhile
+                return twin
+            self._plans[plan] = None
+            self._router.add(plan, why)
         self._evict()
         return plan
 
     def _evict(self) -> None:
+        evicted = []
         with self._lock:
             while len(self._plans) > _capacity:
-                self._plans.popitem(last=False)
+                evicted.append(self._plans.popitem(last=False)[0])
+                self._router.remove(evicted[-1])
                 self._counts["evictions"] += 1
+        for plan in evicted:
+            log.info("evicted [%s] from a full cache of %d", summary(plan._desc), _capacity)
 
     def _snapshot(self) -> tuple[list[Plan], Counter[str]]:
         with self._lock:
-            return list(self._plans.values()), self._counts.copy()
+            return list(self._plans), self._counts.copy()
 
     def _clear(self) -> None:
         with self._lock:
-            self._plans.clear()
-            self._counts = Counter()
+            self._plans, self._counts, self._router = OrderedDict(), Counter(), Router()
 
 
 def plan_manager() -> PlanManager:
@@ -96,6 +123,22 @@ def managers(all_threads: bool) -> list[PlanManager]:
         return [plan_manager()]
     with _managers_lock:
         return list(_managers)
+
+
+def manager_for(request: Request) -> PlanManager:
+    """The calling thread's manager, or during a backward the one that ran this layer's forward.
+
+    Autograd has a thread of its own, on which compiled and checkpointed layers ask for plans.
+    """
+    own = plan_manager()
+    if torch._C._current_graph_task_id() == -1:
+        return own
+
+    def claim(manager: PlanManager) -> tuple[bool, bool, bool]:
+        router = manager._router
+        return router.find(request) is not None, router.knows(request.form), manager is own
+
+    return max(managers(all_threads=True), key=claim)
 
 
 def capacity() -> int:

@@ -1,5 +1,6 @@
 """`Plan`: a descriptor on a device, with the passes that have been built for it."""
 
+import logging
 import threading
 import time
 from collections import Counter
@@ -8,15 +9,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import layouts
+from .. import layouts, settings
 from ..band import Band
 from ..descriptor import FADescriptor, resolve
 from ..engines import selection
 from ..engines.base import Pass, Tensors, Variant, write_empty
 from ..errors import invalid
 from ..layouts import Shape
-from ..sequences import Seqs
+from ..sequences import Seqs, Sides
+from ..spans import check_values, longest
+from ..summary import summary
 from . import checks
+from .buffers import Buffers, Wanted, is_plain
+
+log = logging.getLogger("cudnn_attn")
 
 
 @dataclass
@@ -39,10 +45,11 @@ class Plan:
     ) -> None:
         self._descriptor, self._device, self._counts = descriptor, device, counts
         self._desc = desc = resolve(descriptor)
-        self._passes: dict[Variant, BuiltPass] = {}
+        self._passes: dict[tuple[bool, ...], BuiltPass] = {}  # by Variant, or its plain tuple
         self._hits = 0  # how often its manager found it in the cache
         self._lock = threading.Lock()
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).floating
+        self._accepted: object = ()  # the fingerprint of the last q, k and v that came alone
 
     @property
     def descriptor(self) -> FADescriptor:
@@ -72,13 +79,19 @@ class Plan:
         `out` and `lse` are optional buffers to write into. `seqs`, `bias` and `rng` are required
         just when the descriptor has padding, a bias and dropout.
         """
-        tensors = self._inputs(q, k, v, seqs, bias, rng)
+        alone = seqs is None and bias is None and rng is None
+        fingerprint = checks.fingerprint(q, k, v) if alone else None
+        if fingerprint != self._accepted:
+            checks.fit_plan(self._desc, self._device, (q, k, v), seqs, bias, rng)
+            self._accepted = fingerprint or self._accepted
+        with_lse = lse is not None or self._desc.is_training
+        if out is None and lse is None:
+            return self._forward(q, k, v, seqs, bias, rng, with_lse)
         out_shape, lse_shape = self._result_shapes(q)
-        results = [("out", out, out_shape, q.dtype)]
-        if lse is not None or self._desc.is_training:
-            results.append(("lse", lse, lse_shape, torch.float32))
-        self._run(False, tensors, results)
-        return tensors["out"], tensors.get("lse")
+        wanted = {"out": (out, out_shape, q.dtype), "lse": (lse, lse_shape, torch.float32)}
+        buffers = Buffers(wanted, self._device, (q, k, v, bias, rng))
+        results = self._forward(q, k, v, seqs, bias, rng, with_lse, **buffers.direct)
+        return buffers.deliver("out", results[0]), buffers.deliver("lse", results[1])
 
     def backward(
         self,
@@ -105,96 +118,146 @@ class Plan:
         """
         if not self._desc.is_training:
             raise invalid("is_training", False, "True in the descriptor of a backward")
-        tensors = self._inputs(q, k, v, seqs, bias, rng)
+        checks.fit_plan(self._desc, self._device, (q, k, v), seqs, bias, rng)
         out_shape, lse_shape = self._result_shapes(q)
-        given = [("dout", dout, out_shape, q.dtype), ("out", out, out_shape, q.dtype)]
-        given.append(("lse", lse, lse_shape, torch.float32))
+        checks.tensor("dout", dout, out_shape, q.dtype, self._device)
+        checks.tensor("out", out, out_shape, q.dtype, self._device)
+        checks.tensor("lse", lse, lse_shape, torch.float32, self._device)
         if dlse is not None:
-            given.append(("dlse", dlse, lse_shape, torch.float32))
-        checked = {
-            n: checks.tensor(n, x, shape, dtype, self._device) for n, x, shape, dtype in given
+            checks.tensor("dlse", dlse, lse_shape, torch.float32, self._device)
+        wanted: dict[str, Wanted] = {
+            "dq": (dq, q.shape, q.dtype),
+            "dk": (dk, k.shape, k.dtype),
+            "dv": (dv, v.shape, v.dtype),
         }
-        results: list[_Result] = [
-            ("dq", dq, q.shape, q.dtype),
-            ("dk", dk, k.shape, k.dtype),
-            ("dv", dv, v.shape, v.dtype),
-        ]
         if dbias is not None:
             if bias is None:
                 raise invalid("dbias", "a tensor", "None, unless the descriptor has a bias_type")
-            results.append(("dbias", dbias, bias.shape, bias.dtype))
-        tensors |= checked
-        self._run(True, tensors, results)
-        return tensors["dq"], tensors["dk"], tensors["dv"]
+            wanted["dbias"] = (dbias, bias.shape, bias.dtype)
+        buffers = Buffers(wanted, self._device, (dout, q, k, v, out, lse, dlse, bias, rng))
+        tensors = self._inputs(q, k, v, seqs, bias, rng) | buffers.direct
+        self._backward(tensors, dout, out, lse, dlse, dbias is not None)
+        dq, dk, dv, *_ = (buffers.deliver(name, tensors[name]) for name in wanted)
+        return dq, dk, dv
+
+    # The methods below take arguments that are known to fit.
+
+    def _forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seqs: Seqs | None,
+        bias: Tensor | None,
+        rng: Tensor | None,
+        with_lse: bool,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        desc, tensors = self._desc, self._inputs(q, k, v, seqs, bias, rng)
+        if out is None:
+            if desc.d == desc.d_v:  # the quickest way to allocate
+                out = torch.empty_like(q, memory_format=torch.contiguous_format)
+            else:
+                out = q.new_empty(self._result_shapes(q)[0])
+        tensors["out"] = out
+        if with_lse:
+            if lse is None:
+                lse = q.new_empty(layouts.lse_shape(desc.order, q.shape), dtype=torch.float32)
+            tensors["lse"] = lse
+        self._run((False, with_lse, False, False, "same" in tensors), tensors)
+        return out, lse
+
+    def _backward(
+        self,
+        tensors: Tensors,
+        dout: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        dlse: Tensor | None,
+        with_dbias: bool,
+    ) -> None:
+        """Adds the gradients to `tensors`, which came from `_inputs` and may hold buffers."""
+        for name, x in (("dout", dout), ("out", out), ("lse", lse), ("dlse", dlse)):
+            if x is not None:
+                x = x.detach()
+                tensors[name] = x if is_plain(x) else x.clone(memory_format=torch.contiguous_format)
+        for name in ("q", "k", "v", "bias") if with_dbias else ("q", "k", "v"):
+            if f"d{name}" not in tensors:
+                tensors[f"d{name}"] = tensors[name].new_empty(tensors[name].shape)
+        self._run((True, True, with_dbias, dlse is not None, "same" in tensors), tensors)
 
     def _inputs(
-        self, q: object, k: object, v: object, seqs: object, bias: object, rng: object
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seqs: Seqs | None,
+        bias: Tensor | None,
+        rng: Tensor | None,
     ) -> Tensors:
-        tensors = checks.operands(self._desc, self._device, q, k, v)
-        checks.inputs(self._desc, self._device, tensors, seqs, bias, rng)
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            q, k, v = q.detach(), k.detach(), v.detach()
+        tensors: Tensors = {"q": q, "k": k, "v": v}
+        if bias is not None:
+            tensors["bias"] = bias.detach()
+        if rng is not None:
+            tensors["rng"] = rng
+        if seqs is not None:
+            self._add_sides(tensors, seqs)
         return tensors
+
+    def _add_sides(self, tensors: Tensors, seqs: Seqs) -> None:
+        desc, sides = self._desc, seqs._sides()
+        axis = layouts.token_axis(desc.order)
+        rows, limits = (tensors["q"].shape[axis], tensors["k"].shape[axis]), (desc.s_q, desc.s_kv)
+        if desc.packed and desc.has_bias:  # a flexible plan's bias may be the tighter bound
+            bias_rows, bias_keys = tensors["bias"].shape[2:]
+            limits = (desc.s_q if desc.bias_s_q == 1 else bias_rows, bias_keys)
+            q, kv = (
+                s._replace(max_len=longest(s, n)) for s, n in zip(sides[:2], limits, strict=True)
+            )
+            sides = Sides(q, kv)
+        if settings.checking():
+            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise invalid("CUDNN_ATTN_CHECK", 1, "0 while a CUDA graph is captured")
+            batch_kv = tensors["k"].shape[desc.order.find("b")]
+            check_values(seqs, rows=rows, limits=limits, batch_kv=batch_kv)
+        tensors["sides"] = sides
+        if self._can_be_same and sides.shared and rows[0] == rows[1]:
+            tensors["same"] = True
 
     def _result_shapes(self, q: Tensor) -> tuple[Shape, Shape]:
         shape = q.shape
         return (*shape[:-1], self._desc.d_v), layouts.lse_shape(self._desc.order, shape)
 
-    def _run(self, backward: bool, tensors: Tensors, results: "list[_Result]") -> None:
-        """Runs a pass, and leaves its results in `tensors`."""
-        buffers: dict[str, Tensor] = {}
-        for name, buffer, shape, dtype in results:
-            if buffer is not None:
-                checks.tensor(name, buffer, shape, dtype, self._device)
-                checks.writable(name, buffer, buffers.items())
-                buffers[name] = buffer
-        if backward:
-            for name in tensors.keys() & ("dout", "out", "lse", "dlse"):
-                if not _is_plain(tensors[name]):
-                    tensors[name] = tensors[name].clone(memory_format=torch.contiguous_format)
-        # An engine writes only to plain memory that none of its inputs shares.
-        read = [x for x in tensors.values() if isinstance(x, Tensor)] if buffers else ()
-        for name, buffer, shape, dtype in results:
-            if buffer is not None and _is_plain(buffer) and not any(_meet(buffer, x) for x in read):
-                tensors[name] = buffer.detach()
-            else:
-                tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
-
-        q, k, sides = tensors["q"], tensors["k"], tensors.get("sides")
-        same = self._can_be_same and sides is not None and sides.shared
-        same = same and (not self._desc.packed or len(q) == len(k))
-        variant = Variant(backward, "lse" in tensors, "dbias" in tensors, "dlse" in tensors, same)
-        ready = self._pass(variant)
-        no_sequence = self._desc.packed and len(tensors["sides"].q.starts) == 1
-        if no_sequence or not q.numel() or not k.numel():
-            write_empty(tensors, backward)
-        else:
-            ready.run(tensors)
-
-        for name, buffer in buffers.items():
-            if tensors[name].data_ptr() != buffer.data_ptr():
-                buffer.detach().copy_(tensors[name])
-            torch.autograd.graph.increment_version(buffer)
-            tensors[name] = buffer
-
-    def _pass(self, variant: Variant) -> Pass:
+    def _run(self, variant: tuple[bool, ...], tensors: Tensors) -> None:
         built = self._passes.get(variant)
-        if built is not None:
+        if built is None:
+            built = self._build(Variant(*variant))
+        else:
             built.reuses += 1
-            return built.ready
+        no_sequence = self._desc.packed and len(tensors["sides"].q.starts) == 1
+        if no_sequence or not tensors["q"].numel() or not tensors["k"].numel():
+            write_empty(tensors, variant[0])
+        elif torch._C._autograd._profiler_enabled():
+            name = f"cudnn_attn.{Variant(*variant).direction}[{built.ready.engine}]"
+            with torch.profiler.record_function(name):
+                built.ready.run(tensors)
+        else:
+            built.ready.run(tensors)
+
+    def _build(self, variant: Variant) -> BuiltPass:
+        if variant in self._passes:
+            return self._passes[variant]
         began = time.perf_counter()
-        ready = selection.build(self._desc, variant, self._device)
+        ready = selection.build(self._descriptor, variant, self._device)
         built = BuiltPass(ready, time.perf_counter() - began)
         with self._lock:  # another thread may have built it meanwhile
-            if self._passes.setdefault(variant, built) is built:
+            if self._passes.setdefault(variant, built) is built and not ready.shared:
                 self._counts["builds"] += 1
-        return ready
-
-
-_Result = tuple[str, Tensor | None, Shape, torch.dtype]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-
-
-def _meet(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        if not ready.shared:
+            problem, took = summary(self._desc), 1000 * built.build_seconds
+            message = "built the %s of [%s] in %.0f ms: %s, %s"
+            log.info(message, variant.direction, problem, took, ready.engine, ready.kernel)
+        return self._passes[variant]

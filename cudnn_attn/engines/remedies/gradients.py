@@ -46,10 +46,11 @@ def sum_shared_keys(spec: Spec, lower: Lower) -> Runner:
     def run(tensors: Tensors) -> None:
         own = {}
         for name in ("dk", "dv"):
-            b, h, s, d = spec.dims(name)
-            own[name] = tensors[name].new_empty(layouts.shape_in(spec.order, b=b, s=s, h=h, d=d))
+            shape = list(tensors[name].shape)
+            shape[axis] = tensors["q"].shape[axis]
+            own[name] = tensors[name].new_empty(shape)
         inner(tensors | own)
-        index = tensors["sides"].kv_batch_index.long().clamp(0, spec.b_kv - 1)
+        index = tensors["sides"].kv_batch_index.long().clamp(0, tensors["k"].shape[axis] - 1)
         for name, gradient in own.items():
             whole = tensors[name].movedim(axis, 0)
             total = whole.new_zeros(whole.shape, dtype=torch.float32)

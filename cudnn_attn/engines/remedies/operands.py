@@ -1,6 +1,7 @@
 """Remedies that copy q, k, v or the bias into a form that cuDNN takes."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,26 +23,33 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def is_readable(strides: Sequence[int]) -> bool:
+    """Whether rows are contiguous, distinct and a multiple of 16 bytes apart."""
+    *outer, element = strides
+    return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0
+
+
 def unreadable(spec: Spec) -> list[str]:
-    """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart."""
-
-    def readable(name: str) -> bool:
-        batch, head, token, element = spec.stride(name)
-        outer = (head, token) if spec.packed else (batch, head, token)
-        return element == 1 and all(step > 0 and step % 8 == 0 for step in outer)
-
-    return [name for name in _INPUTS if not readable(name)]
+    first = 1 if spec.packed else 0  # a packed tensor has no batch stride
+    return [name for name in _INPUTS if not is_readable(spec.stride(name)[first:])]
 
 
 def copy_unreadable(spec: Spec, lower: Lower) -> Runner:
-    names = unreadable(spec)
+    return _copy(spec, lower, unreadable(spec))
+
+
+def copy_queries(spec: Spec, lower: Lower) -> Runner:
+    return _copy(spec, lower, ["q"])
+
+
+def _copy(spec: Spec, lower: Lower, names: list[str]) -> Runner:
     inner = lower(spec.copied(*names))
     return lambda tensors: inner(tensors | {name: tensors[name].contiguous() for name in names})
 
 
 def head_multiple(spec: Spec) -> int:
-    # A packed backward sizes its workspace by tokens only at multiples of 16.
-    return 16 if spec.packed and (spec.backward or spec.dropout) else 8
+    # A backward sizes its workspace by tokens only at multiples of 16.
+    return 16 if spec.by_tokens and (spec.backward or spec.dropout) else 8
 
 
 def round_head_sizes(spec: Spec, lower: Lower) -> Runner:
@@ -106,15 +114,5 @@ def stage_bias(spec: Spec, lower: Lower) -> Runner:
             tensors["dbias"].copy_(dbias)
             if factor != 1:
                 tensors["dbias"].mul_(factor)
-
-    return run
-
-
-def flip_hidden_lse(spec: Spec, lower: Lower) -> Runner:
-    """With an LSE of +inf every weight is exactly 0, where -inf would make it NaN."""
-    inner = lower(spec)
-
-    def run(tensors: Tensors) -> None:
-        inner(tensors | {"lse": tensors["lse"].nan_to_num(math.nan, math.inf, math.inf)})
 
     return run

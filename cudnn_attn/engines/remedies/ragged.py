@@ -12,31 +12,42 @@ def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
     """Turns the caller's lengths into clamped lengths and ragged offsets, on the device."""
     inner = lower(spec)
     axis = layouts.token_axis(spec.order)
-    steps = {}
-    for name in spec.operands:
-        keys = Follows.INDEXED_KEYS if name in ("k", "v") else Follows.KEYS
-        stride = spec.stride(name)
-        steps[name] = (Follows.QUERIES if name in QUERY_SIDE else keys, stride.batch, stride.token)
-    steps["lse"] = (Follows.QUERIES, 0 if spec.packed else spec.s_q * spec.h, spec.h)
-    names, strides = [offsets_name(name) for name in steps], list(steps.values())
+    batch_axis = 0 if spec.packed else spec.order.index("b")
+    follows = {
+        name: Follows.QUERIES if name in QUERY_SIDE else Follows.KEYS for name in spec.operands
+    }
+    if spec.b_kv:
+        follows |= {"k": Follows.INDEXED_KEYS, "v": Follows.INDEXED_KEYS}
+    operands = [(n, offsets_name(n), follows[n], spec.stride(n).token) for n in spec.operands]
 
     def run(tensors: Tensors) -> None:
-        q, sides = tensors["q"], tensors["sides"]
+        q, k, sides = tensors["q"], tensors["k"], tensors["sides"]
+        rows = q.shape[axis], k.shape[axis]
+        steps = {
+            key: (side, 0 if spec.packed else tensors[name].stride(batch_axis), token)
+            for name, key, side, token in operands
+        }
+        steps[offsets_name("lse")] = (
+            Follows.QUERIES,
+            0 if spec.packed else rows[0] * spec.h,
+            spec.h,
+        )
+        distinct = list(dict.fromkeys(steps.values()))
         prepared = prepare(
             sides,
-            strides,
+            distinct,
             band=spec.band,
             packed=spec.packed,
-            count=sides.q.starts.shape[0] - 1 if spec.packed else spec.b,
+            count=sides.q.starts.shape[0] - 1 if spec.packed else q.shape[batch_axis],
             declared=spec.b,
-            batch_kv=spec.b_kv or spec.b,
-            rows=(q.shape[axis], tensors["k"].shape[axis]),
+            batch_kv=k.shape[batch_axis],
+            rows=rows,
             limits=(spec.s_q, spec.s_kv),
             device=q.device,
         )
-        table = prepared.table
-        added = {"prepared": prepared, "lens_q": table.lens_q, "lens_kv": table.lens_kv}
-        inner(tensors | added | dict(zip(names, prepared.offsets, strict=True)))
+        added: Tensors = {key: prepared.offsets[distinct.index(s)] for key, s in steps.items()}
+        added |= {"prepared": prepared, "lens_q": prepared.lens_q, "lens_kv": prepared.lens_kv}
+        inner(tensors | added)
 
     return run
 
@@ -52,7 +63,8 @@ def fill_idle_rows(spec: Spec, lower: Lower) -> Runner:
 
     def stage(tensors: Tensors) -> Rows:
         lse = tensors["lse"]
-        sizes = {"b": tensors["prepared"].sequences, "s": spec.s_q, "h": spec.h, "t": lse.shape[-1]}
+        rows = spec.s_q if spec.dense_lse else lse.shape[-1]
+        sizes = {"b": tensors["prepared"].sequences, "h": spec.h, "s": rows, "t": rows}
         return Rows(lse.new_empty([sizes[axis] for axis in staged_axes]), staged_axes)
 
     def forward(tensors: Tensors) -> None:
@@ -66,7 +78,7 @@ def fill_idle_rows(spec: Spec, lower: Lower) -> Runner:
         move_rows(moves, tensors["prepared"].sequences)
 
     def backward(tensors: Tensors) -> None:
-        _, count, table, _ = tensors["prepared"]
+        count, table, *_ = tensors["prepared"]
         lse, staged = Rows(tensors["lse"], lse_axes), stage(tensors)
         if spec.dense_lse:
             move_rows([Move(staged, 0, table.lens_q, lse, table.starts_q, hidden_lse=1)], count)

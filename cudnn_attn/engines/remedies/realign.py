@@ -19,7 +19,7 @@ def worth_realigning(spec: Spec) -> bool:
     if not spec.band.floating and not spec.band.high:
         return False
     s_q, s_kv = spec.s_q, spec.s_kv
-    if spec.packed:
+    if spec.by_tokens and not spec.dropout:  # a dropout mask must not follow the token counts
         s_q, s_kv = min(s_q, spec.tokens_q // spec.b), min(s_kv, spec.tokens_kv // spec.b)
     return worth_prepending(spec.band, s_q, s_kv)
 
@@ -40,7 +40,7 @@ def realign_queries(spec: Spec, lower: Lower) -> Runner:
     fixed = band.shifted(-edge)
     moved = spec.but(
         s_q=s_q,
-        tokens_q=tokens if spec.packed else 0,
+        tokens_q=tokens if spec.by_tokens else 0,
         band=Band(fixed.low, fixed.high),
         bias=spec.bias._replace(b=spec.b) if spec.bias and by_row else spec.bias,
     )
@@ -53,13 +53,18 @@ def realign_queries(spec: Spec, lower: Lower) -> Runner:
 
     def run(tensors: Tensors) -> None:
         sides, rows, keys = tensors["sides"], tensors["q"].shape[axis], tensors["k"].shape[axis]
-        shared = {"packed": spec.packed, "b": spec.b, "device": tensors["q"].device}
+        b = tensors["q"].shape[spec.order.find("b")]
+        shared = {"packed": spec.packed, "b": b, "device": tensors["q"].device}
         q = Spans.of(sides.q, rows=rows, limit=spec.s_q, **shared)
         kv = Spans.of(sides.kv, rows=keys, limit=spec.s_kv, **shared)
         count = len(q.lens)
         shift = kv.lens - q.lens + edge if band.floating else torch.full_like(q.lens, edge)
         lens = (q.lens + shift).clamp(min=0)
-        starts, bounds, room = torch.zeros_like(lens), None, s_q
+        starts, bounds, room = (
+            torch.zeros_like(lens),
+            None,
+            (keys if band.floating else rows) + growth,
+        )
         if spec.packed:
             bounds = torch.cat([starts[:1], lens.cumsum(0)])
             starts, room = bounds[:-1], (keys if band.floating else rows) + count * growth

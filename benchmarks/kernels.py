@@ -1,0 +1,81 @@
+"""Times the forward and the backward of every contender on one row."""
+
+import random
+import statistics
+
+import torch
+
+from . import peers
+from .rows import KERNEL_ROWS, Problem
+
+PASSES = ("forward", "backward")
+
+
+def measure(row, chosen, repeats):
+    problem = Problem(row)
+    calls, skipped = {peers.OURS: checked(problem, peers.ours)}, {}
+    for name, contender in (item for peer in chosen for item in peers.PEERS[peer].items()):
+        try:
+            calls[name] = checked(problem, contender)
+        except Exception as error:  # a peer that is missing, refuses or is wrong gets no time
+            skipped[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
+    result = {"title": row.title, "skipped": skipped}
+    for i, direction in enumerate(PASSES):
+        result[direction] = microseconds({n: c[i] for n, c in calls.items() if c[i]}, repeats)
+
+    print(f"\n{row.title:36}forward  backward  (microseconds)")
+    for name in calls:
+        print(f"  {name:32}", *(f"{result[d].get(name, '-'):>8}" for d in PASSES))
+    for name, reason in skipped.items():
+        print(f"  {name:32} skipped, {reason}")
+    return result
+
+
+def checked(problem, contender):
+    forward, backward = contender(problem)
+    problem.check(forward(), *(backward() if backward else ()))
+    return forward, backward
+
+
+def microseconds(calls, repeats):
+    """Median GPU times, from a cold L2 cache.
+
+    A busy GPU lowers its clock, so the contenders take turns, in a new order on each round.
+    """
+    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
+    events, order, draw = {name: [] for name in calls}, list(calls), random.Random(0)
+    for _ in range(repeats + 2):
+        draw.shuffle(order)
+        for name in order:
+            began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            for _ in range(4):  # also keeps the host ahead of the GPU
+                flush.zero_()
+            began.record()
+            calls[name]()
+            ended.record()
+            events[name].append((began, ended))
+    torch.cuda.synchronize()
+    return {
+        name: round(1000 * statistics.median(a.elapsed_time(b) for a, b in pairs[2:]))
+        for name, pairs in events.items()
+    }
+
+
+def summarise(rows):
+    summary, over_raw, over_flash_2 = {}, {}, []
+    (flash_2,) = peers.PEERS["fa2"]
+    for name, row in rows.items():
+        for direction in PASSES:
+            times = row[direction]
+            if raw := [times[each] for each in peers.PEERS["raw"] if each in times]:
+                over_raw[f"{name} {direction}"] = round(times[peers.OURS] / min(raw), 3)
+        if KERNEL_ROWS[name].d == 128 and flash_2 in row["backward"]:
+            theirs, ours = (sum(row[d][who] for d in PASSES) for who in (flash_2, peers.OURS))
+            over_flash_2.append(theirs / ours)
+    if over_raw:
+        summary["time over the best raw graph"] = over_raw
+        summary["the worst of those (target: at most 1.05)"] = max(over_raw.values())
+    if over_flash_2:
+        mean = round(statistics.geometric_mean(over_flash_2), 2)
+        summary["speed over FlashAttention-2 at d = 128 (target: at least 1.5)"] = mean
+    return summary

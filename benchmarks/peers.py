@@ -1,0 +1,141 @@
+"""Each contender, as a function from a problem to its `(forward, backward)` calls.
+
+One that cannot serve a row raises `NotImplementedError`, and one that is missing `ImportError`.
+"""
+
+import cudnn
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import cudnn_attn as ca
+
+from . import raw
+
+
+def operands(problem):
+    tensors = problem.q, problem.k, problem.v
+    return [x[0] for x in tensors] if problem.row.documents else tensors
+
+
+def differentiated(attend, inputs, dout):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = attend(*leaves)
+    dout = dout.view(out.shape)
+    return lambda: attend(*leaves), lambda: torch.autograd.grad(
+        out, leaves, dout, retain_graph=True
+    )
+
+
+def by_head(attend):
+    return lambda *inputs: attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
+
+
+def ours(problem):
+    row, cu_seqlens, seqs = problem.row, problem.cu_seqlens, None
+    if row.documents:
+        seqs = ca.Packed(cu_seqlens, cu_seqlens.clone() if row.separate_offsets else None)
+    mask = {"causal": True} if row.window == (None, 0) else {"window": row.window}
+
+    def attend(q, k, v):
+        return ca.attention(q, k, v, seqs=seqs, **mask)
+
+    return differentiated(attend, operands(problem), problem.dout)
+
+
+def raw_unified(problem):
+    forward = raw.forward(problem, cudnn.attention_implementation.AUTO)
+    return lambda: forward()[0], raw.backward(problem, *forward())
+
+
+def raw_composite(problem):
+    forward = raw.forward(problem, cudnn.attention_implementation.COMPOSITE)
+    return lambda: forward()[0], None
+
+
+def flash_3(problem):
+    import fa3_fwd_interface as fa3
+
+    if problem.row.window != (None, 0):
+        raise NotImplementedError("this build has no window")
+    if not problem.row.documents:
+        return lambda: first(fa3.flash_attn_func(*operands(problem), causal=True)), None
+    inputs = *operands(problem), *[problem.cu_seqlens] * 2, *[problem.longest] * 2
+    return lambda: first(fa3.flash_attn_varlen_func(*inputs, causal=True)), None
+
+
+def flash_4(problem):
+    from flash_attn import cute as fa4
+
+    row = problem.row
+    options = {"causal": True} | ({} if row.window[0] is None else {"window_size": row.window})
+    function = fa4.flash_attn_varlen_func if row.documents else fa4.flash_attn_func
+    if row.documents:
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), problem.cu_seqlens)
+        options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), problem.longest)
+    return differentiated(
+        lambda *x: first(function(*x, **options)), operands(problem), problem.dout
+    )
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def flash_2_call(q, k, v, cu_seqlens, longest, left=None):
+    """The operator behind SDPA's flash backend, which also takes windows and packed batches."""
+    window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, True, False, **window
+    )[0]
+
+
+def flash_2(problem):
+    row = problem.row
+    arguments = problem.cu_seqlens if row.documents else None, problem.longest, row.window[0]
+    return differentiated(lambda *x: flash_2_call(*x, *arguments), operands(problem), problem.dout)
+
+
+def sdpa_call(backend, causal=True):
+    def attend(q, k, v):
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=causal, enable_gqa=True
+            )
+
+    return by_head(attend)
+
+
+def sdpa_cudnn(problem):
+    if problem.row.documents or problem.row.window != (None, 0):
+        raise NotImplementedError("SDPA takes this mask only as a dense tensor")
+    return differentiated(sdpa_call(SDPBackend.CUDNN_ATTENTION), operands(problem), problem.dout)
+
+
+def flex(problem):
+    row, left = problem.row, problem.row.window[0]
+    document = torch.repeat_interleave(problem.cu_seqlens.diff().long())
+
+    def visible(b, h, i, j):
+        seen = j <= i if left is None else (j <= i) & (j >= i - left)
+        return seen & (document[i] == document[j]) if row.documents else seen
+
+    torch.compiler.reset()
+    mask = create_block_mask(visible, None, None, row.s_q, row.s_q)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    attend = by_head(lambda q, k, v: compiled(q, k, v, block_mask=mask, enable_gqa=True))
+    with torch._functorch.config.patch(donated_buffer=False):  # the backward runs many times
+        forward, backward = differentiated(attend, (problem.q, problem.k, problem.v), problem.dout)
+        backward()
+    return forward, backward
+
+
+OURS = "cudnn_attn"
+PEERS = {
+    "raw": {"raw cuDNN": raw_unified, "raw cuDNN, composite": raw_composite},
+    "fa3": {"FlashAttention-3": flash_3},
+    "fa4": {"FlashAttention-4": flash_4},
+    "fa2": {"SDPA flash (FA2)": flash_2},
+    "sdpa-cudnn": {"SDPA cuDNN": sdpa_cudnn},
+    "flex": {"FlexAttention": flex},
+}

@@ -1,0 +1,99 @@
+"""The shapes that kernels are timed on, their inputs, and the check of a result."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Row:
+    """bf16, aligned bottom-right. With `documents`, the `s_q` tokens are packed, at random cuts."""
+
+    title: str
+    b: int
+    s_q: int
+    s_kv: int | None = None
+    h: int = 32
+    hg: int = 8
+    d: int = 128
+    window: tuple = (None, 0)
+    documents: int = 0
+    separate_offsets: bool = False  # the host cannot tell that both sides have the same lengths
+
+
+KERNEL_ROWS = {
+    "causal": Row("2 x 8192", 2, 8192),
+    "window": Row("2 x 8192, window 1024", 2, 8192, window=(1023, 0)),
+    "heads16": Row("4 x 4096, 16/16 heads", 4, 4096, h=16, hg=16),
+    "d64": Row("4 x 4096, 32/32 heads, d 64", 4, 4096, hg=32, d=64),
+    "d256": Row("2 x 8192, 8/8 heads, d 256", 2, 8192, h=8, d=256),
+    "docs32": Row("32k tokens, 32 documents", 1, 32768, documents=32),
+    "docs128": Row("32k tokens, 128 documents", 1, 32768, documents=128),
+}
+
+# Bands whose right edge is not the top-left diagonal.
+DIAGONAL_ROWS = {
+    "offset": Row("2 x 4096 queries, 8192 keys", 2, 4096, 8192),
+    "offset_window": Row("the same, window 1024", 2, 4096, 8192, window=(1023, 0)),
+    "two_sided": Row("2 x 8192, window 512 each side", 2, 8192, window=(512, 512)),
+    "docs_two_sided": Row(
+        "8 documents, window 64 each side", 1, 32768, window=(64, 64), documents=8
+    ),
+    "docs8": Row("8 documents", 1, 32768, documents=8),
+    "docs8_unknown": Row("the same, offset unknown", 1, 32768, documents=8, separate_offsets=True),
+    "docs32_unknown": Row(
+        "32 documents, offset unknown", 1, 32768, documents=32, separate_offsets=True
+    ),
+}
+
+
+class Problem:
+    """A row's tensors, `(b, s, h, d)`; a packed row has a batch of one."""
+
+    def __init__(self, row):
+        self.row, self.s_kv = row, row.s_kv or row.s_q
+        self.q, self.dout = (self.random(row.s_q, row.h) for _ in range(2))
+        self.k, self.v = (self.random(self.s_kv, row.hg) for _ in range(2))
+        cuts = random.Random(0).sample(range(1, row.s_q), max(row.documents - 1, 0))
+        self.bounds = [0, *sorted(cuts), row.s_q]
+        self.cu_seqlens = torch.tensor(self.bounds, dtype=torch.int32, device="cuda")
+        self.longest = int(self.cu_seqlens.diff().max())
+        self.expected = self.formula()
+
+    def random(self, length, heads):
+        shape = self.row.b, length, heads, self.row.d
+        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+    def sample(self, out=None, dq=None, dk=None, dv=None):
+        """The part of each result that is checked: the last batch entry's last group of heads."""
+        group = self.row.h // self.row.hg
+        given = {"out": (out, self.q), "dq": (dq, self.q), "dk": (dk, self.k), "dv": (dv, self.k)}
+        return {
+            name: x.reshape(like.shape)[-1, :, -group if like is self.q else -1 :].float()
+            for name, (x, like) in given.items()
+            if x is not None
+        }
+
+    def formula(self):
+        dout, *inputs = self.sample(self.dout, self.q, self.k, self.v).values()
+        q, k, v = (x.requires_grad_() for x in inputs)
+        (left, right), outs = self.row.window, []
+        for first, past in itertools.pairwise(self.bounds):
+            rows, keys = slice(first, past), slice(first, past if self.row.documents else None)
+            scores = torch.einsum("ihd,jd->hij", q[rows], k[keys, 0]) * self.row.d**-0.5
+            offset = scores.shape[2] - scores.shape[1]
+            visible = torch.ones_like(scores[0], dtype=torch.bool).tril(offset + right)
+            visible = visible if left is None else visible.triu(offset - left)
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            out = torch.einsum("hij,jd->ihd", weights, v[keys, 0])
+            out.backward(dout[rows])
+            outs.append(out.detach())
+        return {"out": torch.cat(outs), "dq": q.grad, "dk": k.grad, "dv": v.grad}
+
+    def check(self, *results):
+        for name, got in self.sample(*results).items():
+            error = float((got.detach() - self.expected[name]).norm() / self.expected[name].norm())
+            if not error < 0.01:
+                raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")

@@ -1,0 +1,184 @@
+"""What changing shapes cost: builds, time and memory, against plans built for each shape."""
+
+import random
+import resource
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend
+
+import cudnn_attn as ca
+
+from .peers import flash_2_call, sdpa_call
+
+H, HG, D = 32, 8, 128
+SETTLING = 10  # the first steps, whose builds are not timed
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def seconds(step, items, rounds=1):
+    """The least wall time, over `rounds`, of one step for each item."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for item in items:
+            step(item)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def require_close(got, wanted):
+    error = float((got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm())
+    if not error < 0.01:
+        raise ArithmeticError(f"a result is wrong: relative error {error:.3g}")
+
+
+def training(packed, exact_steps):
+    draw = random.Random(0)
+    pools = [noise(16 * 4096, heads, D) for heads in (H, HG, HG, H)]
+    batches = []
+    for _ in range(1000):
+        b, s = draw.randint(1, 16), draw.randint(64, 4096)
+        lengths = [draw.randint(64, 4096) if packed else s for _ in range(b)]
+        *inputs, dout = (
+            pool[: sum(lengths)] if packed else pool[: b * s].unflatten(0, (b, s)) for pool in pools
+        )
+        seqs = ca.Packed.from_lengths(lengths, device="cuda") if packed else None
+        batches.append(([x.requires_grad_() for x in inputs], dout, seqs))
+
+    def stepper(attend):
+        def step(batch):
+            out = attend(*batch[0], batch[2])
+            return out, *torch.autograd.grad(out, batch[0], batch[1])
+
+        return step
+
+    def peak(batch):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        ours(batch)
+        inputs = sum(x.nbytes for x in (*batch[0], batch[1]))
+        return torch.cuda.max_memory_allocated() - before + inputs
+
+    def flash_2(q, k, v, seqs):
+        packing = (seqs.cu_seqlens_q, seqs.max_len_q) if seqs else (None, q.shape[1])
+        return flash_2_call(q, k, v, *packing)
+
+    ours = stepper(lambda q, k, v, seqs: ca.attention(q, k, v, causal=True, seqs=seqs))
+    ca.clear_cache()
+    first_steps = seconds(ours, batches[:SETTLING])
+    with_builds = seconds(ours, batches[SETTLING:])
+    builds = ca.cache_info().builds
+    settled = seconds(ours, batches[SETTLING:])
+
+    # Exact plans for all the steps would take minutes to build, so a sample stands for them.
+    sample, largest = batches[-exact_steps:], max(batches, key=lambda batch: batch[1].numel())
+    for batch in (*sample, largest):
+        for got, wanted in zip(ours(batch), stepper(flash_2)(batch), strict=True):
+            require_close(got, wanted)
+    flexible, flexible_peak = seconds(ours, sample, 3), peak(largest)
+    ca.set_cache_capacity(exact_steps + 256)
+    ca.warm(ca.describe(*inputs, causal=True, seqs=seqs) for inputs, _, seqs in (*sample, largest))
+    exact, exact_peak = seconds(ours, sample, 3), peak(largest)
+    per_step = {"flexible plans": flexible, "exact plans": exact}
+    per_step["SDPA flash"] = seconds(stepper(flash_2), sample, 3)
+    if not packed:
+        sdpa = stepper(lambda q, k, v, _: sdpa_call(SDPBackend.CUDNN_ATTENTION)(q, k, v))
+        seconds(sdpa, batches[:SETTLING])
+        per_step["SDPA cuDNN, building as it goes"] = seconds(sdpa, sample)
+    return {
+        "builds (target: at most 12)": builds,
+        "time over exact plans (target: at most 1.25)": round(
+            flexible / exact * with_builds / settled, 3
+        ),
+        "peak memory over exact plans (target: at most 1.5)": round(flexible_peak / exact_peak, 3),
+        "seconds for the first ten steps, the rest, and the rest again": [
+            round(x, 2) for x in (first_steps, with_builds, settled)
+        ],
+        "ms a step on the sample": {
+            n: round(1000 * t / len(sample), 2) for n, t in per_step.items()
+        },
+    }
+
+
+def growing_cache(b, exact_steps):
+    q, k, v = noise(b, 1, H, D), noise(b, 4096, HG, D), noise(b, 4096, HG, D)
+    caches = [(k[:, :length], v[:, :length]) for length in range(1, 4097)]
+    stride = max(len(caches) // exact_steps, 1)
+    sample = caches[stride // 2 :: stride]  # evenly spread, so its mean stands for the whole
+
+    def ours(cache):
+        return ca.attention(q, *cache, causal=True)
+
+    def sdpa(backend):
+        attend = sdpa_call(backend, causal=False)
+        return lambda cache: attend(q, *cache)
+
+    flash, cudnn = sdpa(SDPBackend.FLASH_ATTENTION), sdpa(SDPBackend.CUDNN_ATTENTION)
+    ca.clear_cache()
+    seconds(ours, caches[:SETTLING])
+    steps = len(caches) - SETTLING
+    per_step = {"flexible plans, with builds": seconds(ours, caches[SETTLING:]) / steps}
+    builds = ca.cache_info().builds
+    per_step["flexible plans"] = seconds(ours, caches[SETTLING:]) / steps
+    for cache in sample:
+        require_close(ours(cache), flash(cache))
+    ca.set_cache_capacity(len(sample) + 256)
+    ca.warm(ca.describe(q, *cache, causal=True) for cache in sample)
+    per_step["exact plans"] = seconds(ours, sample * 32, 3) / len(sample) / 32
+    per_step["SDPA flash"] = seconds(flash, caches) / len(caches)
+    seconds(cudnn, caches[:SETTLING])
+    per_step["SDPA cuDNN, building as it goes"] = seconds(cudnn, sample) / len(sample)
+    ratio = per_step["flexible plans, with builds"] / per_step["exact plans"]
+    return {
+        "builds (target: at most 12)": builds,
+        "time over exact plans (target: at most 1.3)": round(ratio, 3),
+        "microseconds a step": {name: round(1e6 * t, 1) for name, t in per_step.items()},
+    }
+
+
+def threads(_):
+    """Sixteen threads, two at a time, share 1,000 lengths."""
+    lengths, right = random.Random(0).sample(range(16, 2048), 1000), []
+
+    def work(share):
+        for length in share:
+            q, k, v = noise(1, length, H, D), noise(1, length, HG, D), noise(1, length, HG, D)
+            require_close(ca.attention(q, k, v, causal=True), flash_2_call(q, k, v, None, length))
+            right.append(length)
+
+    ca.clear_cache()
+    host, gpu = [], []
+    for first in range(0, 16, 2):
+        pair = [threading.Thread(target=work, args=(lengths[i::16],)) for i in (first, first + 1)]
+        for thread in pair:
+            thread.start()
+        for thread in pair:
+            thread.join()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        gpu.append((total - free) // 2**20)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        host.append(pages * resource.getpagesize() // 2**20)
+    return {
+        "right results (target: 1000)": len(right),
+        "host MiB after each pair": host,
+        "GPU MiB after each pair": gpu,
+        "plans left": ca.cache_info(all_threads=True).size,
+    }
+
+
+ROWS = {
+    "random_dense": lambda n: training(False, n),
+    "random_packed": lambda n: training(True, n),
+    "growing_b1": lambda n: growing_cache(1, n),
+    "growing_b32": lambda n: growing_cache(32, n),
+    "threads": threads,
+}

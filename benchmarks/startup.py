@@ -1,0 +1,106 @@
+"""What the host pays: for each cached call, and for the first calls of a new process."""
+
+import json
+import logging.handlers
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cudnn
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import cudnn_attn as ca
+
+from . import raw
+from .rows import Problem, Row
+from .shapes import noise, require_close, seconds
+
+
+def host_time(_):
+    q, k, v = (noise(1, 64, 2, 64) for _ in range(3))
+    by_head = [x.transpose(1, 2) for x in (q, k, v)]
+    packed, seqs = (q[0], k[0], v[0]), ca.Packed.from_lengths([64], device="cuda")
+    plan = ca.plan_manager().get(ca.describe(q, k, v, causal=True))
+
+    def sdpa(_):
+        return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True)
+
+    calls = {
+        "SDPA cuDNN": sdpa,
+        "SDPA flash": sdpa,
+        "plan.forward": lambda _: plan.forward(q, k, v)[0],
+        "attention": lambda _: ca.attention(q, k, v, causal=True),
+        "attention, packed": lambda _: ca.attention(*packed, causal=True, seqs=seqs)[None],
+    }
+    for name in list(calls)[2:]:
+        require_close(calls[name](None), sdpa(None).transpose(1, 2))
+    times = dict.fromkeys(calls, float("inf"))
+    for _ in range(7):
+        for name, call in calls.items():
+            backend = SDPBackend.FLASH_ATTENTION if "flash" in name else SDPBackend.CUDNN_ATTENTION
+            with sdpa_kernel(backend):
+                times[name] = min(times[name], round(1e3 * seconds(call, range(1000)), 1))
+    ratios = {
+        f"{name} over SDPA cuDNN, and flash (target: at most {target})": [
+            round(times[name] / times[peer], 2) for peer in ("SDPA cuDNN", "SDPA flash")
+        ]
+        for name, target in (("plan.forward", 1.1), ("attention", 1.5))
+    }
+    return {"microseconds a call": times} | ratios
+
+
+def warm_store(_):
+    """Runs `first_calls` in two new processes: one fills a store, and the next finds it full."""
+    with tempfile.TemporaryDirectory() as folder:
+        other = raw.forward(Problem(Row("", 1, 128, d=64)), cudnn.attention_implementation.AUTO)
+        Path(folder, "other").write_bytes(other.graph.serialize(as_bytes=True))
+        command = [sys.executable, "-m", __name__, folder]
+        environment = os.environ | {"CUDNN_ATTN_CACHE_DIR": folder}
+        cold, warm = (json.loads(subprocess.check_output(command, env=environment)) for _ in "12")
+    return {
+        "ms with an empty store": cold["ms"],
+        "ms with a warm store (target: at most 30 a plan)": warm["ms"],
+        "plans compiled with a warm store (target: 0)": warm["compiled"],
+    }
+
+
+def first_calls(folder):
+    log = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("cudnn_attn").addHandler(log)
+    logging.getLogger("cudnn_attn").setLevel(logging.INFO)
+    inputs = [noise(2, 1024, heads, 128).requires_grad_() for heads in (32, 8, 8)]
+    seqs, dout = ca.Packed.from_lengths([1024, 1024], device="cuda"), noise(2, 1024, 32, 128)
+    torch.autograd.grad(inputs[0] * 2, inputs[0], dout)  # PyTorch's own start-up
+    times = {}
+
+    def timed(name, call):
+        began = time.perf_counter()
+        result = call()
+        torch.cuda.synchronize()
+        times[name] = round(1000 * (time.perf_counter() - began), 1)
+        return result
+
+    def start_cudnn():
+        """A handle, and one unrelated plan, make cuDNN load its libraries."""
+        handle = cudnn.create_handle()
+        cudnn.pygraph(handle=handle).deserialize(handle, Path(folder, "other").read_bytes())
+
+    timed("cuDNN's own start-up", start_cudnn)
+    out = timed("dense forward", lambda: ca.attention(*inputs, causal=True))
+    timed("dense backward", lambda: torch.autograd.grad(out, inputs, dout))
+    flat = [x.flatten(0, 1) for x in inputs]
+    packed = timed("packed forward", lambda: ca.attention(*flat, causal=True, seqs=seqs))
+    timed("packed backward", lambda: torch.autograd.grad(packed, inputs, dout.flatten(0, 1)))
+    require_close(packed, out.flatten(0, 1))
+    loaded = sum(record.getMessage().startswith("loaded") for record in log.buffer)
+    return {"ms": times, "compiled": ca.cache_info().builds - loaded}
+
+
+ROWS = {"host": host_time, "store": warm_store}
+
+if __name__ == "__main__":
+    print(json.dumps(first_calls(sys.argv[1])))

@@ -1,0 +1,129 @@
+"""From an exact descriptor to a flexible one that also serves its neighbours."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from . import layouts
+from .descriptor import FADescriptor, MaskType, Resolved, resolve
+from .layouts import Shape
+from .values import round_up
+
+
+class Sizes(NamedTuple):
+    """All that changes from one batch to the next. `b_kv` is 0 with no `kv_batch_index`."""
+
+    b: int
+    s_q: int
+    s_kv: int
+    b_kv: int
+    tokens_q: int
+    tokens_kv: int
+
+    @staticmethod
+    def of(desc: Resolved) -> "Sizes":
+        tokens = desc.b * desc.s_q, desc.b * desc.s_kv
+        if desc.packed or desc.flexible:
+            tokens = desc.tokens_q, desc.tokens_kv
+        return Sizes(desc.b, desc.s_q, desc.s_kv, desc.b_kv, *tokens)
+
+
+@functools.cache
+def spare_room_is_free(device: torch.device) -> bool:
+    """Hopper's ragged kernels do no work for declared lengths. Ampere's launch blocks for them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def bucket(sizes: Sizes, *, free: bool, d: int, bias: bool) -> tuple[int, int, int, int]:
+    """The `b`, `s_q`, `s_kv` and `b_kv` to declare."""
+    b, s_q, s_kv, b_kv, _, _ = sizes
+    if bias:  # it is copied out to the declared lengths, and its gradient's workspace follows them
+        return b, s_q if s_q == 1 else snug(s_q, 128), snug(s_kv, 128), b_kv
+    b_kv = b_kv and _rung(b_kv, 1024, 4)
+    if s_q == 1:  # decode kernels split the keys by the declared sizes
+        return _rung(b, 1, 2), 1, _rung(s_kv, 1024, 4), b_kv
+    if free and d <= 256:
+        length = _rung(max(s_q, s_kv), 65536, 4)
+        return _rung(b, 16, 4), length, length, b_kv
+    return _rung(b, 1, 2), _rung(s_q, 128, 2), _rung(s_kv, 128, 2), b_kv
+
+
+def _rung(size: int, least: int, step: int) -> int:
+    while least < size:
+        least *= step
+    return least
+
+
+def snug(size: int, least: int = 2048) -> int:
+    """The next rung of a ladder that rises by the root of 2, for sizes that cost memory."""
+    power = _rung(size, least, 2)
+    between = round_up(math.ceil(power / math.sqrt(2)), 128)
+    return between if least < between and size <= between else power
+
+
+def steady_strides(shape: Shape, batch: int, strides: Shape) -> Shape | None:
+    """A tensor's strides over (tokens, heads, d), if they are unusual but keep to any batch.
+
+    None means that the tensor is contiguous there, or has to be copied.
+    """
+    (tokens, heads, d), (token, head, element) = shape, strides
+    head = head if heads > 1 else d
+    token = token if tokens > 1 else heads * head
+    token_major = d <= head and heads * head <= token + head - d and not 0 < batch < token
+    if not token_major or element != 1 or (token | head) % 8 or (token, head) == (heads * d, d):
+        return None
+    return token, head, 1
+
+
+def steady_strides_in(order: str, shape: Shape, strides: Shape) -> Shape | None:
+    """The same for a whole tensor, in its own order, with a batch stride of 0."""
+    if order == "thd":
+        return steady_strides(shape, 0, strides)
+    b, s, h = order.index("b"), order.index("s"), order.index("h")
+    inner = (shape[s], shape[h], shape[3]), (strides[s], strides[h], strides[3])
+    steady = steady_strides(inner[0], strides[b] if shape[b] > 1 else 0, inner[1])
+    return steady and layouts.shape_in(order, b=0, s=steady[0], h=steady[1], d=1)
+
+
+def generalise(exact: FADescriptor, *, free: bool) -> FADescriptor:
+    """The flexible descriptor of `exact`'s bucket. Its token counts are left for `with_room`."""
+    desc = resolve(exact)
+    sizes = bucket(Sizes.of(desc), free=free, d=max(desc.d, desc.d_v), bias=desc.has_bias)
+    changes: dict[str, Any] = dict(zip(("b", "s_q", "s_kv", "b_kv"), sizes, strict=True))
+    changes |= {"b_kv": sizes[3] or None, "tokens_q": None, "tokens_kv": None}
+    if desc.has_bias:
+        changes["bias_s_q"] = 1 if desc.bias_s_q == 1 else None
+    if not desc.has_lengths and desc.s_q == desc.s_kv and desc.align[0] == "bottom_right":
+        causal = desc.mask_type is MaskType.CAUSAL_BOTTOM_RIGHT
+        if causal or max(desc.window_size_left, desc.window_size_right) >= 0:
+            changes |= {"mask_type": "causal", "align": None} if causal else {"align": "top_left"}
+    for name in "qkv":
+        shape, strides = getattr(desc, f"{name}_shape"), getattr(desc, f"{name}_strides")
+        changes[f"{name}_strides"] = steady_strides_in(desc.order, shape, strides)
+    layout = layouts.layouts_in(desc.order)[0]
+    return dataclasses.replace(exact, flexible=True, layout=layout, **changes)
+
+
+def with_room(general: FADescriptor, tokens_q: int, tokens_kv: int) -> FADescriptor:
+    """With room for this many tokens, which only a backward's workspace depends on."""
+    if not general.is_training:
+        return general
+    return dataclasses.replace(general, tokens_q=snug(tokens_q), tokens_kv=snug(tokens_kv))
+
+
+def for_dropout(exact: FADescriptor, *, free: bool) -> FADescriptor:
+    """What a descriptor is built as.
+
+    A dropout mask depends on the sizes that its graph declares, so `attention` cannot move such a
+    call to a flexible plan once shapes keep changing. Instead, all but whole-tile dense batches
+    run on their bucket's graph from the start.
+    """
+    desc = resolve(exact)
+    sizes = Sizes.of(desc)
+    whole_tiles = not desc.has_lengths and desc.s_q % 128 == desc.s_kv % 128 == 0
+    if not desc.dropout_probability or desc.deterministic or desc.flexible or whole_tiles:
+        return exact
+    return with_room(generalise(exact, free=free), sizes.tokens_q, sizes.tokens_kv)

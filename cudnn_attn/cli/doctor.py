@@ -1,0 +1,111 @@
+"""`cudnn-attn doctor`: what is installed, whether it works, and what to fix."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import cudnn
+import torch
+
+import cudnn_attn as ca
+
+from .outcome import Outcome
+
+_OLDEST_TESTED_CUDNN = 91900
+_TOLERANCE = 0.02  # relative, in norm; bf16 lands near 0.003
+
+
+def examine() -> Outcome:
+    problems: list[str] = []
+    advice: list[str] = []
+    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    versions = {
+        "cudnn_attn": ca.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "cudnn": _cudnn_version(problems, advice),
+        "cudnn frontend": cudnn.__version__,
+        "cuda-bindings": metadata.version("cuda-bindings"),
+    }
+    if not gpus:
+        fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        fix = fix if torch.version.cuda else "install a CUDA build of torch"
+        advice.append(f"torch sees no GPU, so only the slow reference engine runs: {fix}")
+    elif gpus[0].major != 9:
+        advice.append(f"only Hopper GPUs were tested; on {gpus[0].name}, run the test suite")
+    runs = [_try(kind, "cuda" if gpus else "cpu", problems) for kind in ("dense", "packed")]
+    libraries = _loaded_cudnn()
+    if len({Path(library).parent for library in libraries}) > 1:
+        problems.append("cuDNN is loaded from several folders: take one out of LD_LIBRARY_PATH")
+    store = ca.store_path()
+    if store is None:
+        advice.append("the disk store is off, so each process compiles anew: unset its variable")
+    elif not os.access(next(p for p in (store, *store.absolute().parents) if p.exists()), os.W_OK):
+        advice.append(f"{store} is not writable: set CUDNN_ATTN_CACHE_DIR to another folder")
+
+    names = [f"{gpu.name} (sm_{gpu.major}{gpu.minor})" for gpu in gpus]
+    rows = [*versions.items(), ("GPUs", ", ".join(names) or "none"), ("disk store", store or "off")]
+    rows += [("cuDNN library", library) for library in libraries]
+    rows += [(f"{run['batch']} test", run["result"]) for run in runs]
+    rows += [("to fix", problem) for problem in problems] + [("note", note) for note in advice]
+    data = {"ok": not problems, "versions": versions, "gpus": names, "cudnn_libraries": libraries}
+    data |= {"store": store, "tests": runs, "problems": problems, "advice": advice}
+    return Outcome(data, "\n".join(f"{name:16}{value}" for name, value in rows), ok=not problems)
+
+
+def _cudnn_version(problems: list[str], advice: list[str]) -> str | None:
+    try:
+        version: str = cudnn.backend_version_string()
+    except RuntimeError as error:
+        problems.append(f"cuDNN did not load ({error}): install a CUDA build of torch")
+        return None
+    if cudnn.backend_version() < _OLDEST_TESTED_CUDNN:
+        advice.append(f"cuDNN {version} is older than any tested: upgrade torch, which brings it")
+    return version
+
+
+def _loaded_cudnn() -> list[str]:
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    paths = {line.split(maxsplit=5)[-1] for line in lines}
+    return sorted(p for p in paths if Path(p).name.startswith(("libcudnn.so", "libcudnn_graph.so")))
+
+
+def _try(batch: str, device: str, problems: list[str]) -> dict[str, Any]:
+    """A real forward and backward, compared with PyTorch's own in fp64."""
+    try:
+        error, engines = _compare(batch, device)
+    except Exception as failure:  # whatever it is, reporting it is this command's job
+        fix = "check that the driver supports torch's CUDA version, and run `cudnn-attn clear`"
+        problems.append(f"the {batch} test failed ({failure}): {fix}")
+        return {"batch": batch, "ok": False, "result": "failed"}
+    if not error < _TOLERANCE:
+        problems.append(f"the {batch} test is off by {error:.1%}: try another cuDNN version")
+    if device == "cuda" and engines != ["cudnn"]:
+        problems.append(f"cuDNN refused the {batch} test: `cudnn-attn explain` tells why")
+    result = f"forward and backward on {' and '.join(engines)}, relative error {error:.1e}"
+    return {"batch": batch, "ok": error < _TOLERANCE, "engines": engines, "result": result}
+
+
+def _compare(batch: str, device: str) -> tuple[float, list[str]]:
+    ca.clear_cache()
+    q, k, v, dout = torch.randn(4, 2, 256, 4, 64, device=device, dtype=torch.bfloat16)
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    if batch == "packed":
+        seqs = ca.Packed.from_lengths([256, 256], device=device)
+        out = ca.attention(*(x.flatten(0, 1) for x in inputs), causal=True, seqs=seqs).view_as(q)
+    else:
+        out = ca.attention(q, k, v, causal=True)
+    by_head = [x.double().transpose(1, 2) for x in inputs]
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        by_head[0], by_head[1], by_head[2], is_causal=True
+    ).transpose(1, 2)
+    got, wanted = (
+        torch.stack([x.detach(), *torch.autograd.grad(x, inputs, dout.to(x.dtype))]).double()
+        for x in (out, exact)
+    )
+    error = (got - wanted).norm() / wanted.norm()
+    return float(error), sorted({record.engine for record in ca.cached_plans()})

@@ -1,0 +1,143 @@
+"""Gets a spec's graph from memory, from the disk store, or from cuDNN's compiler."""
+
+import functools
+import hashlib
+import logging
+import re
+import weakref
+from importlib import resources
+
+import cudnn
+import torch
+
+from .. import store
+from ..errors import UnsupportedError
+from ..graph import handles
+from ..graph.sdpa import make_graph
+from ..graph.site import Site
+from ..graph.spec import Spec
+from .launch import Launch
+
+UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to choose a kernel"
+
+# The prefix of the plans that we take. The frontend's own, "sdpa_…", share a list with the
+# backend's, but compile for seconds, and some of them again for each length.
+PLAN_PREFIX = "eng"
+
+_log = logging.getLogger("cudnn_attn")
+
+# Plans that come down to the same graph share it, across threads, for as long as one holds it.
+_built: weakref.WeakValueDictionary[tuple[Spec, Site], Launch] = weakref.WeakValueDictionary()
+
+
+def get_launch(spec: Spec, site: Site, label: str) -> tuple[Launch, bool]:
+    """The built graph, and whether it was already in memory. `label` names it in the store."""
+    spec = _as_built(spec)
+    launch = _built.get((spec, site))
+    if launch is not None:
+        return launch, True
+    launch = _built[spec, site] = _load(spec, site) or _compile(spec, site, label)
+    return launch, False
+
+
+def first_kernel(spec: Spec, site: Site) -> str:
+    """The kernel that `get_launch` would try first. Nothing is compiled."""
+    return _first_kernel(_as_built(spec), site)
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_kernel(spec: Spec, site: Site) -> str:
+    if site.index is not None and (entry := store.load(_key(spec, site))):
+        return str(entry.about["kernel"])
+    return next(iter(_candidates(spec, site)[1].values()), UNKNOWN_KERNEL)
+
+
+def _as_built(spec: Spec) -> Spec:
+    """Less what the graph does not depend on."""
+    tokens = {} if spec.backward else {"tokens_q": 0, "tokens_kv": 0}
+    return spec.viewed(b_kv=0, **tokens)
+
+
+def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
+    """A graph and its plans by index, best first.
+
+    There are none, rather than an error, only when a machine with no driver cannot tell.
+    """
+    graph = make_graph(spec, **site.graph_arguments())
+    modes = [cudnn.heur_mode.A] if site.target else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
+    try:
+        graph.build_operation_graph()
+        graph.create_execution_plans(modes)
+    except cudnn.cudnnGraphNotSupportedError as error:
+        if site.target and "libcuda" in _reason(error):
+            return graph, {}
+        raise UnsupportedError({"cudnn": _reason(error)}) from None
+    names = map(graph.get_plan_name_at_index, range(graph.get_execution_plan_count()))
+    plans = {index: name for index, name in enumerate(names) if name.startswith(PLAN_PREFIX)}
+    if not plans:
+        raise UnsupportedError({"cudnn": "no kernel of the cuDNN backend takes this graph"})
+    return graph, plans
+
+
+def _reason(error: Exception) -> str:
+    """The backend's first reason, out of a message that lists every kernel's."""
+    for pattern in (r"Reason: (.+?)(?: at: |\n|$)", r"backend declined: (.+?)(?:; python|\n|$)"):
+        if found := re.search(pattern, str(error)):
+            return found[1]
+    return str(error)
+
+
+def _compile(spec: Spec, site: Site, label: str) -> Launch:
+    assert site.index is not None
+    graph, plans = _candidates(spec, site)
+    failures = []
+    for index, kernel in plans.items():
+        try:
+            graph.build_plan_at_index(index)
+            break
+        except cudnn.cudnnGraphNotSupportedError as error:
+            failures.append(f"{kernel} did not build: {str(error)[:200]}")
+    else:
+        raise UnsupportedError({"cudnn": "; ".join(failures)})
+    uids = {t.name: t.uid for t in graph.tensors.values() if not t.is_virtual}
+    if store.folder() is not None:
+        direction = "backward" if spec.backward else "forward"
+        about = {"problem": label, "direction": direction, "kernel": kernel, "site": str(site)}
+        try:
+            payload = graph.serialize(as_bytes=True)
+        except (RuntimeError, cudnn.cudnnGraphNotSupportedError) as error:
+            _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, error)
+        else:
+            store.save(_key(spec, site), about | {"uids": uids}, payload)
+    return Launch(spec, site.index, graph, kernel, uids)
+
+
+def _load(spec: Spec, site: Site) -> Launch | None:
+    assert site.index is not None
+    entry = store.load(_key(spec, site))
+    if entry is None:
+        return None
+    handle = handles.of_this_thread().get(site.index)
+    graph = cudnn.pygraph(handle=handle)
+    try:
+        graph.deserialize(handle, entry.payload, run_warmup=False)
+        launch = Launch(spec, site.index, graph, entry.about["kernel"], entry.about["uids"])
+    except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:
+        _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", error)
+        return None
+    _log.info("loaded %s from the disk store", launch.kernel)
+    return launch
+
+
+def _key(spec: Spec, site: Site) -> str:
+    gpu = torch.cuda.get_device_properties(site.index)
+    return f"{site} sm_{site.sm} x{gpu.multi_processor_count}; {_software()}; {spec}"
+
+
+@functools.cache
+def _software() -> str:
+    """The versions that a plan depends on, with the code that writes our graphs as ours."""
+    files = resources.files("cudnn_attn.graph")
+    code = b"".join(files.joinpath(name).read_bytes() for name in ("sdpa.py", "spec.py"))
+    ours = hashlib.sha256(code).hexdigest()[:16]
+    return f"frontend {cudnn.__version__}, CUDA {torch.version.cuda}, graphs {ours}"

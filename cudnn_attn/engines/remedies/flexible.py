@@ -1,0 +1,101 @@
+"""Remedies that let one graph serve every call up to a flexible descriptor's sizes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ... import layouts
+from ...band import Band
+from ...buckets import steady_strides
+from ...graph.spec import Spec, Stride
+from ...sequences import WHOLE_BATCH
+from ..base import Runner, Tensors, write_empty
+from . import Lower
+from .operands import is_readable
+
+
+def can_override(spec: Spec) -> bool:
+    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout)
+    return spec.flexible and plain and spec.s_q == 1 and spec.d <= 256
+
+
+def override_shapes(spec: Spec, lower: Lower) -> Runner:
+    """One query sees one range of keys, so its band is a slice and the graph needs no mask."""
+    inner = lower(spec.but(overridden=True, band=Band(), strided=()))
+    axis = layouts.token_axis(spec.order)
+
+    def run(tensors: Tensors) -> None:
+        q, k, v = tensors["q"], tensors["k"], tensors["v"]
+        if spec.band.bounded:
+            length = k.shape[axis]
+            keys = spec.band.shifted(length - 1 if spec.band.floating else 0).live(1, length)[1]
+            if not keys:
+                return write_empty(tensors, backward=False)
+            k, v = k.narrow(axis, keys.start, len(keys)), v.narrow(axis, keys.start, len(keys))
+        inner(tensors | {"q": _readable(q), "k": _readable(k), "v": _readable(v)})
+
+    return run
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    if is_readable(tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
+    """A ragged graph fixes the strides of heads and tokens, but not of batch entries.
+
+    So it reads token-major tensors in place, whatever their sizes. Others go through a copy.
+    """
+    order = "thd" if spec.packed else "bshd"
+    axes = [spec.order.index(axis) for axis in order]
+    ragged = spec.but(order=order, ragged=True, strided=())
+    strided = []
+    for name in ("k", "v") if spec.backward else ("k", "q", "v"):  # a backward's q must be like dq
+        _, heads, tokens, d = spec.dims(name)
+        given, usual = spec.stride(name), ragged.stride(name)
+        if steady := steady_strides((tokens, heads, d), given.batch, given[2:0:-1] + given[3:]):
+            strided.append((name, Stride(usual.batch, steady[1], steady[0], 1)))
+    ragged = ragged.but(strided=tuple(strided))
+    inner = lower(ragged)
+    wanted = {name: (ragged.stride(name).token, ragged.stride(name).head, 1) for name in "qkv"}
+
+    def run(tensors: Tensors) -> None:
+        views = {name: tensors[name] for name in spec.operands}
+        if spec.order != order:
+            views = {name: view.permute(axes) for name, view in views.items()}
+        staged: Tensors = {"sides": tensors.get("sides", WHOLE_BATCH)}
+        for name, view in views.items():
+            if name in spec.results:
+                staged[name] = view if view.is_contiguous() else view.new_empty(view.shape)
+            elif name in ("k", "v") or (name == "q" and not spec.backward):
+                staged[name] = _with_strides(view, wanted[name])
+            else:
+                staged[name] = view.contiguous()
+        if spec.bias:
+            rows, keys = tensors["bias"].shape[2:]
+            margins = (0, spec.s_kv - keys, 0, 0 if spec.bias.one_row else spec.s_q - rows)
+            bias = tensors["bias"]
+            staged["bias"] = pad(bias, margins) if any(margins) else bias
+            if spec.dbias:
+                staged["dbias"] = bias.new_empty(staged["bias"].shape)
+        inner(tensors | staged)
+        for name in spec.results:
+            if staged[name] is not views[name]:
+                views[name].copy_(staged[name])
+        if spec.dbias:
+            tensors["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
+
+    return run
+
+
+def _with_strides(view: Tensor, wanted: tuple[int, int, int]) -> Tensor:
+    """The view, or a copy, with these strides for tokens, heads and elements."""
+    shape, strides = view.shape, view.stride()
+    batch_fits = len(shape) == 3 or shape[0] == 1 or strides[0] % 8 == 0
+    if batch_fits and layouts.same_strides(shape[-3:], strides[-3:], wanted):
+        return view
+    batch = (shape[1] * wanted[0],) if len(shape) == 4 else ()
+    copy = torch.empty_strided(shape, batch + wanted, dtype=view.dtype, device=view.device)
+    return copy.copy_(view)

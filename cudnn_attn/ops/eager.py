@@ -1,0 +1,68 @@
+"""Runs a call straight on its plan, with autograd when it needs gradients."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..calls import Call, request_of
+from ..plans.manager import manager_for, plan_manager
+from ..plans.plan import Plan
+from ..sequences import Seqs, columns
+
+
+def plan_for(
+    call: Call, training: bool, bias_grad: bool, with_lse: bool, fingerprint: Hashable = None
+) -> Plan:
+    """With a `fingerprint`, the thread's manager recalls the plan for the next equal call."""
+    request = request_of(call, training, bias_grad)
+    manager = manager_for(request)
+    plan = manager._serve(request, with_lse)
+    if fingerprint is not None and manager is plan_manager():
+        manager._router.remember(fingerprint, plan)
+    return plan
+
+
+class Attention(torch.autograd.Function):
+    """Keeps the forward's plan, so the backward is built into it from whichever thread runs it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        rng: Tensor | None,
+        seqs: Seqs | None,
+        plan: Plan,
+    ) -> tuple[Tensor, Tensor | None]:
+        out, lse = plan._forward(q, k, v, seqs, bias, rng, True)
+        # Saving the lengths too makes autograd object if they change before the backward.
+        lengths = () if seqs is None else columns(seqs).values()
+        ctx.save_for_backward(q, k, v, out, lse, bias, rng, *lengths)
+        ctx.plan, ctx.seqs, ctx.strides = plan, seqs, (q.stride(), k.stride(), v.stride())
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, bias, rng, *_ = ctx.saved_tensors
+        q, k, v = map(_restrided, (q, k, v), ctx.strides)
+        dout = torch.zeros_like(out) if dout is None else dout
+        tensors = ctx.plan._inputs(q, k, v, ctx.seqs, bias, rng)
+        ctx.plan._backward(tensors, dout, out, lse, dlse, ctx.needs_input_grad[3])
+        return tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias"), None, None, None
+
+
+def _restrided(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Hooks that offload saved tensors may hand them back with strides that the plan lacks."""
+    if saved.stride() == strides:
+        return saved
+    restored = torch.empty_strided(saved.shape, strides, dtype=saved.dtype, device=saved.device)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in strides)
+    restored[once].copy_(saved[once])
+    return restored

@@ -1,0 +1,47 @@
+"""The buffers that a caller gives a plan to write into."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..layouts import Shape
+from . import checks
+
+Result = TypeVar("Result", bound=Tensor | None)
+Wanted = tuple[Tensor | None, Shape, torch.dtype]
+
+
+class Buffers:
+    """The caller's result buffers.
+
+    An engine writes only to plain memory that none of its inputs shares. Any other buffer gets its
+    result by a copy.
+    """
+
+    def __init__(
+        self, wanted: dict[str, Wanted], device: torch.device, inputs: tuple[Tensor | None, ...]
+    ) -> None:
+        self.given: dict[str, Tensor] = {}
+        self.direct: dict[str, Tensor] = {}
+        read = {x.untyped_storage().data_ptr() for x in inputs if x is not None}
+        for name, (buffer, shape, dtype) in wanted.items():
+            if buffer is not None:
+                checks.tensor(name, buffer, shape, dtype, device)
+                checks.writable(name, buffer, self.given.items())
+                self.given[name] = buffer
+                if is_plain(buffer) and buffer.untyped_storage().data_ptr() not in read:
+                    self.direct[name] = buffer.detach()
+
+    def deliver(self, name: str, result: Result) -> Result | Tensor:
+        buffer = self.given.get(name)
+        if buffer is None or result is None:
+            return result
+        if name not in self.direct:
+            buffer.detach().copy_(result)
+        torch.autograd.graph.increment_version(buffer)
+        return buffer
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0

@@ -1,0 +1,42 @@
+"""Building plans ahead of time, and carrying the list of them from one program to another."""
+
+import os
+from collections.abc import Iterable
+
+from .. import descriptor_file
+from ..descriptor import FADescriptor, read_descriptors, resolve
+from ..engines.selection import usual_variant
+from ..errors import invalid
+from .inspection import cached_plans
+from .manager import Device, plan_manager
+from .plan import Plan
+
+
+def warm(descs: FADescriptor | Iterable[FADescriptor], *, device: Device = None) -> list[Plan]:
+    """Builds each descriptor's forward, and its backward if it is for training.
+
+    The plans go to the calling thread's cache, where `attention` finds them, and to the disk store.
+    """
+    if not isinstance(descs, Iterable) or isinstance(descs, str):
+        descs = [descs]
+    descs = list(descs)
+    for i, desc in enumerate(descs):
+        if not isinstance(desc, FADescriptor):
+            raise invalid(f"descs[{i}]", type(desc).__name__, "an FADescriptor")
+    plans = []
+    for desc in descs:
+        plans.append(plan_manager().get(desc, device))
+        if desc.is_training:
+            plans[-1]._build(usual_variant(resolve(desc), backward=True))
+    return plans
+
+
+def save_descriptors(path: str | os.PathLike[str]) -> None:
+    """Writes the descriptors of every thread's cached plans to a file."""
+    descs = dict.fromkeys(record.descriptor for record in cached_plans(all_threads=True))
+    descriptor_file.write_many(path, [desc._given() for desc in descs])
+
+
+def load_descriptors(path: str | os.PathLike[str]) -> list[FADescriptor]:
+    """Reads a file written by `save_descriptors` or by `FADescriptor.to_file`."""
+    return read_descriptors(path)

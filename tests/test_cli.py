@@ -1,0 +1,96 @@
+"""The command, the examples and the import, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn import store
+from cudnn_attn.cli import main
+
+from .test_store import ABOUT
+
+ROOT = Path(__file__).parents[1]
+LLAMA = str(ROOT / "graphs" / "llama3_8b.toml")
+ENGINE = "cudnn" if torch.cuda.is_available() else "reference"
+
+
+def python(*arguments):
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"PYTHONPATH": path}
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
+def as_json(capsys, *arguments, status=0):
+    assert main([*arguments, "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def test_doctor(capsys):
+    report = as_json(capsys, "doctor")
+    assert report["ok"] and report["versions"]["torch"] == torch.__version__
+    assert [test["engines"] for test in report["tests"]] == [[ENGINE]] * 2
+    assert any("libcudnn" in library for library in report["cudnn_libraries"])
+
+
+def test_explain(capsys):
+    (answer,) = as_json(capsys, "explain", LLAMA, "--target", "h100")
+    assert answer["descriptor"]["hg"] == 8 and answer["backward"]["engine"] == "cudnn"
+    assert main(["explain", LLAMA]) == 0 and "kernel" in capsys.readouterr().out
+
+
+def test_warm_then_plans_then_clear(capsys, tmp_path):
+    ca.FADescriptor(b=7, h=2, s_q=128, s_kv=128, d=64).to_file(file := str(tmp_path / "a.toml"))
+    built = as_json(capsys, "warm", file)["plans"]
+    assert [(p["direction"], p["engine"]) for p in built] == [
+        ("forward", ENGINE),
+        ("backward", ENGINE),
+    ]
+    assert main(["warm", file]) == 0 and "100%" in capsys.readouterr().err
+    store.save("key", ABOUT, b"code")
+    count = 3 if ENGINE == "cudnn" else 1
+    assert len(as_json(capsys, "plans")["plans"]) == count
+    assert as_json(capsys, "clear")["removed"] == count
+    assert main(["plans"]) == 0 and "no stored plans" in capsys.readouterr().out
+
+
+def test_a_bad_file_stops_the_command_before_any_build(capsys, tmp_path):
+    (bad := tmp_path / "bad.toml").write_text("dd = 1")
+    assert "unknown field 'dd'" in as_json(capsys, "warm", LLAMA, str(bad), status=2)["error"]
+    assert "missing.toml" in as_json(capsys, "explain", "missing.toml", status=2)["error"]
+    assert ca.cache_info().builds == 0
+
+
+def test_module_entry_point():
+    assert json.loads(python("-m", "cudnn_attn", "plans", "--json"))["plans"] == []
+
+
+def test_import_touches_no_gpu():
+    script = """
+import torch, cudnn_attn
+from cuda.bindings import driver
+try:
+    started = driver.cuCtxGetCurrent()[0] == driver.CUresult.CUDA_SUCCESS
+except RuntimeError:  # no driver at all
+    started = False
+print(torch.cuda.is_initialized(), started)
+"""
+    assert python("-c", script).split() == ["False", "False"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["build_graph.py"], "lse"),
+        (["execute_plan.py"], "the same: True"),
+        (["inspect_cache.py"], "evictions"),
+        (["train_packed.py", "--steps", "10", "--compare"], "the losses differ by at most"),
+    ],
+)
+def test_example(arguments, expected):
+    assert expected in python(str(ROOT / "examples" / arguments[0]), *arguments[1:])

@@ -1,0 +1,66 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+
+from .cases import Case, Inputs, packed, padded, small
+
+pytestmark = pytest.mark.gpu
+CAUSAL = {"causal": True}
+
+
+def capture(step, warm_up=True):
+    if warm_up:
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            stream.wait_stream(torch.cuda.default_stream())
+            step()
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    return graph, results
+
+
+@pytest.mark.parametrize("flexible", [False, True])
+@pytest.mark.parametrize("make", [packed, lambda lens, **f: padded(lens, s_q=1024, **f)])
+def test_replay_sees_new_lengths_after_its_plan_has_gone(make, flexible, request):
+    if flexible:
+        request.getfixturevalue("flexible_only")
+    first, second = (Inputs(make(lens, mask=CAUSAL), "cuda") for lens in ([512, 512], [1000, 24]))
+    graph, got = capture(first.run)
+    ca.clear_cache(all_threads=True)
+    gc.collect()
+    ca.attention(*small("cuda", d=32))  # so that other code may take the place of what was freed
+    for name in ("q", "k", "v", "dout"):
+        getattr(first, name).copy_(getattr(second, name))
+    torch.utils._pytree.tree_map(torch.Tensor.copy_, first.seqs, second.seqs)
+    graph.replay()
+    second.compare(got)
+
+
+@pytest.mark.parametrize("case", [Case(s_q=90, d=48), packed([70, 130], d=48)])
+def test_a_build_during_capture_works_even_on_a_new_thread(case):
+    inputs = Inputs(case, "cuda")
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as thread:
+        graph, got = thread.submit(capture, inputs.run, warm_up=False).result()
+    graph.replay()
+    inputs.compare(got)
+
+
+def test_each_replay_draws_a_new_dropout_mask():
+    q, k, v = small("cuda")
+    graph, out = capture(lambda: ca.attention(q, k, v, dropout_p=0.5))
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert out.isfinite().all() and not torch.equal(out, first)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_read_back_during_capture_says_what_to_pass():
+    inputs = Inputs(packed([70, 130], deterministic=True), "cuda")
+    with pytest.raises(ca.InvalidInputError, match="max_len_q"):
+        capture(inputs.run)

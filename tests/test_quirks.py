@@ -1,0 +1,56 @@
+"""The table of workarounds agrees with its cases and its page. test_attention.py runs the cases."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+import cudnn_attn as ca
+from cudnn_attn import buckets
+from cudnn_attn.engines import cudnn as engine
+from cudnn_attn.engines import selection
+from cudnn_attn.engines.base import Variant
+from cudnn_attn.engines.quirks import QUIRKS
+from cudnn_attn.graph.site import Site
+
+from .cases import Inputs, check
+from .workaround_cases import CASES
+
+
+def everywhere(monkeypatch, quirk):
+    anywhere = dataclasses.replace(quirk, gpus=None, below=None)
+    monkeypatch.setattr(engine, "QUIRKS", tuple(anywhere if q is quirk else q for q in QUIRKS))
+
+
+@pytest.mark.parametrize("quirk", QUIRKS, ids=lambda quirk: quirk.test)
+def test_the_named_case_reaches_the_row(quirk, monkeypatch):
+    site = Site.of_target("h100")
+    if divmod(site.version // 100, 100) < quirk.since:
+        pytest.skip("this cuDNN lacks what the remedy needs")
+    everywhere(monkeypatch, quirk)
+    case = CASES[quirk.test]
+    inputs = Inputs(case, "cpu")
+    desc = ca.describe(**inputs.leaves(), **inputs.options)
+    if quirk.test in ("growing_cache", "any_length"):
+        desc = buckets.generalise(desc, free=True)
+    variants = Variant(False), Variant(True, dlse=case.dlse)
+    passes = [selection.choose(desc, variant, site, dry=True) for variant in variants]
+    assert any(str(quirk) in each.workarounds for each in passes)
+
+
+def test_the_page_lists_every_row():
+    page = (Path(__file__).parents[1] / "docs" / "workarounds.md").read_text().lower()
+    for quirk in QUIRKS:
+        since = f"from {quirk.since[0]}.{quirk.since[1]}" if any(quirk.since) else None
+        versions = since or (f"below {quirk.below[0]}.{quirk.below[1]}" if quirk.below else "all")
+        gpus = ", ".join(f"sm_{major}x" for major in quirk.gpus) if quirk.gpus else "all"
+        assert f"| {quirk.reason} | {quirk.fix} | {versions} | {gpus} |".lower() in page
+    assert sum(line.startswith("| ") for line in page.splitlines()) == len(QUIRKS) + 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["packed_causal", "stale_cache_prefill"])
+def test_the_dense_lse_of_other_gpus_works_here_too(name, monkeypatch):
+    everywhere(monkeypatch, next(quirk for quirk in QUIRKS if "ragged LSE" in quirk.reason))
+    check(CASES[name], "cuda")
+    assert any("ragged LSE" in text for text in ca.cached_plans()[1].workarounds)
