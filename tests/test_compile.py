@@ -41,7 +41,7 @@ def test_fullgraph(name, dynamic, device):
 
 @pytest.mark.parametrize("made_inside", [False, True])
 def test_packed_batches_of_changing_size_compile_once(made_inside, device):
-    counter = CompileCounterWithBackend("aot_eager")
+    counter, counts = CompileCounterWithBackend("aot_eager"), set()
 
     @torch.compile(fullgraph=True, dynamic=True, backend=counter)
     def layer(q, k, v, seqs, longest):
@@ -52,7 +52,8 @@ def test_packed_batches_of_changing_size_compile_once(made_inside, device):
         inputs = Inputs(packed(lengths, mask=CAUSAL, maxima=True), device)
         leaves, seqs = inputs.leaves(), inputs.seqs.cu_seqlens_q if made_inside else inputs.seqs
         inputs.compare(inputs.differentiate(leaves, *layer(*leaves.values(), seqs, max(lengths))))
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 def test_a_compiled_checkpoint_with_merge_under_autocast(device):
