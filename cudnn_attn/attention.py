@@ -1,6 +1,5 @@
 """`attention`, the one call, and `describe`, which tells what that call would ask for."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,9 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import calls, values
 from .descriptor import FADescriptor
-from .ops import eager, library
-from .plans import checks
-from .plans.manager import plan_manager
+from .ops import eager, library, shortcut
 from .sequences import Seqs
 
 Window = tuple[int | None, int | None]
@@ -63,9 +60,8 @@ def attention(
     traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing()
     plan = fingerprint = None
     if not traced and seqs is None and bias is None and rng is None:
-        values_given = (causal, window, align, scale, dropout_p, deterministic, layout, return_lse)
-        fingerprint = _fingerprint(q, k, v, values_given)
-        plan = plan_manager()._recall(fingerprint)
+        given = (layout, causal, window, align, scale, dropout_p, deterministic, return_lse)
+        plan, fingerprint = shortcut.recall(q, k, v, given)
     if plan is None:
         options = calls.parse_options(
             causal, window, align, scale, dropout_p, deterministic, layout, seqs
@@ -78,35 +74,15 @@ def attention(
         if traced or call.q.is_meta:
             out, lse = library.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
-        as_given = call.q is q and call.k is k and call.v is v and call.rng is None
-        remember = fingerprint if as_given else None
-        plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse, remember)
+        plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse)
+        if fingerprint and call.q is q and call.k is k and call.v is v and call.rng is None:
+            shortcut.remember(fingerprint, plan)
         q, k, v, bias, rng, _, _ = call
     if plan._desc.is_training:
         results = eager.Attention.apply(q, k, v, bias, rng, seqs, plan)
     else:
         results = plan._forward(q, k, v, seqs, bias, rng, bool(return_lse))
     return results if return_lse else results[0]
-
-
-def _fingerprint(q: Tensor, k: Tensor, v: Tensor, given: tuple[object, ...]) -> Hashable:
-    """All that decides a call's plan, so that an equal call can skip the checks; or None."""
-    tensors = checks.fingerprint(q, k, v)
-    if tensors is None:
-        return None
-    kind = "cuda" if q.is_cuda else "cpu"
-    fingerprint = (
-        tensors,
-        given,
-        torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    try:
-        hash(given)
-    except TypeError:
-        return None
-    return fingerprint
 
 
 def describe(

@@ -65,27 +65,28 @@ def snug(size: int, least: int = 2048) -> int:
 
 
 def steady_strides(shape: Shape, batch: int, strides: Shape) -> Shape | None:
-    """A tensor's strides over (tokens, heads, d), if they are unusual but keep to any batch.
+    """A tensor's strides over (tokens, heads, d), if it is token-major and cuDNN can read it.
 
-    None means that the tensor is contiguous there, or has to be copied.
+    Such strides stay the same whatever the sizes of the batch.
     """
     (tokens, heads, d), (token, head, element) = shape, strides
     head = head if heads > 1 else d
     token = token if tokens > 1 else heads * head
     token_major = d <= head and heads * head <= token + head - d and not 0 < batch < token
-    if not token_major or element != 1 or (token | head) % 8 or (token, head) == (heads * d, d):
-        return None
-    return token, head, 1
+    return (token, head, 1) if token_major and element == 1 and (token | head) % 8 == 0 else None
 
 
 def steady_strides_in(order: str, shape: Shape, strides: Shape) -> Shape | None:
-    """The same for a whole tensor, in its own order, with a batch stride of 0."""
-    if order == "thd":
-        return steady_strides(shape, 0, strides)
-    b, s, h = order.index("b"), order.index("s"), order.index("h")
-    inner = (shape[s], shape[h], shape[3]), (strides[s], strides[h], strides[3])
-    steady = steady_strides(inner[0], strides[b] if shape[b] > 1 else 0, inner[1])
-    return steady and layouts.shape_in(order, b=0, s=steady[0], h=steady[1], d=1)
+    """The same for a whole tensor, in its own order with a batch stride of 0; None if usual."""
+    b, s, h = order.find("b"), layouts.token_axis(order), order.index("h")
+    batch = strides[b] if b >= 0 and shape[b] > 1 else 0
+    steady = steady_strides(
+        (shape[s], shape[h], shape[-1]), batch, (strides[s], strides[h], strides[-1])
+    )
+    contiguous = steady == (shape[h] * shape[-1], shape[-1], 1)
+    if steady is None or (contiguous and (order in ("bshd", "thd") or shape[s] == 1)):
+        return None
+    return layouts.shape_in(order, b=0, s=steady[0], h=steady[1], d=1)
 
 
 def generalise(exact: FADescriptor, *, free: bool) -> FADescriptor:

@@ -180,9 +180,10 @@ def _register(kind: type[Seqs]) -> None:
     def unflatten(leaves: Iterable[Any], context: Any) -> Seqs:
         # The leaves of a mapped tree need not be tensors, so this goes around the checks.
         seqs = object.__new__(kind)
-        vars(seqs).update(dict.fromkeys(_COLUMNS[kind]))
-        vars(seqs).update(zip(context[0], leaves, strict=True))
-        vars(seqs).update(zip(_MAXIMA, context[1], strict=False))
+        fields = [(name, None) for name in _COLUMNS[kind]]
+        fields += [*zip(context[0], leaves, strict=True), *zip(_MAXIMA, context[1], strict=False)]
+        for name, value in fields:
+            object.__setattr__(seqs, name, value)
         return seqs
 
     pytree.register_pytree_node(

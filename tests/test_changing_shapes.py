@@ -66,11 +66,38 @@ def test_a_growing_cache_takes_few_builds(layout, window, concatenated, device):
     laid_out = [x.permute(axes).contiguous() for x in (q, k, v)]
     for length in [*range(1, 12), *range(12, 4096, 127), 4096]:
         cache = [x.narrow(layout.index("s"), 0, length) for x in laid_out[1:]]
-        cache = [x.contiguous() for x in cache] if concatenated else cache
+        if concatenated:
+            cache = [x.contiguous() for x in cache]
+        else:  # with NaN beyond the length
+            cache = [
+                torch.full_like(whole, torch.nan).narrow(layout.index("s"), 0, length).copy_(x)
+                for whole, x in zip(laid_out[1:], cache, strict=True)
+            ]
         with poison():
             out = ca.attention(laid_out[0], *cache, causal=True, window=window, layout=layout)
         check_forward(out.permute(back), q, k[:, :length], v[:, :length], window=window)
     assert ca.cache_info().builds <= 12
+
+
+@pytest.mark.parametrize("b", [1, 3, 4])
+def test_decode_takes_any_strides_and_gives_the_lse(b, device, flexible_only):
+    for length in (1, 2, 300, 301):
+        inputs = Inputs(Case(b=b, s_q=1, s_kv=length, d_v=32, mask={"window": (200, 0)}), device)
+        if length == 301:
+            inputs.q = torch.cat([inputs.q] * 2, -1)[..., :64]
+            inputs.k = inputs.k.mT.contiguous().mT
+            inputs.v = inputs.v[:, :, :1].expand_as(inputs.v)
+        for _ in range(2):
+            with poison():
+                got = ca.attention(inputs.q, inputs.k, inputs.v, window=(200, 0), return_lse=True)
+            inputs.compare(dict(zip(("out", "lse"), got, strict=True)))
+
+
+@pytest.mark.gpu
+def test_decode_reaches_keys_past_two_to_the_31(flexible_only):
+    q, k, _ = small("cuda", s=1, s_kv=500)
+    far = torch.empty_strided(k.shape, (2**31 + 128, *k.stride()[1:]), dtype=k.dtype, device="cuda")
+    check_forward(ca.attention(q, far.copy_(k), far), q, k, k)
 
 
 def test_fixed_shapes_stay_exact_and_warmed_ones_are_used(device):

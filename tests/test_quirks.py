@@ -25,8 +25,6 @@ def everywhere(monkeypatch, quirk):
 @pytest.mark.parametrize("quirk", QUIRKS, ids=lambda quirk: quirk.test)
 def test_the_named_case_reaches_the_row(quirk, monkeypatch):
     site = Site.of_target("h100")
-    if divmod(site.version // 100, 100) < quirk.since:
-        pytest.skip("this cuDNN lacks what the remedy needs")
     everywhere(monkeypatch, quirk)
     case = CASES[quirk.test]
     inputs = Inputs(case, "cpu")
@@ -41,8 +39,7 @@ def test_the_named_case_reaches_the_row(quirk, monkeypatch):
 def test_the_page_lists_every_row():
     page = (Path(__file__).parents[1] / "docs" / "workarounds.md").read_text().lower()
     for quirk in QUIRKS:
-        since = f"from {quirk.since[0]}.{quirk.since[1]}" if any(quirk.since) else None
-        versions = since or (f"below {quirk.below[0]}.{quirk.below[1]}" if quirk.below else "all")
+        versions = f"below {quirk.below[0]}.{quirk.below[1]}" if quirk.below else "all"
         gpus = ", ".join(f"sm_{major}x" for major in quirk.gpus) if quirk.gpus else "all"
         assert f"| {quirk.reason} | {quirk.fix} | {versions} | {gpus} |".lower() in page
     assert sum(line.startswith("| ") for line in page.splitlines()) == len(QUIRKS) + 3

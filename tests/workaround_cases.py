@@ -23,6 +23,8 @@ CASES = {
     "ragged_decode_lse": packed([1, 1, 1], [40, 7, 129], maxima=True),
     "ragged_single_token": packed([1, 1], maxima=True),
     "pre_scale_bias": Case(bias="hq", bias_dtype=torch.float16),
+    "one_key_bias": Case(b=3, s_q=2, s_kv=1, bias="b"),
+    "one_key_full_bias": padded([50, 9], [1, 1], s_q=50, s_kv=1, bias="bhq", dlse=True),
     "one_row_bias": Case(bias="b", bias_grad=False),
     "negative_scale": Case(scale=-0.125, mask=CAUSAL),
     "packed_fused_qkv": packed([70, 130, 9], hg=4, layout="t3hd"),

@@ -106,7 +106,7 @@ def _compile(spec: Spec, site: Site, label: str) -> Launch:
         try:
             payload = graph.serialize(as_bytes=True)
         except (RuntimeError, cudnn.cudnnGraphNotSupportedError) as error:
-            _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, error)
+            _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, str(error))
         else:
             store.save(_key(spec, site), about | {"uids": uids}, payload)
     return Launch(spec, site.index, graph, kernel, uids)
@@ -123,7 +123,7 @@ def _load(spec: Spec, site: Site) -> Launch | None:
         graph.deserialize(handle, entry.payload, run_warmup=False)
         launch = Launch(spec, site.index, graph, entry.about["kernel"], entry.about["uids"])
     except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:
-        _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", error)
+        _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", str(error))
         return None
     _log.info("loaded %s from the disk store", launch.kernel)
     return launch

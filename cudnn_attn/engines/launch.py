@@ -1,7 +1,5 @@
 """One built cuDNN graph, and its launch."""
 
-from typing import Any
-
 import cudnn
 import torch
 from torch import Tensor
@@ -26,7 +24,6 @@ class Launch:
         self._spec, self._graph = spec, graph
         self._index, self._device = index, torch.device("cuda", index)
         self._names, self._uids = tuple(uids), tuple(uids.values())
-        self._axes = [spec.order.find(axis) for axis in "bhsd"]
 
     def __call__(self, tensors: Tensors) -> None:
         spec = self._spec
@@ -39,30 +36,11 @@ class Launch:
         handle = handles.of_this_thread().get(self._index)
         cudnn.set_stream(handle, current_stream(self._index))
         buffers = [tensors[name] for name in self._names]
-        size, overrides = self.workspace_bytes, _NO_OVERRIDES
-        if spec.overridden:
-            overrides = self._overrides(buffers)
-            size = self._graph.get_workspace_size(handle, *overrides)
-        workspace = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
-        self._graph.execute(buffers, workspace, handle, *overrides, self._uids)
+        workspace = None
+        if self.workspace_bytes:
+            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+        self._graph.execute(buffers, workspace, handle, tensor_uids=self._uids)
 
     def _filled(self, length: int) -> Tensor:
         # Made afresh: a kept tensor would tie the plan to one stream, and to captured graphs.
         return torch.full((self._spec.b,), length, dtype=torch.int32, device=self._device)
-
-    def _overrides(self, buffers: list[Tensor]) -> tuple[Any, Any, Any]:
-        """The uids, shapes and strides of this call's tensors, in cuDNN's order of axes."""
-        b, h, s, _ = self._axes
-        shapes, strides = [], []
-        for buffer in buffers:
-            shape, stride = buffer.shape, buffer.stride()
-            if len(shape) == 3:  # the LSE
-                shapes.append([*shape, 1])
-                strides.append([shape[1], 1, 1, 1])
-            else:
-                shapes.append([shape[b], shape[h], shape[s], shape[3]])
-                strides.append([stride[b], stride[h], stride[s], 1])
-        return self._uids, shapes, strides
-
-
-_NO_OVERRIDES: tuple[Any, Any, Any] = (None, None, None)

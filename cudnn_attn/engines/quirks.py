@@ -10,7 +10,7 @@ from enum import StrEnum
 
 from ..graph.site import Site
 from ..graph.spec import Spec
-from .remedies import Remedy, Switch, dense, flexible, gradients, operands, ragged, realign
+from .remedies import Remedy, Switch, decode, dense, flexible, gradients, operands, ragged, realign
 
 
 class Kind(StrEnum):
@@ -28,13 +28,11 @@ class Quirk:
     applies: Callable[[Spec], object]
     remedy: Remedy
     test: str  # the case in tests/workaround_cases.py that shows it
-    since: tuple[int, int] = (0, 0)  # the first cuDNN version that has what the remedy needs
     below: tuple[int, int] | None = None  # the first cuDNN version known not to need it
     gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
 
     def holds(self, spec: Spec, site: Site) -> bool:
-        version = divmod(site.version // 100, 100)
-        if version < self.since or (self.below and version >= self.below):
+        if self.below and divmod(site.version // 100, 100) >= self.below:
             return False
         return (not self.gpus or site.sm // 10 in self.gpus) and bool(self.applies(spec))
 
@@ -56,19 +54,18 @@ def _moves_with_backward(spec: Spec) -> bool:
 QUIRKS = (
     Quirk(
         "a ragged forward with one query splits no keys",
-        "a dense graph takes each call's shapes instead",
+        "each head's keys become one page of a paged graph",
         kind=Kind.SLOW,
-        since=(9, 23),
         gpus=HOPPER,
-        applies=flexible.can_override,
-        remedy=flexible.override_shapes,
+        applies=decode.is_dense_decode,
+        remedy=decode.run_as_pages,
         test="growing_cache",
     ),
     Quirk(
         "a dense graph serves one shape",
         "a ragged one with room to spare serves them all",
         kind=Kind.REFUSED,
-        applies=lambda s: s.flexible and not s.overridden,
+        applies=lambda s: s.flexible,
         remedy=flexible.run_as_ragged,
         test="any_length",
     ),
@@ -208,6 +205,14 @@ QUIRKS = (
         applies=lambda s: s.bias,
         remedy=operands.stage_bias,
         test="pre_scale_bias",
+    ),
+    Quirk(
+        "a bias over a single key is misread",
+        "a second, hidden key is added",
+        kind=Kind.WRONG,
+        applies=lambda s: s.bias and s.s_kv == 1,
+        remedy=operands.add_hidden_key,
+        test="one_key_bias",
     ),
     Quirk(
         "a backward misreads a bias of one row",

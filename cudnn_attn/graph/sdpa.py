@@ -8,7 +8,7 @@ import torch
 
 from ..errors import UnsupportedError
 from ..layouts import contiguous_strides
-from .spec import QUERY_SIDE, Spec
+from .spec import KEY_SIDE, PAGE_STRIDE, QUERY_SIDE, Spec
 
 _TYPES = {
     torch.bfloat16: cudnn.data_type.BFLOAT16,
@@ -26,7 +26,6 @@ def make_graph(spec: Spec, **where: Any) -> cudnn.pygraph:
         io_data_type=_TYPES[spec.dtype],
         intermediate_data_type=cudnn.data_type.FLOAT,
         compute_data_type=cudnn.data_type.FLOAT,
-        is_override_shape_enabled=spec.overridden,
         **where,
     )
     writer = _Writer(graph, spec)
@@ -98,7 +97,12 @@ class _Writer:
         if spec.dropout:
             seed, offset = (self.column(name, 1, torch.int64) for name in ("seed", "offset"))
             options["dropout"] = (spec.dropout, seed, offset)
-        if spec.ragged or spec.full_lengths:
+        if spec.one_page:
+            options["paged_attention_max_seq_len_kv"] = spec.s_kv
+            for name in "kv":
+                table = self.column(f"{name}_pages", spec.b, torch.int32)
+                options[f"paged_attention_{name}_table"] = table
+        if spec.has_lengths:
             options["seq_len_q"] = self.column("lens_q", spec.b, torch.int32)
             options["seq_len_kv"] = self.column("lens_kv", spec.b, torch.int32)
         return options | self.mask()
@@ -115,7 +119,7 @@ class _Writer:
             raise UnsupportedError({"cudnn": "one graph's band must hold the diagonal of a corner"})
         corner = cudnn.diagonal_alignment
         return {
-            "use_padding_mask": spec.ragged or spec.full_lengths,
+            "use_padding_mask": spec.has_lengths,
             "diagonal_alignment": corner.BOTTOM_RIGHT if bottom_right else corner.TOP_LEFT,
             "diagonal_band_left_bound": None if band.low is None else 1 - band.low,
             "diagonal_band_right_bound": band.high,
@@ -135,6 +139,8 @@ class _Writer:
             strides = list(spec.stride(name))
             if ragged:  # the offsets replace the batch stride, which need only look plausible
                 strides[0] = max(dims[1] * strides[1], dims[2] * strides[2])
+            if spec.one_page and name in KEY_SIDE:
+                dims[0], strides[0] = 2**31 - 1, PAGE_STRIDE
         offsets = self.column(offsets_name(name), spec.b + 1, torch.int64) if ragged else None
         return dims, strides, offsets
 

@@ -12,6 +12,7 @@ from ..layouts import Shape
 
 QUERY_SIDE = ("q", "out", "dout", "dq")
 KEY_SIDE = ("k", "v", "dk", "dv")
+PAGE_STRIDE = 8  # with `one_page`, a page may start at any multiple of this many elements
 
 
 class Stride(NamedTuple):
@@ -66,7 +67,7 @@ class Spec:
     full_lengths: bool = False  # a dense graph that takes lengths all the same
     bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
-    overridden: bool = False  # a dense forward takes its shapes and strides at each launch
+    one_page: bool = False  # each batch entry finds its k and v through a page table
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     @staticmethod
@@ -109,6 +110,10 @@ class Spec:
     @property
     def packed(self) -> bool:
         return self.order == "thd"
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.ragged or self.full_lengths or self.one_page
 
     @property
     def by_tokens(self) -> bool:

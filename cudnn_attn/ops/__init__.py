@@ -1,1 +1,1 @@
-"""The two ways that a call reaches its plan: directly, or as an operator that can be traced."""
+"""How a call reaches its plan: directly, or as an operator that can be traced."""

@@ -1,6 +1,5 @@
 """Runs a call straight on its plan, with autograd when it needs gradients."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,21 +7,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..calls import Call, request_of
-from ..plans.manager import manager_for, plan_manager
+from ..plans.manager import manager_for
 from ..plans.plan import Plan
 from ..sequences import Seqs, columns
 
 
-def plan_for(
-    call: Call, training: bool, bias_grad: bool, with_lse: bool, fingerprint: Hashable = None
-) -> Plan:
-    """With a `fingerprint`, the thread's manager recalls the plan for the next equal call."""
+def plan_for(call: Call, training: bool, bias_grad: bool, with_lse: bool) -> Plan:
     request = request_of(call, training, bias_grad)
-    manager = manager_for(request)
-    plan = manager._serve(request, with_lse)
-    if fingerprint is not None and manager is plan_manager():
-        manager._router.remember(fingerprint, plan)
-    return plan
+    return manager_for(request)._serve(request, with_lse)
 
 
 class Attention(torch.autograd.Function):

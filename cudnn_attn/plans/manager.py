@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
 
 import cudnn
 import torch
@@ -60,9 +59,6 @@ class PlanManager:
             self._router.choose(request), device, with_lse, request
         )
 
-    def _recall(self, fingerprint: Hashable) -> Plan | None:
-        return self._hit(self._router.recalled.get(fingerprint))
-
     def _hit(self, plan: Plan | None) -> Plan | None:
         with self._lock:
             if plan is None or plan not in self._plans:
@@ -115,7 +111,14 @@ def plan_manager() -> PlanManager:
         manager = _local.manager = PlanManager()
         with _managers_lock:
             _managers.add(manager)
+        # A stray reference to the manager, as from a traceback, must not keep its plans alive.
+        _local.lifetime = _Lifetime()
+        weakref.finalize(_local.lifetime, manager._clear)
     return manager
+
+
+class _Lifetime:
+    """Only its thread refers to one."""
 
 
 def managers(all_threads: bool) -> list[PlanManager]:

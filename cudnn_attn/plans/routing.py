@@ -33,7 +33,8 @@ class Router:
     def __init__(self) -> None:
         self.recalled: dict[Hashable, Plan] = {}  # by the fingerprint of a whole call
         self._plans: dict[_Key, Plan] = {}
-        self._sizes: Counter[tuple[int, ...]] = Counter()  # spares most calls a descriptor
+        self._sizes: Counter[buckets.Sizes] = Counter()  # spares most calls a descriptor
+        self.exact_key_counts: set[int] = set()
         self._flexible: dict[_Key, list[Plan]] = {}  # by bucket, the least room first
         self._history: dict[Form, _History] = {}
 
@@ -87,6 +88,7 @@ class Router:
             self._flexible[_bucket(plan)] = siblings
         else:
             self._sizes[buckets.Sizes.of(plan._desc)] += 1
+            self.exact_key_counts.add(plan._desc.s_kv)
         if why is not None:
             self._note(why, plan)
 
@@ -99,6 +101,7 @@ class Router:
                 self._flexible[_bucket(plan)] = siblings
         else:
             self._sizes -= Counter([buckets.Sizes.of(plan._desc)])
+            self.exact_key_counts = {sizes.s_kv for sizes in self._sizes}
 
     def _note(self, request: Request, plan: Plan) -> None:
         if request.form not in self._history and len(self._history) >= _REMEMBERED:

@@ -1,46 +1,15 @@
-"""Remedies that let one graph serve every call up to a flexible descriptor's sizes."""
+"""The remedy that lets one graph serve every call up to a flexible descriptor's sizes."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import layouts
-from ...band import Band
 from ...buckets import steady_strides
 from ...graph.spec import Spec, Stride
 from ...sequences import WHOLE_BATCH
-from ..base import Runner, Tensors, write_empty
+from ..base import Runner, Tensors
 from . import Lower
-from .operands import is_readable
-
-
-def can_override(spec: Spec) -> bool:
-    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout)
-    return spec.flexible and plain and spec.s_q == 1 and spec.d <= 256
-
-
-def override_shapes(spec: Spec, lower: Lower) -> Runner:
-    """One query sees one range of keys, so its band is a slice and the graph needs no mask."""
-    inner = lower(spec.but(overridden=True, band=Band(), strided=()))
-    axis = layouts.token_axis(spec.order)
-
-    def run(tensors: Tensors) -> None:
-        q, k, v = tensors["q"], tensors["k"], tensors["v"]
-        if spec.band.bounded:
-            length = k.shape[axis]
-            keys = spec.band.shifted(length - 1 if spec.band.floating else 0).live(1, length)[1]
-            if not keys:
-                return write_empty(tensors, backward=False)
-            k, v = k.narrow(axis, keys.start, len(keys)), v.narrow(axis, keys.start, len(keys))
-        inner(tensors | {"q": _readable(q), "k": _readable(k), "v": _readable(v)})
-
-    return run
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    if is_readable(tensor.stride()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
@@ -55,7 +24,10 @@ def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
     for name in ("k", "v") if spec.backward else ("k", "q", "v"):  # a backward's q must be like dq
         _, heads, tokens, d = spec.dims(name)
         given, usual = spec.stride(name), ragged.stride(name)
-        if steady := steady_strides((tokens, heads, d), given.batch, given[2:0:-1] + given[3:]):
+        steady = steady_strides(
+            (tokens, heads, d), given.batch, (given.token, given.head, given.element)
+        )
+        if steady and steady[:2] != (usual.token, usual.head):
             strided.append((name, Stride(usual.batch, steady[1], steady[0], 1)))
     ragged = ragged.but(strided=tuple(strided))
     inner = lower(ragged)

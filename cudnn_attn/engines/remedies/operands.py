@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...graph.spec import Spec
+from ... import layouts
+from ...graph.spec import KEY_SIDE, Spec
 from ...values import round_up
 from ..base import Runner, Tensors
 from . import Lower
@@ -114,5 +115,23 @@ def stage_bias(spec: Spec, lower: Lower) -> Runner:
             tensors["dbias"].copy_(dbias)
             if factor != 1:
                 tensors["dbias"].mul_(factor)
+
+    return run
+
+
+def add_hidden_key(spec: Spec, lower: Lower) -> Runner:
+    """A ragged graph only declares the second key. A dense one gets it, under a bias of -inf."""
+    names = () if spec.ragged else [name for name in spec.operands if name in KEY_SIDE]
+    inner = lower(spec.viewed(s_kv=2).copied(*names))
+    axis = layouts.token_axis(spec.order)
+
+    def run(tensors: Tensors) -> None:
+        doubled = {name: torch.cat([tensors[name]] * 2, axis).contiguous() for name in names}
+        doubled["bias"] = pad(tensors["bias"], (0, 1), value=-math.inf).contiguous()
+        if spec.dbias:
+            doubled["dbias"] = pad(tensors["dbias"], (0, 1)).contiguous()
+        inner(tensors | doubled)
+        for name in doubled.keys() & ("dk", "dv", "dbias"):
+            tensors[name].copy_(doubled[name].narrow(3 if name == "dbias" else axis, 0, 1))
 
     return run
