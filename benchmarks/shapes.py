@@ -134,7 +134,7 @@ def growing_cache(b, exact_steps):
     ca.warm(ca.describe(q, *cache, causal=True) for cache in sample)
     per_step["exact plans"] = seconds(ours, sample * 32, 3) / len(sample) / 32
     per_step["SDPA flash"] = seconds(flash, caches) / len(caches)
-    seconds(cudnn, caches[:SETTLING])
+    seconds(cudnn, caches[1:SETTLING])  # it refuses a single key
     per_step["SDPA cuDNN, building as it goes"] = seconds(cudnn, sample) / len(sample)
     ratio = per_step["flexible plans, with builds"] / per_step["exact plans"]
     return {

@@ -91,6 +91,14 @@ def test_reduce_overhead_sees_new_lengths(make):
     assert ca.cached_plans()[0].hits < 4  # the later steps were replays
 
 
+@pytest.mark.gpu
+def test_reduce_overhead_inference_keeps_nothing_in_the_graphs_pool(flexible_only):
+    layer = torch.compile(ca.attention, fullgraph=True, mode="reduce-overhead")
+    for s, options in [(1, {})] * 3 + [(64, {"deterministic": True})] * 3:
+        q, k, v = small("cuda", s=s, s_kv=64)
+        check_forward(layer(q, k, v, **options), q, k, v)
+
+
 class Layer(torch.nn.Module):
     def forward(self, q, k, v, seqs):
         return ca.attention(q, k, v, causal=True, seqs=seqs, return_lse=True)

@@ -6,7 +6,7 @@ import torch
 
 import cudnn_attn as ca
 
-from .cases import Case, Inputs, packed, padded, small
+from .cases import Case, Inputs, check_forward, packed, padded, small
 
 pytestmark = pytest.mark.gpu
 CAUSAL = {"causal": True}
@@ -18,6 +18,7 @@ def capture(step, warm_up=True):
             stream.wait_stream(torch.cuda.default_stream())
             step()
         torch.cuda.synchronize()
+    gc.collect()  # PyTorch cannot destroy an earlier test's graph during a capture
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = step()
     return graph, results
@@ -48,6 +49,14 @@ def test_a_build_during_capture_works_even_on_a_new_thread(case):
         graph, got = thread.submit(capture, inputs.run, warm_up=False).result()
     graph.replay()
     inputs.compare(got)
+
+
+def test_a_flexible_decode_step_replays(flexible_only):
+    q, k, v = small("cuda", b=3, s=1, s_kv=700)
+    graph, out = capture(lambda: ca.attention(q, k, v))
+    q.normal_()
+    graph.replay()
+    check_forward(out, q, k, v)
 
 
 def test_each_replay_draws_a_new_dropout_mask():

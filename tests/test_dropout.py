@@ -15,12 +15,13 @@ from .cases import Case, Inputs, packed, small
 def test_masks_have_the_rate_and_are_independent(case, device):
     inputs = Inputs(dataclasses.replace(case, dropout_p=0.3), device)
     masks = []
-    for rng in ([1, 0], [2, 0], [1, 2**40]):
+    for rng in ([1, 0], [2, 0], [1, 1], [1, 32]):
         inputs.rng = torch.tensor(rng, device=device)
         masks += [(factors != 0).flatten(1) for factors in inputs.dropout_factors()]
     masks = torch.cat(masks).double()  # one for each rng, sequence and head
-    assert (masks.mean(1) - 0.7).abs().max() < 0.03
-    assert (masks.corrcoef() - torch.eye(len(masks), device=device)).abs().max() < 0.06
+    draws = masks.shape[1] / 4  # cuDNN shares each random number between four weights
+    assert (masks.mean(1) - 0.7).abs().max() < 5 * (0.3 * 0.7 / draws) ** 0.5
+    assert masks.corrcoef().fill_diagonal_(0).abs().max() < 5 / draws**0.5
 
 
 def test_the_default_rng_follows_torchs_generator(device):

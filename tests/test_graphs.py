@@ -104,6 +104,7 @@ def test_bad_arguments():
 def test_our_kernels_compile(sm):
     cubin = compile_cubin("ragged.cu", sm)
     assert b"prepare_ragged" in cubin and b"move_rows" in cubin
+    assert b"dense_pages" in compile_cubin("decode.cu", sm)
 
 
 @pytest.mark.gpu

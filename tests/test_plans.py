@@ -137,8 +137,9 @@ def test_each_thread_has_its_own_manager_until_it_ends(device):
         check_forward(out, q, k, v, causal=True)
         assert sizes == (1, 4)
     assert len(set(handles)) == len(handles)
-    assert [manager() for manager in managers] == [None] * 4
     assert ca.cached_plans(all_threads=True) == []
+    gc.collect()
+    assert [manager() for manager in managers] == [None] * 4
 
 
 @pytest.mark.gpu

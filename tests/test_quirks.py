@@ -11,9 +11,10 @@ from cudnn_attn.engines import cudnn as engine
 from cudnn_attn.engines import selection
 from cudnn_attn.engines.base import Variant
 from cudnn_attn.engines.quirks import QUIRKS
+from cudnn_attn.engines.remedies import heads
 from cudnn_attn.graph.site import Site
 
-from .cases import Inputs, check
+from .cases import Inputs, check, packed
 from .workaround_cases import CASES
 
 
@@ -26,6 +27,9 @@ def everywhere(monkeypatch, quirk):
 def test_the_named_case_reaches_the_row(quirk, monkeypatch):
     site = Site.of_target("h100")
     everywhere(monkeypatch, quirk)
+    monkeypatch.setattr(
+        heads, "LIMIT", 50_000 if quirk.remedy is heads.split_heads else heads.LIMIT
+    )
     case = CASES[quirk.test]
     inputs = Inputs(case, "cpu")
     desc = ca.describe(**inputs.leaves(), **inputs.options)
@@ -51,3 +55,19 @@ def test_the_dense_lse_of_other_gpus_works_here_too(name, monkeypatch):
     everywhere(monkeypatch, next(quirk for quirk in QUIRKS if "ragged LSE" in quirk.reason))
     check(CASES[name], "cuda")
     assert any("ragged LSE" in text for text in ca.cached_plans()[1].workarounds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        CASES["too_many_elements"],
+        packed([70, 130], h=6, hg=1, bias="q"),
+        packed([200], hg=4, bias="hq"),
+    ],
+)
+def test_a_few_heads_at_a_time(case, monkeypatch):
+    """With a low limit. test_faults.py reaches the real one."""
+    monkeypatch.setattr(heads, "LIMIT", 50_000)
+    check(case, "cuda")
+    assert any("few heads" in text for text in ca.cached_plans()[1].workarounds)

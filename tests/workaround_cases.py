@@ -27,6 +27,7 @@ CASES = {
     "one_key_full_bias": padded([50, 9], [1, 1], s_q=50, s_kv=1, bias="bhq", dlse=True),
     "one_row_bias": Case(bias="b", bias_grad=False),
     "negative_scale": Case(scale=-0.125, mask=CAUSAL),
+    "too_many_elements": packed([70, 130], h=6, mask=CAUSAL),
     "packed_fused_qkv": packed([70, 130, 9], hg=4, layout="t3hd"),
     "negative_logits": Case(b=1, h=2, s_q=1, s_kv=128, logit=-120),
     "negative_logits_with_bias": Case(s_q=704, bias="q", bias_grad=False, logit=-120),

@@ -1,5 +1,6 @@
 """Gets a spec's graph from memory, from the disk store, or from cuDNN's compiler."""
 
+import atexit
 import functools
 import hashlib
 import logging
@@ -24,6 +25,8 @@ UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to
 # backend's, but compile for seconds, and some of them again for each length.
 PLAN_PREFIX = "eng"
 
+_CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
+
 _log = logging.getLogger("cudnn_attn")
 
 # Plans that come down to the same graph share it, across threads, for as long as one holds it.
@@ -36,8 +39,8 @@ def get_launch(spec: Spec, site: Site, label: str) -> tuple[Launch, bool]:
     launch = _built.get((spec, site))
     if launch is not None:
         return launch, True
-    launch = _built[spec, site] = _load(spec, site) or _compile(spec, site, label)
-    return launch, False
+    launch = _load(spec, site) or _compile(spec, site, label)
+    return _built.setdefault((spec, site), launch), False
 
 
 def first_kernel(spec: Spec, site: Site) -> str:
@@ -100,33 +103,44 @@ def _compile(spec: Spec, site: Site, label: str) -> Launch:
     else:
         raise UnsupportedError({"cudnn": "; ".join(failures)})
     uids = {t.name: t.uid for t in graph.tensors.values() if not t.is_virtual}
-    if store.folder() is not None:
-        direction = "backward" if spec.backward else "forward"
-        about = {"problem": label, "direction": direction, "kernel": kernel, "site": str(site)}
-        try:
-            payload = graph.serialize(as_bytes=True)
-        except (RuntimeError, cudnn.cudnnGraphNotSupportedError) as error:
-            _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, str(error))
-        else:
-            store.save(_key(spec, site), about | {"uids": uids}, payload)
-    return Launch(spec, site.index, graph, kernel, uids)
+    direction = "backward" if spec.backward else "forward"
+    about = {"problem": label, "direction": direction, "kernel": kernel, "site": str(site)}
+    try:
+        entry = store.Entry(about | {"uids": uids}, graph.serialize(as_bytes=True))
+        launch = _deserialize(spec, site, entry)  # it launches 3 microseconds sooner than `graph`
+    except _CUDNN_ERRORS as error:
+        _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, str(error))
+        return Launch(spec, site.index, graph, kernel, uids)
+    store.save(_key(spec, site), *entry)
+    return launch
 
 
 def _load(spec: Spec, site: Site) -> Launch | None:
-    assert site.index is not None
     entry = store.load(_key(spec, site))
     if entry is None:
         return None
-    handle = handles.of_this_thread().get(site.index)
-    graph = cudnn.pygraph(handle=handle)
     try:
-        graph.deserialize(handle, entry.payload, run_warmup=False)
-        launch = Launch(spec, site.index, graph, entry.about["kernel"], entry.about["uids"])
-    except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:
+        launch = _deserialize(spec, site, entry)
+    except _CUDNN_ERRORS as error:
         _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", str(error))
         return None
     _log.info("loaded %s from the disk store", launch.kernel)
     return launch
+
+
+def _deserialize(spec: Spec, site: Site, entry: store.Entry) -> Launch:
+    assert site.index is not None
+    handle = handles.of_this_thread().get(site.index)
+    graph = cudnn.pygraph(handle=handle)
+    graph.deserialize(handle, entry.payload, run_warmup=False)
+    return Launch(spec, site.index, graph, entry.about["kernel"], entry.about["uids"])
+
+
+@atexit.register
+def _release_all() -> None:
+    """Autograd's thread can hold a plan past the end, which the frontend would report as a leak."""
+    while _built:
+        _built.popitem()[1].release()
 
 
 def _key(spec: Spec, site: Site) -> str:

@@ -11,7 +11,7 @@ from ..errors import AttentionError, UnsupportedError
 from ..graph.sdpa import make_graph
 from ..graph.site import Site
 from ..graph.spec import Spec
-from ..kernels.ragged import load_kernels
+from ..kernels import decode, ragged
 from ..kernels.runtime import setting_up
 from ..summary import summary
 from .base import Pass, Runner, Tensors, Variant, write_empty
@@ -107,8 +107,8 @@ class _Lowering:
             return _not_built
         launch, shared = get_launch(spec, self.site, self.label)
         self.shared.append(shared)
-        if spec.ragged and self.site.index is not None:
-            load_kernels(self.site.index)
+        if self.site.index is not None and (spec.ragged or spec.one_page):
+            (ragged if spec.ragged else decode).load_kernels(self.site.index)
         self.kernels.append(launch.kernel)
         self.workspace_bytes = max(self.workspace_bytes, launch.workspace_bytes)
         return launch

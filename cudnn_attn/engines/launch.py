@@ -1,12 +1,14 @@
 """One built cuDNN graph, and its launch."""
 
+import operator
+
 import cudnn
 import torch
 from torch import Tensor
 
 from ..graph import handles
 from ..graph.spec import Spec
-from ..kernels.runtime import current_stream
+from ..kernels.runtime import DEFAULT_STREAM, current_stream
 from .base import Tensors
 
 
@@ -23,23 +25,24 @@ class Launch:
         self.workspace_bytes: int = graph.get_workspace_size()
         self._spec, self._graph = spec, graph
         self._index, self._device = index, torch.device("cuda", index)
-        self._names, self._uids = tuple(uids), tuple(uids.values())
+        self._pick, self._uids = operator.itemgetter(*uids), tuple(uids.values())
 
     def __call__(self, tensors: Tensors) -> None:
-        spec = self._spec
-        if spec.dropout:
-            rng = tensors["rng"]
-            tensors = tensors | {"seed": rng[:1], "offset": rng[1:]}
+        spec, index, size = self._spec, self._index, self.workspace_bytes
         if spec.full_lengths:
             lengths = {"lens_q": self._filled(spec.s_q), "lens_kv": self._filled(spec.s_kv)}
             tensors = tensors | lengths
-        handle = handles.of_this_thread().get(self._index)
-        cudnn.set_stream(handle, current_stream(self._index))
-        buffers = [tensors[name] for name in self._names]
-        workspace = None
-        if self.workspace_bytes:
-            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
-        self._graph.execute(buffers, workspace, handle, tensor_uids=self._uids)
+        mine, stream = handles.of_this_thread(), current_stream(index)
+        handle = mine.get(index)
+        cudnn.set_stream(handle, stream)
+        if size > handles.SCRATCH_BYTES or stream != DEFAULT_STREAM:
+            workspace = torch.empty(max(size, 16), dtype=torch.uint8, device=self._device)
+        else:
+            workspace = mine.scratch(index)
+        self._graph.execute(self._pick(tensors), workspace, handle, tensor_uids=self._uids)
+
+    def release(self) -> None:
+        del self._graph
 
     def _filled(self, length: int) -> Tensor:
         # Made afresh: a kept tensor would tie the plan to one stream, and to captured graphs.

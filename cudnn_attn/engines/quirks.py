@@ -10,7 +10,18 @@ from enum import StrEnum
 
 from ..graph.site import Site
 from ..graph.spec import Spec
-from .remedies import Remedy, Switch, decode, dense, flexible, gradients, operands, ragged, realign
+from .remedies import (
+    Remedy,
+    Switch,
+    decode,
+    dense,
+    flexible,
+    gradients,
+    heads,
+    operands,
+    ragged,
+    realign,
+)
 
 
 class Kind(StrEnum):
@@ -174,6 +185,14 @@ QUIRKS = (
         test="packed_two_sided_window",
     ),
     Quirk(
+        "a backward sized by tokens gives wrong gradients past 2**31 elements",
+        "it runs a few heads at a time",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.by_tokens and heads.is_too_large(s),
+        remedy=heads.split_heads,
+        test="too_many_elements",
+    ),
+    Quirk(
         "a backward sized by tokens gives a wrong dq unless q has dq's strides",
         "q is made contiguous",
         kind=Kind.WRONG,
@@ -255,6 +274,14 @@ QUIRKS = (
         applies=lambda s: not s.backward and (s.ragged or s.full_lengths) and s.s_q > 1,
         remedy=Switch("composite"),
         test="packed_causal",
+    ),
+    Quirk(
+        "nearby dropout offsets give almost the same mask",
+        "the offset is mixed into the seed",
+        kind=Kind.WRONG,
+        applies=lambda s: s.dropout,
+        remedy=operands.mix_offset_into_seed,
+        test="dropout",
     ),
     Quirk(
         "an inference forward may draw another dropout mask than a training one",

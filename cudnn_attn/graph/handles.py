@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 
 import cudnn
+import torch
 
 from ..kernels.runtime import setting_up
 
@@ -13,10 +14,13 @@ from ..kernels.runtime import setting_up
 _spare: defaultdict[int, list[cudnn.Handle]] = defaultdict(list)
 _local = threading.local()
 
+SCRATCH_BYTES = 4096
+
 
 class Handles:
     def __init__(self) -> None:
         self._held: dict[int, cudnn.Handle] = {}
+        self._scratch: dict[int, torch.Tensor] = {}
         weakref.finalize(self, _give_back, self._held)
 
     def get(self, index: int) -> cudnn.Handle:
@@ -27,6 +31,15 @@ class Handles:
                 with setting_up(index):
                     self._held[index] = cudnn.create_handle()
         return self._held[index]
+
+    def scratch(self, index: int) -> torch.Tensor:
+        """A small workspace, kept because allocating it is a tenth of a call's host time.
+
+        One thread's launches on the default stream run in order, so they can all use it.
+        """
+        if index not in self._scratch:
+            self._scratch[index] = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=index)
+        return self._scratch[index]
 
 
 def of_this_thread() -> Handles:

@@ -17,6 +17,10 @@ from ..errors import AttentionError
 
 THREADS = 256
 
+# Device memory is kept between calls only for this stream. On any other, a graph capture or its
+# warm-up may be under way, and then the memory belongs to that graph's pool.
+DEFAULT_STREAM = 0
+
 # The public way to the current stream builds a Python object, which takes several microseconds.
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream

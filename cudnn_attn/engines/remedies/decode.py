@@ -6,7 +6,6 @@ pages overlap freely, so that one can start anywhere.
 """
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,24 +13,25 @@ from torch.nn.functional import pad
 
 from ...band import Band
 from ...graph.spec import PAGE_STRIDE, Spec, Stride
-from ...kernels.runtime import current_stream
-from ...values import round_up
+from ...kernels.decode import LENGTHS, dense_pages
+from ...kernels.runtime import DEFAULT_STREAM, current_stream
 from ..base import Runner, Tensors, write_empty
 from . import Lower
 
-_LENGTHS_AT_ONCE = 256
+_kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 
 def is_dense_decode(spec: Spec) -> bool:
     plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout) and spec.scale > 0
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
-    sizes_fit = all(n and n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
+    sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
+    sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in "kv")
     return spec.flexible and spec.s_q == 1 and plain and sizes_fit and spec.order != "sbhd"
 
 
 def run_as_pages(spec: Spec, lower: Lower) -> Runner:
     """One query sees one range of keys, so its band is a slice and the graph needs no mask."""
-    count, heads, tokens = spec.b * spec.hg, spec.order.index("h"), spec.order.index("s")
+    count, tokens = spec.b * spec.hg, spec.order.index("s")
     steps = {name: spec.stride(name).token for name in "kv"}
     paged = spec.but(
         order="bhsd",
@@ -57,32 +57,23 @@ def run_as_pages(spec: Spec, lower: Lower) -> Runner:
             if len(keys) < length:
                 length = len(keys)
                 k, v = k.narrow(tokens, keys.start, length), v.narrow(tokens, keys.start, length)
-        # Tables are kept for the stream that filled them. A captured graph must own its own.
-        stream = None if torch.cuda.is_current_stream_capturing() else current_stream(index)
-        staged = {"q": q.contiguous(), "out": tensors["out"], "lse": tensors.get("lse")}
-        for name, x in (("k", k), ("v", v)):
-            strides = x.stride()
-            if (strides[0] | strides[heads]) % 8 or (strides[tokens], strides[3]) != (
-                steps[name],
-                1,
-            ):
-                x = _with_token_stride(x, tokens, steps[name])
-                strides = x.stride()
-            where = (b, spec.b, spec.hg, strides[0], strides[heads], index)
-            staged[name] = x
-            staged[f"{name}_pages"] = (
-                _pages(*where) if stream is None else _kept_pages(*where, stream)
-            )
-        batch = b * spec.hg, count, index
-        if stream is None:
-            staged["lens_q"], staged["lens_kv"] = (_lengths(n, 1, *batch)[0] for n in (1, length))
-        else:
-            row = length % _LENGTHS_AT_ONCE
-            staged["lens_q"] = _kept_lengths(1, 1, *batch, stream)[0]
-            staged["lens_kv"] = _kept_lengths(length - row, _LENGTHS_AT_ONCE, *batch, stream)[row]
+        k, k_batch, k_head = _paged(k, tokens, steps["k"])
+        v, v_batch, v_head = _paged(v, tokens, steps["v"])
+        row, strides = length % LENGTHS, (k_batch, k_head, v_batch, v_head)
+        tables = _kept_pages if current_stream(index) == DEFAULT_STREAM else dense_pages
+        k_pages, v_pages, ones, lengths = tables(index, count, b, spec.hg, length - row, strides)
+        staged = tensors | {
+            "q": q.contiguous(),
+            "k": k,
+            "v": v,
+            "k_pages": k_pages,
+            "v_pages": v_pages,
+            "lens_q": ones,
+            "lens_kv": lengths[row],
+        }
         if b == spec.b:
             return inner(staged)
-        # Spare batch entries see the last one's first key, and their results are dropped.
+        # The results of the spare batch entries are dropped.
         staged["q"] = pad(staged["q"], (0, 0, 0, 0, 0, 0, 0, spec.b - b)).contiguous()
         results = tensors.keys() & ("out", "lse")
         for name in results:
@@ -94,42 +85,13 @@ def run_as_pages(spec: Spec, lower: Lower) -> Runner:
     return run
 
 
-def _with_token_stride(x: Tensor, tokens: int, step: int) -> Tensor:
-    """A copy whose tokens are `step` apart: with its heads between them, if there is room."""
-    b, length, h, d = x.shape[0], x.shape[tokens], x.shape[3 - tokens], x.shape[3]
-    strides = (
-        [length * step, d, d, 1] if h * d <= step else [h * length * step, *[length * step] * 2, 1]
-    )
-    strides[tokens] = step
-    return torch.empty_strided((b, *x.shape[1:]), strides, dtype=x.dtype, device=x.device).copy_(x)
-
-
-def _pages(
-    b: int, declared: int, hg: int, batch_stride: int, head_stride: int, index: int
-) -> Tensor:
-    if b == declared and (b == 1 or batch_stride == hg * head_stride) and head_stride:
-        step = head_stride // PAGE_STRIDE  # one launch, for a cache that is copied as it grows
-        return torch.arange(0, b * hg * step, step, dtype=torch.int32, device=index)
-    sequence = torch.arange(declared * hg, device=index)
-    starts = (sequence // hg).clamp(max=b - 1) * batch_stride + sequence % hg * head_stride
-    return (starts // PAGE_STRIDE).int()
-
-
-def _lengths(first: int, how_many: int, real: int, count: int, index: int) -> Sequence[Tensor]:
-    """For each length from `first` on, a 16-byte aligned column: `real` of it, and then ones."""
-    lengths = torch.arange(first, first + how_many, dtype=torch.int32, device=index)
-    return (
-        pad(lengths[:, None].expand(-1, real), (0, round_up(count, 4) - real), value=1)
-        .contiguous()
-        .unbind()
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _kept_pages(*arguments_and_stream: int) -> Tensor:
-    return _pages(*arguments_and_stream[:-1])
-
-
-@functools.lru_cache(maxsize=16)
-def _kept_lengths(*arguments_and_stream: int) -> Sequence[Tensor]:
-    return _lengths(*arguments_and_stream[:-1])
+def _paged(x: Tensor, tokens: int, step: int) -> tuple[Tensor, int, int]:
+    """The tensor or a copy, whose tokens are `step` apart, and its batch and head strides in pages."""
+    strides, heads = x.stride(), 3 - tokens
+    if strides[tokens] != step or strides[3] != 1 or (strides[0] | strides[heads]) % PAGE_STRIDE:
+        length, h, d = x.shape[tokens], x.shape[heads], x.shape[3]
+        head = d if h * d <= step else length * step  # between the tokens, if there is room
+        batch = max(h * head, length * step)
+        strides = (batch, step, head, 1) if tokens == 1 else (batch, head, step, 1)
+        x = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+    return x, strides[0] // PAGE_STRIDE, strides[heads] // PAGE_STRIDE

@@ -14,6 +14,7 @@ from ..base import Runner, Tensors
 from . import Lower
 
 _INPUTS = ("q", "k", "v")
+_LARGE_ODD_NUMBER = 0x2545F4914F6CDD1D
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -133,5 +134,15 @@ def add_hidden_key(spec: Spec, lower: Lower) -> Runner:
         inner(tensors | doubled)
         for name in doubled.keys() & ("dk", "dv", "dbias"):
             tensors[name].copy_(doubled[name].narrow(3 if name == "dbias" else axis, 0, 1))
+
+    return run
+
+
+def mix_offset_into_seed(spec: Spec, lower: Lower) -> Runner:
+    inner = lower(spec)
+
+    def run(tensors: Tensors) -> None:
+        seed, offset = tensors["rng"][:1], tensors["rng"][1:]
+        inner(tensors | {"seed": seed.add(offset, alpha=_LARGE_ODD_NUMBER), "offset": offset})
 
     return run

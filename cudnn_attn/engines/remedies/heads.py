@@ -1,0 +1,64 @@
+"""The remedy that runs a backward a few heads at a time."""
+
+import torch
+
+from ... import layouts
+from ...errors import UnsupportedError
+from ...graph.spec import KEY_SIDE, Spec
+from ..base import Runner, Tensors
+from . import Lower
+
+LIMIT = 2**31  # elements
+
+
+def is_too_large(spec: Spec) -> bool:
+    return _elements(spec, spec.tokens_q, spec.tokens_kv) >= LIMIT
+
+
+def _elements(spec: Spec, tokens_q: int, tokens_kv: int) -> int:
+    """Of the largest tensor; in the workspace, key gradients have a row for each query head."""
+    return max(tokens_q, tokens_kv) * spec.h * max(spec.d, spec.d_v)
+
+
+def split_heads(spec: Spec, lower: Lower) -> Runner:
+    """Only a call that is itself too large is split, since a plan may have room to spare."""
+    group = spec.h // spec.hg
+    counts = (n for n in range(spec.h, 0, -1) if not spec.h % n and not (n % group and group % n))
+    h = next((n for n in counts if not is_too_large(spec.but(h=n))), 1)
+    bias = spec.bias and spec.bias._replace(h=min(spec.bias.h, h))
+    part = spec.but(h=h, hg=max(h // group, 1), bias=bias, strided=())
+    whole, few = lower(spec), lower(part)
+    # Each tensor's axis of heads, how many of them one launch takes, and how many queries share one.
+    axes = {
+        name: (spec.order.index("h"), *((part.hg, group) if name in KEY_SIDE else (h, 1)))
+        for name in spec.operands
+    }
+    axes["lse"] = (layouts.lse_axes(spec.order).index("h"), h, 1)
+    if spec.bias and bias:
+        for name in ("bias", "dbias") if spec.dbias else ("bias",):
+            axes[name] = (1, bias.h, spec.h // spec.bias.h)
+    results = axes.keys() & (*spec.results, "dbias")
+
+    def run(tensors: Tensors) -> None:
+        tokens = (tensors["dq"].numel() // spec.h, tensors["dk"].numel() // spec.hg)
+        if _elements(spec, tokens[0] // spec.d, tokens[1] // spec.d) < LIMIT:
+            return whole(tensors)
+        if spec.dropout:  # its mask follows the number of heads in the graph
+            raise UnsupportedError({"cudnn": "dropout in a ragged backward of 2**31 elements"})
+        for name in results:
+            tensors[name].zero_()
+        for first in range(0, spec.h, h):
+            views = {
+                n: tensors[n].narrow(a, first // per, size) for n, (a, size, per) in axes.items()
+            }
+            plain = {
+                name: view.new_empty(view.shape)
+                if name in results
+                else view.clone(memory_format=torch.contiguous_format)
+                for name, view in views.items()
+            }
+            few(tensors | plain)
+            for name in results:
+                views[name].add_(plain[name])
+
+    return run
