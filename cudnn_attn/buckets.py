@@ -44,7 +44,7 @@ def bucket(sizes: Sizes, *, free: bool, d: int, bias: bool) -> tuple[int, int, i
         return b, s_q if s_q == 1 else snug(s_q, 128), snug(s_kv, 128), b_kv
     b_kv = b_kv and _rung(b_kv, 1024, 4)
     if s_q == 1:  # decode kernels split the keys by the declared sizes
-        return _rung(b, 1, 2), 1, _rung(s_kv, 1024, 4), b_kv
+        return _rung(b, 1, 2), 1, _rung(s_kv, 4096, 4), b_kv
     if free and d <= 256:
         length = _rung(max(s_q, s_kv), 65536, 4)
         return _rung(b, 16, 4), length, length, b_kv

@@ -37,3 +37,6 @@ def fresh_and_strict(monkeypatch, tmp_path):
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)
     torch.manual_seed(0)
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()  # the workers share one GPU

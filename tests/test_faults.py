@@ -7,7 +7,7 @@ import torch
 
 import cudnn_attn as ca
 
-from .cases import Case, Inputs, check_forward, packed, poison, small
+from .cases import Case, Inputs, check_forward, packed, padded, poison, small
 
 CAUSAL = {"causal": True}
 
@@ -107,10 +107,15 @@ def test_empty_parts(q_shape, k_shape, cu_seqlens, dropout_p, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_offsets_past_two_to_the_31(is_packed):
+def test_offsets_past_two_to_the_31():
+    """One test for both, so that two workers never hold this much memory at once."""
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("needs about 45 GB of GPU memory")
+    for is_packed in (False, True):
+        check_the_last_of_many_sequences(is_packed)
+
+
+def check_the_last_of_many_sequences(is_packed):
     b, tail = 2**31 // (256 * 16 * 128) + 2, Inputs(Case(s_q=256, h=16, hg=16, d=128), "cuda")
     x = torch.zeros(b, 256, 16, 128, dtype=torch.bfloat16, device="cuda")
     x[-2:] = tail.k = tail.v = tail.dout = tail.q
@@ -123,6 +128,17 @@ def test_offsets_past_two_to_the_31(is_packed):
     del x, leaves, out, results
     torch.cuda.empty_cache()
     tail.compare(dict(zip(("out", "dq", "dk", "dv"), ends, strict=True)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [Case(), padded([128, 70])])
+def test_views_whose_batch_entries_lie_far_apart(case):
+    inputs = Inputs(case, "cuda")
+    memory = inputs.q.new_zeros(2, 2**31 + 2**20)
+    for i, name in enumerate("qkv"):
+        x = getattr(inputs, name)
+        setattr(inputs, name, memory[:, 2**18 * i :][:, : x[0].numel()].view(x.shape).copy_(x))
+    inputs.compare(inputs.run())
 
 
 @pytest.mark.gpu

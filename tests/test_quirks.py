@@ -14,7 +14,7 @@ from cudnn_attn.engines.quirks import QUIRKS
 from cudnn_attn.engines.remedies import heads
 from cudnn_attn.graph.site import Site
 
-from .cases import Inputs, check, packed
+from .cases import Case, Inputs, check, packed
 from .workaround_cases import CASES
 
 
@@ -63,7 +63,7 @@ def test_the_dense_lse_of_other_gpus_works_here_too(name, monkeypatch):
     [
         CASES["too_many_elements"],
         packed([70, 130], h=6, hg=1, bias="q"),
-        packed([200], hg=4, bias="hq"),
+        Case(s_q=100, s_kv=90, hg=4, bias="hq", mask={"causal": True}),
     ],
 )
 def test_a_few_heads_at_a_time(case, monkeypatch):

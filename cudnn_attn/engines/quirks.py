@@ -185,15 +185,15 @@ QUIRKS = (
         test="packed_two_sided_window",
     ),
     Quirk(
-        "a backward sized by tokens gives wrong gradients past 2**31 elements",
+        "a backward gives a wrong dq past its first 2**31 elements",
         "it runs a few heads at a time",
         kind=Kind.WRONG,
-        applies=lambda s: s.backward and s.by_tokens and heads.is_too_large(s),
+        applies=lambda s: s.backward and heads.is_too_large(s),
         remedy=heads.split_heads,
         test="too_many_elements",
     ),
     Quirk(
-        "a backward sized by tokens gives a wrong dq unless q has dq's strides",
+        "a backward sized by tokens gives a wrong dq, or crashes, unless q has dq's strides",
         "q is made contiguous",
         kind=Kind.WRONG,
         applies=lambda s: s.backward and s.by_tokens and s.stride("q") != s.stride("dq"),

@@ -86,7 +86,7 @@ def run_as_pages(spec: Spec, lower: Lower) -> Runner:
 
 
 def _paged(x: Tensor, tokens: int, step: int) -> tuple[Tensor, int, int]:
-    """The tensor or a copy, whose tokens are `step` apart, and its batch and head strides in pages."""
+    """It or a copy, with tokens `step` apart; and its batch and head strides, in pages."""
     strides, heads = x.stride(), 3 - tokens
     if strides[tokens] != step or strides[3] != 1 or (strides[0] | strides[heads]) % PAGE_STRIDE:
         length, h, d = x.shape[tokens], x.shape[heads], x.shape[3]

@@ -12,7 +12,9 @@ LIMIT = 2**31  # elements
 
 
 def is_too_large(spec: Spec) -> bool:
-    return _elements(spec, spec.tokens_q, spec.tokens_kv) >= LIMIT
+    if spec.by_tokens:
+        return _elements(spec, spec.tokens_q, spec.tokens_kv) >= LIMIT
+    return _elements(spec, spec.b * spec.s_q, spec.b * spec.s_kv) >= LIMIT
 
 
 def _elements(spec: Spec, tokens_q: int, tokens_kv: int) -> int:
@@ -28,7 +30,7 @@ def split_heads(spec: Spec, lower: Lower) -> Runner:
     bias = spec.bias and spec.bias._replace(h=min(spec.bias.h, h))
     part = spec.but(h=h, hg=max(h // group, 1), bias=bias, strided=())
     whole, few = lower(spec), lower(part)
-    # Each tensor's axis of heads, how many of them one launch takes, and how many queries share one.
+    # Each tensor's axis of heads, how many one launch takes, and how many query heads share one.
     axes = {
         name: (spec.order.index("h"), *((part.hg, group) if name in KEY_SIDE else (h, 1)))
         for name in spec.operands
@@ -44,7 +46,7 @@ def split_heads(spec: Spec, lower: Lower) -> Runner:
         if _elements(spec, tokens[0] // spec.d, tokens[1] // spec.d) < LIMIT:
             return whole(tensors)
         if spec.dropout:  # its mask follows the number of heads in the graph
-            raise UnsupportedError({"cudnn": "dropout in a ragged backward of 2**31 elements"})
+            raise UnsupportedError({"cudnn": "dropout in a backward of 2**31 elements or more"})
         for name in results:
             tensors[name].zero_()
         for first in range(0, spec.h, h):
