@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import calls, values
@@ -57,7 +56,7 @@ def attention(
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
         A row that sees no key has output 0 and LSE -inf.
     """
-    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing()
+    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
     plan = fingerprint = None
     if not traced and seqs is None and bias is None and rng is None:
         given = (layout, causal, window, align, scale, dropout_p, deterministic, return_lse)

@@ -116,7 +116,7 @@ def with_room(general: FADescriptor, tokens_q: int, tokens_kv: int) -> FADescrip
 
 
 def for_dropout(exact: FADescriptor, *, free: bool) -> FADescriptor:
-    """What a descriptor is built as.
+    """What a descriptor with dropout is best built as.
 
     A dropout mask depends on the sizes that its graph declares, so `attention` cannot move such a
     call to a flexible plan once shapes keep changing. Instead, all but whole-tile dense batches
@@ -125,6 +125,6 @@ def for_dropout(exact: FADescriptor, *, free: bool) -> FADescriptor:
     desc = resolve(exact)
     sizes = Sizes.of(desc)
     whole_tiles = not desc.has_lengths and desc.s_q % 128 == desc.s_kv % 128 == 0
-    if not desc.dropout_probability or desc.deterministic or desc.flexible or whole_tiles:
+    if desc.deterministic or desc.flexible or whole_tiles:
         return exact
     return with_room(generalise(exact, free=free), sizes.tokens_q, sizes.tokens_kv)

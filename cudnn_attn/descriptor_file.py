@@ -87,7 +87,7 @@ def _decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only a comment can hold more than ASCII, so a legacy code page loses nothing.
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text)
+    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 import torch
+from filelock import FileLock
 
 import cudnn_attn as ca
 from cudnn_attn.plans import routing
@@ -28,6 +30,17 @@ def flexible_only(monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 0)
 
 
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Lets one worker at a time take tens of gigabytes."""
+    if torch.cuda.mem_get_info()[1] < 70 * 2**30:
+        pytest.skip("needs about 45 GB of GPU memory")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "much_memory.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def fresh_and_strict(monkeypatch, tmp_path):
     """Strict, so that on a GPU a fallback cannot pass for cuDNN."""
@@ -37,6 +50,3 @@ def fresh_and_strict(monkeypatch, tmp_path):
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)
     torch.manual_seed(0)
-    yield
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
-        torch.cuda.empty_cache()  # the workers share one GPU

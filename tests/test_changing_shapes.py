@@ -94,7 +94,7 @@ def test_decode_takes_any_strides_and_gives_the_lse(b, device, flexible_only):
 
 
 @pytest.mark.gpu
-def test_decode_reaches_keys_past_two_to_the_31(flexible_only):
+def test_decode_reaches_keys_past_two_to_the_31(flexible_only, much_memory):
     q, k, _ = small("cuda", s=1, s_kv=500)
     far = torch.empty_strided(k.shape, (2**31 + 128, *k.stride()[1:]), dtype=k.dtype, device="cuda")
     check_forward(ca.attention(q, far.copy_(k), far), q, k, k)
@@ -112,6 +112,14 @@ def test_fixed_shapes_stay_exact_and_warmed_ones_are_used(device):
     assert not plan.descriptor.flexible
     check_forward(ca.attention(*inputs), *inputs)
     assert exact_hits() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::cudnn_attn.FallbackWarning")
+def test_plans_stay_exact_where_cudnn_refuses_the_flexible_one(monkeypatch, flexible_only):
+    monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
+    ca.attention(*small("cuda", d=320, grad=True))
+    assert not ca.cached_plans()[0].descriptor.flexible
 
 
 def test_saved_flexible_plans_serve_the_next_program_from_its_first_call(device, tmp_path):

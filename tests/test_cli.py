@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,13 +85,19 @@ print(torch.cuda.is_initialized(), started)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("name", "expected"),
     [
-        (["build_graph.py"], "lse"),
-        (["execute_plan.py"], "the same: True"),
-        (["inspect_cache.py"], "evictions"),
-        (["train_packed.py", "--steps", "10", "--compare"], "the losses differ by at most"),
+        ("build_graph.py", "lse"),
+        ("execute_plan.py", "the same: True"),
+        ("inspect_cache.py", "evictions"),
     ],
 )
-def test_example(arguments, expected):
-    assert expected in python(str(ROOT / "examples" / arguments[0]), *arguments[1:])
+def test_example(name, expected):
+    assert expected in python(ROOT / "examples" / name)
+
+
+def test_training_follows_pytorchs_sdpa():
+    output = python(ROOT / "examples" / "train_packed.py", "--steps", "10", "--compare")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[9] < losses[0] - 1 and losses[:10] == pytest.approx(losses[10:], rel=0.01)
+    assert ENGINE in output

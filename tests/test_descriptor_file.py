@@ -49,6 +49,7 @@ def load(tmp_path, data):
         codecs.BOM_UTF8 + VERSION_1.encode(),
         VERSION_1.replace("\n", "\r\n").encode("utf-16"),
         VERSION_1.encode("cp1252"),
+        VERSION_1.replace(" ", "\N{NO-BREAK SPACE}"),
         VERSION_1.upper(),
         VERSION_1.title(),
         VERSION_1.replace("format_version = 1\n", ""),

@@ -107,32 +107,25 @@ def test_empty_parts(q_shape, k_shape, cu_seqlens, dropout_p, device):
 
 
 @pytest.mark.gpu
-def test_offsets_past_two_to_the_31():
-    """One test for both, so that two workers never hold this much memory at once."""
-    if torch.cuda.mem_get_info()[1] < 70 * 2**30:
-        pytest.skip("needs about 45 GB of GPU memory")
-    for is_packed in (False, True):
-        check_the_last_of_many_sequences(is_packed)
-
-
-def check_the_last_of_many_sequences(is_packed):
-    b, tail = 2**31 // (256 * 16 * 128) + 2, Inputs(Case(s_q=256, h=16, hg=16, d=128), "cuda")
-    x = torch.zeros(b, 256, 16, 128, dtype=torch.bfloat16, device="cuda")
-    x[-2:] = tail.k = tail.v = tail.dout = tail.q
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_offsets_past_two_to_the_31(is_packed, much_memory):
+    b, tail = 2**31 // (256 * 16 * 128) + 2, Inputs(Case(s_q=256, h=16, d=128), "cuda")
+    whole = []
+    for end in (tail.q, tail.k, tail.v, tail.dout):  # zeros in front, so that a wrap shows
+        x = end.new_zeros(b, *end.shape[1:])
+        x[-2:] = end
+        whole.append(x.flatten(0, 1) if is_packed else x)
+    leaves = [x.requires_grad_() for x in whole[:3]]
     seqs = ca.Packed.from_lengths([256] * b, device="cuda") if is_packed else None
-    x = x.flatten(0, 1) if is_packed else x
-    leaves = [x.detach().requires_grad_() for _ in range(3)]
     out = ca.attention(*leaves, seqs=seqs)
-    results = (out, *torch.autograd.grad(out, leaves, x))
-    ends = [result.view(b, 256, 16, 128)[-2:].detach().clone() for result in results]
-    del x, leaves, out, results
-    torch.cuda.empty_cache()
+    results = (out, *torch.autograd.grad(out, leaves, whole[3]))
+    ends = [result.view(b, 256, -1, 128)[-2:] for result in results]
     tail.compare(dict(zip(("out", "dq", "dk", "dv"), ends, strict=True)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [Case(), padded([128, 70])])
-def test_views_whose_batch_entries_lie_far_apart(case):
+def test_views_whose_batch_entries_lie_far_apart(case, much_memory):
     inputs = Inputs(case, "cuda")
     memory = inputs.q.new_zeros(2, 2**31 + 2**20)
     for i, name in enumerate("qkv"):

@@ -63,7 +63,7 @@ def test_the_dense_lse_of_other_gpus_works_here_too(name, monkeypatch):
     [
         CASES["too_many_elements"],
         packed([70, 130], h=6, hg=1, bias="q"),
-        Case(s_q=100, s_kv=90, hg=4, bias="hq", mask={"causal": True}),
+        Case(s_q=130, s_kv=120, hg=4, bias="hq", mask={"causal": True}),
     ],
 )
 def test_a_few_heads_at_a_time(case, monkeypatch):

@@ -1,6 +1,7 @@
 """The cudnn engine: applies the table of workarounds, and builds the graphs that come out."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import cudnn
@@ -65,6 +66,7 @@ def single_graph(desc: Resolved, variant: Variant, site: Site) -> cudnn.pygraph:
     return make_graph(spec, **site.graph_arguments())
 
 
+@functools.cache
 def sizes_by_declared_lengths(index: int) -> bool:
     """Whether every packed backward on this GPU takes a workspace of `b * s_q` rows."""
     return torch.cuda.get_device_capability(index)[0] in AMPERE_STYLE

@@ -1,6 +1,8 @@
 """Chooses the engine for one pass: cuDNN where it can, and the reference where it cannot."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
 
 import torch
@@ -30,12 +32,7 @@ def choose(
     desc = resolve(descriptor)
     try:
         site = _site(where)
-        built_as = resolve(buckets.for_dropout(descriptor, free=site.sm // 10 in HOPPER))
-        # Each engine draws its own dropout mask, so one of them must serve both passes. That goes
-        # for inference too: a checkpointed layer runs first as inference, then as training.
-        if desc.dropout_probability:
-            for backward in (False, True):
-                cudnn.build(built_as, usual_variant(desc, backward), site, dry=True)
+        built_as = _with_dropout(descriptor, site) if desc.dropout_probability else desc
     except UnsupportedError as error:
         return _fall_back(desc, variant, error)
     try:
@@ -69,6 +66,36 @@ def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
         warnings.warn(message, FallbackWarning, stacklevel=2)
         _warned.add(reasons)
     return dataclasses.replace(chosen, run=run)
+
+
+@functools.lru_cache(maxsize=256)
+def stays_on_cudnn(desc: FADescriptor, device: torch.device) -> bool:
+    """Whether no pass of the descriptor would fall back on this device."""
+    try:
+        if device.type == "cuda":
+            _check(resolve(desc), _site(device), (False, True) if desc.is_training else (False,))
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _with_dropout(descriptor: FADescriptor, site: Site) -> Resolved:
+    """What cuDNN builds a descriptor with dropout as.
+
+    Each engine and graph draws its own mask, so one of them must serve both passes. That goes for
+    inference too: a checkpointed layer runs first as inference, then as training.
+    """
+    preferred = buckets.for_dropout(descriptor, free=site.sm // 10 in HOPPER)
+    if preferred is not descriptor:
+        with contextlib.suppress(UnsupportedError):
+            return _check(resolve(preferred), site, (False, True))
+    return _check(resolve(descriptor), site, (False, True))
+
+
+def _check(desc: Resolved, site: Site, directions: tuple[bool, ...]) -> Resolved:
+    for backward in directions:
+        cudnn.build(desc, usual_variant(desc, backward), site, dry=True)
+    return desc
 
 
 def _site(where: torch.device | Site) -> Site:

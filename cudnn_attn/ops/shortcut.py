@@ -46,33 +46,12 @@ def recall(
 
 def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:
     """A decode step is like the last one but for its keys, of which only the bucket matters."""
-    k_shape, v_shape = k.shape, v.shape
+    keys, values = list(k.shape), list(v.shape)
+    count = keys.pop(axis)
     return (
-        *(
-            q.shape,
-            q.dtype,
-            q.device,
-            (k_shape[axis] - 1).bit_length(),
-            k_shape[axis] == v_shape[axis],
-        ),
-        *(
-            len(k_shape),
-            k_shape[0],
-            k_shape[3 - axis],
-            k_shape[3],
-            k.stride(axis),
-            k.dtype,
-            k.device,
-        ),
-        *(
-            len(v_shape),
-            v_shape[0],
-            v_shape[3 - axis],
-            v_shape[3],
-            v.stride(axis),
-            v.dtype,
-            v.device,
-        ),
+        (q.shape, q.dtype, q.device, (count - 1).bit_length(), count == values.pop(axis)),
+        (*keys, k.stride(axis), k.dtype, k.device),
+        (*values, v.stride(axis), v.dtype, v.device),
     )
 
 

@@ -46,11 +46,13 @@ class PlanManager:
         return self._hit(self._router.exact(desc, where)) or self._add(desc, where, False)
 
     def handle(self, device: Device = None) -> cudnn.Handle:
-        """This manager's cuDNN handle for a GPU."""
+        """This manager's cuDNN handle for a GPU, set to the current stream."""
         where = as_device(device)
         if where.type != "cuda":
             raise invalid("device", where, "a CUDA device")
-        return self._handles.get(where.index)
+        handle = self._handles.get(where.index)
+        cudnn.set_stream(handle, torch.cuda.current_stream(where).cuda_stream)
+        return handle
 
     def _serve(self, request: Request, with_lse: bool) -> Plan:
         """The plan for a call: an exact one, or a flexible one once shapes keep changing."""

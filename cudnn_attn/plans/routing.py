@@ -8,6 +8,7 @@ import torch
 
 from .. import buckets
 from ..descriptor import FADescriptor
+from ..engines.selection import stays_on_cudnn
 from .plan import Plan
 from .requests import Form, Request
 
@@ -62,6 +63,11 @@ class Router:
         outgrown = (general, request.form.device) in self._flexible
         if request in seen or (len(seen) < EXACT_SHAPES and not outgrown):
             return request.exact()
+        # Some GPUs take less in a ragged graph than in a dense one, and a build beats a fallback.
+        if not outgrown and not stays_on_cudnn(
+            buckets.with_room(general, 1, 1), request.form.device
+        ):
+            return request.exact()
         # Room only grows, so that a run of batches takes few plans whatever their order.
         tokens_q = max(request.sizes.tokens_q, past.tokens_q)
         return buckets.with_room(general, tokens_q, max(request.sizes.tokens_kv, past.tokens_kv))
@@ -107,8 +113,9 @@ class Router:
         if request.form not in self._history and len(self._history) >= _REMEMBERED:
             del self._history[next(iter(self._history))]
         past = self._history.setdefault(request.form, _History())
-        if not request.must_be_exact and not plan.descriptor.flexible:
-            past.shapes[request.training].add(request)
+        seen = past.shapes[request.training]
+        if not request.must_be_exact and not plan.descriptor.flexible and len(seen) < EXACT_SHAPES:
+            seen.add(request)
         if request.training:
             past.tokens_q = max(past.tokens_q, request.sizes.tokens_q)
             past.tokens_kv = max(past.tokens_kv, request.sizes.tokens_kv)

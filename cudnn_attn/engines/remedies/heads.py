@@ -1,7 +1,5 @@
 """The remedy that runs a backward a few heads at a time."""
 
-import torch
-
 from ... import layouts
 from ...errors import UnsupportedError
 from ...graph.spec import KEY_SIDE, Spec
@@ -50,17 +48,17 @@ def split_heads(spec: Spec, lower: Lower) -> Runner:
         for name in results:
             tensors[name].zero_()
         for first in range(0, spec.h, h):
-            views = {
-                n: tensors[n].narrow(a, first // per, size) for n, (a, size, per) in axes.items()
-            }
-            plain = {
-                name: view.new_empty(view.shape)
-                if name in results
-                else view.clone(memory_format=torch.contiguous_format)
-                for name, view in views.items()
-            }
-            few(tensors | plain)
-            for name in results:
-                views[name].add_(plain[name])
+            add_part(tensors, first)
+
+    def add_part(tensors: Tensors, first: int) -> None:
+        views, plain = {}, {}
+        for name, (axis, size, sharing) in axes.items():
+            views[name] = view = tensors[name].narrow(axis, first // sharing, size)
+            plain[name] = view.new_empty(view.shape)
+            if name not in results:
+                plain[name].copy_(view)
+        few(tensors | plain)
+        for name in results:
+            views[name].add_(plain[name])
 
     return run

@@ -63,8 +63,8 @@ def fill_idle_rows(spec: Spec, lower: Lower) -> Runner:
 
     def stage(tensors: Tensors) -> Rows:
         lse = tensors["lse"]
-        rows = spec.s_q if spec.dense_lse else lse.shape[-1]
-        sizes = {"b": tensors["prepared"].sequences, "h": spec.h, "s": rows, "t": rows}
+        b, rows = (spec.b, spec.s_q) if spec.dense_lse else (lse.shape[0], lse.shape[-1])
+        sizes = {"b": b, "h": spec.h, "s": rows, "t": rows}
         return Rows(lse.new_empty([sizes[axis] for axis in staged_axes]), staged_axes)
 
     def forward(tensors: Tensors) -> None:
@@ -81,10 +81,10 @@ def fill_idle_rows(spec: Spec, lower: Lower) -> Runner:
         count, table, *_ = tensors["prepared"]
         lse, staged = Rows(tensors["lse"], lse_axes), stage(tensors)
         if spec.dense_lse:
-            move_rows([Move(staged, 0, table.lens_q, lse, table.starts_q, hidden_lse=1)], count)
+            move = Move(staged, 0, table.lens_q, lse, table.starts_q, hidden_lse=1)
         else:
             move = Move(staged, table.begin_q, table.end_q, lse, table.begin_q, hidden_lse=1)
-            move_rows([move], count)
+        move_rows([move], count)
         inner(tensors | {"lse": staged.tensor})
         dq, dk, dv = (Rows(tensors[name], spec.order) for name in spec.results)
         keys = table.begin_kv, table.end_kv
