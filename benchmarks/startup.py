@@ -1,5 +1,6 @@
 """What the host pays: for each cached call, and for the first calls of a new process."""
 
+import functools
 import json
 import logging.handlers
 import os
@@ -16,8 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import cudnn_attn as ca
 
 from . import raw
+from .peers import sdpa_call
 from .rows import Problem, Row
 from .shapes import noise, require_close, seconds
+
+BACKENDS = {"SDPA cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
 
 
 def host_time(_):
@@ -41,12 +45,11 @@ def host_time(_):
     times = dict.fromkeys(calls, float("inf"))
     for _ in range(7):
         for name, call in calls.items():
-            backend = SDPBackend.FLASH_ATTENTION if "flash" in name else SDPBackend.CUDNN_ATTENTION
-            with sdpa_kernel(backend):
+            with sdpa_kernel(BACKENDS.get(name, SDPBackend.MATH)):
                 times[name] = min(times[name], round(1e3 * seconds(call, range(1000)), 1))
     ratios = {
         f"{name} over SDPA cuDNN, and flash (target: at most {target})": [
-            round(times[name] / times[peer], 2) for peer in ("SDPA cuDNN", "SDPA flash")
+            round(times[name] / times[peer], 2) for peer in BACKENDS
         ]
         for name, target in (("plan.forward", 1.1), ("attention", 1.5))
     }
@@ -59,7 +62,8 @@ def warm_store(_):
         other = raw.forward(Problem(Row("", 1, 128, d=64)), cudnn.attention_implementation.AUTO)
         Path(folder, "other").write_bytes(other.graph.serialize(as_bytes=True))
         command = [sys.executable, "-m", __name__, folder]
-        environment = os.environ | {"CUDNN_ATTN_CACHE_DIR": folder}
+        # The driver has a cache of compiled code too, which would hide a compile.
+        environment = os.environ | {"CUDNN_ATTN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
         cold, warm = (json.loads(subprocess.check_output(command, env=environment)) for _ in "12")
     return {
         "ms with an empty store": cold["ms"],
@@ -96,6 +100,8 @@ def first_calls(folder):
     packed = timed("packed forward", lambda: ca.attention(*flat, causal=True, seqs=seqs))
     timed("packed backward", lambda: torch.autograd.grad(packed, inputs, dout.flatten(0, 1)))
     require_close(packed, out.flatten(0, 1))
+    for name, backend in BACKENDS.items():
+        timed(f"{name}, dense forward", functools.partial(sdpa_call(backend), *inputs))
     loaded = sum(record.getMessage().startswith("loaded") for record in log.buffer)
     return {"ms": times, "compiled": ca.cache_info().builds - loaded}
 

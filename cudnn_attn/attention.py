@@ -70,7 +70,7 @@ def attention(
         if options.dropout_p and rng is None:
             # Drawn on the device, so that each replay of a captured graph draws anew.
             call = call._replace(rng=torch.randint(2**62, (2,), device=call.q.device))
-        if traced or call.q.is_meta:
+        if traced or not all(map(_has_memory, call[:3])):
             out, lse = library.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
         plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse)
@@ -82,6 +82,11 @@ def attention(
     else:
         results = plan._forward(q, k, v, seqs, bias, rng, bool(return_lse))
     return results if return_lse else results[0]
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Meta tensors and subclasses that handle their own operators must go by the dispatcher."""
+    return not x.is_meta and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def describe(

@@ -3,6 +3,7 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
@@ -152,3 +153,11 @@ def test_other_tracers_see_the_operator(device):
     traced = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: ca.attention(*x))(*first)
     check_forward(traced(*second), *second)
     assert ca.attention(*(x.to("meta") for x in first)).shape == first[0].shape
+
+
+def test_a_tensor_subclass_sees_the_operator(device):
+    first, second = small(device), small(device)
+    ca.attention(*first)
+    out = ca.attention(*map(TwoTensor, first, second))
+    check_forward(out.a, *first)
+    check_forward(out.b, *second)

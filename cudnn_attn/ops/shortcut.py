@@ -35,6 +35,7 @@ def recall(
             growing,
             _less_key_count(q, k, v, axis) if growing else checks.fingerprint(q, k, v),
             given,
+            (type(q), type(k), type(v)),
             training,
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             torch.are_deterministic_algorithms_enabled(),
