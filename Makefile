@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python examples/train_packed.py --compare
 
 test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

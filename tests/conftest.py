@@ -1,5 +1,7 @@
 import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,11 +33,11 @@ def flexible_only(monkeypatch):
 
 
 @pytest.fixture
-def much_memory(tmp_path_factory):
+def much_memory():
     """Lets one worker at a time take tens of gigabytes."""
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("needs about 45 GB of GPU memory")
-    with FileLock(tmp_path_factory.getbasetemp().parent / "much_memory.lock"):
+    with FileLock(Path(tempfile.gettempdir(), f"cudnn_attn-tests-{os.getuid()}.lock")):
         yield
         gc.collect()
         torch.cuda.empty_cache()

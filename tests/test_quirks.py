@@ -19,7 +19,7 @@ from .workaround_cases import CASES
 
 
 def everywhere(monkeypatch, quirk):
-    anywhere = dataclasses.replace(quirk, gpus=None, below=None)
+    anywhere = dataclasses.replace(quirk, gpus=None, since=None, below=None)
     monkeypatch.setattr(engine, "QUIRKS", tuple(anywhere if q is quirk else q for q in QUIRKS))
 
 
@@ -44,6 +44,7 @@ def test_the_page_lists_every_row():
     page = (Path(__file__).parents[1] / "docs" / "workarounds.md").read_text().lower()
     for quirk in QUIRKS:
         versions = f"below {quirk.below[0]}.{quirk.below[1]}" if quirk.below else "all"
+        versions = f"from {quirk.since[0]}.{quirk.since[1]}" if quirk.since else versions
         gpus = ", ".join(f"sm_{major}x" for major in quirk.gpus) if quirk.gpus else "all"
         assert f"| {quirk.reason} | {quirk.fix} | {versions} | {gpus} |".lower() in page
     assert sum(line.startswith("| ") for line in page.splitlines()) == len(QUIRKS) + 3

@@ -25,6 +25,7 @@ CASES = {
     "pre_scale_bias": Case(bias="hq", bias_dtype=torch.float16),
     "one_key_bias": Case(b=3, s_q=2, s_kv=1, bias="b"),
     "one_key_full_bias": padded([50, 9], [1, 1], s_q=50, s_kv=1, bias="bhq", dlse=True),
+    "bias_padding": padded([100, 39, 128], [24, 128, 90], bias="bhq"),
     "one_row_bias": Case(bias="b", bias_grad=False),
     "negative_scale": Case(scale=-0.125, mask=CAUSAL),
     "too_many_elements": packed([70, 130], h=6, mask=CAUSAL),

@@ -39,11 +39,13 @@ class Quirk:
     applies: Callable[[Spec], object]
     remedy: Remedy
     test: str  # the case in tests/workaround_cases.py that shows it
+    since: tuple[int, int] | None = None  # the first cuDNN version that may need it
     below: tuple[int, int] | None = None  # the first cuDNN version known not to need it
     gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
 
     def holds(self, spec: Spec, site: Site) -> bool:
-        if self.below and divmod(site.version // 100, 100) >= self.below:
+        version = divmod(site.version // 100, 100)
+        if (self.since and version < self.since) or (self.below and version >= self.below):
             return False
         return (not self.gpus or site.sm // 10 in self.gpus) and bool(self.applies(spec))
 
@@ -316,6 +318,15 @@ QUIRKS = (
         applies=lambda s: s.packed,
         remedy=ragged.address_by_offsets,
         test="decreasing_offsets",
+    ),
+    Quirk(
+        "NaN in the padding of a bias reaches real rows",
+        "that padding is zeroed, in a copy",
+        kind=Kind.WRONG,
+        since=(9, 25),
+        applies=lambda s: s.ragged and s.bias,
+        remedy=ragged.clear_bias_padding,
+        test="bias_padding",
     ),
     Quirk(
         "padding rows, and sequences with no keys, are not written",

@@ -1,5 +1,8 @@
 """Remedies that run padded and packed batches through cuDNN's ragged offsets."""
 
+import torch
+from torch import Tensor
+
 from ... import layouts
 from ...graph.sdpa import offsets_name
 from ...graph.spec import QUERY_SIDE, Spec
@@ -48,6 +51,25 @@ def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
         added: Tensors = {key: prepared.offsets[distinct.index(s)] for key, s in steps.items()}
         added |= {"prepared": prepared, "lens_q": prepared.lens_q, "lens_kv": prepared.lens_kv}
         inner(tensors | added)
+
+    return run
+
+
+def clear_bias_padding(spec: Spec, lower: Lower) -> Runner:
+    inner = lower(spec)
+
+    def run(tensors: Tensors) -> None:
+        bias, prepared = tensors["bias"], tensors["prepared"]
+
+        def beyond(column: Tensor, size: int) -> Tensor:
+            lens = column.view(torch.int32)[: prepared.sequences, None]
+            lens = lens if len(bias) > 1 else lens.amax(0, keepdim=True)
+            return torch.arange(size, device=bias.device) >= lens
+
+        padding = beyond(prepared.lens_kv, bias.shape[3])[:, None, None, :]
+        if bias.shape[2] > 1:
+            padding = padding | beyond(prepared.lens_q, bias.shape[2])[:, None, :, None]
+        inner(tensors | {"bias": bias.masked_fill(padding, 0).contiguous()})
 
     return run
 
