@@ -49,6 +49,16 @@ DIAGONAL_ROWS = {
 }
 
 
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def require_close(got, wanted, name="a result"):
+    error = float((got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm())
+    if not error < 0.01:
+        raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")
+
+
 class Problem:
     """A row's tensors, `(b, s, h, d)`; a packed row has a batch of one."""
 
@@ -63,8 +73,7 @@ class Problem:
         self.expected = self.formula()
 
     def random(self, length, heads):
-        shape = self.row.b, length, heads, self.row.d
-        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        return noise(self.row.b, length, heads, self.row.d)
 
     def sample(self, out=None, dq=None, dk=None, dv=None):
         """The part of each result that is checked: the last batch entry's last group of heads."""
@@ -94,6 +103,4 @@ class Problem:
 
     def check(self, *results):
         for name, got in self.sample(*results).items():
-            error = float((got.detach() - self.expected[name]).norm() / self.expected[name].norm())
-            if not error < 0.01:
-                raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")
+            require_close(got, self.expected[name], name)

@@ -7,18 +7,16 @@ import time
 from pathlib import Path
 
 import torch
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import cudnn_attn as ca
 
 from .peers import flash_2_call, sdpa_call
+from .rows import noise, require_close
 
 H, HG, D = 32, 8, 128
 SETTLING = 10  # the first steps, whose builds are not timed
-
-
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def seconds(step, items, rounds=1):
@@ -32,12 +30,6 @@ def seconds(step, items, rounds=1):
         torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     return min(times)
-
-
-def require_close(got, wanted):
-    error = float((got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm())
-    if not error < 0.01:
-        raise ArithmeticError(f"a result is wrong: relative error {error:.3g}")
 
 
 def training(packed, exact_steps):
@@ -117,25 +109,27 @@ def growing_cache(b, exact_steps):
     def ours(cache):
         return ca.attention(q, *cache, causal=True)
 
-    def sdpa(backend):
-        attend = sdpa_call(backend, causal=False)
-        return lambda cache: attend(q, *cache)
+    by_head = {id(cache): [x.transpose(1, 2) for x in (q, *cache)] for cache in caches}
 
-    flash, cudnn = sdpa(SDPBackend.FLASH_ATTENTION), sdpa(SDPBackend.CUDNN_ATTENTION)
+    def sdpa(cache):
+        return scaled_dot_product_attention(*by_head[id(cache)], enable_gqa=True)
+
     ca.clear_cache()
     seconds(ours, caches[:SETTLING])
     steps = len(caches) - SETTLING
     per_step = {"flexible plans, with builds": seconds(ours, caches[SETTLING:]) / steps}
     builds = ca.cache_info().builds
     per_step["flexible plans"] = seconds(ours, caches[SETTLING:]) / steps
-    for cache in sample:
-        require_close(ours(cache), flash(cache))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for cache in sample:
+            require_close(ours(cache), sdpa(cache).transpose(1, 2))
+        per_step["SDPA flash"] = seconds(sdpa, caches) / len(caches)
     ca.set_cache_capacity(len(sample) + 256)
     ca.warm(ca.describe(q, *cache, causal=True) for cache in sample)
     per_step["exact plans"] = seconds(ours, sample * 32, 3) / len(sample) / 32
-    per_step["SDPA flash"] = seconds(flash, caches) / len(caches)
-    seconds(cudnn, caches[1:SETTLING])  # it refuses a single key
-    per_step["SDPA cuDNN, building as it goes"] = seconds(cudnn, sample) / len(sample)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        seconds(sdpa, caches[1:SETTLING])  # it refuses a single key
+        per_step["SDPA cuDNN, building as it goes"] = seconds(sdpa, sample) / len(sample)
     ratio = per_step["flexible plans, with builds"] / per_step["exact plans"]
     return {
         "builds (target: at most 12)": builds,

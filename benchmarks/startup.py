@@ -18,8 +18,8 @@ import cudnn_attn as ca
 
 from . import raw
 from .peers import sdpa_call
-from .rows import Problem, Row
-from .shapes import noise, require_close, seconds
+from .rows import Problem, Row, noise, require_close
+from .shapes import seconds
 
 BACKENDS = {"SDPA cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
 

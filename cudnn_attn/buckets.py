@@ -31,10 +31,16 @@ class Sizes(NamedTuple):
         return Sizes(desc.b, desc.s_q, desc.s_kv, desc.b_kv, *tokens)
 
 
-@functools.cache
-def spare_room_is_free(device: torch.device) -> bool:
+def spare_room_is_free(sm: int) -> bool:
     """Hopper's ragged kernels do no work for declared lengths. Ampere's launch blocks for them."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+    return sm // 10 == 9
+
+
+@functools.cache
+def spare_room_is_free_on(device: torch.device) -> bool:
+    return device.type != "cuda" or spare_room_is_free(
+        10 * torch.cuda.get_device_capability(device)[0]
+    )
 
 
 def bucket(sizes: Sizes, *, free: bool, d: int, bias: bool) -> tuple[int, int, int, int]:

@@ -161,3 +161,11 @@ def test_threads_that_come_and_go_leave_nothing(device):
             thread.join()
         assert ca.cache_info(all_threads=True).size == 0
     assert sorted(right) == list(range(2, 82))
+
+
+def test_a_plan_with_no_room_lends_no_forward(device):
+    sizes = {"b": 2, "h": 4, "hg": 2, "s_q": 64, "s_kv": 64, "d": 64, "flexible": True}
+    ca.plan_manager().get(ca.FADescriptor(**sizes, tokens_q=0), device)
+    q, k, v = small(device)
+    out, _ = ca.plan_manager().get(ca.FADescriptor(**sizes), device).forward(q, k, v)
+    check_forward(out, q, k, v)

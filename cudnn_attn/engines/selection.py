@@ -13,7 +13,6 @@ from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
 from . import cudnn, reference
 from .base import Pass, Tensors, Variant
-from .quirks import HOPPER
 
 _warned: set[str] = set()
 
@@ -85,7 +84,7 @@ def _with_dropout(descriptor: FADescriptor, site: Site) -> Resolved:
     Each engine and graph draws its own mask, so one of them must serve both passes. That goes for
     inference too: a checkpointed layer runs first as inference, then as training.
     """
-    preferred = buckets.for_dropout(descriptor, free=site.sm // 10 in HOPPER)
+    preferred = buckets.for_dropout(descriptor, free=buckets.spare_room_is_free(site.sm))
     if preferred is not descriptor:
         with contextlib.suppress(UnsupportedError):
             return _check(resolve(preferred), site, (False, True))

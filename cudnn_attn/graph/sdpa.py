@@ -48,7 +48,7 @@ class _Writer:
     def __init__(self, graph: cudnn.pygraph, spec: Spec) -> None:
         self.graph = graph
         self.spec = spec
-        self.s_q = max(spec.s_q, 2) if spec.two_queries else spec.s_q
+        self.s_q = spec.declared_rows
 
     def forward(self) -> None:
         spec = self.spec

@@ -116,6 +116,10 @@ class Spec:
         return self.ragged or self.full_lengths or self.one_page
 
     @property
+    def declared_rows(self) -> int:
+        return max(self.s_q, 2) if self.two_queries else self.s_q
+
+    @property
     def by_tokens(self) -> bool:
         """Whether a backward's workspace grows with the token counts, and not with `b * s`."""
         return self.packed or self.flexible

@@ -66,7 +66,7 @@ class Request(NamedTuple):
     def general(self) -> FADescriptor:
         """The flexible descriptor of its bucket, found without making the exact one."""
         form, order = self.form, self.form.options.order
-        free = buckets.spare_room_is_free(form.device)
+        free = buckets.spare_room_is_free_on(form.device)
         bucket = buckets.bucket(
             self.sizes, free=free, d=max(form.d, form.d_v), bias=bool(form.bias)
         )

@@ -74,8 +74,9 @@ class Router:
 
     def sibling(self, plan: Plan) -> Plan | None:
         """A plan that differs only in its room for tokens, and so has the same forward."""
-        siblings = self._flexible.get(_bucket(plan)) if plan.descriptor.flexible else None
-        return siblings[0] if siblings else None
+        siblings = self._flexible.get(_bucket(plan), ()) if plan.descriptor.flexible else ()
+        # With no room, a forward only writes zeros.
+        return next((p for p in siblings if p._desc.tokens_q and p._desc.tokens_kv), None)
 
     def knows(self, form: Form) -> bool:
         return form in self._history

@@ -1,7 +1,6 @@
 """Remedies that copy q, k, v or the bias into a form that cuDNN takes."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,15 +24,14 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
-def is_readable(strides: Sequence[int]) -> bool:
-    """Whether rows are contiguous, distinct and a multiple of 16 bytes apart."""
-    *outer, element = strides
-    return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0
-
-
 def unreadable(spec: Spec) -> list[str]:
-    first = 1 if spec.packed else 0  # a packed tensor has no batch stride
-    return [name for name in _INPUTS if not is_readable(spec.stride(name)[first:])]
+    """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart."""
+
+    def is_readable(name: str) -> bool:
+        *outer, element = spec.stride(name)[spec.packed :]  # a packed tensor has no batch stride
+        return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0
+
+    return [name for name in _INPUTS if not is_readable(name)]
 
 
 def copy_unreadable(spec: Spec, lower: Lower) -> Runner:
@@ -101,13 +99,14 @@ def stage_bias(spec: Spec, lower: Lower) -> Runner:
     factor = spec.scale if bias.pre_scale else 1
     dtype = spec.dtype if bias.dtype == spec.dtype and factor == 1 else torch.float32
     inner = lower(spec.but(bias=bias._replace(dtype=dtype, pre_scale=False)))
-    rows = max(spec.s_q, 2) if spec.two_queries else spec.s_q
 
     def run(tensors: Tensors) -> None:
         given = tensors["bias"].to(dtype)
         staged = {"bias": aligned((given if factor == 1 else given * factor).contiguous())}
         if spec.dbias:
-            staged["dbias"] = tensors["q"].new_zeros((bias.b, bias.h, rows, spec.s_kv))
+            staged["dbias"] = tensors["q"].new_zeros(
+                (bias.b, bias.h, spec.declared_rows, spec.s_kv)
+            )
         inner(tensors | staged)
         if spec.dbias:
             dbias = staged["dbias"]
