@@ -9,12 +9,14 @@ from pathlib import Path
 import cudnn
 import torch
 
-from . import chart, kernels, peers, shapes, startup
+from . import chart, kernels, mask_costs, masks, peers, shapes, startup
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
     "kernels": list(KERNEL_ROWS),
     "diagonals": list(DIAGONAL_ROWS),
+    "masks": list(masks.ROWS),
+    "mask_costs": list(mask_costs.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
 ROWS = [name for group in GROUPS.values() for name in group]
@@ -53,12 +55,18 @@ def main():
         elif name in DIAGONAL_ROWS:
             raw = [peer for peer in arguments.peers if peer == "raw"]
             rows[name] = kernels.measure(DIAGONAL_ROWS[name], raw, arguments.repeats)
+        elif name in masks.ROWS:
+            rows[name] = masks.measure(name, "flex" in arguments.peers, arguments.repeats)
         else:
-            rows[name] = (shapes.ROWS | startup.ROWS)[name](arguments.exact_steps)
+            if name in mask_costs.ROWS:
+                rows[name] = mask_costs.ROWS[name](arguments.repeats)
+            else:
+                rows[name] = (shapes.ROWS | startup.ROWS)[name](arguments.exact_steps)
             print(
                 f"\n{name}", *(f"  {key}: {value}" for key, value in rows[name].items()), sep="\n"
             )
         results["summary"] = kernels.summarise({n: rows[n] for n in rows if n in KERNEL_ROWS})
+        results["summary"] |= masks.summarise({n: rows[n] for n in rows if n in masks.ROWS})
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
         torch.cuda.empty_cache()
     print("", *(f"{key}: {value}" for key, value in results["summary"].items()), sep="\n")

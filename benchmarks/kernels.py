@@ -19,11 +19,15 @@ def measure(row, chosen, repeats):
             calls[name] = checked(problem, contender)
         except Exception as error:  # a peer that is missing, refuses or is wrong gets no time
             skipped[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
-    result = {"title": row.title, "skipped": skipped}
+    return timed(row.title, calls, skipped, repeats)
+
+
+def timed(title, calls, skipped, repeats):
+    result = {"title": title, "skipped": skipped}
     for i, direction in enumerate(PASSES):
         result[direction] = microseconds({n: c[i] for n, c in calls.items() if c[i]}, repeats)
 
-    print(f"\n{row.title:36}forward  backward  (microseconds)")
+    print(f"\n{title:36}forward  backward  (microseconds)")
     for name in calls:
         print(f"  {name:32}", *(f"{result[d].get(name, '-'):>8}" for d in PASSES))
     for name, reason in skipped.items():

@@ -120,12 +120,16 @@ def flex(problem):
         seen = j <= i if left is None else (j <= i) & (j >= i - left)
         return seen & (document[i] == document[j]) if row.documents else seen
 
+    return flex_calls(visible, (problem.q, problem.k, problem.v), problem.dout)
+
+
+def flex_calls(visible, inputs, dout):
     torch.compiler.reset()
-    mask = create_block_mask(visible, None, None, row.s_q, row.s_q)
+    mask = create_block_mask(visible, None, None, dout.shape[1], dout.shape[1])
     compiled = torch.compile(flex_attention, dynamic=False)
     attend = by_head(lambda q, k, v: compiled(q, k, v, block_mask=mask, enable_gqa=True))
     with torch._functorch.config.patch(donated_buffer=False):  # the backward runs many times
-        forward, backward = differentiated(attend, (problem.q, problem.k, problem.v), problem.dout)
+        forward, backward = differentiated(attend, inputs, dout)
         backward()
     return forward, backward
 

@@ -1,5 +1,6 @@
 """Attention for PyTorch on NVIDIA's cuDNN. Only the names in `__all__` are public."""
 
+from . import masks, padding
 from .attention import attention, describe
 from .descriptor import BiasType, FADescriptor, MaskType, TensorType
 from .errors import (
@@ -50,7 +51,9 @@ __all__ = [
     "describe",
     "explain",
     "load_descriptors",
+    "masks",
     "merge",
+    "padding",
     "plan_manager",
     "save_descriptors",
     "set_cache_capacity",

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from . import calls, values
 from .descriptor import FADescriptor
 from .ops import eager, library, shortcut
+from .plans.inputs import NO_INPUTS, AnyMask
 from .sequences import Seqs
 
 Window = tuple[int | None, int | None]
@@ -21,13 +22,19 @@ def attention(
     *,
     causal: bool = False,
     window: Window | None = None,
+    sink_tokens: int = 0,
     align: str | int = "bottom_right",
+    mask: AnyMask | None = None,
     seqs: Seqs | None = None,
     bias: Tensor | None = None,
+    alibi_slopes: Tensor | bool | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     layout: str = "bshd",
     return_lse: bool = False,
 ) -> Any:
@@ -40,47 +47,69 @@ def attention(
         causal: Hides the keys to the right of the diagonal.
         window: How many keys a query sees to the `(left, right)` of the diagonal, besides the one
             on it. None on a side is unbounded.
+        sink_tokens: How many of the first keys stay visible to the left of the window.
         align: Where the diagonal is: "bottom_right", "top_left", or its offset in keys.
+        mask: One of `ca.masks`, or a bool tensor that is shaped like a bias and True where visible.
+            A key must pass both it and the arguments above.
         seqs: A `Padded` or a `Packed`, when the sequences differ in length.
         bias: `(1|b, 1|h, 1|s_q, s_kv)`, added to the scaled scores, indexed within each sequence.
+        alibi_slopes: `(h,)` or `(b, h)`, or True for the usual ones. A score loses its head's slope
+            times its distance from the diagonal.
+        softcap: Turns each scaled score `x` into `softcap * tanh(x / softcap)`, before any bias.
+        sink_logits: `(h,)`. Each head's softmax has this logit too, with no value. Differentiable.
         scale: The factor on the scores; `1 / sqrt(d)` by default.
         dropout_p: The share of attention weights to drop.
         rng: Dropout's seed and offset, int64 `(2,)` on the device. Drawn from PyTorch's generator
             by default.
         deterministic: Makes the gradients bitwise repeatable, for more memory. It is also set by
             `torch.use_deterministic_algorithms(True)`.
+        sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
         layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".
         return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
-        A row that sees no key has output 0 and LSE -inf.
+        A row that sees no key has output 0 and LSE -inf, or its sink logit.
     """
     traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    plain = (
+        layout,
+        causal,
+        window,
+        sink_tokens,
+        align,
+        softcap,
+        scale,
+        dropout_p,
+        deterministic,
+        sm_margin,
+    )
     plan = fingerprint = None
-    if not traced and seqs is None and bias is None and rng is None:
-        given = (layout, causal, window, align, scale, dropout_p, deterministic, return_lse)
-        plan, fingerprint = shortcut.recall(q, k, v, given)
+    inputs = NO_INPUTS
+    alone = seqs is mask is bias is alibi_slopes is sink_logits is rng is None  # type: ignore[comparison-overlap]
+    if not traced and alone:
+        plan, fingerprint = shortcut.recall(q, k, v, (*plain, return_lse))
     if plan is None:
-        options = calls.parse_options(
-            causal, window, align, scale, dropout_p, deterministic, layout, seqs
+        options = calls.parse_options(*plain, seqs)
+        call = calls.parse_call(
+            q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits), options
         )
-        call = calls.parse_call(q, k, v, bias, rng, seqs, options)
         values.flag("return_lse", return_lse)
         if options.dropout_p and rng is None:
             # Drawn on the device, so that each replay of a captured graph draws anew.
-            call = call._replace(rng=torch.randint(2**62, (2,), device=call.q.device))
+            rng = torch.randint(2**62, (2,), device=call.q.device)
+            call = call._replace(inputs=call.inputs._replace(rng=rng))
         if traced or not all(map(_has_memory, call[:3])):
             out, lse = library.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
         plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse)
-        if fingerprint and call.q is q and call.k is k and call.v is v and call.rng is None:
+        if fingerprint and call.q is q and call.k is k and call.v is v and rng is None:
             shortcut.remember(fingerprint, plan)
-        q, k, v, bias, rng, _, _ = call
+        q, k, v, inputs, _ = call
     if plan._desc.is_training:
-        results = eager.Attention.apply(q, k, v, bias, rng, seqs, plan)
+        results = eager.Attention.apply(q, k, v, inputs.bias, inputs.sink_logits, inputs, plan)
     else:
-        results = plan._forward(q, k, v, seqs, bias, rng, bool(return_lse))
+        results = plan._forward(q, k, v, inputs, bool(return_lse))
     return results if return_lse else results[0]
 
 
@@ -96,20 +125,36 @@ def describe(
     *,
     causal: bool = False,
     window: Window | None = None,
+    sink_tokens: int = 0,
     align: str | int = "bottom_right",
+    mask: AnyMask | None = None,
     seqs: Seqs | None = None,
     bias: Tensor | None = None,
+    alibi_slopes: Tensor | bool | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     layout: str = "bshd",
     return_lse: bool = False,
 ) -> FADescriptor:
     """The exact descriptor of `attention` with these arguments, in the current grad mode."""
-    options = calls.parse_options(
-        causal, window, align, scale, dropout_p, deterministic, layout, seqs
+    plain = (
+        layout,
+        causal,
+        window,
+        sink_tokens,
+        align,
+        softcap,
+        scale,
+        dropout_p,
+        deterministic,
+        sm_margin,
     )
-    call = calls.parse_call(q, k, v, bias, rng, seqs, options)
+    options = calls.parse_options(*plain, seqs)
+    call = calls.parse_call(q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits), options)
     values.flag("return_lse", return_lse)
     return calls.request_of(call, *calls.needs_gradients(call)).exact()

@@ -43,10 +43,10 @@ def spare_room_is_free_on(device: torch.device) -> bool:
     )
 
 
-def bucket(sizes: Sizes, *, free: bool, d: int, bias: bool) -> tuple[int, int, int, int]:
+def bucket(sizes: Sizes, *, free: bool, d: int, table: bool) -> tuple[int, int, int, int]:
     """The `b`, `s_q`, `s_kv` and `b_kv` to declare."""
     b, s_q, s_kv, b_kv, _, _ = sizes
-    if bias:  # it is copied out to the declared lengths, and its gradient's workspace follows them
+    if table:  # a bias or a mask is copied out to the declared lengths
         return b, s_q if s_q == 1 else snug(s_q, 128), snug(s_kv, 128), b_kv
     b_kv = b_kv and _rung(b_kv, 1024, 4)
     if s_q == 1:  # decode kernels split the keys by the declared sizes
@@ -98,14 +98,16 @@ def steady_strides_in(order: str, shape: Shape, strides: Shape) -> Shape | None:
 def generalise(exact: FADescriptor, *, free: bool) -> FADescriptor:
     """The flexible descriptor of `exact`'s bucket. Its token counts are left for `with_room`."""
     desc = resolve(exact)
-    sizes = bucket(Sizes.of(desc), free=free, d=max(desc.d, desc.d_v), bias=desc.has_bias)
+    sizes = bucket(Sizes.of(desc), free=free, d=max(desc.d, desc.d_v), table=desc.has_table)
     changes: dict[str, Any] = dict(zip(("b", "s_q", "s_kv", "b_kv"), sizes, strict=True))
     changes |= {"b_kv": sizes[3] or None, "tokens_q": None, "tokens_kv": None}
     if desc.has_bias:
         changes["bias_s_q"] = 1 if desc.bias_s_q == 1 else None
+    if desc.alibi_b > 1:
+        changes["alibi_b"] = sizes[0]
     if not desc.has_lengths and desc.s_q == desc.s_kv and desc.align[0] == "bottom_right":
         causal = desc.mask_type is MaskType.CAUSAL_BOTTOM_RIGHT
-        if causal or max(desc.window_size_left, desc.window_size_right) >= 0:
+        if causal or desc.alibi_b or max(desc.window_size_left, desc.window_size_right) >= 0:
             changes |= {"mask_type": "causal", "align": None} if causal else {"align": "top_left"}
     for name in "qkv":
         shape, strides = getattr(desc, f"{name}_shape"), getattr(desc, f"{name}_strides")

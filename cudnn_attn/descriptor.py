@@ -13,6 +13,9 @@ from . import descriptor_file, layouts, values
 from .errors import invalid
 from .layouts import Layout, Shape
 
+FEW_RANGES = 64  # in a row of a mask
+MOST_KEY_EDGES = 8  # that a graph compares a row with
+
 
 class MaskType(values.Choice):
     """Which keys a query sees. The two plain causal types are aligned top-left."""
@@ -26,11 +29,12 @@ class MaskType(values.Choice):
 
 
 class BiasType(values.Choice):
-    """Whether a bias is added to the scores before or after they are scaled."""
+    """Whether a bias is added to the scores before or after they are scaled, or is ALiBi's."""
 
     NO_BIAS = auto()
     PRE_SCALE_BIAS = auto()
     POST_SCALE_BIAS = auto()
+    ALIBI = auto()
 
 
 class TensorType(values.Choice):
@@ -114,6 +118,16 @@ class FADescriptor:
     k_strides: Shape | None = _field(_strides, None)
     v_strides: Shape | None = _field(_strides, None)
     flexible: bool = _field(values.flag, False)
+    sink_tokens: int = _field(_count, 0)
+    softcap: float | None = _field(values.positive, None)
+    alibi_b: int | None = _field(_positive, None)
+    has_sink_logits: bool = _field(values.flag, False)
+    sm_margin: int = _field(_count, 0)
+    mask_b: int | None = _field(_positive, None)
+    mask_h: int | None = _field(_positive, None)
+    mask_row_ranges: int | None = _field(_count, None)
+    mask_key_edges: int | None = _field(_count, None)
+    mask_causal: bool = _field(values.flag, False)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -200,6 +214,8 @@ class Resolved:
         self._resolve_sizes(desc)
         self._resolve_mask(desc)
         self._resolve_bias(desc)
+        self._resolve_scores(desc)
+        self._resolve_ranges(desc)
         self._resolve_strides(desc)
 
     def _resolve_sizes(self, desc: FADescriptor) -> None:
@@ -253,13 +269,13 @@ class Resolved:
 
     def _resolve_bias(self, desc: FADescriptor) -> None:
         self.bias_type = BiasType(desc.bias_type)
-        self.has_bias = self.bias_type is not BiasType.NO_BIAS
+        self.has_bias = self.bias_type not in (BiasType.NO_BIAS, BiasType.ALIBI)
         self.bias_tensor_type = TensorType._parse("", desc.bias_tensor_type or self.fwd_tensor_type)
         self.bias_b = self.bias_h = self.bias_s_q = 0
         self.bias_requires_grad = False
         if not self.has_bias:
             names = ["bias_b", "bias_h", "bias_s_q", "bias_tensor_type", "bias_requires_grad"]
-            self._refuse(desc, names, "when bias_type is 'no_bias'")
+            self._refuse(desc, names, f"when bias_type is {self.bias_type!r}")
             return
         if not self.is_training:
             self._refuse(desc, ["bias_requires_grad"], "when is_training is False")
@@ -271,6 +287,34 @@ class Resolved:
             size, whole = getattr(self, f"bias_{axis}"), getattr(self, axis)
             if size not in (1, whole):
                 raise invalid(f"bias_{axis}", size, f"1 or {axis} = {whole}")
+
+    def _resolve_scores(self, desc: FADescriptor) -> None:
+        self.sink_tokens, self.has_sink_logits = desc.sink_tokens, desc.has_sink_logits
+        self.softcap, self.sm_margin = desc.softcap or 0.0, desc.sm_margin
+        self.alibi_b = desc.alibi_b or int(self.bias_type is BiasType.ALIBI)
+        if self.alibi_b not in (0, 1, self.b):
+            raise invalid("alibi_b", self.alibi_b, f"1 or b = {self.b}")
+        if self.alibi_b and not self.has_bias:
+            self.bias_type = BiasType.ALIBI
+
+    def _resolve_ranges(self, desc: FADescriptor) -> None:
+        self.has_mask = desc.mask_b is not None
+        self.has_table = self.has_mask or self.has_bias  # something with an entry for each score
+        self.mask_b = self.mask_h = self.mask_row_ranges = self.mask_key_edges = 0
+        self.mask_causal = desc.mask_causal
+        if desc.mask_b is None:
+            names = ["mask_h", "mask_row_ranges", "mask_key_edges", "mask_causal"]
+            self._refuse(desc, names, "unless mask_b is given")
+            return
+        self.mask_b, self.mask_h = desc.mask_b, desc.mask_h or 1
+        self.mask_row_ranges = FEW_RANGES if desc.mask_row_ranges is None else desc.mask_row_ranges
+        self.mask_key_edges = desc.mask_key_edges or 0
+        if self.mask_b not in (1, self.b):
+            raise invalid("mask_b", self.mask_b, f"1 or b = {self.b}")
+        if self.mask_h not in (1, self.hg, self.h):
+            raise invalid("mask_h", self.mask_h, f"1, hg = {self.hg} or h = {self.h}")
+        if self.mask_key_edges > MOST_KEY_EDGES:
+            raise invalid("mask_key_edges", self.mask_key_edges, f"at most {MOST_KEY_EDGES}")
 
     def _resolve_strides(self, desc: FADescriptor) -> None:
         rows_q, rows_kv = (self.tokens_q, self.tokens_kv) if self.packed else (self.s_q, self.s_kv)

@@ -6,6 +6,7 @@ An *order* names a tensor's axes: "bshd", "sbhd", "bhsd", or "thd" for packed to
 from collections.abc import Sequence
 from enum import auto
 
+import torch
 from torch import Tensor
 
 from .values import Choice
@@ -76,6 +77,15 @@ def view_strides(axes: str, shape: Sequence[int]) -> Shape:
 def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether two sets of strides address the same elements of a tensor of this shape."""
     return 0 in shape or all(x == y or size == 1 for size, x, y in zip(shape, a, b, strict=True))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """The tensor or a copy, contiguous and on a 16-byte boundary."""
+    return tensor if is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def lse_axes(order: str) -> str:

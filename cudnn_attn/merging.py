@@ -8,7 +8,7 @@ from torch import Tensor
 from . import layouts
 from .calls import parse_order
 from .errors import invalid
-from .plans.checks import plain_tensor, tensor
+from .tensor_checks import plain_tensor, tensor
 
 
 def merge(

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from . import values
 from .errors import invalid
+from .lengths import on_host
 
 
 class Side(NamedTuple):
@@ -104,20 +105,17 @@ class Packed:
         _check_columns(self)
         for name in _MAXIMA:
             value = getattr(self, name)
-            if value is not None and not isinstance(value, torch.SymInt):
-                object.__setattr__(self, name, values.integer(name, value, 0))
+            if value is not None:
+                object.__setattr__(self, name, values.size(name, value))
 
     @classmethod
     def from_lengths(
         cls, lengths: Iterable[int] | Tensor, *, device: torch.device | str | int | None = None
     ) -> Self:
         """A self-attention batch of sequences with these lengths, which are read on the host."""
-        if isinstance(lengths, Tensor):
-            device = lengths.device if device is None else device
-            lengths = lengths.tolist()
-        if not isinstance(lengths, Iterable):
-            raise invalid("lengths", repr(lengths), "a sequence of integers")
-        sizes = [values.integer(f"lengths[{i}]", size, 0) for i, size in enumerate(lengths)]
+        if device is None and isinstance(lengths, Tensor):
+            device = lengths.device
+        sizes = on_host("lengths", lengths)
         bounds = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device)
         return cls(bounds, max_len_q=max(sizes, default=0))
 

@@ -22,7 +22,13 @@ def summary(desc: Resolved) -> str:
         f"offset={desc.align[1]}": desc.align[1],
         f"scale={desc.attn_scale:g}": desc.attn_scale != desc.d**-0.5,
         f"dropout={desc.dropout_probability:g}": desc.dropout_probability,
+        f"sink_tokens={desc.sink_tokens}": desc.sink_tokens,
+        "mask": desc.has_mask,
+        f"softcap={desc.softcap:g}": desc.softcap,
         desc.bias_type: desc.has_bias,
+        "alibi": desc.alibi_b,
+        "sink_logits": desc.has_sink_logits,
+        f"sm_margin={desc.sm_margin}": desc.sm_margin,
         "deterministic": desc.deterministic,
         "inference": not desc.is_training,
     }

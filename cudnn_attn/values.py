@@ -8,10 +8,12 @@ from enum import StrEnum
 from typing import Self
 
 import numpy as np
+import torch
 
 from .errors import invalid
 
 _LARGEST = float(np.finfo(np.float32).max)  # kernels take their scalars as fp32
+_SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:
@@ -22,11 +24,41 @@ def integer(name: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
+def size(name: str, value: object) -> int:
+    """A size, which a tracer may hold as a symbol."""
+    return value if isinstance(value, torch.SymInt) else integer(name, value, 0)  # type: ignore[return-value]
+
+
+def window(name: str, value: object) -> tuple[int, int]:
+    """The left and right sides, with -1 for no bound."""
+    if value is None:
+        return -1, -1
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise invalid(name, repr(value), "a pair (left, right)")
+    return _window_side(f"{name}[0]", value[0]), _window_side(f"{name}[1]", value[1])
+
+
+def _window_side(name: str, side: object) -> int:
+    if side is None:
+        return -1
+    size = integer(name, side)
+    if size < 0:
+        raise invalid(name, size, "a size of at least 0, or None for no bound")
+    return size
+
+
 def real(name: str, value: object) -> float:
     is_number = isinstance(value, float | numbers.Real) and not isinstance(value, bool)
     number = float(value) if is_number else math.nan  # type: ignore[arg-type]
     if not -_LARGEST <= number <= _LARGEST:  # unlike math.isfinite, torch.compile can trace this
         raise invalid(name, repr(value), "a finite number")
+    return number
+
+
+def positive(name: str, value: object) -> float:
+    number = real(name, value)
+    if not number >= _SMALLEST:
+        raise invalid(name, number, "a number above 0, or None")
     return number
 
 

@@ -9,7 +9,7 @@ import torch
 
 import cudnn_attn as ca
 
-from . import formula
+from . import formula, patterns
 
 
 @contextlib.contextmanager
@@ -43,7 +43,9 @@ class Case:
     d_v: int | None = None
     dtype: torch.dtype = torch.bfloat16
     layout: str = "bshd_bshd_bshd"
-    mask: dict = field(default_factory=dict)  # causal, window and align
+    mask: dict = field(default_factory=dict)  # causal, window, sink_tokens and align
+    pattern: str | None = None  # the name of one in patterns.py
+    pattern_axes: str = ""  # "b", and "g" for each key head or "h" for each query head
     spans_q: list | None = None
     spans_kv: list | None = None
     kv_batch_index: list | None = None
@@ -52,6 +54,10 @@ class Case:
     bias_dtype: torch.dtype | None = None
     bias_grad: bool = True
     hidden_rows: bool = False  # the bias hides every key from some rows
+    softcap: float | None = None
+    alibi: str | None = None  # "usual", "h" or "bh"
+    sink_logits: bool = False
+    sm_margin: int = 0
     scale: float | None = None
     dropout_p: float = 0.0
     deterministic: bool = False
@@ -107,6 +113,13 @@ class Inputs:
         self.poison_padding()
         self.bias = None if case.bias is None else self.make_bias()
         self.seqs = self.make_seqs() if case.spans_q or case.spans_kv else None
+        self.mask, self.shown = self.make_mask() if case.pattern else (None, None)
+        self.sink_logits = (
+            3 * self.random(case.h, dtype=torch.float32) if case.sink_logits else None
+        )
+        self.slopes = None
+        if case.alibi in ("h", "bh"):
+            self.slopes = 0.2 * torch.rand((case.b, case.h)[-len(case.alibi) :], device=device)
         self.rng = torch.tensor([1234, 56], device=device) if case.dropout_p else None
 
     def random(self, *shape, dtype=None):
@@ -163,6 +176,12 @@ class Inputs:
                 bias[i, :, self.spans_q[i][1] :] = math.nan
         return bias
 
+    def make_mask(self):
+        case, axes = self.case, self.case.pattern_axes
+        heads = case.h if "h" in axes else case.hg if "g" in axes else 1
+        shape = case.b if "b" in axes else 1, heads, self.longest_q, self.longest_kv
+        return patterns.make(case.pattern, shape, self.device)
+
     def make_seqs(self):
         case, given = self.case, {}
 
@@ -190,6 +209,10 @@ class Inputs:
         case = self.case
         return case.mask | {
             "seqs": self.seqs,
+            "mask": self.mask,
+            "softcap": case.softcap,
+            "alibi_slopes": True if case.alibi == "usual" else self.slopes,
+            "sm_margin": case.sm_margin,
             "scale": case.scale,
             "dropout_p": case.dropout_p,
             "rng": self.rng,
@@ -199,6 +222,7 @@ class Inputs:
 
     def leaves(self, dtype=None):
         given = {"q": self.q, "k": self.k, "v": self.v, "bias": self.bias}
+        given["sink_logits"] = self.sink_logits
         return {
             name: x.detach()
             .to(dtype or x.dtype)
@@ -226,6 +250,11 @@ class Inputs:
         case, blocks = self.case, []
         q, k = torch.zeros_like(self.q), torch.zeros_like(self.k)
         bias = None if self.bias is None else torch.zeros_like(self.bias)
+        options = dict(self.options)
+        if case.alibi:  # so that no weight rounds to 0
+            options["alibi_slopes"] = (
+                q.new_zeros(case.h) if self.slopes is None else 0 * self.slopes
+            )
         eye = torch.eye(self.longest_kv, self.longest_kv + self.d_v, device=self.device)
         for first in range(0, self.longest_kv, self.d_v):
             blocks.append([])
@@ -235,7 +264,7 @@ class Inputs:
                     for j in [i] if case.kv_batch_index else range(case.b):
                         rows = self.rows(v, self.kv_entries[j], self.spans_kv[j])
                         rows.copy_(eye[: len(rows), None, first : first + self.d_v])
-                    out = ca.attention(q, k, v, bias=bias, **self.options)
+                    out = ca.attention(q, k, v, bias=bias, **options)
                 blocks[-1].append(
                     self.rows(out, i, self.spans_q[i])[..., : max(span[1] - first, 0)]
                 )
@@ -256,11 +285,20 @@ class Inputs:
             if bias is not None:
                 bias = bias[i % len(bias), :, : len(q), : len(k)]
             keep = factors and factors[i]
-            options = self.case.mask | extra
+            options = self.case.mask | self.score_options(i, len(q), len(k)) | extra
+            options["sinks"] = leaves.get("sink_logits")
             part = formula.attend(q, k, v, scale=self.case.scale, bias=bias, keep=keep, **options)
             self.rows(out, i, span_q).copy_(part[0])
             self.lse_rows(lse, i, span_q).copy_(part[1])
         return self.differentiate(leaves, out, lse)
+
+    def score_options(self, i, len_q, len_kv):
+        case, slopes, shown = self.case, self.slopes, self.shown
+        if case.alibi in ("usual", "bh"):
+            slopes = slopes[i] if case.alibi == "bh" else formula.usual_slopes(case.h)
+        if shown is not None:
+            shown = shown[i % len(shown), :, :len_q, :len_kv]
+        return {"softcap": case.softcap, "slopes": slopes, "shown": shown}
 
     def cancelled_terms(self, name, out):
         """Where one key has all of a row's weight, `dout @ v` cancels `sum(dout * out)`.
@@ -279,7 +317,9 @@ class Inputs:
         for name, tensor in got.items():
             lone_keys = self.longest_kv <= 2 or not exact[name].any()
             terms = self.cancelled_terms(name, exact["out"]) if lone_keys else 0.0
-            formula.assert_close(name, tensor, exact[name], rough[name], self.case.dtype, terms)
+            formula.assert_close(
+                name, tensor, exact[name], rough[name], self.case.dtype, terms, self.case.softcap
+            )
             if name in ("out", "dq", "dk", "dv"):
                 outside = self.padding(tensor, keys=name in ("dk", "dv"))
                 assert not tensor[outside].any(), f"{name} is not zero in the padding"
@@ -300,10 +340,10 @@ def check_forward(out, q, k, v, **options):
     formula.assert_close("out", out, exact, rough, q.dtype)
 
 
-def check(case, device):
+def check(case, device, engine="cudnn"):
     inputs = Inputs(case, device)
     got = inputs.run()
     assert got["out"].is_contiguous() and got["out"].dtype == case.dtype
     assert got["lse"].is_contiguous() and got["lse"].dtype == torch.float32
     inputs.compare(got)
-    assert {r.engine for r in ca.cached_plans()} == {"cudnn" if device == "cuda" else "reference"}
+    assert {r.engine for r in ca.cached_plans()} == {engine if device == "cuda" else "reference"}

@@ -14,11 +14,32 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every GPU case, and not a sample")
+
+
+def pytest_configure(config):
+    """Lets the workers share the kernels of cudnn.flex_attention, which take half a minute."""
+    os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    folder = config.rootpath / ".pytest_cache" / "flex_attention"
+    os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_DIR", str(folder))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            if not torch.cuda.is_available():
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+            elif item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+                item.add_marker(pytest.mark.skip(reason="runs with --thorough"))
+    # Each worker starts on its own stretch of the list, so a long test goes at the start of one.
+    long = [item for item in items if item.get_closest_marker("long")]
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    stretch, rest = len(items) // workers, [item for item in items if item not in long]
+    for i, item in enumerate(long):
+        rest.insert(i % workers * stretch + i // workers, item)
+    items[:] = rest
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -58,6 +58,16 @@ CHANGES = {
     "k_strides": (49152, 512, 64, 1),
     "v_strides": (49152, 512, 64, 1),
     "flexible": True,
+    "sink_tokens": 4,
+    "softcap": 30.0,
+    "alibi_b": 2,
+    "has_sink_logits": True,
+    "sm_margin": 8,
+    "mask_b": 2,
+    "mask_h": 8,
+    "mask_row_ranges": 1,
+    "mask_key_edges": 2,
+    "mask_causal": True,
 }
 
 
@@ -65,7 +75,7 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
     assert set(FIELDS) - set(CHANGES) == {"bwd_tensor_type", "tokens_q", "tokens_kv"}
     changes = [{}, *({name: value} for name, value in CHANGES.items())]
     changes += [{"layout": "thd_thd_thd", name: 50} for name in ("tokens_q", "tokens_kv")]
-    descs = [ca.FADescriptor(**BIASED | change) for change in changes]
+    descs = [ca.FADescriptor(**BIASED | {"mask_b": 1} | change) for change in changes]
     assert len(set(descs)) == len(descs)
     random.Random(0).shuffle(descs)
     assert [desc.key() for desc in sorted(descs)] == sorted(desc.key() for desc in descs)

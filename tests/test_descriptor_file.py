@@ -79,7 +79,7 @@ def test_mistake_is_named_with_its_file(tmp_path, old, new, message):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_round_trip_keeps_each_field_as_given(tmp_path, name):
-    desc = ca.FADescriptor(**BIASED | {name: CHANGES[name]})
+    desc = ca.FADescriptor(**BIASED | {"mask_b": 1} | {name: CHANGES[name]})
     desc.to_file(tmp_path / "saved.toml")
     assert repr(ca.FADescriptor.from_file(tmp_path / "saved.toml")) == repr(desc)
     assert [path.name for path in tmp_path.iterdir()] == ["saved.toml"]

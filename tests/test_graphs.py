@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import re
 from pathlib import Path
 
 import cudnn
@@ -102,9 +103,12 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize("sm", [80, 90, 100])
 def test_our_kernels_compile(sm):
-    cubin = compile_cubin("ragged.cu", sm)
-    assert b"prepare_ragged" in cubin and b"move_rows" in cubin
-    assert b"dense_pages" in compile_cubin("decode.cu", sm)
+    for file in Path(ca.__file__).parent.glob("kernels/*.cu"):
+        cubin, kernels = (
+            compile_cubin(file.name, sm),
+            re.findall(r"__global__ .* (\w+)\(const", file.read_text()),
+        )
+        assert kernels and all(name.encode() in cubin for name in kernels)
 
 
 @pytest.mark.gpu

@@ -38,5 +38,12 @@ CASES = {
     "stale_cache": padded(None, [32, 64, 96, 48], s_q=1, s_kv=128),
     "stale_cache_prefill": padded(None, [32, 64, 96, 48], s_q=30, s_kv=128),
     "decreasing_offsets": packed([70, 200, 1, 129], spare=9),
+    "sink_logits": packed([70, 4, 130], [99, 0, 60], spare=3, sink_logits=True, mask=CAUSAL),
+    "sink_tokens": Case(s_q=200, mask={"window": (40, 0), "sink_tokens": 4}),
+    "softcap": Case(softcap=1.7, mask=CAUSAL),
+    "softcap_bias_padding": padded([100, 39], [24, 128], softcap=1.7, bias="bhq"),
+    "alibi": Case(alibi="usual", h=6, mask=CAUSAL),
+    "mask_by_key": Case(b=1, s_q=640, pattern="eviction"),
+    "mask_with_idle_rows": Case(s_q=170, s_kv=100, pattern="one_range", softcap=1.7, mask=CAUSAL),
     "no_keys": packed([4, 4], [0, 8]),
 }

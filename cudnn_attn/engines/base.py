@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-# One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng and sides.
-# Those that do not apply are absent. Only q, k, v and bias may be strided or misaligned, and
-# there is at least one sequence, one query and one key.
+# One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng, sides,
+# alibi_slopes, sink_logits and mask, a `Structure`. Those that do not apply are absent. Only the
+# forward's inputs may be strided or misaligned, and there is at least one sequence, query and key.
 Tensors = dict[str, Any]
 
 # Computes one pass into the result tensors that it is given, writing every element of them.

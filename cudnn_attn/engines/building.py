@@ -152,6 +152,8 @@ def _key(spec: Spec, site: Site) -> str:
 def _software() -> str:
     """The versions that a plan depends on, with the code that writes our graphs as ours."""
     files = resources.files("cudnn_attn.graph")
-    code = b"".join(files.joinpath(name).read_bytes() for name in ("sdpa.py", "spec.py"))
+    code = b"".join(
+        files.joinpath(name).read_bytes() for name in ("scores.py", "sdpa.py", "spec.py")
+    )
     ours = hashlib.sha256(code).hexdigest()[:16]
     return f"frontend {cudnn.__version__}, CUDA {torch.version.cuda}, graphs {ours}"

@@ -97,7 +97,7 @@ class _Lowering:
         self.workspace_bytes = 0
 
     def lower(self, spec: Spec, quirks: Sequence[Quirk]) -> Runner:
-        if _is_empty(spec):
+        if _is_empty(spec) and not spec.sink_logits:
             return lambda tensors: write_empty(tensors, spec.backward)
         for position, quirk in enumerate(quirks):
             if quirk.holds(spec, self.site):

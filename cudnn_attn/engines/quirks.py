@@ -21,6 +21,8 @@ from .remedies import (
     operands,
     ragged,
     realign,
+    scores,
+    sinks,
 )
 
 
@@ -61,10 +63,29 @@ AMPERE_STYLE = (8, 12)
 
 def _moves_with_backward(spec: Spec) -> bool:
     """A dropout mask follows the graph's rows, so a forward with one must move as well."""
-    return spec.backward or spec.dropout > 0
+    return spec.movable and (spec.backward or spec.dropout > 0)
 
+
+# The cudnn_intervals engine shares these two rows.
+SINK_LOGITS = Quirk(
+    "sink logits are refused with one query and in a ragged backward",
+    "a small kernel joins them to the result",
+    kind=Kind.REFUSED,
+    applies=lambda s: s.sink_logits,
+    remedy=sinks.join_sink_logits,
+    test="sink_logits",
+)
+SCALE_SIGN = Quirk(
+    "a scale that is not positive gives NaN",
+    "its sign moves into q",
+    kind=Kind.WRONG,
+    applies=lambda s: s.scale <= 0,
+    remedy=operands.move_sign_into_queries,
+    test="negative_scale",
+)
 
 QUIRKS = (
+    SINK_LOGITS,
     Quirk(
         "a ragged forward with one query splits no keys",
         "each head's keys become one page of a paged graph",
@@ -117,6 +138,14 @@ QUIRKS = (
         test="odd_strides",
     ),
     Quirk(
+        "a window with sink tokens skips no tiles on its left",
+        "the window and the sinks run apart, and are merged",
+        kind=Kind.SLOW,
+        applies=sinks.can_split,
+        remedy=sinks.split_off_sink_tokens,
+        test="sink_tokens",
+    ),
+    Quirk(
         "sequences that share keys overwrite one another's key gradients",
         "each gets its own, and they are added",
         kind=Kind.WRONG,
@@ -128,16 +157,24 @@ QUIRKS = (
         "a band may not leave queries or keys idle at the edges",
         "they are cut off, and their results zeroed",
         kind=Kind.REFUSED,
-        applies=lambda s: not s.ragged and dense.has_idle_rows(s),
+        applies=lambda s: not s.ragged and s.movable and dense.has_idle_rows(s),
         remedy=dense.trim,
         test="idle_rows",
+    ),
+    Quirk(
+        "the band beside a mask may not leave any idle either",
+        "the graph is ragged, and a small kernel fills them",
+        kind=Kind.REFUSED,
+        applies=lambda s: not s.ragged and dense.has_idle_rows(s),
+        remedy=flexible.run_as_ragged,
+        test="mask_with_idle_rows",
     ),
     Quirk(
         "a causal backward skips no tiles unless its diagonal is top-left",
         "it runs as a rectangle and a top-left triangle",
         kind=Kind.SLOW,
         gpus=HOPPER,
-        applies=lambda s: s.backward and not s.ragged and dense.worth_splitting(s),
+        applies=lambda s: s.backward and s.movable and not s.ragged and dense.worth_splitting(s),
         remedy=dense.split_at_diagonal,
         test="offset_causal",
     ),
@@ -150,7 +187,7 @@ QUIRKS = (
             _moves_with_backward(s)
             and not s.ragged
             and s.band.high
-            and dense.worth_prepending(s.band, s.s_q, s.s_kv)
+            and dense.worth_prepending(s.band.hull, s.s_q, s.s_kv)
         ),
         remedy=dense.prepend_queries,
         test="offset_window",
@@ -169,6 +206,7 @@ QUIRKS = (
         kind=Kind.REFUSED,
         applies=lambda s: (
             s.ragged
+            and s.movable
             and (
                 not s.band.holds_diagonal
                 or (s.band.floating and s.band.high is not None and (s.bias or s.dropout))
@@ -244,13 +282,38 @@ QUIRKS = (
         test="one_row_bias",
     ),
     Quirk(
-        "a scale that is not positive gives NaN",
-        "its sign moves into q",
-        kind=Kind.WRONG,
-        applies=lambda s: s.scale <= 0,
-        remedy=operands.move_sign_into_queries,
-        test="negative_scale",
+        "built-in ALiBi is causal, with only the usual slopes",
+        "a score_mod reads them from a tensor",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.slopes_b,
+        remedy=scores.stage_slopes,
+        test="alibi",
     ),
+    Quirk(
+        "there are no masks but bands",
+        "a score_mod compares positions with the mask's edges",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.mask,
+        remedy=scores.stage_edges,
+        test="mask_by_key",
+    ),
+    Quirk(
+        "a backward misreads a score_mod's operand of one row",
+        "every row is declared, at stride 0",
+        kind=Kind.WRONG,
+        applies=lambda s: s.backward and s.mask and not s.mask.by_row,
+        remedy=Switch("edges_all_rows"),
+        test="mask_by_key",
+    ),
+    Quirk(
+        "a forward with a score_mod skips no tiles",
+        "the graph is composite",
+        kind=Kind.SLOW,
+        applies=lambda s: not s.backward and s.written,
+        remedy=Switch("composite"),
+        test="softcap",
+    ),
+    SCALE_SIGN,
     Quirk(
         "a dense backward over a partly filled tile gives NaN for very negative logits",
         "it takes a padding mask of full lengths",
@@ -327,6 +390,15 @@ QUIRKS = (
         applies=lambda s: s.ragged and s.bias,
         remedy=ragged.clear_bias_padding,
         test="bias_padding",
+    ),
+    Quirk(
+        "after a score_mod, NaN in the padding of a bias reaches real rows",
+        "that padding is zeroed, in a copy",
+        kind=Kind.WRONG,
+        below=(9, 25),
+        applies=lambda s: s.ragged and s.bias and s.written,
+        remedy=ragged.clear_bias_padding,
+        test="softcap_bias_padding",
     ),
     Quirk(
         "padding rows, and sequences with no keys, are not written",

@@ -29,7 +29,8 @@ def build(desc: Resolved, variant: Variant) -> Pass:
 class _Call:
     """One call, on `(batch, heads, tokens, d)` views. A packed batch is one long entry.
 
-    Every mask comes down to a range of keys for each row, from `first` up to `past`.
+    A band comes down to a range of keys for each row, from `first` up to `past`, and to its sinks,
+    from `origin` up to `past_sinks`.
     """
 
     def __init__(self, desc: Resolved, tensors: Tensors) -> None:
@@ -48,26 +49,45 @@ class _Call:
         self.sequence, self.position, real = q.locate(rows, packed)
         self.real_keys = kv.locate(keys, packed)[2]
 
-        band = Band.of(desc)
-        diagonal = self.position + ((kv.lens - q.lens)[self.sequence] if band.floating else 0)
+        self.band = band = Band.of(desc)
+        self.diagonal = self.position + ((kv.lens - q.lens)[self.sequence] if band.floating else 0)
         self.origin = self.first = kv.starts[self.sequence]
         self.past = self.origin + kv.lens[self.sequence]
         if band.low is not None:
-            self.first = self.origin + (diagonal + band.low).clamp(min=0)
+            self.first = self.origin + (self.diagonal + band.low).clamp(min=0)
         if band.high is not None:
-            self.past = torch.minimum(self.past, self.origin + diagonal + band.high + 1)
-        self.live = real & (self.first < self.past)
-        self.first, self.past = self.first.where(self.live, keys), self.past.where(self.live, 0)
+            self.past = torch.minimum(self.past, self.origin + self.diagonal + band.high + 1)
+        self.past_sinks = torch.minimum(self.past, self.origin + band.sinks).where(real, 0)
+        self.mask = tensors.get("mask")
+        if self.mask is not None and self.mask.rows is not None:  # only to skip tiles
+            starts, ends = self.mask.row_hull()
+            at = (
+                self.sequence.clamp(max=len(starts) - 1),
+                self.position.clamp(0, starts.shape[2] - 1),
+            )
+            self.first = torch.maximum(self.first, self.origin + starts.amin(1)[at])
+            self.past = torch.minimum(self.past, self.origin + ends.amax(1)[at])
+        self.real, live = real, real & (self.first < self.past)
+        self.first, self.past = self.first.where(live, keys), self.past.where(live, 0)
+        self.live = live | (self.origin < self.past_sinks)
+
+    def no_keys_yet(self, q: Tensor, rows: slice) -> Tensor:
+        """The LSE of these rows before any key."""
+        lse = q.new_full((*q.shape[:-1], 1), -math.inf)
+        if not self.desc.has_sink_logits:
+            return lse
+        logits: Tensor = self.tensors["sink_logits"].to(self.dtype)[:, None, None]
+        return logits.where(self.real[:, None, rows, None], lse)
 
     def forward(self) -> None:
         out = self.view("out")
         for rows, key_tiles in self.tiles():
             q = self.row_tile(self.q, rows)
-            top = q.new_full((*q.shape[:-1], 1), -math.inf)
-            total = torch.zeros_like(top)
+            top = self.no_keys_yet(q, rows)
+            total = (top != -math.inf).to(self.dtype)
             mixed = q.new_zeros((*q.shape[:-1], self.desc.d_v))
             for keys in key_tiles:
-                scores = self.scores(q, self.key_tile(self.k, keys), rows, keys)
+                scores = self.scores(self.capped(q, self.key_tile(self.k, keys)), rows, keys)
                 before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
                 base = top.where(top != -math.inf, 0)
                 weights, decay = (scores - base).exp(), (before - base).exp()
@@ -96,13 +116,16 @@ class _Call:
             dq = torch.zeros_like(q)
             for keys in key_tiles:
                 k, v = self.key_tile(self.k, keys), self.key_tile(self.v, keys)
-                weights, kept = (self.scores(q, k, rows, keys) - lse).exp(), self.kept(rows, keys)
+                capped, kept = self.capped(q, k), self.kept(rows, keys)
+                weights = (self.scores(capped, rows, keys) - lse).exp()
                 dscores = weights * ((dout @ v.mT) * kept - pull)
+                if dbias is not None:
+                    dbias.index_put_(self.bias_index(rows, keys), dscores, accumulate=True)
+                if desc.softcap:
+                    dscores = dscores * (1 - (capped / desc.softcap) ** 2)
                 dq += dscores @ k
                 dk[:, :, keys] += (dscores.mT @ q).unflatten(1, (desc.hg, -1)).sum(2)
                 dv[:, :, keys] += ((weights * kept).mT @ dout).unflatten(1, (desc.hg, -1)).sum(2)
-                if dbias is not None:
-                    dbias.index_put_(self.bias_index(rows, keys), dscores, accumulate=True)
             self.view("dq")[:, :, rows] = dq * desc.attn_scale
         for name, gradient in (("dk", dk.mul_(desc.attn_scale)), ("dv", dv)):
             if self.kv_index is not None:
@@ -114,24 +137,34 @@ class _Call:
 
     def refined(self, lse: Tensor, q: Tensor, rows: slice, key_tiles: list[slice]) -> Tensor:
         """The LSE is stored in fp32. Where it is this call's own, recompute its lost digits."""
-        exact = torch.full_like(lse, -math.inf)
+        exact = self.no_keys_yet(q, rows)
         for keys in key_tiles:
-            scores = self.scores(q, self.key_tile(self.k, keys), rows, keys)
+            scores = self.scores(self.capped(q, self.key_tile(self.k, keys)), rows, keys)
             exact = torch.logaddexp(exact, scores.logsumexp(-1, keepdim=True))
         return exact.where(exact.float() == lse, lse)
 
     def tiles(self) -> Iterator[tuple[slice, list[slice]]]:
         """Each tile of rows, with the tiles of keys that its rows can see."""
-        first, past = self.first.amin(0), self.past.amax(0)
+        has_sinks, keys = self.origin < self.past_sinks, self.k.shape[2]
+        starts = torch.stack([self.origin.where(has_sinks, keys), self.first]).amin(1)
+        ends = torch.stack([self.past_sinks.where(has_sinks, 0), self.past]).amax(1)
         # Nothing can be read back during a graph capture, so then no tile is skipped.
-        blind = first.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not blind:
-            first, past = first.cpu(), past.cpu()
-        for row in range(0, len(first), _TILE_ROWS):
-            rows = slice(row, row + _TILE_ROWS)
-            begin = 0 if blind else int(first[rows].min())
-            end = self.k.shape[2] if blind else int(past[rows].max())
-            yield rows, [slice(j, min(j + _TILE_KEYS, end)) for j in range(begin, end, _TILE_KEYS)]
+        if starts.is_cuda and torch.cuda.is_current_stream_capturing():
+            starts, ends = (
+                torch.zeros(starts.shape, device="cpu"),
+                torch.full(ends.shape, keys, device="cpu"),
+            )
+        starts, ends = starts.cpu(), ends.cpu()
+        for row in range(0, starts.shape[1], _TILE_ROWS):
+            rows, tiles, done = slice(row, row + _TILE_ROWS), [], 0
+            spans = zip(
+                starts[:, rows].amin(1).int().tolist(), ends[:, rows].amax(1).tolist(), strict=True
+            )
+            for begin, end in sorted(spans):
+                firsts = range(max(begin, done), end, _TILE_KEYS)
+                tiles += [slice(j, min(j + _TILE_KEYS, end)) for j in firsts]
+                done = max(done, end)
+            yield rows, tiles
 
     def view(self, name: str) -> Tensor:
         return layouts.as_bhsd(self.tensors[name], self.desc.order)
@@ -150,13 +183,30 @@ class _Call:
     def columns(self, keys: slice) -> Tensor:
         return torch.arange(keys.start, keys.stop, device=self.device)
 
-    def scores(self, q: Tensor, k: Tensor, rows: slice, keys: slice) -> Tensor:
-        scores = (q @ k.mT) * self.desc.attn_scale
+    def capped(self, q: Tensor, k: Tensor) -> Tensor:
+        scores, cap = (q @ k.mT) * self.desc.attn_scale, self.desc.softcap
+        return cap * (scores / cap).tanh() if cap else scores
+
+    def scores(self, scores: Tensor, rows: slice, keys: slice) -> Tensor:
+        """The final scores of a tile, from its capped ones."""
+        first, past, origin, past_sinks, diagonal = (
+            x[:, None, rows, None]
+            for x in (self.first, self.past, self.origin, self.past_sinks, self.diagonal)
+        )
+        key = self.columns(keys)
         if self.desc.has_bias:
             bias = self.tensors["bias"][self.bias_index(rows, keys)]
-            scores += bias.to(self.dtype) * self.bias_scale
-        key = self.columns(keys)
-        visible = (self.first[:, None, rows, None] <= key) & (key < self.past[:, None, rows, None])
+            scores = scores + bias.to(self.dtype) * self.bias_scale
+        if self.band.origin is not None:
+            slopes = self.tensors["alibi_slopes"].to(self.dtype).reshape(-1, self.desc.h)
+            slopes = slopes[self.within(slopes.shape, self.coordinates(rows, keys)[:2])]
+            scores = scores - slopes * (key - origin - diagonal - self.band.origin).abs()
+        visible = ((first <= key) & (key < past)) | ((origin <= key) & (key < past_sinks))
+        if self.mask is not None:
+            shape = (self.mask.rows or self.mask.keys).shape
+            sequence, head, query, key = self.coordinates(rows, keys)
+            head = head // (self.desc.h // shape[1]) if shape[1] > 1 else head[:, :1]
+            visible = visible & self.mask.shows(*self.within(shape, (sequence, head, query, key)))
         return scores.where(visible, -math.inf)
 
     def coordinates(self, rows: slice, keys: slice) -> tuple[Tensor, ...]:
@@ -168,9 +218,12 @@ class _Call:
         return sequence, head, query, self.columns(keys) - origin
 
     def bias_index(self, rows: slice, keys: slice) -> tuple[Tensor, ...]:
-        # Clamping broadcasts the axes of size 1, and keeps hidden entries in bounds.
-        axes = zip(self.coordinates(rows, keys), self.tensors["bias"].shape, strict=True)
-        return tuple(index.clamp(0, size - 1) for index, size in axes)
+        return self.within(self.tensors["bias"].shape, self.coordinates(rows, keys))
+
+    @staticmethod
+    def within(shape: tuple[int, ...], indices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Clamping broadcasts the axes of size 1, and keeps hidden entries in bounds."""
+        return tuple(index.clamp(0, size - 1) for index, size in zip(indices, shape, strict=True))
 
     def kept(self, rows: slice, keys: slice) -> Tensor | float:
         """Dropout's factors: a hash of `rng` and the coordinates, so both passes agree."""

@@ -11,7 +11,8 @@ from .. import buckets, settings
 from ..descriptor import FADescriptor, Resolved, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
-from . import cudnn, reference
+from ..kernels import joins
+from . import cudnn, intervals, margin, reference
 from .base import Pass, Tensors, Variant
 
 _warned: set[str] = set()
@@ -29,24 +30,39 @@ def choose(
 ) -> Pass:
     """The pass that serves this request, with the refusals of the engines ahead of its own."""
     desc = resolve(descriptor)
+    refusals: dict[str, str] = {}
     try:
         site = _site(where)
+        if intervals.is_candidate(desc):
+            try:
+                return intervals.build(desc, variant, site, dry=dry)
+            except UnsupportedError as error:
+                refusals = error.reasons
         built_as = _with_dropout(descriptor, site) if desc.dropout_probability else desc
     except UnsupportedError as error:
-        return _fall_back(desc, variant, error)
+        return _fall_back(desc, variant, refusals | error.reasons)
     try:
-        return cudnn.build(built_as, variant, site, dry=dry)
+        chosen = cudnn.build(built_as, variant, site, dry=dry)
     except UnsupportedError as error:
+        refusals |= error.reasons
         if desc.dropout_probability:
             reason = "would not draw the dropout mask that cuDNN draws in the other pass"
-            raise UnsupportedError(error.reasons | {reference.NAME: reason}) from None
-        return _fall_back(desc, variant, error)
+            raise UnsupportedError(refusals | {reference.NAME: reason}) from None
+        return _fall_back(desc, variant, refusals)
+    return dataclasses.replace(chosen, refusals=refusals)
 
 
 def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
     """A pass ready to run. On a GPU, the reference engine never goes unremarked."""
     chosen = choose(desc, variant, device, dry=False)
-    if device.type != "cuda" or chosen.engine != reference.NAME:
+    if device.type != "cuda":
+        return chosen
+    if desc.has_sink_logits or desc.sink_tokens:
+        joins.load_kernels(device.index)
+    if desc.sm_margin:
+        confined = margin.confined(chosen.run, device.index, desc.sm_margin)
+        chosen = dataclasses.replace(chosen, run=confined)
+    if chosen.engine != reference.NAME:
         return chosen
 
     def refuse_if_strict() -> None:
@@ -70,12 +86,10 @@ def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
 @functools.lru_cache(maxsize=256)
 def stays_on_cudnn(desc: FADescriptor, device: torch.device) -> bool:
     """Whether no pass of the descriptor would fall back on this device."""
-    try:
-        if device.type == "cuda":
-            _check(resolve(desc), _site(device), (False, True) if desc.is_training else (False,))
-    except UnsupportedError:
-        return False
-    return True
+    if device.type != "cuda":
+        return True
+    variants = [usual_variant(resolve(desc), backward) for backward in {False, desc.is_training}]
+    return all(choose(desc, each, device, dry=True).engine != reference.NAME for each in variants)
 
 
 def _with_dropout(descriptor: FADescriptor, site: Site) -> Resolved:
@@ -87,12 +101,12 @@ def _with_dropout(descriptor: FADescriptor, site: Site) -> Resolved:
     preferred = buckets.for_dropout(descriptor, free=buckets.spare_room_is_free(site.sm))
     if preferred is not descriptor:
         with contextlib.suppress(UnsupportedError):
-            return _check(resolve(preferred), site, (False, True))
-    return _check(resolve(descriptor), site, (False, True))
+            return _check(resolve(preferred), site)
+    return _check(resolve(descriptor), site)
 
 
-def _check(desc: Resolved, site: Site, directions: tuple[bool, ...]) -> Resolved:
-    for backward in directions:
+def _check(desc: Resolved, site: Site) -> Resolved:
+    for backward in (False, True):
         cudnn.build(desc, usual_variant(desc, backward), site, dry=True)
     return desc
 
@@ -105,5 +119,5 @@ def _site(where: torch.device | Site) -> Site:
     return Site.of_gpu(where.index)
 
 
-def _fall_back(desc: Resolved, variant: Variant, error: UnsupportedError) -> Pass:
-    return dataclasses.replace(reference.build(desc, variant), refusals=error.reasons)
+def _fall_back(desc: Resolved, variant: Variant, refusals: dict[str, str]) -> Pass:
+    return dataclasses.replace(reference.build(desc, variant), refusals=refusals)

@@ -6,9 +6,11 @@ from typing import Any
 import cudnn
 import torch
 
+from ..descriptor import MOST_KEY_EDGES
 from ..errors import UnsupportedError
 from ..layouts import contiguous_strides
-from .spec import KEY_SIDE, PAGE_STRIDE, QUERY_SIDE, Spec
+from .scores import ScoreMod
+from .spec import KEY_SIDE, PAGE_STRIDE, QUERY_SIDE, Edges, Spec
 
 _TYPES = {
     torch.bfloat16: cudnn.data_type.BFLOAT16,
@@ -44,6 +46,10 @@ def offsets_name(name: str) -> str:
     return f"{name}_offsets"
 
 
+def edge_name(number: int) -> str:
+    return f"mask_{number}"
+
+
 class _Writer:
     def __init__(self, graph: cudnn.pygraph, spec: Spec) -> None:
         self.graph = graph
@@ -71,6 +77,8 @@ class _Writer:
             assert spec.bias
             dims = (spec.bias.b, spec.bias.h, self.s_q, spec.s_kv)
             options["dBias"] = self.tensor("dbias", dims, spec.dtype).set_output(True)
+        if spec.sink_logits:
+            options["dSink_token"] = self.per_head("dsink", 1).set_output(True)
         if spec.by_tokens:
             options["max_total_seq_len_q"] = spec.tokens_q
             options["max_total_seq_len_kv"] = spec.tokens_kv
@@ -105,7 +113,35 @@ class _Writer:
         if spec.has_lengths:
             options["seq_len_q"] = self.column("lens_q", spec.b, torch.int32)
             options["seq_len_kv"] = self.column("lens_kv", spec.b, torch.int32)
-        return options | self.mask()
+        if spec.sink_logits:
+            options["sink_token"] = self.per_head("sink_logits", 1)
+        if not spec.written:
+            return options | self.mask()
+        if abs(spec.band.origin or 0) > 2**30:
+            raise UnsupportedError({"cudnn": "ALiBi's distances must fit in 32 bits"})
+        score_mod = ScoreMod(
+            spec,
+            lens=[options["seq_len_q"], options["seq_len_kv"]] if spec.has_lengths else [],
+            shifts=self.column("shifts", spec.b, torch.int32) if spec.shifts else None,
+            slopes=self.per_head("alibi_slopes", spec.slopes_b) if spec.slopes_b else None,
+            edges=self.edges(spec.mask) if spec.mask else [],
+        )
+        return options | score_mod.options()
+
+    def edges(self, mask: Edges) -> list[Any]:
+        if not mask.count:
+            reason = f"takes one range in a row of a mask, or {MOST_KEY_EDGES} edges in a column"
+            raise UnsupportedError({"cudnn": reason})
+        if min(self.spec.s_q, self.spec.s_kv) == 1:
+            raise UnsupportedError({"cudnn": "takes a mask of one row or column only as a bias"})
+        dims = [mask.b, mask.h, *((self.s_q, 1) if mask.by_row else (1, self.spec.s_kv))]
+        strides = list(contiguous_strides(dims))
+        if self.spec.edges_all_rows:
+            dims[2], strides[2] = self.s_q, 0
+        return [self.tensor(edge_name(i), dims, torch.int32, strides) for i in range(mask.count)]
+
+    def per_head(self, name: str, b: int) -> Any:
+        return self.tensor(name, (b, self.spec.h, 1, 1), torch.float32)
 
     def mask(self) -> dict[str, Any]:
         """The band, as bounds that count outward from the diagonal of a corner."""

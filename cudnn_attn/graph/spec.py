@@ -35,6 +35,28 @@ class Bias(NamedTuple):
     pre_scale: bool
 
 
+class Edges(NamedTuple):
+    """A mask as `count` vectors. By row, they are the start and end of its one range of keys.
+
+    By key, they are the rows at which it is hidden and shown again, in turn.
+    """
+
+    b: int
+    h: int
+    all_heads: int  # `h` may be only some of them
+    count: int  # type: ignore[assignment]
+    by_row: bool
+    causal: bool
+
+    @staticmethod
+    def of(desc: Resolved, band: Band) -> "Edges":
+        # A Hopper backward has room for two operands with a number for each row, or for each batch.
+        crowded = band.origin is not None or (band.sinks and band.floating)
+        by_row = desc.mask_row_ranges == 1 and not (crowded and desc.mask_key_edges)
+        h, count = desc.h if desc.mask_h > 1 else 1, 2 if by_row else desc.mask_key_edges
+        return Edges(desc.mask_b, h, h, count, by_row, desc.mask_causal)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     backward: bool
@@ -50,6 +72,10 @@ class Spec:
     scale: float
     band: Band
     bias: Bias | None
+    mask: Edges | None
+    softcap: float  # 0 is none
+    slopes_b: int  # the batch of ALiBi's slopes; the band holds its diagonal
+    sink_logits: bool
     dropout: float
     deterministic: bool
     ragged: bool  # each sequence has its own length and offset
@@ -65,6 +91,8 @@ class Spec:
     # Ways to write the same graph, which workarounds choose between.
     composite: bool = False  # separate operations, where cuDNN would pick its unified node
     full_lengths: bool = False  # a dense graph that takes lengths all the same
+    shifts: bool = False  # a floating band's offsets come in a tensor, and not from the lengths
+    edges_all_rows: bool = False  # a mask's edges by key are declared with every row, at stride 0
     bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
     one_page: bool = False  # each batch entry finds its k and v through a page table
@@ -79,6 +107,9 @@ class Spec:
             pre_scale = desc.bias_type is BiasType.PRE_SCALE_BIAS and desc.attn_scale != 1
             dtype = desc.bias_tensor_type.dtype
             bias = Bias(desc.bias_b, desc.bias_h, desc.bias_s_q == 1, dtype, pre_scale)
+        band = Band.of(desc, same_lengths)
+        if desc.mask_causal and not band.floating:
+            band = replace(band, high=min(band.high or 0, 0)).within(desc.s_q, desc.s_kv)
         spec = Spec(
             backward=backward,
             order=desc.order,
@@ -91,8 +122,12 @@ class Spec:
             d_v=desc.d_v,
             dtype=desc.dtype,
             scale=desc.attn_scale,
-            band=Band.of(desc, same_lengths),
+            band=band,
             bias=bias,
+            mask=Edges.of(desc, band) if desc.has_mask else None,
+            softcap=desc.softcap,
+            slopes_b=desc.alibi_b,
+            sink_logits=desc.has_sink_logits,
             dropout=desc.dropout_probability,
             deterministic=desc.deterministic and backward,
             ragged=desc.has_lengths,
@@ -114,6 +149,21 @@ class Spec:
     @property
     def has_lengths(self) -> bool:
         return self.ragged or self.full_lengths or self.one_page
+
+    @property
+    def written(self) -> bool:
+        """Whether the graph needs a `score_mod`."""
+        return bool(self.softcap or self.slopes_b or self.band.sinks or not self.movable)
+
+    @property
+    def movable(self) -> bool:
+        """Whether the band says all that depends on where a query is."""
+        return not (self.mask or self.shifts)
+
+    @property
+    def reach(self) -> Band:
+        """A band that holds every visible pair, and follows from the lengths alone."""
+        return Band() if self.shifts else self.band.hull
 
     @property
     def declared_rows(self) -> int:

@@ -1,6 +1,4 @@
-// decode.py fills the argument word by word, so the two files list its fields in the same order.
-
-using i64 = long long;
+// The page tables of a decode step over a dense cache.
 
 struct Pages {
   int *table;  // rows of `pitch`: k's pages, v's pages, ones, and then one for each length

@@ -1,20 +1,4 @@
-// The two kernels around a ragged cuDNN launch. ragged.py fills their arguments word by word,
-// so every field is 64 bits wide and the two files list them in the same order.
-
-using i64 = long long;
-
-__device__ i64 clamp(i64 x, i64 least, i64 most) { return max(least, min(x, most)); }
-
-// A 1-D int32 or int64 tensor, which is absent when `data` is null.
-struct Column {
-  const void *data;
-  i64 stride, wide;
-
-  __device__ i64 at(i64 i, i64 absent) const {
-    if (!data) return absent;
-    return wide ? ((const i64 *)data)[i * stride] : ((const int *)data)[i * stride];
-  }
-};
+// The two kernels around a ragged cuDNN launch.
 
 struct Side {
   Column starts, lens;
@@ -146,13 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_con
   char *target = nullptr;
   if (threadIdx.x < rows) {
     const i64 batch = (first + threadIdx.x) / m.rows, row = (first + threadIdx.x) % m.rows;
-    i64 sequence = batch;
-    if (m.packed) {  // the last sequence that begins at or before this row
-      for (i64 past = m.count; past - sequence > 1;) {
-        const i64 middle = (sequence + past) / 2;
-        (m.begin[middle] <= row ? sequence : past) = middle;
-      }
-    }
+    const i64 sequence = m.packed ? last_at_most(m.begin, m.count, row) : batch;
     const i64 begin = m.begin ? m.begin[sequence] : 0;
     const bool inside = begin <= row && row < m.end[sequence];
     const char *origin = nullptr;

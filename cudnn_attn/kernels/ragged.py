@@ -11,7 +11,7 @@ from ..band import Band
 from ..sequences import Side, Sides
 from ..spans import longest
 from ..values import round_up
-from .runtime import launch, load
+from .runtime import column_words, launch, load
 
 _FILE = "ragged.cu"
 _UNBOUNDED = 1 << 40
@@ -79,7 +79,7 @@ def prepare(
     high = _UNBOUNDED if band.high is None else band.high
     words = [table, offsets, pitch, count, declared, packed, batch_kv, low, high, band.floating]
     words += _side(sides.q, rows[0], limits[0]) + _side(sides.kv, rows[1], limits[1])
-    words += (*_column(sides.kv_batch_index), len(tensors))
+    words += (*column_words(sides.kv_batch_index), len(tensors))
     for tensor in tensors:
         words += tensor
     words += (0, 0, 0) * (_MOST_TENSORS - len(tensors))
@@ -88,14 +88,8 @@ def prepare(
     return Prepared(count, Table(*range(table, offsets, 8 * pitch)), each[0], each[1], each[spans:])
 
 
-def _column(column: Tensor | None) -> tuple[int, int, int]:
-    if column is None:
-        return 0, 0, 0
-    return column.data_ptr(), column.stride(0), column.dtype is torch.int64
-
-
 def _side(side: Side, rows: int, limit: int) -> tuple[int, ...]:
-    return *_column(side.starts), *_column(side.lens), rows, longest(side, limit)
+    return *column_words(side.starts), *column_words(side.lens), rows, longest(side, limit)
 
 
 class Rows(NamedTuple):

@@ -27,7 +27,7 @@ current_stream: Callable[[int], int] = getattr(
 )
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if int(status):
         raise AttentionError(f"a CUDA call failed with {status.name}")
@@ -35,21 +35,23 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def _source(file: str) -> bytes:
-    return resources.files(__package__).joinpath(file).read_bytes()
+    folder = resources.files(__package__)
+    return b"#line 1\n".join(folder.joinpath(name).read_bytes() for name in ("common.cuh", file))
 
 
 def compile_cubin(file: str, sm: int) -> bytes:
     """Machine code for one compute capability. This needs no GPU."""
-    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), 0, [], []))
     try:
-        options = [b"--gpu-architecture=sm_%d" % sm, b"--std=c++17", b"-DTHREADS=%d" % THREADS]
+        flags = b"-arch=sm_%d -std=c++17 -default-device -DTHREADS=%d" % (sm, THREADS)
+        options = flags.split()
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if int(status):
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise AttentionError(f"{file} did not compile for sm_{sm}:\n{log.decode()}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -60,11 +62,11 @@ def setting_up(index: int) -> Iterator[None]:
     """Makes a GPU current, and permits the calls that load code even during a graph capture."""
     exchange = driver.cuThreadExchangeStreamCaptureMode
     with torch.cuda.device(index):
-        mode = _checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        mode = checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             yield
         finally:
-            _checked(exchange(mode))
+            checked(exchange(mode))
 
 
 @functools.cache
@@ -74,9 +76,9 @@ def _library(file: str, sm: int) -> Any:
     entry = store.load(key)
     cubin = entry.payload if entry else compile_cubin(file, sm)
     if not entry:
-        about = {"problem": "lengths and offsets", "direction": "both", "kernel": file}
+        about = {"problem": "helper kernels", "direction": "both", "kernel": file}
         store.save(key, about | {"site": f"sm_{sm}"}, cubin)
-    return _checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
+    return checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
 
 
 @functools.cache
@@ -84,7 +86,7 @@ def _function(file: str, name: str, index: int) -> Any:
     major, minor = torch.cuda.get_device_capability(index)
     with setting_up(index):
         library = _library(file, 10 * major + minor)
-        return driver.CUfunction(int(_checked(driver.cuLibraryGetKernel(library, name.encode()))))
+        return driver.CUfunction(int(checked(driver.cuLibraryGetKernel(library, name.encode()))))
 
 
 def load(file: str, name: str, index: int) -> None:
@@ -101,11 +103,27 @@ def launch(file: str, name: str, index: int, grid: tuple[int, int], words: Seque
     result = driver.cuLaunchKernel(*call)
     if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
         # A new thread has no context until its first call into the CUDA runtime.
-        _checked(driver.cuCtxSetCurrent(_primary_context(index)))
+        checked(driver.cuCtxSetCurrent(_primary_context(index)))
         result = driver.cuLaunchKernel(*call)
-    _checked(result)
+    checked(result)
+
+
+def launch_on(
+    device: torch.device, file: str, name: str, blocks: int, words: Sequence[int]
+) -> None:
+    """The same for a row of blocks, which may be empty, on a GPU that need not be current."""
+    if blocks:
+        with torch.cuda.device(device):
+            launch(file, name, device.index, (blocks, 1), words)
+
+
+def column_words(column: torch.Tensor | None) -> tuple[int, int, int]:
+    """A `Column` of common.cuh."""
+    if column is None:
+        return 0, 0, 0
+    return column.data_ptr(), column.stride(0), column.dtype is torch.int64
 
 
 @functools.cache
 def _primary_context(index: int) -> Any:
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))

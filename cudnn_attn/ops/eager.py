@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..calls import Call, request_of
+from ..kernels.joins import sink_gradient
+from ..plans.inputs import Inputs
 from ..plans.manager import manager_for
 from ..plans.plan import Plan
-from ..sequences import Seqs, columns
+from ..sequences import columns
 
 
 def plan_for(call: Call, training: bool, bias_grad: bool, with_lse: bool) -> Plan:
@@ -27,27 +29,33 @@ class Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         bias: Tensor | None,
-        rng: Tensor | None,
-        seqs: Seqs | None,
+        sink_logits: Tensor | None,
+        inputs: Inputs,
         plan: Plan,
     ) -> tuple[Tensor, Tensor | None]:
-        out, lse = plan._forward(q, k, v, seqs, bias, rng, True)
+        out, lse = plan._forward(q, k, v, inputs, True)
         # Saving the lengths too makes autograd object if they change before the backward.
-        lengths = () if seqs is None else columns(seqs).values()
-        ctx.save_for_backward(q, k, v, out, lse, bias, rng, *lengths)
-        ctx.plan, ctx.seqs, ctx.strides = plan, seqs, (q.stride(), k.stride(), v.stride())
+        lengths = () if inputs.seqs is None else columns(inputs.seqs).values()
+        ctx.save_for_backward(
+            q, k, v, out, lse, bias, inputs.rng, inputs.alibi_slopes, sink_logits, *lengths
+        )
+        ctx.plan, ctx.seqs, ctx.mask = plan, inputs.seqs, inputs.mask
+        ctx.strides = q.stride(), k.stride(), v.stride()
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, bias, rng, *_ = ctx.saved_tensors
+        q, k, v, out, lse, bias, rng, slopes, sinks, *_ = ctx.saved_tensors
         q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
-        tensors = ctx.plan._inputs(q, k, v, ctx.seqs, bias, rng)
+        tensors = ctx.plan._tensors(q, k, v, Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks))
         ctx.plan._backward(tensors, dout, out, lse, dlse, ctx.needs_input_grad[3])
-        return tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias"), None, None, None
+        dsink = None
+        if ctx.needs_input_grad[4]:
+            dsink = sink_gradient(tensors["dout"], dlse, out, lse, sinks, ctx.plan._desc.order)
+        return tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias"), dsink, None, None
 
 
 def _restrided(saved: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -5,7 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..layouts import Shape
+from .. import tensor_checks
+from ..layouts import Shape, is_plain
 from . import checks
 
 Result = TypeVar("Result", bound=Tensor | None)
@@ -27,7 +28,7 @@ class Buffers:
         read = {x.untyped_storage().data_ptr() for x in inputs if x is not None}
         for name, (buffer, shape, dtype) in wanted.items():
             if buffer is not None:
-                checks.tensor(name, buffer, shape, dtype, device)
+                tensor_checks.tensor(name, buffer, shape, dtype, device)
                 checks.writable(name, buffer, self.given.items())
                 self.given[name] = buffer
                 if is_plain(buffer) and buffer.untyped_storage().data_ptr() not in read:
@@ -41,7 +42,3 @@ class Buffers:
             buffer.detach().copy_(result)
         torch.autograd.graph.increment_version(buffer)
         return buffer
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0

@@ -9,18 +9,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import layouts, settings
+from .. import layouts, settings, tensor_checks
 from ..band import Band
 from ..descriptor import FADescriptor, resolve
 from ..engines import selection
 from ..engines.base import Pass, Tensors, Variant, write_empty
+from ..engines.remedies.sinks import hide_padding
 from ..errors import invalid
+from ..kernels.joins import sink_gradient
 from ..layouts import Shape
+from ..masks.structure import keep_for_replays, structure_of
+from ..masks.toggles import Toggles
 from ..sequences import Seqs, Sides
 from ..spans import check_values, longest
 from ..summary import summary
 from . import checks
-from .buffers import Buffers, Wanted, is_plain
+from .buffers import Buffers, Wanted
+from .fitting import fit_plan
+from .inputs import NO_INPUTS, AnyMask, Inputs
 
 log = logging.getLogger("cudnn_attn")
 
@@ -37,7 +43,7 @@ class Plan:
 
     A plan runs on the caller's current stream, from any thread, and records no autograd. Its
     backward is built when first used. A packed plan also takes fewer tokens than its descriptor
-    names and, unless it has a bias, fewer sequences.
+    names and, unless it has a bias or a mask, fewer sequences.
     """
 
     def __init__(
@@ -71,26 +77,33 @@ class Plan:
         out: Tensor | None = None,
         lse: Tensor | None = None,
         seqs: Seqs | None = None,
+        mask: AnyMask | None = None,
         bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        sink_logits: Tensor | None = None,
         rng: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns `(out, lse)`; `lse` is None unless the plan is for training or it was passed.
 
-        `out` and `lse` are optional buffers to write into. `seqs`, `bias` and `rng` are required
-        just when the descriptor has padding, a bias and dropout.
+        `out` and `lse` are optional buffers to write into. The other inputs are required just when
+        the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
+        in for a bias or join it.
         """
-        alone = seqs is None and bias is None and rng is None
+        alone = seqs is mask is bias is alibi_slopes is sink_logits is rng is None  # type: ignore[comparison-overlap]
         fingerprint = checks.fingerprint(q, k, v) if alone else None
+        inputs = NO_INPUTS
         if fingerprint != self._accepted:
-            checks.fit_plan(self._desc, self._device, (q, k, v), seqs, bias, rng)
-            self._accepted = fingerprint or self._accepted
+            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits)
+            inputs = fit_plan(self._desc, self._device, (q, k, v), given)
+            if fingerprint and not self._desc.alibi_b:
+                self._accepted = fingerprint
         with_lse = lse is not None or self._desc.is_training
         if out is None and lse is None:
-            return self._forward(q, k, v, seqs, bias, rng, with_lse)
+            return self._forward(q, k, v, inputs, with_lse)
         out_shape, lse_shape = self._result_shapes(q)
         wanted = {"out": (out, out_shape, q.dtype), "lse": (lse, lse_shape, torch.float32)}
-        buffers = Buffers(wanted, self._device, (q, k, v, bias, rng))
-        results = self._forward(q, k, v, seqs, bias, rng, with_lse, **buffers.direct)
+        buffers = Buffers(wanted, self._device, (q, k, v, bias, rng, alibi_slopes, sink_logits))
+        results = self._forward(q, k, v, inputs, with_lse, **buffers.direct)
         return buffers.deliver("out", results[0]), buffers.deliver("lse", results[1])
 
     def backward(
@@ -107,36 +120,55 @@ class Plan:
         dk: Tensor | None = None,
         dv: Tensor | None = None,
         dbias: Tensor | None = None,
+        dsink: Tensor | None = None,
         seqs: Seqs | None = None,
+        mask: AnyMask | None = None,
         bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        sink_logits: Tensor | None = None,
         rng: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `(dq, dk, dv)`. `out` and `lse` come from the forward, or from a merge.
 
-        `dq`, `dk` and `dv` are optional buffers. The bias's gradient is computed only into a
-        given `dbias`. `seqs`, `bias` and `rng` must be the forward's.
+        `dq`, `dk` and `dv` are optional buffers. The gradients of the bias and the sink logits are
+        computed only into a given `dbias` and `dsink`. The other inputs must be the forward's.
         """
         if not self._desc.is_training:
             raise invalid("is_training", False, "True in the descriptor of a backward")
-        checks.fit_plan(self._desc, self._device, (q, k, v), seqs, bias, rng)
+        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits)
+        inputs = fit_plan(self._desc, self._device, (q, k, v), given)
         out_shape, lse_shape = self._result_shapes(q)
-        checks.tensor("dout", dout, out_shape, q.dtype, self._device)
-        checks.tensor("out", out, out_shape, q.dtype, self._device)
-        checks.tensor("lse", lse, lse_shape, torch.float32, self._device)
+        tensor_checks.tensor("dout", dout, out_shape, q.dtype, self._device)
+        tensor_checks.tensor("out", out, out_shape, q.dtype, self._device)
+        tensor_checks.tensor("lse", lse, lse_shape, torch.float32, self._device)
         if dlse is not None:
-            checks.tensor("dlse", dlse, lse_shape, torch.float32, self._device)
+            tensor_checks.tensor("dlse", dlse, lse_shape, torch.float32, self._device)
         wanted: dict[str, Wanted] = {
             "dq": (dq, q.shape, q.dtype),
             "dk": (dk, k.shape, k.dtype),
             "dv": (dv, v.shape, v.dtype),
         }
-        if dbias is not None:
-            if bias is None:
-                raise invalid("dbias", "a tensor", "None, unless the descriptor has a bias_type")
-            wanted["dbias"] = (dbias, bias.shape, bias.dtype)
-        buffers = Buffers(wanted, self._device, (dout, q, k, v, out, lse, dlse, bias, rng))
-        tensors = self._inputs(q, k, v, seqs, bias, rng) | buffers.direct
+        for name, buffer, of, x in (
+            ("dbias", dbias, "bias", bias),
+            ("dsink", dsink, "sink_logits", sink_logits),
+        ):
+            if buffer is not None:
+                if x is None:
+                    raise invalid(name, "a tensor", f"None, unless {of} is given")
+                wanted[name] = (buffer, x.shape, x.dtype)
+        read = (dout, q, k, v, out, lse, dlse, bias, rng, alibi_slopes, sink_logits)
+        buffers = Buffers(wanted, self._device, read)
+        buffers.direct.pop("dsink", None)
+        if inputs.bias is not bias:  # a mask has joined it, and may have broadcast it
+            buffers.direct.pop("dbias", None)
+        tensors = self._tensors(q, k, v, inputs) | buffers.direct
         self._backward(tensors, dout, out, lse, dlse, dbias is not None)
+        if dbias is not None:
+            tensors["dbias"] = tensors["dbias"].sum_to_size(dbias.shape)
+        if dsink is not None:
+            tensors["dsink"] = sink_gradient(
+                dout, dlse, out, lse, tensors["sink_logits"], self._desc.order
+            )
         dq, dk, dv, *_ = (buffers.deliver(name, tensors[name]) for name in wanted)
         return dq, dk, dv
 
@@ -147,14 +179,12 @@ class Plan:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        seqs: Seqs | None,
-        bias: Tensor | None,
-        rng: Tensor | None,
+        inputs: Inputs,
         with_lse: bool,
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        desc, tensors = self._desc, self._inputs(q, k, v, seqs, bias, rng)
+        desc, tensors = self._desc, self._tensors(q, k, v, inputs)
         if out is None:
             if desc.d == desc.d_v:  # the quickest way to allocate
                 out = torch.empty_like(q, memory_format=torch.contiguous_format)
@@ -177,43 +207,47 @@ class Plan:
         dlse: Tensor | None,
         with_dbias: bool,
     ) -> None:
-        """Adds the gradients to `tensors`, which came from `_inputs` and may hold buffers."""
+        """Adds the gradients to `tensors`, which came from `_tensors` and may hold buffers."""
         for name, x in (("dout", dout), ("out", out), ("lse", lse), ("dlse", dlse)):
             if x is not None:
-                x = x.detach()
-                tensors[name] = x if is_plain(x) else x.clone(memory_format=torch.contiguous_format)
+                tensors[name] = layouts.as_plain(x.detach())
         for name in ("q", "k", "v", "bias") if with_dbias else ("q", "k", "v"):
             if f"d{name}" not in tensors:
                 tensors[f"d{name}"] = tensors[name].new_empty(tensors[name].shape)
         self._run((True, True, with_dbias, dlse is not None, "same" in tensors), tensors)
 
-    def _inputs(
+    def _tensors(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        seqs: Seqs | None,
-        bias: Tensor | None,
-        rng: Tensor | None,
+        inputs: Inputs,
     ) -> Tensors:
         if q.requires_grad or k.requires_grad or v.requires_grad:
             q, k, v = q.detach(), k.detach(), v.detach()
         tensors: Tensors = {"q": q, "k": k, "v": v}
-        if bias is not None:
-            tensors["bias"] = bias.detach()
-        if rng is not None:
-            tensors["rng"] = rng
-        if seqs is not None:
-            self._add_sides(tensors, seqs)
+        if inputs is NO_INPUTS:
+            return tensors
+        for name in ("bias", "rng", "alibi_slopes", "sink_logits"):
+            if (x := getattr(inputs, name)) is not None:
+                tensors[name] = x.detach() if x.requires_grad else x
+        if inputs.mask is not None:
+            tensors["mask"] = structure_of(inputs.mask)
+            if q.is_cuda:
+                keep_for_replays(tensors["mask"])
+        if inputs.seqs is not None:
+            self._add_sides(tensors, inputs.seqs, inputs.mask)
         return tensors
 
-    def _add_sides(self, tensors: Tensors, seqs: Seqs) -> None:
+    def _add_sides(self, tensors: Tensors, seqs: Seqs, mask: Toggles | None) -> None:
         desc, sides = self._desc, seqs._sides()
         axis = layouts.token_axis(desc.order)
         rows, limits = (tensors["q"].shape[axis], tensors["k"].shape[axis]), (desc.s_q, desc.s_kv)
-        if desc.packed and desc.has_bias:  # a flexible plan's bias may be the tighter bound
-            bias_rows, bias_keys = tensors["bias"].shape[2:]
-            limits = (desc.s_q if desc.bias_s_q == 1 else bias_rows, bias_keys)
+        if (
+            desc.packed and desc.has_table
+        ):  # a flexible plan's bias or mask may be the tighter bound
+            table_rows, table_keys = (mask or tensors["bias"]).shape[2:]
+            limits = (table_rows if mask or desc.bias_s_q > 1 else desc.s_q, table_keys)
             q, kv = (
                 s._replace(max_len=longest(s, n)) for s, n in zip(sides[:2], limits, strict=True)
             )
@@ -240,6 +274,9 @@ class Plan:
         no_sequence = self._desc.packed and len(tensors["sides"].q.starts) == 1
         if no_sequence or not tensors["q"].numel() or not tensors["k"].numel():
             write_empty(tensors, variant[0])
+            if "sink_logits" in tensors and "lse" in tensors and not (variant[0] or no_sequence):
+                tensors["lse"].copy_(tensors["sink_logits"][:, None])
+                hide_padding(tensors, self._desc.order, self._desc.s_q)
         elif torch._C._autograd._profiler_enabled():
             name = f"cudnn_attn.{Variant(*variant).direction}[{built.ready.engine}]"
             with torch.profiler.record_function(name):

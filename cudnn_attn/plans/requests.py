@@ -9,6 +9,7 @@ from .. import buckets, layouts
 from ..buckets import Sizes
 from ..descriptor import BiasType, FADescriptor, MaskType, with_padding
 from ..layouts import Layout, Shape
+from ..masks.structure import MaskForm
 
 
 class Options(NamedTuple):
@@ -22,6 +23,9 @@ class Options(NamedTuple):
     dropout_p: float
     deterministic: bool
     order: str
+    sink_tokens: int
+    softcap: float | None
+    sm_margin: int
 
 
 class BiasForm(NamedTuple):
@@ -44,6 +48,9 @@ class Form(NamedTuple):
     has_lengths: bool
     same_lengths: bool
     bias: BiasForm | None
+    mask: MaskForm | None
+    slope_axes: int  # of ALiBi's slopes: 2 when each sequence has its own, and 0 with none
+    sink_logits: bool
 
 
 class Request(NamedTuple):
@@ -68,7 +75,7 @@ class Request(NamedTuple):
         form, order = self.form, self.form.options.order
         free = buckets.spare_room_is_free_on(form.device)
         bucket = buckets.bucket(
-            self.sizes, free=free, d=max(form.d, form.d_v), bias=bool(form.bias)
+            self.sizes, free=free, d=max(form.d, form.d_v), table=bool(form.bias or form.mask)
         )
         steady = map(buckets.steady_strides_in, (order,) * 3, self.shapes, self.strides)
         key = (form, self.training, self.bias_grad, bucket, *steady)
@@ -88,7 +95,7 @@ _generals: dict[tuple[Any, ...], FADescriptor] = {}
 def _exact(request: Request) -> FADescriptor:
     """Leaves at its default every field that it can, so that the result reads well."""
     form, sizes, options = request.form, request.sizes, request.form.options
-    fields = _mask_fields(options, form.has_lengths, form.same_lengths)
+    fields = _band_fields(form)
     fields |= _layout_fields(options.order, request.shapes, request.strides)
     if options.order == "thd":
         fields |= {"tokens_q": sizes.tokens_q, "tokens_kv": sizes.tokens_kv}
@@ -101,6 +108,11 @@ def _exact(request: Request) -> FADescriptor:
             "bias_tensor_type": None if form.bias.dtype == form.dtype else form.bias.dtype,
             "bias_requires_grad": None if request.bias_grad == request.training else False,
         }
+    if form.mask:
+        fields |= {f"mask_{name}": value for name, value in form.mask._asdict().items()}
+    if form.slope_axes:
+        fields.setdefault("bias_type", BiasType.ALIBI)
+        fields["alibi_b"] = sizes.b if form.slope_axes == 2 else 1 if form.bias else None
     return FADescriptor(
         b=sizes.b,
         h=form.h,
@@ -115,14 +127,19 @@ def _exact(request: Request) -> FADescriptor:
         dropout_probability=options.dropout_p,
         deterministic=options.deterministic,
         fwd_tensor_type=form.dtype,
+        sink_tokens=options.sink_tokens,
+        softcap=options.softcap,
+        has_sink_logits=form.sink_logits,
+        sm_margin=options.sm_margin,
         **fields,
     )
 
 
-def _mask_fields(options: Options, padded: bool, same_lengths: bool) -> dict[str, Any]:
+def _band_fields(form: Form) -> dict[str, Any]:
+    options, padded = form.options, form.has_lengths
     align = "top_left" if options.align == 0 else options.align
     # With equal lengths the two corners agree, and only the top-left one is fast.
-    if same_lengths and align == "bottom_right" and (options.causal or padded):
+    if form.same_lengths and align == "bottom_right" and (options.causal or padded):
         align = "top_left"
     fields: dict[str, Any] = {"window_size_left": options.left}
     if options.causal:
@@ -131,7 +148,7 @@ def _mask_fields(options: Options, padded: bool, same_lengths: bool) -> dict[str
     else:
         mask_type = MaskType.NO_MASK
         fields["window_size_right"] = options.right
-        if max(options.left, options.right) >= 0 and align != "bottom_right":
+        if (form.slope_axes or max(options.left, options.right) >= 0) and align != "bottom_right":
             fields["align"] = align
     return fields | {"mask_type": with_padding(mask_type) if padded else mask_type}
 

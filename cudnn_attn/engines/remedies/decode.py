@@ -22,7 +22,8 @@ _kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 
 def is_dense_decode(spec: Spec) -> bool:
-    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout) and spec.scale > 0
+    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout or spec.written)
+    plain = plain and spec.scale > 0
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
     sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
     sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in "kv")

@@ -26,7 +26,8 @@ def split_heads(spec: Spec, lower: Lower) -> Runner:
     counts = (n for n in range(spec.h, 0, -1) if not spec.h % n and not (n % group and group % n))
     h = next((n for n in counts if not is_too_large(spec.but(h=n))), 1)
     bias = spec.bias and spec.bias._replace(h=min(spec.bias.h, h))
-    part = spec.but(h=h, hg=max(h // group, 1), bias=bias, strided=())
+    mask = spec.mask and spec.mask._replace(h=min(spec.mask.h, h))
+    part = spec.but(h=h, hg=max(h // group, 1), bias=bias, mask=mask, strided=())
     whole, few = lower(spec), lower(part)
     # Each tensor's axis of heads, how many one launch takes, and how many query heads share one.
     axes = {
@@ -57,7 +58,7 @@ def split_heads(spec: Spec, lower: Lower) -> Runner:
             plain[name] = view.new_empty(view.shape)
             if name not in results:
                 plain[name].copy_(view)
-        few(tensors | plain)
+        few(tensors | plain | {"heads": slice(first, first + h)})
         for name in results:
             views[name].add_(plain[name])
 

@@ -39,7 +39,7 @@ def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
         prepared = prepare(
             sides,
             distinct,
-            band=spec.band,
+            band=spec.reach,
             packed=spec.packed,
             count=sides.q.starts.shape[0] - 1 if spec.packed else q.shape[batch_axis],
             declared=spec.b,

@@ -1,10 +1,11 @@
 """The remedy that moves the diagonal of a ragged batch, by a shift that only the device knows."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ... import layouts
-from ...band import Band
 from ...graph.spec import QUERY_SIDE, Spec
 from ...kernels.ragged import Move, Rows, move_rows
 from ...sequences import Side, Sides
@@ -21,7 +22,7 @@ def worth_realigning(spec: Spec) -> bool:
     s_q, s_kv = spec.s_q, spec.s_kv
     if spec.by_tokens and not spec.dropout:  # a dropout mask must not follow the token counts
         s_q, s_kv = min(s_q, spec.tokens_q // spec.b), min(s_kv, spec.tokens_kv // spec.b)
-    return worth_prepending(spec.band, s_q, s_kv)
+    return worth_prepending(spec.band.hull, s_q, s_kv)
 
 
 def realign_queries(spec: Spec, lower: Lower) -> Runner:
@@ -37,11 +38,10 @@ def realign_queries(spec: Spec, lower: Lower) -> Runner:
     s_q = (spec.s_kv if band.floating else spec.s_q) + growth
     tokens = (spec.tokens_kv if band.floating else spec.tokens_q) + spec.b * growth
     by_row = spec.bias is not None and not spec.bias.one_row
-    fixed = band.shifted(-edge)
     moved = spec.but(
         s_q=s_q,
         tokens_q=tokens if spec.by_tokens else 0,
-        band=Band(fixed.low, fixed.high),
+        band=replace(band.shifted(-edge), floating=False),
         bias=spec.bias._replace(b=spec.b) if spec.bias and by_row else spec.bias,
     )
     inner = lower(moved.copied(*QUERY_SIDE))

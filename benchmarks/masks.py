@@ -1,0 +1,64 @@
+"""Masks beside compiled FlexAttention, whose results also check ours."""
+
+import functools
+import statistics
+
+import cudnn_attn as ca
+
+from . import kernels, peers
+from .families import FAMILIES, indices_of
+from .rows import noise, require_close
+
+TOKENS = 32768
+(FLEX,) = peers.PEERS["flex"]
+
+
+def of_family(name, s):
+    (causal, vectors), visible = FAMILIES[name](s)
+    mask = ca.masks.from_flashmask(indices_of(vectors, s), causal)
+    return TOKENS // s, s, {"mask": mask}, visible
+
+
+def sink_tokens():
+    options = {"window": (1023, 0), "sink_tokens": 128}
+    return 1, 16384, options, lambda b, h, i, j: (j <= i) & ((j > i - 1024) | (j < 128))
+
+
+FAMILY_ROWS = {
+    f"{name}_{s // 1024}k": functools.partial(of_family, name, s)
+    for s in (8192, 32768)
+    for name in FAMILIES
+}
+ROWS = FAMILY_ROWS | {"sink_tokens": sink_tokens}
+
+
+def measure(name, with_flex, repeats):
+    b, s, options, visible = ROWS[name]()
+    *inputs, dout = (noise(b, s, heads, 128) for heads in (32, 8, 8, 32))
+    ca.clear_cache()
+    calls = {
+        peers.OURS: peers.differentiated(functools.partial(ca.attention, **options), inputs, dout)
+    }
+    if with_flex:
+        calls[FLEX] = peers.flex_calls(visible, inputs, dout)
+        for got, wanted in zip(*([f(), *g()] for f, g in calls.values()), strict=True):
+            require_close(got, wanted)
+    result = kernels.timed(name, calls, {}, max(repeats // 4, 1))
+    result["engine"] = " + ".join(dict.fromkeys(record.engine for record in ca.cached_plans()))
+    result["density"] = options["mask"].density if "mask" in options else None
+    if with_flex:
+        theirs, ours = (sum(result[d][who] for d in kernels.PASSES) for who in (FLEX, peers.OURS))
+        result["speed"] = round(theirs / ours, 3)
+        print(f"  {result['speed']} times as fast, on {result['engine']}")
+    return result
+
+
+def summarise(rows):
+    speeds, summary = {name: row["speed"] for name, row in rows.items() if "speed" in row}, {}
+    if "sink_tokens" in speeds:
+        summary["sink tokens over FlexAttention (target: at least 1.6)"] = speeds.pop("sink_tokens")
+    if speeds:
+        mean = round(statistics.geometric_mean(speeds.values()), 3)
+        summary[f"{len(speeds)} masks over FlexAttention (target: at least 1.4)"] = mean
+        summary["the worst of those (target: at least 0.9)"] = min(speeds.values())
+    return summary

@@ -1,0 +1,99 @@
+"""Remedies for the two kinds of sinks: learned logits, and the first keys beside a window."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ... import layouts
+from ...band import Band
+from ...graph.spec import KEY_SIDE, Spec
+from ...kernels.joins import join_parts
+from ...sequences import Sides
+from ...spans import Spans, longest
+from ...values import round_up
+from ..base import Runner, Tensors
+from . import Lower
+
+
+def join_sink_logits(spec: Spec, lower: Lower) -> Runner:
+    """A sink is a part with one logit and no value. A backward needs only the LSE that has it."""
+    inner = lower(spec.but(sink_logits=False, lse=True))
+
+    def run(tensors: Tensors) -> None:
+        staged = _with_lse(tensors, spec.order)
+        inner(staged)
+        logits = tensors["sink_logits"].float()[:, None]
+        join_parts(staged["out"], staged["lse"], None, logits, spec.order)
+        if spec.lse:
+            hide_padding(tensors, spec.order, spec.s_q)
+
+    return inner if spec.backward else run
+
+
+def hide_padding(tensors: Tensors, order: str, limit: int) -> None:
+    """Puts the LSE of padding rows back to -inf, since they have no sink either."""
+    lse, sides, packed = tensors["lse"], tensors.get("sides"), order == "thd"
+    if sides is not None and (sides.q.starts is not None or sides.q.lens is not None):
+        rows = lse.shape[-1]
+        spans = Spans.of(
+            sides.q, packed=packed, b=len(lse), rows=rows, limit=limit, device=lse.device
+        )
+        real = spans.locate(rows, packed)[2]
+        lse.masked_fill_(~real if packed else ~real[:, None], -math.inf)
+
+
+def can_split(spec: Spec) -> bool:
+    """A bias or a mask has no tiles to spare, and a dropout mask follows its graph."""
+    return bool(spec.band.sinks) and not (spec.bias or spec.mask or spec.dropout)
+
+
+def split_off_sink_tokens(spec: Spec, lower: Lower) -> Runner:
+    """One launch for the window, and one for the sinks that lie to the left of it."""
+    band, axis = spec.band, layouts.token_axis(spec.order)
+    assert band.low is not None
+    count, left = band.sinks, Band(high=band.low - 1, origin=band.origin)
+    if spec.ragged:  # with the keys cut short, the lengths no longer tell where the diagonal is
+        few = spec.viewed(s_kv=round_up(count, 128), band=replace(left, floating=True), shifts=True)
+    else:
+        few = spec.viewed(s_kv=count, band=left.within(spec.s_q, count)).copied("dk", "dv")
+    window = lower(spec.but(band=replace(band, sinks=0), lse=True))
+    sinks = lower(few.but(lse=True))
+    summed = spec.results if spec.backward else ("out", "lse")
+
+    def run(tensors: Tensors) -> None:
+        tensors = _with_lse(tensors, spec.order)
+        window(tensors)
+        if spec.ragged:
+            part = tensors | _cut_short(spec, tensors)
+        else:
+            names = tensors.keys() & KEY_SIDE
+            part = tensors | {name: tensors[name].narrow(axis, 0, count) for name in names}
+        own = {name: part[name].new_empty(part[name].shape) for name in summed}
+        sinks(part | own)
+        if not spec.backward:
+            return join_parts(tensors["out"], tensors["lse"], own["out"], own["lse"], spec.order)
+        for name in summed:
+            part[name].add_(own[name])
+
+    return run
+
+
+def _cut_short(spec: Spec, tensors: Tensors) -> Tensors:
+    """Sides with only the sinks for keys, and the offset that each sequence's diagonal had."""
+    sides, q, axis = tensors["sides"], tensors["q"], layouts.token_axis(spec.order)
+    shifts = torch.zeros(spec.b, dtype=torch.int32, device=q.device)
+    if spec.band.floating:
+        shared = {"packed": spec.packed, "b": q.shape[spec.order.find("b")], "device": q.device}
+        lens_q = Spans.of(sides.q, rows=q.shape[axis], limit=spec.s_q, **shared).lens
+        lens_kv = Spans.of(sides.kv, rows=tensors["k"].shape[axis], limit=spec.s_kv, **shared).lens
+        shifts[: len(lens_q)] = lens_kv - lens_q
+    keys = sides.kv._replace(max_len=longest(sides.kv, spec.band.sinks))
+    return {"sides": Sides(sides.q, keys, sides.kv_batch_index), "shifts": shifts}
+
+
+def _with_lse(tensors: Tensors, order: str) -> Tensors:
+    if "lse" in tensors:
+        return tensors
+    q = tensors["q"]
+    return tensors | {"lse": q.new_empty(layouts.lse_shape(order, q.shape), dtype=torch.float32)}

@@ -1,0 +1,104 @@
+// Row-wise passes over an attention output and its LSE. Eight lanes share each head of each row.
+
+#define LANES 8
+
+// A contiguous output, as rows of `d` elements over three outer axes.
+struct Output {
+  i64 rows, middle, inner, d, bf16;
+};
+
+// A number for each of those rows. The strides are in elements.
+struct Statistic {
+  float *data;
+  i64 outer, middle, inner;
+
+  __device__ float &at(const Output &o, i64 row) const {
+    const i64 above = row / o.inner;
+    return data[above / o.middle * outer + above % o.middle * middle + row % o.inner * inner];
+  }
+};
+
+template <int N>
+struct alignas(2 * N) Elements {
+  unsigned short bits[N];
+
+  __device__ float get(int i, bool bf16) const {
+    if (bf16) return __uint_as_float((unsigned)bits[i] << 16);
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits[i]));
+    return x;
+  }
+
+  __device__ void set(int i, bool bf16, float x) {
+    if (bf16) {
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
+    } else {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
+    }
+  }
+};
+
+#define HIDDEN __int_as_float(0xff800000)
+
+struct Join {
+  Output o;
+  short *out;
+  const short *other;  // null for values of 0
+  Statistic lse, other_lse;
+};
+
+template <int N>
+__device__ void mix(const Join &p, i64 row, float mine, float theirs) {
+  Elements<N> *const out = (Elements<N> *)(p.out + row * p.o.d);
+  for (int i = threadIdx.x % LANES; i < p.o.d / N; i += LANES) {
+    Elements<N> x = out[i], y = {};
+    if (p.other) y = ((const Elements<N> *)(p.other + row * p.o.d))[i];
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      x.set(e, p.o.bf16, x.get(e, p.o.bf16) * mine + y.get(e, p.o.bf16) * theirs);
+    }
+    out[i] = x;
+  }
+}
+
+// Merges another part's output and LSE into these.
+extern "C" __global__ void __launch_bounds__(THREADS) join_parts(const Join p) {
+  const i64 row = ((i64)blockIdx.x * THREADS + threadIdx.x) / LANES;
+  float *const lse = row < p.o.rows ? &p.lse.at(p.o, row) : nullptr;
+  const float a = lse ? *lse : HIDDEN, b = lse ? p.other_lse.at(p.o, row) : HIDDEN;
+  __syncwarp();
+  if (b == HIDDEN) return;
+  const float top = fmaxf(a, b), mine = expf(a - top), theirs = expf(b - top);
+  const float total = mine + theirs;
+  if (threadIdx.x % LANES == 0) *lse = top + logf(total);
+  if (p.o.d % 8) return mix<1>(p, row, mine / total, theirs / total);
+  mix<8>(p, row, mine / total, theirs / total);
+}
+
+struct SinkTerms {
+  Output o;
+  const short *out, *dout;
+  Statistic terms, lse, dlse, sinks;  // `dlse.data` may be null
+};
+
+template <int N>
+__device__ float dot(const SinkTerms &p, i64 row) {
+  float sum = 0;
+  for (int i = threadIdx.x % LANES; i < p.o.d / N; i += LANES) {
+    const Elements<N> x = ((const Elements<N> *)(p.out + row * p.o.d))[i];
+    const Elements<N> y = ((const Elements<N> *)(p.dout + row * p.o.d))[i];
+#pragma unroll
+    for (int e = 0; e < N; ++e) sum += x.get(e, p.o.bf16) * y.get(e, p.o.bf16);
+  }
+  return sum;
+}
+
+// Each row's part of the gradient of its head's sink logit.
+extern "C" __global__ void __launch_bounds__(THREADS) sink_terms(const SinkTerms p) {
+  const i64 row = ((i64)blockIdx.x * THREADS + threadIdx.x) / LANES;
+  float pull = row >= p.o.rows ? 0 : p.o.d % 8 ? dot<1>(p, row) : dot<8>(p, row);
+  for (int step = 1; step < LANES; step *= 2) pull += __shfl_xor_sync(~0u, pull, step);
+  if (row >= p.o.rows || threadIdx.x % LANES) return;
+  const float lse = p.lse.at(p.o, row), push = p.dlse.data ? p.dlse.at(p.o, row) : 0;
+  p.terms.at(p.o, row) = lse == HIDDEN ? 0 : expf(p.sinks.at(p.o, row) - lse) * (push - pull);
+}

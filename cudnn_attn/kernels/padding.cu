@@ -1,0 +1,99 @@
+// Where padded rows go when they are packed, and the copy that takes them there and back.
+
+struct Sums {
+  int *sums;  // `count + 1` of them, from 0
+  Column lens;
+  i64 count, longest, multiple, most;
+};
+
+// Running sums of the lengths, each clamped to `longest` and rounded up. One block runs it.
+extern "C" __global__ void __launch_bounds__(THREADS) running_sums(const Sums p) {
+  __shared__ i64 warps[THREADS / 32];
+  i64 carry = 0;
+  if (threadIdx.x == 0) p.sums[0] = 0;
+  for (i64 base = 0; base < p.count; base += THREADS) {
+    const i64 i = base + threadIdx.x;
+    i64 sum = i < p.count ? clamp(p.lens.at(i, 0), 0, p.longest) : 0;
+    sum = (sum + p.multiple - 1) / p.multiple * p.multiple;
+    for (int step = 1; step < 32; step *= 2) {
+      const i64 before = __shfl_up_sync(~0u, sum, step);
+      if (threadIdx.x % 32 >= step) sum += before;
+    }
+    if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum += carry;
+    for (int warp = 0; warp < THREADS / 32; ++warp) {
+      if (warp < threadIdx.x / 32) sum += warps[warp];
+      carry += warps[warp];
+    }
+    __syncthreads();
+    if (i < p.count) p.sums[i + 1] = min(sum, p.most);
+  }
+}
+
+struct Offsets {
+  int *offsets;
+  const int *sums;
+  i64 tokens, count, max_len;
+};
+
+// Tokens past the last sequence count as one more, which lies outside the padded tensor.
+extern "C" __global__ void __launch_bounds__(THREADS) padding_offsets(const Offsets p) {
+  const i64 token = (i64)blockIdx.x * THREADS + threadIdx.x;
+  if (token >= p.tokens) return;
+  const i64 sequence = last_at_most(p.sums, p.count + 1, token);
+  p.offsets[token] = sequence * p.max_len - p.sums[sequence];
+}
+
+struct Invert {
+  i64 *inverse;  // for each padded row, the offset to its token; filled beforehand for padding
+  Column offsets;
+  i64 tokens, rows;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) invert_offsets(const Invert p) {
+  const i64 token = (i64)blockIdx.x * THREADS + threadIdx.x;
+  if (token >= p.tokens) return;
+  const i64 row = token + p.offsets.at(token, 0);
+  if (0 <= row && row < p.rows) p.inverse[row] = token - row;
+}
+
+struct Gather {
+  void *to;
+  const void *from;
+  Column offsets;
+  i64 rows, source_rows;
+  i64 unit, units;  // a row is `units` pieces of `unit` bytes
+};
+
+constexpr int PER_THREAD = 4;
+
+template <typename Unit>
+__device__ void gather(const Gather &p) {
+  const i64 first = (i64)blockIdx.x * THREADS * PER_THREAD + threadIdx.x, all = p.rows * p.units;
+  Unit held[PER_THREAD] = {};
+#pragma unroll
+  for (int n = 0; n < PER_THREAD; ++n) {
+    const i64 i = first + n * THREADS;
+    if (i >= all) break;
+    const i64 row = i / p.units, offset = p.offsets.at(row, 0);
+    if (-row <= offset && offset < p.source_rows - row) {
+      held[n] = __ldg((const Unit *)p.from + i + offset * p.units);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < PER_THREAD; ++n) {
+    if (first + n * THREADS < all) ((Unit *)p.to)[first + n * THREADS] = held[n];
+  }
+}
+
+// Row `r` of `to` becomes row `r + offsets[r]` of `from`, or zeros if there is none.
+extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const Gather p) {
+  switch (p.unit) {
+    case 16: return gather<uint4>(p);
+    case 8: return gather<uint2>(p);
+    case 4: return gather<unsigned>(p);
+    case 2: return gather<unsigned short>(p);
+    default: return gather<unsigned char>(p);
+  }
+}

@@ -1,0 +1,112 @@
+"""`Mask`: which keys each query sees, held as ranges."""
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import values
+from ..errors import invalid
+from . import pictures
+from .toggles import Toggles, combined, concatenated
+from .transpose import transposed
+
+# Masks of few ranges all get this width, so that `torch.compile` sees one shape for them.
+_USUAL_WIDTH = 8
+
+
+class Mask:
+    """An immutable mask, in memory linear in length. The functions of `ca.masks` make one.
+
+    `a & b` shows what both show, and `a | b` what either does. A mask is prepared at its first
+    use, so make it once for all layers. `print(mask)` draws it, and so does a notebook.
+    """
+
+    def __init__(self, toggles: Toggles) -> None:
+        if not isinstance(toggles, Toggles):
+            raise invalid("Mask", "a direct call", "one of the functions of ca.masks to make it")
+        self._toggles = toggles.widened(_USUAL_WIDTH)
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(b, h, s_q, s_kv)`. The first two broadcast when they are 1."""
+        return torch.Size(self._toggles.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self._toggles.at.device
+
+    @property
+    def density(self) -> float:
+        """The share of pairs that are visible."""
+        bounds = self._toggles.bounds()
+        return int((bounds[..., 1::2] - bounds[..., ::2]).sum()) / max(self.shape.numel(), 1)
+
+    def to(self, device: torch.device | str | int) -> "Mask":
+        at = self._toggles.at.to(device=device)
+        return self if at is self._toggles.at else Mask(self._toggles._replace(at=at))
+
+    def to_dense(self) -> Tensor:
+        """A bool tensor of this shape, True where visible."""
+        return self._toggles.dense()
+
+    def picture(self, cells: int = 32, *, batch: int = 0, head: int = 0) -> str:
+        """One batch entry and head as text, at most `cells` rows tall, with queries downward."""
+        for name, index, size in (("batch", batch, self.shape[0]), ("head", head, self.shape[1])):
+            if values.integer(name, index, 0) >= size:
+                raise invalid(name, index, f"an index below {size}")
+        cells = values.integer("cells", cells, 1)
+        return pictures.as_text(pictures.coverage(self._toggles, batch, head, cells))
+
+    def __and__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            return NotImplemented
+        a, b = _on_one_axis([self, other], broadcast=(0, 1))
+        return Mask(combined(a, b, operator.and_, a.causal or b.causal))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            return NotImplemented
+        a, b = _on_one_axis([self, other], broadcast=(0, 1))
+        return Mask(combined(a, b, operator.or_, a.causal and b.causal))
+
+    def __repr__(self) -> str:
+        return f"Mask(shape={tuple(self.shape)}, device='{self.device}')"
+
+    def __str__(self) -> str:
+        return f"{self!r}, {self.density:.1%} visible\n{self.picture()}"
+
+    def _repr_png_(self) -> bytes:
+        return pictures.as_png(pictures.coverage(self._toggles, 0, 0, pictures.PIXELS))
+
+
+def stack(masks: Iterable[Mask]) -> Mask:
+    """Masks of the same lengths, one after another along the batch."""
+    given = list(masks) if isinstance(masks, Iterable) else []
+    if not given or not all(isinstance(mask, Mask) for mask in given):
+        raise invalid("masks", repr(given or masks), "one or more masks")
+    parts = _on_one_axis(given, broadcast=(1,))
+    if not all(part.causal for part in parts):
+        parts = [part.explicit() for part in parts]
+    heads = max(part.shape[1] for part in parts)
+    return Mask(concatenated([p._replace(at=p.at.expand(-1, heads, -1, -1)) for p in parts], 0))
+
+
+def _on_one_axis(masks: list[Mask], broadcast: tuple[int, ...]) -> list[Toggles]:
+    """Their toggles, along whichever axis is the more compact for them all."""
+    first = masks[0]
+    for mask in masks:
+        if mask.device != first.device:
+            raise invalid("mask", f"one on {mask.device}", f"a mask on {first.device}")
+        clash = any(len({1, *(m.shape[axis] for m in masks)}) > 2 for axis in broadcast)
+        if clash or mask.shape[2:] != first.shape[2:]:
+            shapes = " and ".join(str(tuple(m.shape)) for m in masks)
+            raise invalid("mask", f"shapes {shapes}", "equal lengths, and other sizes equal or 1")
+    limit, given = _USUAL_WIDTH, [mask._toggles for mask in masks]
+    while True:
+        for by_row in (given[0].by_row, not given[0].by_row):
+            turned = [x if x.by_row == by_row else transposed(x, limit) for x in given]
+            if all(turned):
+                return list(filter(None, turned))
+        limit *= 8

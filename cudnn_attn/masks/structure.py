@@ -1,0 +1,103 @@
+"""What the engines need to know of a mask. It is found once, and lives as long as the mask."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..descriptor import FEW_RANGES, MOST_KEY_EDGES
+from ..lengths import refuse_capture
+from .toggles import Toggles
+from .transpose import transposed
+
+UNPREPARED = "a mask that an earlier call of the same kind has prepared"
+
+
+class MaskForm(NamedTuple):
+    """A descriptor's mask fields. The counts are coarse, so that like masks share a plan."""
+
+    b: int
+    h: int
+    row_ranges: int
+    key_edges: int
+    causal: bool
+
+
+class Structure:
+    """A mask along each axis on which it is compact, and along at least one."""
+
+    rows: Toggles | None
+    keys: Toggles | None
+
+    def __init__(self, given: Toggles) -> None:
+        refuse_capture("mask", given.at.device, UNPREPARED)
+        own = given.narrowed()
+        other = transposed(own, MOST_KEY_EDGES if own.by_row else 2 * FEW_RANGES - 1)
+        self.rows, self.keys = (own, other) if own.by_row else (other, own)
+        key_edges = 0 if self.keys is None else self.keys.at.shape[3]
+        self.form = MaskForm(
+            *given.shape[:2],
+            0 if self.rows is None else _row_ranges(self.rows),
+            key_edges if key_edges <= MOST_KEY_EDGES else 0,
+            given.causal,
+        )
+        self.prepared: dict[Hashable, Any] = {}  # what an engine has made of it
+        if given.at.is_cuda:  # other streams may use it next
+            torch.cuda.current_stream(given.at.device).synchronize()
+
+    def row_hull(self) -> tuple[Tensor, Tensor]:
+        """Each row's first visible key and the one past its last, `(b, h, s_q)`."""
+        assert self.rows is not None
+        starts, ends = self.rows.bounds().unflatten(-1, (-1, 2)).unbind(-1)
+        filled = starts < ends
+        return starts.where(filled, self.rows.size).amin(-1), ends.where(filled, 0).amax(-1)
+
+    def shows(self, sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Whether each key is visible, by indices that are in bounds and broadcast together."""
+        held = min(filter(None, (self.rows, self.keys)), key=lambda toggles: toggles.at.shape[3])
+        line, position = (query, key) if held.by_row else (key, query)
+        seen = (key <= query) | (not held.causal)
+        if held.by_row:
+            at = held.at[sequence[..., 0], head[..., 0], line[..., 0]]
+            return seen & held._replace(at=at).parity(position.int())
+        flips = sum(at[sequence, head, line] <= position for at in held.at.unbind(-1))
+        return seen & (flips % 2 == 0)
+
+
+def _row_ranges(rows: Toggles) -> int:
+    """A bound on the ranges of keys that a row sees: 1, `FEW_RANGES` or a larger power of 2."""
+    width = rows.at.shape[3]
+    if width > 3:
+        return max(FEW_RANGES, 1 << (width // 2).bit_length())
+    # A row of two or three toggles has one range if it starts hidden, or never shows again.
+    single = width == 1 or bool(((rows.at[..., 0] == 0) | (rows.at[..., 1] == rows.size)).all())
+    return 1 if single else FEW_RANGES
+
+
+# By storage, because a compiled graph hands on a mask's memory but not its tensor object.
+_known = WeakIdKeyDictionary()
+_lock = threading.Lock()
+_captured: dict[int, object] = {}
+
+
+def structure_of(toggles: Toggles) -> Structure:
+    at = toggles.at
+    version = None if at.is_inference() else at._version
+    identity = (version, at.storage_offset(), at.shape, toggles[1:])
+    with _lock:
+        held = _known.get(at.untyped_storage())
+    if held is None or held[0] != identity:
+        held = identity, Structure(toggles)
+        with _lock:
+            _known[at.untyped_storage()] = held
+    structure: Structure = held[1]
+    return structure
+
+
+def keep_for_replays(prepared: object) -> None:
+    """During a capture, keeps GPU memory that the graph will read after its owner has gone."""
+    if torch.cuda.is_current_stream_capturing():
+        _captured[id(prepared)] = prepared

@@ -1,0 +1,60 @@
+"""A call's inputs besides q, k and v, and how a mask that has no ranges becomes a bias."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import tensor_checks
+from ..errors import invalid
+from ..masks import Mask, PackedMask
+from ..masks.toggles import Toggles
+from ..sequences import Seqs
+
+AnyMask = Mask | PackedMask | Tensor
+
+
+class Inputs(NamedTuple):
+    seqs: Seqs | None = None
+    bias: Tensor | None = None
+    rng: Tensor | None = None
+    mask: Toggles | None = None
+    alibi_slopes: Tensor | None = None
+    sink_logits: Tensor | None = None
+
+
+NO_INPUTS = Inputs()
+
+
+def has_ranges(mask: object) -> bool:
+    """A single row or column is as small as its ranges, and cuDNN misreads operands of one."""
+    return isinstance(mask, Mask) and min(mask._toggles.shape[2:]) > 1
+
+
+def as_dense(mask: object) -> Tensor:
+    if isinstance(mask, Mask | PackedMask):
+        return mask.to_dense()
+    if not isinstance(mask, Tensor):
+        raise invalid("mask", type(mask).__name__, "a bool tensor or one of ca.masks")
+    if tensor_checks.plain_tensor("mask", mask).dtype is not torch.bool:
+        raise invalid("mask", f"{mask.dtype} (an additive mask goes in bias)", "dtype torch.bool")
+    return mask
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """With an expanded batch or head axis back at size 1, so that it need not be written out."""
+    for axis in (0, 1):
+        if x.stride(axis) == 0 and x.shape[axis] > 1:
+            x = x.narrow(axis, 0, 1)
+    return x
+
+
+def hide(visible: Tensor, bias: Tensor | None, h: int, dtype: torch.dtype) -> Tensor:
+    """The bias, or zeros in `dtype`, with -inf wherever a key is not visible."""
+    visible = unexpanded(visible)
+    if 1 < visible.shape[1] < h:
+        visible = visible.repeat_interleave(h // visible.shape[1], 1)
+    return torch.where(
+        visible, visible.new_zeros((), dtype=dtype) if bias is None else bias, -math.inf
+    )
