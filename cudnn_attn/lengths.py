@@ -19,8 +19,9 @@ def on_host(name: str, lengths: object, most: int | None = None) -> list[int]:
         lengths = lengths.tolist()
     if not isinstance(lengths, Iterable) or isinstance(lengths, str):
         raise invalid(name, repr(lengths), "a sequence of integers")
-    sizes = [values.integer(f"{name}[{i}]", size, 0) for i, size in enumerate(lengths)]
-    for i, size in enumerate(sizes):
+    sizes = []
+    for i, size in enumerate(lengths):
+        sizes.append(values.integer(f"{name}[{i}]", size, 0))
         if most is not None and size > most:
             raise invalid(f"{name}[{i}]", size, f"a length of at most {most}")
     return sizes

@@ -32,6 +32,13 @@ def ranges(shape, count):
 
 
 def make(name, shape, device):
+    if name in ("dropped", "dropped_causal"):  # random keys, and a run of queries
+        kept = torch.rand(*shape[:2], shape[3], 1) < 0.6
+        indices = torch.where(kept, torch.tensor([9, 30, 0, 0]), torch.tensor([0, shape[2], 0, 0]))
+        causal = name == "dropped_causal"
+        indices = indices[..., : 2 if causal else 4].to(device, torch.int32)
+        mask = ca.masks.from_flashmask(indices, causal, shape[2])
+        return mask, formula.flashmask_visible(indices, causal, shape[2])
     if name in FLASHMASK:
         indices, causal = flashmask_indices(name, shape).to(device), FLASHMASK[name][0]
         mask = ca.masks.from_flashmask(indices, causal, shape[2])

@@ -88,6 +88,7 @@ print(torch.cuda.is_initialized(), started)
     ("name", "expected"),
     [
         ("build_graph.py", "lse"),
+        ("combine_masks.py", "the same: True"),
         ("execute_plan.py", "the same: True"),
         ("inspect_cache.py", "evictions"),
     ],

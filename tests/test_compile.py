@@ -17,6 +17,17 @@ CASES = {
     "padded": padded([128, 70], [100, 128], mask=CAUSAL, bias="hq"),
     "packed": packed([70, 130], mask=CAUSAL, dropout_p=0.2, maxima=True),
 }
+SCORE_CASES = {
+    "scores": Case(
+        softcap=1.7,
+        alibi="usual",
+        sink_logits=True,
+        dlse=True,
+        mask={"window": (40, 0), "sink_tokens": 4},
+    ),
+    "mask": padded([128, 70], pattern="one_range", sink_logits=True),
+    "bool": Case(pattern="bool", pattern_axes="g", bias="hq"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +41,11 @@ def run(function, inputs):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.thorough) for name in SCORE_CASES)]
+)
 def test_fullgraph(name, dynamic, device):
-    inputs = Inputs(CASES[name], device)
+    inputs = Inputs((CASES | SCORE_CASES)[name], device)
     backend = "inductor" if dynamic else "aot_eager"
     got = run(torch.compile(ca.attention, fullgraph=True, dynamic=dynamic, backend=backend), inputs)
     assert [record.direction for record in ca.cached_plans()] == ["forward", "backward"]
@@ -120,6 +133,19 @@ def test_export_save_load_and_train_on_another_size(make, strict, device):
     torch.export.save(program, saved := io.BytesIO())
     loaded, leaves = torch.export.load(io.BytesIO(saved.getvalue())).module(), other.leaves()
     other.compare(other.differentiate(leaves, *loaded(*leaves.values(), other.seqs)))
+
+
+def test_an_exported_layer_keeps_its_mask():
+    inputs = Inputs(Case(pattern="causal_gap", alibi="usual", sink_logits=True), "cpu")
+
+    class Masked(torch.nn.Module):
+        def forward(self, q, k, v, sink_logits):
+            return ca.attention(q, k, v, sink_logits=sink_logits, **inputs.options, return_lse=True)
+
+    leaves = inputs.leaves()
+    torch.export.save(torch.export.export(Masked(), tuple(leaves.values())), saved := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(saved.getvalue())).module()
+    inputs.compare(inputs.differentiate(leaves, *loaded(*leaves.values())))
 
 
 @pytest.mark.parametrize("name", CASES)

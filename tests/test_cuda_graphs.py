@@ -73,3 +73,21 @@ def test_a_read_back_during_capture_says_what_to_pass():
     inputs = Inputs(packed([70, 130], deterministic=True), "cuda")
     with pytest.raises(ca.InvalidInputError, match="max_len_q"):
         capture(inputs.run)
+
+
+@pytest.mark.parametrize("sm_margin", [0, pytest.param(8, marks=pytest.mark.thorough)])
+def test_score_options_follow_their_tensors(sm_margin):
+    options = {"softcap": 1.7, "alibi": "bh", "sink_logits": True, "sm_margin": sm_margin}
+    first, second = (
+        Inputs(padded(*lens, mask={"window": (40, 0), "sink_tokens": 4}, **options), "cuda")
+        for lens in (([128, 70], [100, 128]), ([5, 128], [128, 60]))
+    )
+    leaves = first.leaves()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = first.differentiate(leaves, *ca.attention(**leaves, **first.options, return_lse=True))
+    for name in ("q", "k", "v", "dout", "slopes", "sink_logits"):
+        getattr(first, name).copy_(getattr(second, name))
+    first.seqs.lens_q.copy_(second.seqs.lens_q)
+    first.seqs.lens_kv.copy_(second.seqs.lens_kv)
+    graph.replay()
+    second.compare(got)

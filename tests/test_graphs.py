@@ -63,6 +63,19 @@ def test_tensors_are_named():
     }
 
 
+def test_score_options_are_named():
+    fields = {
+        "softcap": 30.0,
+        "bias_type": "alibi",
+        "has_sink_logits": True,
+        "mask_b": 1,
+        "mask_key_edges": 2,
+    }
+    graph = ca.build_graph(dataclasses.replace(DESC, **fields), backward=True, target="h100")
+    plain = names(ca.build_graph(DESC, backward=True, target="h100"))
+    assert names(graph) - plain == {"alibi_slopes", "sink_logits", "dsink", "mask_0", "mask_1"}
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -71,6 +84,8 @@ def test_tensors_are_named():
         ({"fwd_tensor_type": "fp32"}, "not float32"),
         ({"bias_type": "pre_scale_bias"}, "post-scale"),
         ({"align": -5}, "diagonal"),
+        ({"softcap": 5.0, "bias_type": "post_scale_bias"}, "gradient"),
+        ({"mask_b": 1}, "one range"),
         ({"flexible": True}, "fixed sizes"),
     ],
 )

@@ -11,7 +11,9 @@ import torch
 from matplotlib.image import imread
 
 import cudnn_attn as ca
+from cudnn_attn.band import Band
 from cudnn_attn.masks.structure import structure_of
+from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
 
 from . import formula, patterns
@@ -106,6 +108,21 @@ def test_from_dense_finds_the_structure(device):
     assert form(evicted) == (0, 1, True)
     assert ca.masks.from_dense(evicted)._toggles.at.shape == (1, 1, 900, 8)
     assert ca.masks.from_dense(documents.expand(5, 4, -1, -1)).shape == (1, 1, 700, 700)
+
+
+@pytest.mark.parametrize("kind", ["dropped", "dropped_causal"])
+@pytest.mark.parametrize("band", [Band(), Band(-200, 30), Band(-200, sinks=9), Band(high=-900)])
+def test_dropped_keys_are_sorted_into_few_ranges(kind, band, device):
+    mask, expected = patterns.make(kind, (2, 1, 700, 700), device)
+    structure = structure_of(mask._toggles)
+    assert structure.rows is None and structure.form.row_ranges == 64
+    bounds = structure.bounds_within(band)
+    assert bounds.shape[3] <= 8
+    expected &= Toggles.of_bounds(band.bounds(700, 700, device), 700, True).parity(
+        torch.arange(700, device=device).int()
+    )
+    in_order = expected.take_along_dim(structure.order[:, None, None], 3)
+    assert torch.equal(Toggles.of_bounds(bounds, 700, True).dense(), in_order)
 
 
 def test_a_mask_is_prepared_once_and_owns_its_values(device):

@@ -35,7 +35,10 @@ def test_the_named_case_reaches_the_row(quirk, monkeypatch):
     desc = ca.describe(**inputs.leaves(), **inputs.options)
     if quirk.test in ("growing_cache", "any_length"):
         desc = buckets.generalise(desc, free=True)
-    variants = Variant(False), Variant(True, dlse=case.dlse)
+    variants = (
+        Variant(False),
+        Variant(True, dbias=desc._resolved.bias_requires_grad, dlse=case.dlse),
+    )
     passes = [selection.choose(desc, variant, site, dry=True) for variant in variants]
     assert any(str(quirk) in each.workarounds for each in passes)
 

@@ -24,7 +24,6 @@ CASES = {
     "softcap_decode": padded(None, [32, 128], s_q=1, s_kv=128, softcap=1.7, mask=CAUSAL),
     "softcap_saturated": Case(s_q=100, softcap=50.0, logit=-120),
     "alibi_both_sides": Case(s_q=100, s_kv=170, alibi="bh"),
-    "alibi_packed_cross": packed(*CROSS, alibi="bh", mask=CAUSAL),
     "sink_logits_dense": Case(s_q=170, s_kv=100, d=36, sink_logits=True, dlse=True, mask=CAUSAL),
     "sink_logits_decode": Case(s_q=1, s_kv=50, sink_logits=True, layout="bhsd_bhsd_bhsd"),
     "sink_tokens_packed_cross": packed(*CROSS, mask=SINKS),
@@ -45,7 +44,6 @@ MORE_CASES = {
     "alibi_realigned": packed(
         [900, 5, 1500], [1000, 9, 1400], alibi="h", mask={"window": (64, 64)}
     ),
-    "alibi_decode": Case(s_q=1, s_kv=300, alibi="usual", mask=CAUSAL),
     "alibi_bias": Case(alibi="bh", bias="q", s_q=197),
     "sink_logits_padded": Case(
         spans_q=[(28, 90), (0, 50)], sink_logits=True, dlse=True, layout="sbhd_sb2hd"
@@ -117,7 +115,8 @@ def random_score_case(seed):
         pattern_axes=draw.choice(["", "b", "bg"]),
         softcap=1.7 if pattern and not alibi else draw.choice([None, 1.7]),
         alibi=alibi,
-        sink_logits=draw.random() < 0.3,
+        # The tolerance rule needs several values to compare, and each head gives one.
+        sink_logits=draw.random() < 0.4 and case.h >= 4,
         logit=None,
     )
 

@@ -10,7 +10,7 @@ import importlib
 import importlib.util
 import threading
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +20,10 @@ from ..band import Band
 from ..descriptor import FEW_RANGES, Resolved
 from ..errors import UnsupportedError
 from ..graph.site import Site
-from ..graph.spec import Spec
+from ..graph.spec import KEY_SIDE, Spec
+from ..kernels.padding import gather_rows
 from ..lengths import refuse_capture
-from ..masks.structure import UNPREPARED, keep_for_replays
+from ..masks.structure import UNPREPARED, Structure, keep_for_replays
 from ..values import round_up
 from .base import Pass, Runner, Tensors, Variant
 from .quirks import SCALE_SIGN, SINK_LOGITS
@@ -108,6 +109,16 @@ def _workspace_bytes(spec: Spec) -> int:
     return 4 * spec.b * (spec.s_q * spec.h * (spec.d + 2) + keys) * spec.backward
 
 
+class _Prepared(NamedTuple):
+    plan: Any
+    there: Any = None  # the offsets that put keys in the mask's order, if it has one
+    back: Any = None
+
+
+def _reorder(keys: Tensor, offsets: Tensor) -> Tensor:
+    return gather_rows(keys.flatten(0, 1), offsets).view(keys.shape)
+
+
 class _Kernel:
     """One pass. It reads the sizes from each call's tensors."""
 
@@ -116,7 +127,7 @@ class _Kernel:
         self.geometry = (spec.h, spec.hg, spec.d, spec.d_v, spec.dtype, training, mask_heads)
         self.axes = [spec.order.index(axis) for axis in "bshd"]
         self.alignment = 128 if spec.d == 256 else 16
-        self.own_plan: Any = None  # when there is only the band
+        self.own: _Prepared | None = None  # when there is only the band
         self.last: tuple[object, Any] = (None, None)  # a call's layout, and its launcher
 
     def set_up(self, device: torch.device, has_mask: bool) -> bool:
@@ -131,7 +142,7 @@ class _Kernel:
                 _compiled.add(key)
         if not has_mask:
             bounds = spec.band.bounds(spec.s_q, spec.s_kv, device)[None, None]
-            self.own_plan = self.make_plan(bounds, spec.b, spec.s_kv)
+            self.own = _Prepared(self.make_plan(bounds, spec.b, spec.s_kv))
         return done
 
     def run_sample(self, device: torch.device) -> None:
@@ -153,39 +164,44 @@ class _Kernel:
         spec = self.spec
         given = {name: tensors[name].permute(self.axes) for name in spec.operands}
         (b, s_q, h, _), s_kv = given["q"].shape, given["k"].shape[1]
-        plan = self.own_plan or self.plan_of(tensors["mask"], b, s_q, s_kv)
-        keep_for_replays(plan)
-        views = dict(given)
+        prepared = self.own or self.prepare(tensors["mask"], b, s_q, s_kv)
+        keep_for_replays(prepared)
+        views, reordered = dict(given), KEY_SIDE if prepared.there is not None else ()
         for name, view in given.items():
-            if not self.can_address(view):
+            if name in spec.results and (name in reordered or not self.can_address(view)):
                 views[name] = view.new_empty(view.shape)
-                if name not in spec.results:
-                    views[name].copy_(view)
+            elif name in reordered:
+                views[name] = _reorder(view, prepared.there)
+            elif not self.can_address(view):
+                views[name] = view.new_empty(view.shape).copy_(view)
         lse = tensors.get("lse")
         if lse is None:  # a kernel without one would be another compile
             lse = given["q"].new_empty((b, h, s_q), dtype=torch.float32)
-        self.launch(views, plan, lse, tensors.get("dlse"))
+        self.launch(views, prepared.plan, lse, tensors.get("dlse"))
         for name in spec.results:
-            if views[name] is not given[name]:
-                given[name].copy_(views[name])
+            result = _reorder(views[name], prepared.back) if name in reordered else views[name]
+            if result is not given[name]:
+                given[name].copy_(result)
 
     def can_address(self, view: Tensor) -> bool:
         *outer, element = view.stride()
         steps = [view.data_ptr(), *(2 * stride for stride in outer)]
         return element == 1 and all(step and step % self.alignment == 0 for step in steps)
 
-    def plan_of(self, mask: Any, b: int, s_q: int, s_kv: int) -> Any:
+    def prepare(self, mask: Structure, b: int, s_q: int, s_kv: int) -> _Prepared:
         band = self.spec.band.fixed(s_q, s_kv)
         key = (NAME, self.geometry, band, b)
         if key not in mask.prepared:
-            device = mask.rows.at.device
-            refuse_capture("mask", device, UNPREPARED)
-            bounds = mask.rows.bounds()
-            if band.bounded:
-                ranges = band.bounds(s_q, s_kv, device)[..., None].split(2, 1)
-                bounds = torch.cat([bounds.clamp(*each.unbind(1)) for each in ranges], -1)
-            mask.prepared[key] = self.make_plan(bounds, b, s_kv)
-        return mask.prepared[key]
+            refuse_capture("mask", mask.device, UNPREPARED)
+            moves = []
+            if mask.order is not None:
+                position = torch.arange(s_kv, device=mask.device).expand(b, -1)
+                moves = [(x - position).flatten() for x in (mask.order, mask.order.argsort())]
+            mask.prepared[key] = _Prepared(
+                self.make_plan(mask.bounds_within(band), b, s_kv), *moves
+            )
+        prepared: _Prepared = mask.prepared[key]
+        return prepared
 
     def make_plan(self, bounds: Tensor, b: int, s_kv: int) -> Any:
         """From `(1|b, heads, s_q, 2 * ranges)`. It waits for the GPU, so any stream may use it."""

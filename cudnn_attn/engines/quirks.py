@@ -201,6 +201,14 @@ QUIRKS = (
         test="single_token",
     ),
     Quirk(
+        "a dense forward with one query gets ALiBi wrong",
+        "an idle query goes in front",
+        kind=Kind.WRONG,
+        applies=lambda s: not s.ragged and s.s_q == 1 and s.slopes_b,
+        remedy=dense.prepend_queries,
+        test="alibi_decode",
+    ),
+    Quirk(
         "a ragged band takes no offset, nor bottom-right alignment with a bias or dropout",
         "each sequence's queries move to a top-left diagonal",
         kind=Kind.REFUSED,
@@ -258,12 +266,28 @@ QUIRKS = (
         test="ragged_single_token",
     ),
     Quirk(
+        "a ragged score_mod with one query may get positions wrong",
+        "it is declared with two",
+        kind=Kind.WRONG,
+        applies=lambda s: s.ragged and s.s_q == 1 and s.written and (s.slopes_b or s.band.bounded),
+        remedy=Switch("two_queries"),
+        test="alibi_padded_decode",
+    ),
+    Quirk(
         "a bias must be contiguous and post-scale, and its gradient has every row",
         "any other is converted",
         kind=Kind.REFUSED,
         applies=lambda s: s.bias,
         remedy=operands.stage_bias,
         test="pre_scale_bias",
+    ),
+    Quirk(
+        "with softcap, a bias's gradient is refused or wrong",
+        "a second backward computes it",
+        kind=Kind.WRONG,
+        applies=lambda s: s.dbias and s.softcap,
+        remedy=gradients.bias_gradient_apart,
+        test="softcap_bias_padding",
     ),
     Quirk(
         "a bias over a single key is misread",
@@ -304,6 +328,14 @@ QUIRKS = (
         applies=lambda s: s.backward and s.mask and not s.mask.by_row,
         remedy=Switch("edges_all_rows"),
         test="mask_by_key",
+    ),
+    Quirk(
+        "a score_mod misreads an operand with a number for each sequence",
+        "every row is declared, at stride 0",
+        kind=Kind.WRONG,
+        applies=lambda s: s.slopes_b > 1 or s.reads_shifts,
+        remedy=Switch("scalars_all_rows"),
+        test="alibi_for_each_sequence",
     ),
     Quirk(
         "a forward with a score_mod skips no tiles",
@@ -381,6 +413,14 @@ QUIRKS = (
         applies=lambda s: s.packed,
         remedy=ragged.address_by_offsets,
         test="decreasing_offsets",
+    ),
+    Quirk(
+        "a score_mod misreads the lengths, but for a band's own bounds",
+        "their difference is one more operand",
+        kind=Kind.WRONG,
+        applies=lambda s: s.reads_shifts and not s.shifts,
+        remedy=scores.stage_shifts,
+        test="alibi_for_each_sequence",
     ),
     Quirk(
         "NaN in the padding of a bias reaches real rows",

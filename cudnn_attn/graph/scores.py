@@ -34,7 +34,9 @@ class ScoreMod:
     def options(self) -> dict[str, Any]:
         cap = self.spec.softcap
         options = {"score_mod": self.forward, "attn_scale": self.spec.scale / (cap or 1)}
-        return options | ({"score_mod_bprop": self.backward} if cap and self.spec.backward else {})
+        if cap and self.spec.backward and not self.spec.only_dbias:
+            options["score_mod_bprop"] = self.backward
+        return options
 
     def forward(self, graph: Any, scores: Any) -> Any:
         spec = self.spec
@@ -57,9 +59,9 @@ class ScoreMod:
 
     def backward(self, graph: Any, gradient: Any) -> Any:
         self.graph = graph
-        # The product comes first because a bias's gradient must be followed by one.
-        scaled = graph.mul(gradient, self.constant(self.spec.softcap))
-        return graph.tanh_backward(scaled, self.before_cap)
+        return graph.mul(
+            graph.tanh_backward(gradient, self.before_cap), self.constant(self.spec.softcap)
+        )
 
     def add_alibi(self, origin: int) -> None:
         distance, high = self.distance, self.spec.band.high
@@ -84,10 +86,14 @@ class ScoreMod:
             self.keep(self.compare("cmp_le", self.integer("sub", self.key(), self.row()), 0))
 
     def hide_right(self, high: int) -> None:
-        if high < 0 or self.shifts is not None:
+        if high < 0 or self.spec.shifts:
             self.keep(self.compare("cmp_le", self.distance, high))
         else:
-            self.keep(self.compare("cmp_ge", self.diagonal(high), self.key()))
+            edge = self.row()
+            if self.spec.band.floating:
+                edge = self.integer("sub", self.integer("add", edge, self.lens[1]), self.lens[0])
+            edge = self.integer("add", edge, high) if high else edge
+            self.keep(self.compare("cmp_ge", edge, self.key()))
 
     def hide_left(self, low: int) -> None:
         band = self.spec.band
@@ -105,17 +111,11 @@ class ScoreMod:
 
     @functools.cached_property
     def distance(self) -> Any:
-        """How far right of its row's diagonal each key is. Each use of the lengths takes room."""
-        return self.integer("sub", self.key(), self.diagonal(0))
-
-    def diagonal(self, offset: int) -> Any:
-        """The key that lies `offset` to the right of each row's diagonal."""
-        key = self.row()
-        if self.shifts is not None:
-            key = self.integer("add", key, self.shifts)
-        elif self.spec.band.floating:
-            key = self.integer("sub", self.integer("add", key, self.lens[1]), self.lens[0])
-        return self.integer("add", key, offset) if offset else key
+        """How far to the right of its row's diagonal each key is."""
+        diagonal = self.row()
+        if self.spec.band.floating:
+            diagonal = self.integer("add", diagonal, self.shifts)
+        return self.integer("sub", self.key(), diagonal)
 
     def row(self) -> Any:
         return self.integer("gen_index", self.scores, axis=2)

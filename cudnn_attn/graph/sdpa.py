@@ -75,10 +75,14 @@ class _Writer:
         options = self.options()
         if spec.dbias:
             assert spec.bias
+            if spec.softcap and not spec.only_dbias:
+                raise UnsupportedError({"cudnn": "one graph with softcap has no bias gradient"})
             dims = (spec.bias.b, spec.bias.h, self.s_q, spec.s_kv)
             options["dBias"] = self.tensor("dbias", dims, spec.dtype).set_output(True)
         if spec.sink_logits:
-            options["dSink_token"] = self.per_head("dsink", 1).set_output(True)
+            options["dSink_token"] = self.per_sequence(
+                "dsink", 1, spec.h, torch.float32
+            ).set_output(True)
         if spec.by_tokens:
             options["max_total_seq_len_q"] = spec.tokens_q
             options["max_total_seq_len_kv"] = spec.tokens_kv
@@ -114,7 +118,7 @@ class _Writer:
             options["seq_len_q"] = self.column("lens_q", spec.b, torch.int32)
             options["seq_len_kv"] = self.column("lens_kv", spec.b, torch.int32)
         if spec.sink_logits:
-            options["sink_token"] = self.per_head("sink_logits", 1)
+            options["sink_token"] = self.per_sequence("sink_logits", 1, spec.h, torch.float32)
         if not spec.written:
             return options | self.mask()
         if abs(spec.band.origin or 0) > 2**30:
@@ -122,8 +126,12 @@ class _Writer:
         score_mod = ScoreMod(
             spec,
             lens=[options["seq_len_q"], options["seq_len_kv"]] if spec.has_lengths else [],
-            shifts=self.column("shifts", spec.b, torch.int32) if spec.shifts else None,
-            slopes=self.per_head("alibi_slopes", spec.slopes_b) if spec.slopes_b else None,
+            shifts=self.per_sequence("shifts", spec.b, 1, torch.int32)
+            if spec.reads_shifts
+            else None,
+            slopes=self.per_sequence("alibi_slopes", spec.slopes_b, spec.h, torch.float32)
+            if spec.slopes_b
+            else None,
             edges=self.edges(spec.mask) if spec.mask else [],
         )
         return options | score_mod.options()
@@ -140,8 +148,10 @@ class _Writer:
             dims[2], strides[2] = self.s_q, 0
         return [self.tensor(edge_name(i), dims, torch.int32, strides) for i in range(mask.count)]
 
-    def per_head(self, name: str, b: int) -> Any:
-        return self.tensor(name, (b, self.spec.h, 1, 1), torch.float32)
+    def per_sequence(self, name: str, b: int, h: int, dtype: torch.dtype) -> Any:
+        if b > 1 and self.spec.scalars_all_rows:
+            return self.tensor(name, (b, h, self.s_q, 1), dtype, (h, 1, 0, 1))
+        return self.tensor(name, (b, h, 1, 1), dtype)
 
     def mask(self) -> dict[str, Any]:
         """The band, as bounds that count outward from the diagonal of a corner."""

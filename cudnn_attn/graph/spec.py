@@ -92,8 +92,10 @@ class Spec:
     composite: bool = False  # separate operations, where cuDNN would pick its unified node
     full_lengths: bool = False  # a dense graph that takes lengths all the same
     shifts: bool = False  # a floating band's offsets come in a tensor, and not from the lengths
-    edges_all_rows: bool = False  # a mask's edges by key are declared with every row, at stride 0
+    only_dbias: bool = False  # a backward leaves out softcap's derivative, so dq and dk are no use
     bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
+    edges_all_rows: bool = False  # so are a mask's edges by key
+    scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
     one_page: bool = False  # each batch entry finds its k and v through a page table
     two_queries: bool = False  # a ragged graph declares room for a second query
@@ -154,6 +156,12 @@ class Spec:
     def written(self) -> bool:
         """Whether the graph needs a `score_mod`."""
         return bool(self.softcap or self.slopes_b or self.band.sinks or not self.movable)
+
+    @property
+    def reads_shifts(self) -> bool:
+        """Whether a `score_mod` needs each sequence's offset for more than plain bounds."""
+        band = self.band
+        return band.floating and bool(self.shifts or band.sinks or band.origin is not None)
 
     @property
     def movable(self) -> bool:

@@ -38,6 +38,17 @@ def second_backward(spec: Spec, lower: Lower) -> Runner:
     return run
 
 
+def bias_gradient_apart(spec: Spec, lower: Lower) -> Runner:
+    """cuDNN takes a bias's gradient after all of a `score_mod`'s backward, not before it."""
+    for_bias, main = lower(spec.but(only_dbias=True)), lower(spec.but(dbias=False))
+
+    def run(tensors: Tensors) -> None:
+        for_bias(tensors)
+        main(tensors)
+
+    return run
+
+
 def sum_shared_keys(spec: Spec, lower: Lower) -> Runner:
     """Gives each sequence gradients of its own, and adds up those that share a batch entry."""
     inner = lower(spec)

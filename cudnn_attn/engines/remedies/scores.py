@@ -25,6 +25,16 @@ def stage_slopes(spec: Spec, lower: Lower) -> Runner:
     return run
 
 
+def stage_shifts(spec: Spec, lower: Lower) -> Runner:
+    inner = lower(spec)
+
+    def run(tensors: Tensors) -> None:
+        lens_q, lens_kv = (tensors[name].view(torch.int32) for name in ("lens_q", "lens_kv"))
+        inner(tensors | {"shifts": lens_kv - lens_q})
+
+    return run
+
+
 def stage_edges(spec: Spec, lower: Lower) -> Runner:
     edges, inner = spec.mask, lower(spec)
     assert edges
