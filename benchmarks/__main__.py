@@ -9,7 +9,7 @@ from pathlib import Path
 import cudnn
 import torch
 
-from . import chart, kernels, mask_costs, masks, peers, shapes, startup
+from . import chart, kernels, mask_costs, masks, peers, serving, shapes, startup
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
@@ -17,8 +17,10 @@ GROUPS = {
     "diagonals": list(DIAGONAL_ROWS),
     "masks": list(masks.ROWS),
     "mask_costs": list(mask_costs.ROWS),
+    "serving": list(serving.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
+TIMED = mask_costs.ROWS | serving.ROWS
 ROWS = [name for group in GROUPS.values() for name in group]
 
 
@@ -58,8 +60,8 @@ def main():
         elif name in masks.ROWS:
             rows[name] = masks.measure(name, "flex" in arguments.peers, arguments.repeats)
         else:
-            if name in mask_costs.ROWS:
-                rows[name] = mask_costs.ROWS[name](arguments.repeats)
+            if name in TIMED:
+                rows[name] = TIMED[name](arguments.repeats)
             else:
                 rows[name] = (shapes.ROWS | startup.ROWS)[name](arguments.exact_steps)
             print(

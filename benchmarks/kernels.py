@@ -41,7 +41,7 @@ def checked(problem, contender):
     return forward, backward
 
 
-def microseconds(calls, repeats):
+def microseconds(calls, repeats, digits=None):
     """Median GPU times, from a cold L2 cache.
 
     A busy GPU lowers its clock, so the contenders take turns, in a new order on each round.
@@ -60,7 +60,7 @@ def microseconds(calls, repeats):
             events[name].append((began, ended))
     torch.cuda.synchronize()
     return {
-        name: round(1000 * statistics.median(a.elapsed_time(b) for a, b in pairs[2:]))
+        name: round(1000 * statistics.median(a.elapsed_time(b) for a, b in pairs[2:]), digits)
         for name, pairs in events.items()
     }
 

@@ -53,8 +53,12 @@ def noise(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
+def relative_error(got, wanted):
+    return float((got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm())
+
+
 def require_close(got, wanted, name="a result"):
-    error = float((got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm())
+    error = relative_error(got, wanted)
     if not error < 0.01:
         raise ArithmeticError(f"{name} is wrong: relative error {error:.3g}")
 

@@ -1,6 +1,7 @@
 """Attention for PyTorch on NVIDIA's cuDNN. Only the names in `__all__` are public."""
 
 from . import masks, padding
+from .appending import append_kv
 from .attention import attention, describe
 from .descriptor import BiasType, FADescriptor, MaskType, TensorType
 from .errors import (
@@ -18,7 +19,8 @@ from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_cap
 from .plans.plan import Plan
 from .plans.stored import StoredPlan, clear_store, store_path, stored_plans
 from .plans.warming import load_descriptors, save_descriptors, warm
-from .sequences import Packed, Padded
+from .scales import Scales, quantize
+from .sequences import Packed, Padded, Paged
 
 __version__ = "0.1.0"
 
@@ -34,14 +36,17 @@ __all__ = [
     "MaskType",
     "Packed",
     "Padded",
+    "Paged",
     "PassExplanation",
     "Plan",
     "PlanManager",
     "PlanRecord",
+    "Scales",
     "StoreWarning",
     "StoredPlan",
     "TensorType",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "build_graph",
     "cache_info",
@@ -55,6 +60,7 @@ __all__ = [
     "merge",
     "padding",
     "plan_manager",
+    "quantize",
     "save_descriptors",
     "set_cache_capacity",
     "store_path",

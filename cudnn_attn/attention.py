@@ -10,6 +10,7 @@ from . import calls, values
 from .descriptor import FADescriptor
 from .ops import eager, library, shortcut
 from .plans.inputs import NO_INPUTS, AnyMask
+from .scales import Scales
 from .sequences import Seqs
 
 Window = tuple[int | None, int | None]
@@ -33,6 +34,8 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
+    scales: Scales | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
     layout: str = "bshd",
@@ -51,7 +54,7 @@ def attention(
         align: Where the diagonal is: "bottom_right", "top_left", or its offset in keys.
         mask: One of `ca.masks`, or a bool tensor that is shaped like a bias and True where visible.
             A key must pass both it and the arguments above.
-        seqs: A `Padded` or a `Packed`, when the sequences differ in length.
+        seqs: A `Padded` or a `Packed`, when the sequences differ in length, or a `Paged`.
         bias: `(1|b, 1|h, 1|s_q, s_kv)`, added to the scaled scores, indexed within each sequence.
         alibi_slopes: `(h,)` or `(b, h)`, or True for the usual ones. A score loses its head's slope
             times its distance from the diagonal.
@@ -61,6 +64,9 @@ def attention(
         dropout_p: The share of attention weights to drop.
         rng: Dropout's seed and offset, int64 `(2,)` on the device. Drawn from PyTorch's generator
             by default.
+        scales: A `Scales`, for FP8. With it, q, k and v are FP8 or are quantised to it, unless only
+            k and v are FP8, as in a cache.
+        out_dtype: The dtype of an output that is computed in FP8; q's, or else bf16, by default.
         deterministic: Makes the gradients bitwise repeatable, for more memory. It is also set by
             `torch.use_deterministic_algorithms(True)`.
         sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
@@ -83,16 +89,18 @@ def attention(
         dropout_p,
         deterministic,
         sm_margin,
+        out_dtype,
     )
     plan = fingerprint = None
     inputs = NO_INPUTS
-    alone = seqs is mask is bias is alibi_slopes is sink_logits is rng is None  # type: ignore[comparison-overlap]
+    alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
     if not traced and alone:
         plan, fingerprint = shortcut.recall(q, k, v, (*plain, return_lse))
     if plan is None:
         options = calls.parse_options(*plain, seqs)
+        k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
         call = calls.parse_call(
-            q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits), options
+            q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
         )
         values.flag("return_lse", return_lse)
         if options.dropout_p and rng is None:
@@ -136,6 +144,8 @@ def describe(
     scale: float | None = None,
     dropout_p: float = 0.0,
     rng: Tensor | None = None,
+    scales: Scales | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
     layout: str = "bshd",
@@ -153,8 +163,12 @@ def describe(
         dropout_p,
         deterministic,
         sm_margin,
+        out_dtype,
     )
     options = calls.parse_options(*plain, seqs)
-    call = calls.parse_call(q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits), options)
+    k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
+    call = calls.parse_call(
+        q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
+    )
     values.flag("return_lse", return_lse)
     return calls.request_of(call, *calls.needs_gradients(call)).exact()

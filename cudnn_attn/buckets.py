@@ -43,15 +43,31 @@ def spare_room_is_free_on(device: torch.device) -> bool:
     )
 
 
-def bucket(sizes: Sizes, *, free: bool, d: int, table: bool) -> tuple[int, int, int, int]:
+FEW_QUERIES = 8  # up to this many in each sequence are a decode step
+
+
+class Traits(NamedTuple):
+    """What a bucket depends on, besides the sizes."""
+
+    free: bool  # spare room costs no time on this GPU
+    d: int  # the larger head size
+    table: bool  # there is a bias or a mask
+    decodes: bool  # a few queries may run as a decode step
+    page_size: int
+    fp8_cache: bool
+
+
+def bucket(sizes: Sizes, traits: Traits) -> tuple[int, int, int, int]:
     """The `b`, `s_q`, `s_kv` and `b_kv` to declare."""
     b, s_q, s_kv, b_kv, _, _ = sizes
-    if table:  # a bias or a mask is copied out to the declared lengths
-        return b, s_q if s_q == 1 else snug(s_q, 128), snug(s_kv, 128), b_kv
-    b_kv = b_kv and _rung(b_kv, 1024, 4)
-    if s_q == 1:  # decode kernels split the keys by the declared sizes
-        return _rung(b, 1, 2), 1, _rung(s_kv, 4096, 4), b_kv
-    if free and d <= 256:
+    page = traits.page_size
+    if traits.table:  # a bias or a mask is copied out to the declared lengths
+        return b, s_q if s_q == 1 else snug(s_q, 128), round_up(snug(s_kv, 128), page or 1), b_kv
+    b_kv = b_kv if page else b_kv and _rung(b_kv, 1024, 4)
+    if s_q <= (FEW_QUERIES if traits.decodes else 1):  # their keys are split by the declared sizes
+        return _rung(b, 1, 2), _rung(s_q, 1, 2), _rung(s_kv, 4096, 4), b_kv
+    # The smallest pages, and pages in FP8, have other kernels than Hopper's usual one.
+    if traits.free and traits.d <= 256 and not (page and (page < 4 or traits.fp8_cache)):
         length = _rung(max(s_q, s_kv), 65536, 4)
         return _rung(b, 16, 4), length, length, b_kv
     return _rung(b, 1, 2), _rung(s_q, 128, 2), _rung(s_kv, 128, 2), b_kv
@@ -98,7 +114,10 @@ def steady_strides_in(order: str, shape: Shape, strides: Shape) -> Shape | None:
 def generalise(exact: FADescriptor, *, free: bool) -> FADescriptor:
     """The flexible descriptor of `exact`'s bucket. Its token counts are left for `with_room`."""
     desc = resolve(exact)
-    sizes = bucket(Sizes.of(desc), free=free, d=max(desc.d, desc.d_v), table=desc.has_table)
+    decodes = not (desc.is_training or desc.dropout_probability)
+    fp8_cache = desc.has_scales and not desc.fp8
+    traits = Traits(free, max(desc.d, desc.d_v), desc.has_table, decodes, desc.page_size, fp8_cache)
+    sizes = bucket(Sizes.of(desc), traits)
     changes: dict[str, Any] = dict(zip(("b", "s_q", "s_kv", "b_kv"), sizes, strict=True))
     changes |= {"b_kv": sizes[3] or None, "tokens_q": None, "tokens_kv": None}
     if desc.has_bias:
@@ -109,7 +128,7 @@ def generalise(exact: FADescriptor, *, free: bool) -> FADescriptor:
         causal = desc.mask_type is MaskType.CAUSAL_BOTTOM_RIGHT
         if causal or desc.alibi_b or max(desc.window_size_left, desc.window_size_right) >= 0:
             changes |= {"mask_type": "causal", "align": None} if causal else {"align": "top_left"}
-    for name in "qkv":
+    for name in "q" if desc.page_size else "qkv":  # a pool keeps its strides
         shape, strides = getattr(desc, f"{name}_shape"), getattr(desc, f"{name}_strides")
         changes[f"{name}_strides"] = steady_strides_in(desc.order, shape, strides)
     layout = layouts.layouts_in(desc.order)[0]

@@ -12,12 +12,14 @@ from .engines.cudnn import sizes_by_declared_lengths
 from .errors import invalid
 from .masks.structure import structure_of
 from .masks.toggles import Toggles
+from .pages import unpaged
 from .plans import checks
 from .plans.inputs import Inputs, as_dense, has_ranges, hide, unexpanded
 from .plans.requests import BiasForm, Form, Options, Request
-from .sequences import Packed, Padded, Seqs, Side
-from .spans import Spans
-from .tensor_checks import FLOATS, plain_tensor
+from .scales import Scales, check_scales
+from .sequences import WHOLE_BATCH, Packed, Paged, Seqs, Side, Sides, query_bounds
+from .spans import Extent, Spans
+from .tensor_checks import E4M3, FLOATS, plain_tensor
 
 
 class Call(NamedTuple):
@@ -39,18 +41,13 @@ def parse_options(
     dropout_p: object,
     deterministic: object,
     sm_margin: object,
+    out_dtype: object,
     seqs: object,
 ) -> Options:
     left, right = values.window("window", window)
-    if seqs is not None and not isinstance(seqs, Padded | Packed):
-        raise invalid("seqs", type(seqs).__name__, "a Padded, a Packed or None")
-    order = parse_order(layout)
-    if isinstance(seqs, Packed):
-        if order != "bshd":
-            raise invalid(
-                "layout", repr(layout), "the default, as packed tensors are (tokens, h, d)"
-            )
-        order = "thd"
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise invalid("out_dtype", repr(out_dtype), "a torch.dtype or None")
+    order = order_of(layout, seqs)
     return Options(
         values.flag("causal", causal),
         left,
@@ -63,7 +60,31 @@ def parse_options(
         values.integer("sink_tokens", sink_tokens, 0),
         None if softcap is None else values.positive("softcap", softcap),
         values.integer("sm_margin", sm_margin, 0),
+        out_dtype,
     )
+
+
+def order_of(layout: object, seqs: object) -> str:
+    """The order of q's axes."""
+    if seqs is not None and not isinstance(seqs, Seqs):
+        raise invalid("seqs", type(seqs).__name__, "a Padded, a Packed, a Paged or None")
+    order = parse_order(layout)
+    if isinstance(seqs, Packed) and order != "bshd":
+        raise invalid("layout", repr(layout), "the default, as packed tensors are (tokens, h, d)")
+    return order if query_bounds(seqs) is None else "thd"
+
+
+def in_key_order(x: Any, layout: str, seqs: Seqs | None) -> Any:
+    """Under packed queries, a pool in any layout goes on as a view in "bshd"."""
+    if (
+        isinstance(seqs, Paged)
+        and seqs.cu_seqlens_q is not None
+        and layout.lower() != "bshd"
+        and isinstance(x, Tensor)
+        and x.dim() == 4
+    ):
+        return x.permute([layout.lower().index(axis) for axis in "bshd"])
+    return x
 
 
 def parse_order(layout: object) -> str:
@@ -74,14 +95,19 @@ def parse_order(layout: object) -> str:
 
 def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options) -> Call:
     """Applies autocast, and checks the tensors. `given` is in the order of `Inputs`."""
-    seqs, bias, rng, mask, slopes, sinks = given
+    seqs, bias, rng, mask, slopes, sinks, scales = given
     q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
     device, order = q.device, options.order
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         q, k, v = (x.to(dtype) if x.dtype in FLOATS[:3] else x for x in (q, k, v))
-    tensor_checks.floats("q", q)
+    if q.dtype is not E4M3:
+        tensor_checks.floats("q", q)
     checks.agree(q, k, v, seqs, order)
+    if scales is not None or k.dtype is E4M3:
+        scales = check_scales(scales, q, k, seqs)
+    if scales is not None or options.out_dtype is not None:
+        options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
     if rng is not None:
         tensor_checks.tensor("rng", rng, (2,), torch.int64, device)
     if sinks is not None:
@@ -97,9 +123,59 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     if isinstance(mask, Tensor):
-        bias, mask = hide(mask, bias, q.shape[order.index("h")], q.dtype), None
-    inputs = Inputs(seqs, bias, rng if options.dropout_p else None, mask, slopes, sinks)
-    return Call(q, k, v, inputs, options)
+        bias, mask = hide(mask, bias, q.shape[order.index("h")], _wide(q.dtype)), None
+    inputs = Inputs(seqs, bias, rng if options.dropout_p else None, mask, slopes, sinks, scales)
+    call = Call(q, k, v, inputs, options)
+    if scales is not None or isinstance(seqs, Paged):
+        training = needs_gradients(call)[0]
+        if training:
+            _refuse_fp8_gradients(call)
+        if training or options.dropout_p:
+            return _without_cache(call)
+    return call
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype is E4M3 else dtype
+
+
+def _out_dtype(
+    asked: torch.dtype | None, q: Tensor, k: Tensor, scales: Scales | None
+) -> torch.dtype | None:
+    """The output's dtype where the arithmetic is in FP8, and else None."""
+    if scales is None or k.dtype != q.dtype:
+        if asked not in (None, q.dtype):
+            raise invalid("out_dtype", asked, f"None or q's {q.dtype}, unless q is computed in FP8")
+        return None
+    if asked not in (None, *FLOATS[:3], E4M3):
+        raise invalid("out_dtype", asked, "bfloat16, float16, float32 or float8_e4m3fn")
+    if asked is E4M3 and q.dtype is not E4M3 and scales.out is None and scales.v is None:
+        raise invalid("scales.out", None, "a scale, without which an FP8 output cannot be read")
+    return asked or _wide(q.dtype)
+
+
+def _refuse_fp8_gradients(call: Call) -> None:
+    for name, x in zip("qkv", call[:3], strict=True):
+        if x.dtype is E4M3 and x.requires_grad:
+            expected = "a wider dtype, which scales= quantises, as autograd cannot scale a gradient"
+            raise invalid(name, "an FP8 tensor that requires a gradient", expected)
+    if call.options.out_dtype is E4M3:
+        raise invalid("out_dtype", E4M3, "a wider dtype, since the output needs a gradient")
+
+
+def _without_cache(call: Call) -> Call:
+    """Pages and an FP8 cache take no backward or dropout, so PyTorch copies them out first."""
+    q, k, v, inputs, options = call
+    seqs, scales = inputs.seqs, inputs.scales
+    if scales is not None and k.dtype != q.dtype:
+        k, v = (
+            (x.float() * (1 if s is None else s)).to(q.dtype)
+            for x, s in ((k, scales.k), (v, scales.v))
+        )
+        scales = None
+    if isinstance(seqs, Paged):
+        k, v, seqs = unpaged(k, v, seqs, options.order)
+    return Call(q, k, v, inputs._replace(seqs=seqs, scales=scales), options)
 
 
 def _parse_slopes(slopes: object, q: Tensor, seqs: Seqs | None, order: str) -> Tensor | None:
@@ -116,44 +192,47 @@ def needs_gradients(call: Call) -> tuple[bool, bool]:
     """Whether a backward will follow, and whether it must give the bias's gradient."""
     if not torch.is_grad_enabled():
         return False, False
-    q, k, v, (_, bias, _, _, _, sinks), _ = call
+    (q, k, v), bias, sinks = call[:3], call.inputs.bias, call.inputs.sink_logits
     for_bias = bias is not None and bias.requires_grad
     for_sinks = sinks is not None and sinks.requires_grad
     return for_bias or for_sinks or q.requires_grad or k.requires_grad or v.requires_grad, for_bias
 
 
 def request_of(call: Call, training: bool, bias_grad: bool) -> Request:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks), options = call
-    shapes, order = (q.shape, k.shape, v.shape), options.order
-    axis, heads = layouts.token_axis(order), order.index("h")
-    rows, keys = shapes[0][axis], shapes[1][axis]
-    same = rows == keys and (seqs is None or seqs._sides().shared)
-    if isinstance(seqs, Packed):
-        b, s_q, s_kv = _packing(call, seqs, same, training, bias_grad)
-        sizes, same = Sizes(b, s_q, s_kv, 0, rows, keys), same and s_q == s_kv
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales), options = call
+    shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
+    sides = WHOLE_BATCH if seqs is None else seqs._sides()
+    b, rows, keys, b_kv, page_size, packed_q, packed_kv = Extent.of(q, k, sides, options.order)
+    same = rows == keys and sides.shared
+    b_kv = b_kv if page_size or sides.kv_batch_index is not None else 0
+    if packed_q:
+        s_q, s_kv = _longest(call, sides, same, training, bias_grad, 0 if packed_kv else keys)
+        sizes = Sizes(b, s_q, s_kv, b_kv, rows, keys if packed_kv else b * keys)
+        same = same and s_q == s_kv
     else:
-        b, b_kv = shapes[0][order.index("b")], shapes[1][order.index("b")]
-        indexed = seqs is not None and seqs.kv_batch_index is not None
-        sizes = Sizes(b, rows, keys, b_kv if indexed else 0, b * rows, b * keys)
+        sizes = Sizes(b, rows, keys, b_kv, b * rows, b * keys)
+    dtype = E4M3 if scales is not None and k.dtype == q.dtype else q.dtype
     bias_form = None
     if bias is not None:
         bias_form = BiasForm(bias.shape[0] != 1, bias.shape[1], bias.shape[2] != 1, bias.dtype)
     h, hg, d, d_v = shapes[0][heads], shapes[1][heads], shapes[0][-1], shapes[2][-1]
     form = Form(
-        *(q.device, q.dtype, h, hg, d, d_v, options, seqs is not None, same, bias_form),
+        *(q.device, dtype, h, hg, d, d_v, options, seqs is not None, same, bias_form),
         mask=None if mask is None else structure_of(mask).form,
         slope_axes=0 if slopes is None else 2 if slopes.numel() > h else 1,
         sink_logits=sinks is not None,
+        page_size=page_size,
+        fp8_cache=k.dtype != q.dtype,
     )
     return Request(form, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
 
 
-def _packing(
-    call: Call, seqs: Packed, same: bool, training: bool, bias_grad: bool
-) -> tuple[int, int, int]:
-    """A packed batch's number of sequences, and the longest lengths to declare for it."""
-    q, k, _, (_, bias, _, mask, _, _), options = call
-    b, sides = len(seqs.cu_seqlens_q) - 1, seqs._sides()
+def _longest(
+    call: Call, sides: Sides, same: bool, training: bool, bias_grad: bool, paged_keys: int
+) -> tuple[int, int]:
+    """The longest lengths to declare for packed queries."""
+    (q, k), bias, mask, options = call[:2], call.inputs.bias, call.inputs.mask, call.options
+    b = checks.batch_of(q, call.inputs.seqs, options.order)
     # Where memory grows with the declared lengths, the token count is too loose a bound. A dropout
     # mask depends on them, so with dropout the choice must not depend on the grad mode.
     costly = options.deterministic or bias_grad or (bias is not None and options.dropout_p > 0)
@@ -171,11 +250,11 @@ def _packing(
         return min(values.round_up(int(lens.max()), 128), tokens)
 
     if mask is not None:
-        return b, *mask.shape[2:]
+        return mask.shape[2:]
     if bias is not None:
         s_q, s_kv = bias.shape[2:]
         if s_q == 1:
             s_q = s_kv if same else declared("max_len_q", sides.q, len(q))
-        return b, s_q, s_kv
+        return s_q, s_kv
     s_q = declared("max_len_q", sides.q, len(q))
-    return b, s_q, s_q if same else declared("max_len_kv", sides.kv, len(k))
+    return s_q, s_q if same else paged_keys or declared("max_len_kv", sides.kv, len(k))

@@ -44,6 +44,8 @@ class TensorType(values.Choice):
     FLOAT16 = FP16 = HALF = "float16"
     FLOAT32 = FP32 = FLOAT = "float32"
     FLOAT64 = FP64 = DOUBLE = "float64"
+    FLOAT8_E4M3FN = FLOAT8_E4M3 = FP8_E4M3 = E4M3 = "float8_e4m3fn"
+    FLOAT8_E5M2 = FP8_E5M2 = E5M2 = "float8_e5m2"
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -128,6 +130,9 @@ class FADescriptor:
     mask_row_ranges: int | None = _field(_count, None)
     mask_key_edges: int | None = _field(_count, None)
     mask_causal: bool = _field(values.flag, False)
+    page_size: int | None = _field(values.power_of_two, None)
+    kv_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
+    out_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -206,11 +211,7 @@ class Resolved:
         self.dropout_probability = desc.dropout_probability
         self.deterministic = desc.deterministic
         self.attn_scale: float = desc.d**-0.5 if desc.attn_scale is None else desc.attn_scale
-        self.fwd_tensor_type = self.bwd_tensor_type = TensorType._parse("", desc.fwd_tensor_type)
-        self.dtype = self.fwd_tensor_type.dtype
-        if desc.bwd_tensor_type not in (None, self.fwd_tensor_type):
-            expected = f"the same as fwd_tensor_type, {self.fwd_tensor_type}"
-            raise invalid("bwd_tensor_type", desc.bwd_tensor_type, expected)
+        self._resolve_types(desc)
         self._resolve_sizes(desc)
         self._resolve_mask(desc)
         self._resolve_bias(desc)
@@ -218,11 +219,36 @@ class Resolved:
         self._resolve_ranges(desc)
         self._resolve_strides(desc)
 
+    def _resolve_types(self, desc: FADescriptor) -> None:
+        self.fwd_tensor_type = given = TensorType(desc.fwd_tensor_type)  # type: ignore[arg-type]
+        e4m3, e5m2 = TensorType.E4M3, TensorType.E5M2
+        if given is e5m2:
+            raise invalid("fwd_tensor_type", given, f"{e4m3} for FP8, as e5m2 is for gradients")
+        self.fp8 = given is e4m3
+
+        def one_of(name: str, *allowed: TensorType) -> TensorType:
+            value = getattr(desc, name) or allowed[0]
+            if value not in allowed:
+                expected = " or ".join(dict.fromkeys(allowed)) + f", as fwd_tensor_type is {given}"
+                raise invalid(name, value, expected)
+            return TensorType(value)
+
+        outputs = (
+            (TensorType.BF16, TensorType.FP16, TensorType.FP32, e4m3) if self.fp8 else (given,)
+        )
+        self.bwd_tensor_type = one_of("bwd_tensor_type", e5m2 if self.fp8 else given)
+        self.kv_tensor_type = one_of("kv_tensor_type", given, e4m3)
+        self.out_tensor_type = one_of("out_tensor_type", *outputs)
+        self.dtype, self.out_dtype = given.dtype, self.out_tensor_type.dtype
+        self.has_scales = self.kv_tensor_type is e4m3
+        if self.is_training and self.has_scales and not self.fp8:
+            raise invalid("is_training", True, "False with an FP8 cache")
+
     def _resolve_sizes(self, desc: FADescriptor) -> None:
         self.b, self.h, self.s_q, self.s_kv, self.d = desc.b, desc.h, desc.s_q, desc.s_kv, desc.d
         self.hg = desc.hg or desc.h
         self.d_v = desc.d_v or desc.d
-        self.b_kv = desc.b_kv or 0
+        self.b_kv, self.page_size = desc.b_kv or 0, desc.page_size or 0
         self.layout = Layout(desc.layout)
         self.order = layouts.order_of(self.layout)
         self.packed = self.order == "thd"
@@ -237,7 +263,10 @@ class Resolved:
                 self.tokens_kv = self.tokens_q
         else:
             self._refuse(desc, ["tokens_q", "tokens_kv"], "unless it is packed or flexible")
-        if self.packed:
+        self.key_order = layouts.key_order(self.order, self.page_size > 0)
+        if self.page_size:
+            self._resolve_pages()
+        elif self.packed:
             self._refuse(desc, ["b_kv"], "in a packed layout")
         tied = [("d_v", "d")] if "2" in self.layout or "3" in self.layout else []
         if "3" in self.layout:
@@ -247,9 +276,21 @@ class Resolved:
                 expected = f"the same as {other} = {getattr(self, other)} in layout {self.layout}"
                 raise invalid(name, getattr(self, name), expected)
 
+    def _resolve_pages(self) -> None:
+        if self.is_training:
+            raise invalid("is_training", True, "False with a page_size")
+        if self.dropout_probability:
+            raise invalid("dropout_probability", self.dropout_probability, "0 with a page_size")
+        if self.s_kv % self.page_size:
+            raise invalid("s_kv", self.s_kv, f"a multiple of page_size = {self.page_size}")
+        if self.layout is not layouts.layouts_in(self.order)[0]:
+            raise invalid("layout", self.layout, "one of three separate tensors, with a page_size")
+        self.b_kv = self.b_kv or max(self.b * self.s_kv // self.page_size, 1)
+        self.tokens_kv = self.b * self.s_kv if self.packed or self.flexible else 0
+
     def _resolve_mask(self, desc: FADescriptor) -> None:
         mask_type = MaskType(desc.mask_type)
-        self.mask_type = with_padding(mask_type) if self.packed else mask_type
+        self.mask_type = with_padding(mask_type) if self.packed or self.page_size else mask_type
         self.has_lengths = "padding" in self.mask_type
         if not self.has_lengths:
             self._refuse(desc, ["b_kv"], "unless the mask type has padding")
@@ -270,7 +311,10 @@ class Resolved:
     def _resolve_bias(self, desc: FADescriptor) -> None:
         self.bias_type = BiasType(desc.bias_type)
         self.has_bias = self.bias_type not in (BiasType.NO_BIAS, BiasType.ALIBI)
-        self.bias_tensor_type = TensorType._parse("", desc.bias_tensor_type or self.fwd_tensor_type)
+        usual = TensorType.BF16 if self.fp8 else self.fwd_tensor_type
+        self.bias_tensor_type = TensorType._parse("", desc.bias_tensor_type or usual)
+        if self.bias_tensor_type.dtype.itemsize == 1:
+            raise invalid("bias_tensor_type", self.bias_tensor_type, "a type of 16 bits or more")
         self.bias_b = self.bias_h = self.bias_s_q = 0
         self.bias_requires_grad = False
         if not self.has_bias:
@@ -320,9 +364,12 @@ class Resolved:
         rows_q, rows_kv = (self.tokens_q, self.tokens_kv) if self.packed else (self.s_q, self.s_kv)
         b_kv = self.b_kv or self.b
         self.q_shape = layouts.shape_in(self.order, b=self.b, s=rows_q, h=self.h, d=self.d)
-        self.k_shape = layouts.shape_in(self.order, b=b_kv, s=rows_kv, h=self.hg, d=self.d)
+        self.k_shape = layouts.shape_in(
+            self.key_order, b=b_kv, s=self.page_size or rows_kv, h=self.hg, d=self.d
+        )
         self.v_shape = (*self.k_shape[:-1], self.d_v)
         q_axes, kv_axes = layouts.storage_axes(self.layout)
+        kv_axes = self.key_order if self.page_size else kv_axes
         self.q_strides = self._strides_of("q_strides", desc.q_strides, q_axes, self.q_shape)
         self.k_strides = self._strides_of("k_strides", desc.k_strides, kv_axes, self.k_shape)
         self.v_strides = self._strides_of("v_strides", desc.v_strides, kv_axes, self.v_shape)
@@ -332,7 +379,7 @@ class Resolved:
         if given is None:
             return usual
         if len(given) != len(shape):
-            raise invalid(name, given, f"{len(shape)} strides, one for each axis of {self.order}")
+            raise invalid(name, given, f"{len(shape)} strides, one for each axis")
         # The stride of an axis of size 1 addresses nothing, so it must not tell two keys apart.
         return tuple(u if size == 1 else g for size, u, g in zip(shape, usual, given, strict=True))
 

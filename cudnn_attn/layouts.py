@@ -54,6 +54,16 @@ def token_axis(order: str) -> int:
     return order.index("t" if order == "thd" else "s")
 
 
+def key_order(order: str, paged: bool) -> str:
+    """The order of k and v. A pool's pages are its batch, even under packed queries."""
+    return "bshd" if paged and order == "thd" else order
+
+
+def head_axis(order: str) -> int:
+    """Counted from the end, so that it holds for a pool under packed queries too."""
+    return order.index("h") - len(order)
+
+
 def shape_in(order: str, *, b: int, s: int, h: int, d: int) -> Shape:
     """The shape of a tensor; `s` is the token count when it is packed."""
     sizes = {"b": b, "s": s, "t": s, "h": h, "d": d}

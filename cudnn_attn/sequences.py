@@ -1,6 +1,6 @@
-"""`Padded` and `Packed`: where each sequence's tokens are.
+"""`Padded`, `Packed` and `Paged`: where each sequence's tokens are.
 
-Both only refer to the caller's tensors, whose values are read on the device at each call.
+They only refer to the caller's tensors, whose values are read on the device at each call.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ class Sides(NamedTuple):
     q: Side
     kv: Side
     kv_batch_index: Tensor | None = None
+    page_table: Tensor | None = None
 
     @property
     def shared(self) -> bool:
@@ -66,7 +67,7 @@ class Padded:
     kv_batch_index: Tensor | None = None
 
     def __post_init__(self) -> None:
-        _check_columns(self)
+        _check(self)
 
     def _sides(self) -> Sides:
         lens_kv, starts_kv = self.lens_kv, self.starts_kv
@@ -102,11 +103,7 @@ class Packed:
     def __post_init__(self) -> None:
         if self.cu_seqlens_q is None:
             raise invalid("cu_seqlens_q", None, "a tensor")
-        _check_columns(self)
-        for name in _MAXIMA:
-            value = getattr(self, name)
-            if value is not None:
-                object.__setattr__(self, name, values.size(name, value))
+        _check(self)
 
     @classmethod
     def from_lengths(
@@ -130,33 +127,79 @@ class Packed:
         return Sides(queries, Side(cu_kv, used_kv, max_kv))
 
 
-Seqs = Padded | Packed
+@dataclass(frozen=True, eq=False)
+class Paged:
+    """Keys and values in a pool of pages, `(pages, page size, hg, d)` or as `layout` orders them.
 
-_MAXIMA = ("max_len_q", "max_len_kv")
-_COLUMNS = {
-    kind: tuple(field.name for field in dataclasses.fields(kind) if field.name not in _MAXIMA)
-    for kind in (Padded, Packed)
-}
+    Args:
+        page_table: `(b, entries)` int32 or int64: each sequence's pages, in order. Sequences may
+            share pages. Entries beyond a sequence's length may hold anything.
+        lens_kv: `(b,)`. How many keys each sequence has, those of its queries among them.
+        cu_seqlens_q: `(b + 1,)`, when q is packed as `(tokens, h, d)`. None means that every row
+            of a dense q is a query.
+        max_len_q: An upper bound on the lengths in `cu_seqlens_q`, as for `Packed`. Optional.
+    """
+
+    page_table: Tensor
+    lens_kv: Tensor
+    _: KW_ONLY
+    cu_seqlens_q: Tensor | None = None
+    max_len_q: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("page_table", "lens_kv"):
+            if getattr(self, name) is None:
+                raise invalid(name, None, "a tensor")
+        if self.max_len_q is not None and self.cu_seqlens_q is None:
+            raise invalid("max_len_q", self.max_len_q, "None, unless cu_seqlens_q is given")
+        _check(self)
+
+    def _sides(self) -> Sides:
+        queries = Side(self.cu_seqlens_q, None, self.max_len_q)
+        return Sides(queries, Side(None, self.lens_kv), page_table=self.page_table)
+
+
+Seqs = Padded | Packed | Paged
+
+_KINDS = (Padded, Packed, Paged)
+_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
+_MAXIMA = {kind: [name for name in _FIELDS[kind] if name.startswith("max_")] for kind in _KINDS}
+_COLUMNS = {kind: [name for name in _FIELDS[kind] if name not in _MAXIMA[kind]] for kind in _KINDS}
+
+
+def _kind(seqs: Seqs) -> type[Seqs]:
+    return Packed if isinstance(seqs, Packed) else Paged if isinstance(seqs, Paged) else Padded
 
 
 def columns(seqs: Seqs) -> dict[str, Tensor]:
     """The tensors that were given, by argument name."""
-    names = _COLUMNS[Packed if isinstance(seqs, Packed) else Padded]
+    names = _COLUMNS[_kind(seqs)]
     return {name: getattr(seqs, name) for name in names if getattr(seqs, name) is not None}
+
+
+def query_bounds(seqs: Seqs | None) -> Tensor | None:
+    """`cu_seqlens_q`, when the queries are packed."""
+    return seqs.cu_seqlens_q if isinstance(seqs, Packed | Paged) else None
 
 
 def sequence_count(name: str, column: Tensor) -> int:
     return column.shape[0] - int(name.startswith("cu_"))
 
 
-def _check_columns(seqs: Seqs) -> None:
+def _check(seqs: Seqs) -> None:
+    for name in _MAXIMA[_kind(seqs)]:
+        if getattr(seqs, name) is not None:
+            object.__setattr__(seqs, name, values.size(name, getattr(seqs, name)))
     given = columns(seqs)
     for name, column in given.items():
         if not isinstance(column, Tensor):
             raise invalid(name, type(column).__name__, "a tensor")
         if column.dtype not in (torch.int32, torch.int64):
             raise invalid(name, column.dtype, "torch.int32 or torch.int64")
-        if column.dim() != 1 or sequence_count(name, column) < 0:
+        if name == "page_table":
+            if column.dim() != 2 or column.shape[1] == 0:
+                raise invalid(name, f"shape {tuple(column.shape)}", "shape (b, 1 or more entries)")
+        elif column.dim() != 1 or sequence_count(name, column) < 0:
             raise invalid(name, f"shape {tuple(column.shape)}", "one axis, over the sequences")
         lead = next(iter(given))
         count = sequence_count(lead, given[lead])
@@ -168,7 +211,7 @@ def _check_columns(seqs: Seqs) -> None:
 def _register(kind: type[Seqs]) -> None:
     def flatten(seqs: Seqs) -> tuple[list[Tensor], Any]:
         given = columns(seqs)
-        maxima = [getattr(seqs, name) for name in _MAXIMA] if kind is Packed else []
+        maxima = [getattr(seqs, name) for name in _MAXIMA[kind]]
         return list(given.values()), [list(given), maxima]
 
     def flatten_with_keys(seqs: Seqs) -> tuple[list[tuple[Any, Tensor]], Any]:
@@ -179,7 +222,10 @@ def _register(kind: type[Seqs]) -> None:
         # The leaves of a mapped tree need not be tensors, so this goes around the checks.
         seqs = object.__new__(kind)
         fields = [(name, None) for name in _COLUMNS[kind]]
-        fields += [*zip(context[0], leaves, strict=True), *zip(_MAXIMA, context[1], strict=False)]
+        fields += [
+            *zip(context[0], leaves, strict=True),
+            *zip(_MAXIMA[kind], context[1], strict=True),
+        ]
         for name, value in fields:
             object.__setattr__(seqs, name, value)
         return seqs
@@ -195,3 +241,4 @@ def _register(kind: type[Seqs]) -> None:
 
 _register(Padded)
 _register(Packed)
+_register(Paged)

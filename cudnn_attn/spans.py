@@ -1,6 +1,6 @@
-"""What the values in `Padded` and `Packed` mean, in PyTorch: clamped to the tensors, or checked.
+"""What the values in `Padded`, `Packed` and `Paged` mean, in PyTorch: clamped, or checked.
 
-kernels/ragged.cu clamps in the same way.
+kernels/common.cuh clamps in the same way.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import layouts
 from .errors import invalid
-from .sequences import Packed, Seqs, Side
+from .sequences import Side, Sides
+
+
+class Extent(NamedTuple):
+    """What the shapes of a call say about its batch."""
+
+    count: int  # type: ignore[assignment]  # of sequences
+    rows: int  # the size of q's token axis
+    keys: int  # that of k's, or the room in a row of the page table
+    batch_kv: int  # k's batch entries or pages
+    page_size: int  # 0 unless paged
+    packed_q: bool
+    packed_kv: bool
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, sides: Sides, order: str) -> "Extent":
+        table, packed = sides.page_table, order == "thd"
+        keys_in = layouts.key_order(order, table is not None)
+        count = sides.q.starts.shape[0] - 1 if packed else q.shape[order.index("b")]  # type: ignore[union-attr]
+        rows, keys = q.shape[layouts.token_axis(order)], k.shape[layouts.token_axis(keys_in)]
+        batch_kv = 1 if keys_in == "thd" else k.shape[keys_in.index("b")]
+        if table is None:
+            return Extent(count, rows, keys, batch_kv, 0, packed, packed)
+        return Extent(count, rows, keys * table.shape[1], batch_kv, keys, packed, False)
+
+    def spans(
+        self, sides: Sides, limits: tuple[int, int], device: torch.device
+    ) -> "tuple[Spans, Spans]":
+        b = self.count
+        q = Spans.of(
+            sides.q, packed=self.packed_q, b=b, rows=self.rows, limit=limits[0], device=device
+        )
+        kv = Spans.of(
+            sides.kv, packed=self.packed_kv, b=b, rows=self.keys, limit=limits[1], device=device
+        )
+        return q, kv
 
 
 class Spans(NamedTuple):
@@ -54,20 +90,30 @@ def longest(side: Side, limit: int) -> int:
     return limit if side.max_len is None else min(limit, side.max_len)
 
 
-def check_values(
-    seqs: Seqs, *, rows: tuple[int, int], limits: tuple[int, int], batch_kv: int
-) -> None:
-    """Reads the values back, and names the first that would be clamped.
+def refuse_checks_in_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise invalid("CUDNN_ATTN_CHECK", 1, "0 while a CUDA graph is captured")
 
-    `rows` and `limits` are as in `Spans.of`, for the queries and then the keys.
-    """
-    sides = seqs._sides()
-    check = _check_packed if isinstance(seqs, Packed) else _check_padded
-    check("q", sides.q, rows[0], limits[0])
-    check("kv", sides.kv, rows[1], limits[1])
+
+def check_values(sides: Sides, extent: Extent, limits: tuple[int, int]) -> None:
+    """Reads the values back, and names the first that would be clamped."""
+    (_check_packed if extent.packed_q else _check_padded)("q", sides.q, extent.rows, limits[0])
+    if sides.page_table is not None:
+        return _check_pages(sides, extent)
+    (_check_packed if extent.packed_kv else _check_padded)("kv", sides.kv, extent.keys, limits[1])
     if sides.kv_batch_index is not None:
         for i, entry in enumerate(sides.kv_batch_index.tolist()):
-            _within(f"kv_batch_index[{i}]", entry, 0, batch_kv - 1, "a batch entry of k")
+            _within(f"kv_batch_index[{i}]", entry, 0, extent.batch_kv - 1, "a batch entry of k")
+
+
+def _check_pages(sides: Sides, extent: Extent) -> None:
+    assert sides.page_table is not None and sides.kv.lens is not None
+    for i, (length, pages) in enumerate(
+        zip(sides.kv.lens.tolist(), sides.page_table.tolist(), strict=True)
+    ):
+        _within(f"lens_kv[{i}]", length, 0, extent.keys, "the room in a row of page_table")
+        for j, page in enumerate(pages[: -(-length // extent.page_size)]):
+            _within(f"page_table[{i}, {j}]", page, 0, extent.batch_kv - 1, "a page of the pool")
 
 
 def _check_packed(which: str, side: Side, rows: int, limit: int) -> None:

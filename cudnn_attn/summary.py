@@ -23,6 +23,8 @@ def summary(desc: Resolved) -> str:
         f"scale={desc.attn_scale:g}": desc.attn_scale != desc.d**-0.5,
         f"dropout={desc.dropout_probability:g}": desc.dropout_probability,
         f"sink_tokens={desc.sink_tokens}": desc.sink_tokens,
+        f"page={desc.page_size}": desc.page_size,
+        f"kv={desc.kv_tensor_type}": desc.has_scales and not desc.fp8,
         "mask": desc.has_mask,
         f"softcap={desc.softcap:g}": desc.softcap,
         desc.bias_type: desc.has_bias,

@@ -7,6 +7,7 @@ from .errors import invalid
 from .layouts import Shape
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def plain_tensor(name: str, value: object) -> Tensor:

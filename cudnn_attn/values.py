@@ -24,6 +24,13 @@ def integer(name: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
+def power_of_two(name: str, value: object) -> int:
+    number = integer(name, value, 1)
+    if number & (number - 1):
+        raise invalid(name, number, "a power of 2")
+    return number
+
+
 def size(name: str, value: object) -> int:
     """A size, which a tracer may hold as a symbol."""
     return value if isinstance(value, torch.SymInt) else integer(name, value, 0)  # type: ignore[return-value]

@@ -58,6 +58,8 @@ class Case:
     alibi: str | None = None  # "usual", "h" or "bh"
     sink_logits: bool = False
     sm_margin: int = 0
+    page_size: int | None = None  # makes it inference over a paged copy of k and v
+    fp8_cache: bool = False
     scale: float | None = None
     dropout_p: float = 0.0
     deterministic: bool = False
@@ -110,6 +112,10 @@ class Inputs:
         self.dout = self.random(*self.q.shape[:-1], self.d_v)
         lse_shape = (case.h, case.s_q) if self.is_packed else (case.b, case.h, case.s_q)
         self.dlse = self.random(*lse_shape, dtype=torch.float32) if case.dlse else None
+        self.scales = ca.Scales(k=2.0**-5, v=2.0**-4) if case.fp8_cache else None
+        if case.fp8_cache:  # values that it holds exactly
+            for x, scale in ((self.k, self.scales.k), (self.v, self.scales.v)):
+                x.copy_((x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale)
         self.poison_padding()
         self.bias = None if case.bias is None else self.make_bias()
         self.seqs = self.make_seqs() if case.spans_q or case.spans_kv else None
@@ -239,7 +245,43 @@ class Inputs:
         gradients = torch.autograd.grad(outputs, list(wanted.values()), seeds)
         return {"out": out, "lse": lse} | dict(zip(wanted, gradients, strict=True))
 
+    def pool(self):
+        """k and v as shuffled pages, and their table. All else in both is NaN or out of range."""
+        case, size = self.case, self.case.page_size
+        entries = -(-self.longest_kv // size)
+        pages = torch.randperm(case.b * entries + 1, device=self.device)
+        table, pools = pages[1:].view(case.b, entries).int(), []
+        for x in (self.k, self.v):
+            pool = x.new_full((len(pages), size, case.hg, x.shape[-1]), math.nan)
+            for i, span in enumerate(self.spans_kv):
+                key = torch.arange(span[1], device=self.device)
+                pool[table[i, key // size], key % size] = self.rows(x, i, span)
+            order = "bshd" if self.is_packed else self.order
+            pools.append(pool.permute(["bshd".index(axis) for axis in order]).contiguous())
+        lens = torch.tensor([length for _, length in self.spans_kv], device=self.device)
+        unused = torch.arange(entries, device=self.device) * size >= lens[:, None]
+        table = table.where(~unused, torch.randint_like(table, -(2**31), 2**31 - 1))
+        queries = {}
+        if self.is_packed:
+            queries = {"cu_seqlens_q": self.seqs.cu_seqlens_q, "max_len_q": self.seqs.max_len_q}
+        return *pools, ca.Paged(table, lens, **queries)
+
+    def for_inference(self):
+        """Every argument of the call, with no gradient, and the cache as the case wants it."""
+        given = {name: x.detach() for name, x in self.leaves().items()} | self.options
+        if self.case.page_size:
+            given["k"], given["v"], given["seqs"] = self.pool()
+        if self.case.fp8_cache:
+            for name in "kv":
+                given[name] = (given[name] / getattr(self.scales, name)).to(torch.float8_e4m3fn)
+        return given | {"scales": self.scales}
+
     def run(self):
+        if self.case.page_size or self.case.fp8_cache:
+            given = self.for_inference()
+            with poison():
+                out, lse = ca.attention(**given, return_lse=True)
+            return {"out": out, "lse": lse}
         leaves = self.leaves()
         with poison():
             out, lse = ca.attention(**leaves, **self.options, return_lse=True)

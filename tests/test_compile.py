@@ -7,7 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
-from cudnn_attn.ops import library
+from cudnn_attn.ops.flat import flatten_seqs
 
 from .cases import Case, Inputs, check_forward, packed, padded, small
 
@@ -153,7 +153,7 @@ def test_opcheck(name, device):
     inputs = Inputs(CASES[name], device)
     q, k, v, *bias = (x.detach().nan_to_num().requires_grad_() for x in inputs.leaves().values())
     layout = inputs.options["layout"]
-    arguments = (q, k, v, bias[0] if bias else None, inputs.rng, *library._flatten(inputs.seqs))
+    arguments = (q, k, v, bias[0] if bias else None, inputs.rng, *flatten_seqs(inputs.seqs))
     arguments += (
         True,
         None,

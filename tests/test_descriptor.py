@@ -72,9 +72,23 @@ CHANGES = {
 
 
 def test_every_field_tells_keys_apart_and_all_keys_sort():
-    assert set(FIELDS) - set(CHANGES) == {"bwd_tensor_type", "tokens_q", "tokens_kv"}
+    assert set(FIELDS) - set(CHANGES) == {
+        *(
+            "bwd_tensor_type",
+            "tokens_q",
+            "tokens_kv",
+            "page_size",
+            "kv_tensor_type",
+            "out_tensor_type",
+        )
+    }
     changes = [{}, *({name: value} for name, value in CHANGES.items())]
     changes += [{"layout": "thd_thd_thd", name: 50} for name in ("tokens_q", "tokens_kv")]
+    changes += [
+        {"is_training": False} | change
+        for change in ({"page_size": 8}, {"page_size": 16}, {"kv_tensor_type": "e4m3"})
+    ]
+    changes += [{"fwd_tensor_type": "e4m3", "out_tensor_type": name} for name in ("bf16", "e4m3")]
     descs = [ca.FADescriptor(**BIASED | {"mask_b": 1} | change) for change in changes]
     assert len(set(descs)) == len(descs)
     random.Random(0).shuffle(descs)

@@ -32,14 +32,19 @@ def test_the_named_case_reaches_the_row(quirk, monkeypatch):
     )
     case = CASES[quirk.test]
     inputs = Inputs(case, "cpu")
-    desc = ca.describe(**inputs.leaves(), **inputs.options)
+    desc = ca.describe(
+        **(inputs.for_inference() if case.page_size else inputs.leaves() | inputs.options)
+    )
     if quirk.test in ("growing_cache", "any_length"):
         desc = buckets.generalise(desc, free=True)
     variants = (
         Variant(False),
         Variant(True, dbias=desc._resolved.bias_requires_grad, dlse=case.dlse),
     )
-    passes = [selection.choose(desc, variant, site, dry=True) for variant in variants]
+    passes = [
+        selection.choose(desc, variant, site, dry=True)
+        for variant in variants[: 1 + desc.is_training]
+    ]
     assert any(str(quirk) in each.workarounds for each in passes)
 
 

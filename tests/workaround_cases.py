@@ -48,5 +48,10 @@ CASES = {
     "alibi_for_each_sequence": packed([100, 31, 0, 7], [60, 170, 5, 0], alibi="bh", mask=CAUSAL),
     "mask_by_key": Case(b=1, s_q=640, pattern="eviction"),
     "mask_with_idle_rows": Case(s_q=170, s_kv=100, pattern="one_range", softcap=1.7, mask=CAUSAL),
+    "speculative_decode": padded(None, [700, 2, 333], s_q=4, s_kv=704, mask=CAUSAL),
+    "mixed_batch": packed([1, 130, 3, 0, 1], [700, 333, 290, 50, 1], page_size=16, mask=CAUSAL),
+    "paged_prefill": padded(None, [200, 71], s_q=70, s_kv=208, page_size=16, mask=CAUSAL),
+    "short_paged_decode": padded(None, [32, 7], s_q=1, s_kv=32, page_size=16, deterministic=True),
+    "fp8_cache": packed([1, 130, 3], [700, 333, 290], page_size=16, fp8_cache=True, mask=CAUSAL),
     "no_keys": packed([4, 4], [0, 8]),
 }

@@ -24,6 +24,7 @@ UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to
 # The prefix of the plans that we take. The frontend's own, "sdpa_…", share a list with the
 # backend's, but compile for seconds, and some of them again for each length.
 PLAN_PREFIX = "eng"
+_FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
 
 _CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
 
@@ -50,6 +51,8 @@ def first_kernel(spec: Spec, site: Site) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _first_kernel(spec: Spec, site: Site) -> str:
+    if site.target and spec.kv_dtype != spec.dtype:  # the frontend's plans need a real GPU
+        return _FP8_CACHE_PLAN
     if site.index is not None and (entry := store.load(_key(spec, site))):
         return str(entry.about["kernel"])
     return next(iter(_candidates(spec, site)[1].values()), UNKNOWN_KERNEL)
@@ -76,7 +79,8 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
             return graph, {}
         raise UnsupportedError({"cudnn": _reason(error)}) from None
     names = map(graph.get_plan_name_at_index, range(graph.get_execution_plan_count()))
-    plans = {index: name for index, name in enumerate(names) if name.startswith(PLAN_PREFIX)}
+    prefix = PLAN_PREFIX if spec.kv_dtype == spec.dtype else _FP8_CACHE_PLAN
+    plans = {index: name for index, name in enumerate(names) if name.startswith(prefix)}
     if not plans:
         raise UnsupportedError({"cudnn": "no kernel of the cuDNN backend takes this graph"})
     return graph, plans
@@ -153,7 +157,7 @@ def _software() -> str:
     """The versions that a plan depends on, with the code that writes our graphs as ours."""
     files = resources.files("cudnn_attn.graph")
     code = b"".join(
-        files.joinpath(name).read_bytes() for name in ("scores.py", "sdpa.py", "spec.py")
+        files.joinpath(name).read_bytes() for name in ("fp8.py", "scores.py", "sdpa.py", "spec.py")
     )
     ours = hashlib.sha256(code).hexdigest()[:16]
     return f"frontend {cudnn.__version__}, CUDA {torch.version.cuda}, graphs {ours}"

@@ -9,10 +9,11 @@ import torch
 
 from ..descriptor import Resolved
 from ..errors import AttentionError, UnsupportedError
+from ..graph import fp8
 from ..graph.sdpa import make_graph
 from ..graph.site import Site
 from ..graph.spec import Spec
-from ..kernels import decode, ragged
+from ..kernels import decode, pages, ragged, slots
 from ..kernels.runtime import setting_up
 from ..summary import summary
 from .base import Pass, Runner, Tensors, Variant, write_empty
@@ -73,9 +74,12 @@ def sizes_by_declared_lengths(index: int) -> bool:
 
 
 def _spec(desc: Resolved, variant: Variant) -> Spec:
-    if desc.dtype not in (torch.bfloat16, torch.float16):
+    if desc.dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
         raise UnsupportedError({NAME: f"takes bfloat16 and float16, not {desc.fwd_tensor_type}"})
-    return Spec.of(desc, **variant._asdict())
+    spec = Spec.of(desc, **variant._asdict())
+    if desc.has_scales and (reason := fp8.refusal(spec)):
+        raise UnsupportedError({NAME: reason})
+    return spec
 
 
 def _is_empty(spec: Spec) -> bool:
@@ -109,8 +113,12 @@ class _Lowering:
             return _not_built
         launch, shared = get_launch(spec, self.site, self.label)
         self.shared.append(shared)
-        if self.site.index is not None and (spec.ragged or spec.one_page):
-            (ragged if spec.ragged else decode).load_kernels(self.site.index)
+        if self.site.index is not None:
+            helpers = [ragged] if spec.ragged else []
+            if spec.page_size:
+                helpers += [pages] if spec.ragged else [decode, slots]
+            for module in helpers:
+                module.load_kernels(self.site.index)
         self.kernels.append(launch.kernel)
         self.workspace_bytes = max(self.workspace_bytes, launch.workspace_bytes)
         return launch

@@ -19,10 +19,12 @@ from .remedies import (
     gradients,
     heads,
     operands,
+    pages,
     ragged,
     realign,
     scores,
     sinks,
+    slots,
 )
 
 
@@ -136,6 +138,24 @@ QUIRKS = (
         applies=operands.unreadable,
         remedy=operands.copy_unreadable,
         test="odd_strides",
+    ),
+    Quirk(
+        "a decode step splits no keys when it is ragged or windowed, or has several queries",
+        "its keys are cut into even slots on the device, and the results merged",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=slots.is_decode,
+        remedy=slots.run_in_slots,
+        test="speculative_decode",
+    ),
+    Quirk(
+        "a prefill kernel is slow on the decode steps in its batch",
+        "they get a launch of their own",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=slots.may_hold_decodes,
+        remedy=slots.split_off_decodes,
+        test="mixed_batch",
     ),
     Quirk(
         "a window with sink tokens skips no tiles on its left",
@@ -253,7 +273,12 @@ QUIRKS = (
         "it is declared with two",
         kind=Kind.WRONG,
         below=(9, 27),
-        applies=lambda s: s.ragged and s.s_q == 1 and (s.dropout or (s.lse and s.h != s.hg)),
+        applies=lambda s: (
+            s.ragged
+            and s.s_q == 1
+            and (s.dropout or (s.lse and s.h != s.hg))
+            and s.kv_dtype == s.dtype
+        ),
         remedy=Switch("two_queries"),
         test="ragged_decode_lse",
     ),
@@ -272,6 +297,14 @@ QUIRKS = (
         applies=lambda s: s.ragged and s.s_q == 1 and s.written and (s.slopes_b or s.band.bounded),
         remedy=Switch("two_queries"),
         test="alibi_padded_decode",
+    ),
+    Quirk(
+        "a ragged graph over pages refuses one query",
+        "it is declared with two",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.ragged and s.page_size and s.s_q == 1 and s.kv_dtype == s.dtype,
+        remedy=Switch("two_queries"),
+        test="short_paged_decode",
     ),
     Quirk(
         "a bias must be contiguous and post-scale, and its gradient has every row",
@@ -368,7 +401,9 @@ QUIRKS = (
         kind=Kind.SLOW,
         below=(9, 25),
         gpus=HOPPER,
-        applies=lambda s: not s.backward and (s.ragged or s.full_lengths) and s.s_q > 1,
+        applies=lambda s: (
+            not s.backward and (s.ragged or s.full_lengths) and s.s_q > 1 and s.kv_dtype == s.dtype
+        ),
         remedy=Switch("composite"),
         test="packed_causal",
     ),
@@ -415,6 +450,22 @@ QUIRKS = (
         test="decreasing_offsets",
     ),
     Quirk(
+        "NaN in the tail of a last page of values reaches real rows",
+        "that page is read from a copy with a tail of zeros",
+        kind=Kind.WRONG,
+        applies=lambda s: s.ragged and s.page_size > 2 and s.kv_dtype == s.dtype,
+        remedy=Switch("spare_pages"),
+        test="paged_prefill",
+    ),
+    Quirk(
+        "a page number outside the pool is read out of bounds",
+        "the table is clamped, in a copy",
+        kind=Kind.WRONG,
+        applies=lambda s: s.ragged and s.page_size,
+        remedy=pages.check_pages,
+        test="paged_prefill",
+    ),
+    Quirk(
         "a score_mod misreads the lengths, but for a band's own bounds",
         "their difference is one more operand",
         kind=Kind.WRONG,
@@ -447,5 +498,13 @@ QUIRKS = (
         applies=lambda s: s.ragged,
         remedy=ragged.fill_idle_rows,
         test="no_keys",
+    ),
+    Quirk(
+        "only a kernel of the frontend reads an FP8 cache, and it checks each buffer's shape",
+        "it gets views of those shapes",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.kv_dtype != s.dtype,
+        remedy=pages.shape_for_frontend,
+        test="fp8_cache",
     ),
 )

@@ -9,8 +9,9 @@ from torch import Tensor
 from .. import layouts
 from ..band import Band
 from ..descriptor import BiasType, Resolved
-from ..sequences import WHOLE_BATCH
-from ..spans import Spans
+from ..pages import unpaged
+from ..sequences import WHOLE_BATCH, Paged
+from ..spans import Extent
 from .base import Pass, Tensors, Variant
 
 NAME = "reference"
@@ -34,6 +35,11 @@ class _Call:
     """
 
     def __init__(self, desc: Resolved, tensors: Tensors) -> None:
+        if desc.page_size:
+            q, kv, _, table = tensors["sides"]
+            paged = Paged(table, kv.lens, cu_seqlens_q=q.starts, max_len_q=q.max_len)
+            k, v, seqs = unpaged(tensors["k"], tensors["v"], paged, desc.order)
+            tensors = tensors | {"k": k, "v": v, "sides": seqs._sides()}
         self.desc, self.tensors = desc, tensors
         self.q, self.k, self.v = self.view("q"), self.view("k"), self.view("v")
         self.dtype = torch.promote_types(self.q.dtype, torch.float32)
@@ -43,9 +49,12 @@ class _Call:
         sides = tensors.get("sides", WHOLE_BATCH)
         index = sides.kv_batch_index
         self.kv_index = None if index is None else index.long().clamp(0, len(self.k) - 1)
-        b, packed, rows, keys = len(self.q), desc.packed, self.q.shape[2], self.k.shape[2]
-        q = Spans.of(sides.q, packed=packed, b=b, rows=rows, limit=desc.s_q, device=device)
-        kv = Spans.of(sides.kv, packed=packed, b=b, rows=keys, limit=desc.s_kv, device=device)
+        extent, packed = Extent.of(tensors["q"], tensors["k"], sides, desc.order), desc.packed
+        (q, kv), rows, keys = (
+            extent.spans(sides, (desc.s_q, desc.s_kv), device),
+            extent.rows,
+            extent.keys,
+        )
         self.sequence, self.position, real = q.locate(rows, packed)
         self.real_keys = kv.locate(keys, packed)[2]
 

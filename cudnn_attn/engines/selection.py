@@ -12,7 +12,7 @@ from ..descriptor import FADescriptor, Resolved, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
 from ..kernels import joins
-from . import cudnn, intervals, margin, reference
+from . import cudnn, fp8, intervals, margin, reference
 from .base import Pass, Tensors, Variant
 
 _warned: set[str] = set()
@@ -30,6 +30,10 @@ def choose(
 ) -> Pass:
     """The pass that serves this request, with the refusals of the engines ahead of its own."""
     desc = resolve(descriptor)
+    if desc.has_scales:
+        on_gpu = isinstance(where, Site) or where.type == "cuda"
+        widened = functools.partial(choose, variant=variant, where=where, dry=dry)
+        return fp8.build(descriptor, variant, _site(where) if on_gpu else None, widened, dry)
     refusals: dict[str, str] = {}
     try:
         site = _site(where)

@@ -9,13 +9,16 @@ import torch
 from ..descriptor import MOST_KEY_EDGES
 from ..errors import UnsupportedError
 from ..layouts import contiguous_strides
+from . import fp8
 from .scores import ScoreMod
-from .spec import KEY_SIDE, PAGE_STRIDE, QUERY_SIDE, Edges, Spec
+from .spec import KEY_SIDE, QUERY_SIDE, Edges, Spec
 
 _TYPES = {
     torch.bfloat16: cudnn.data_type.BFLOAT16,
     torch.float16: cudnn.data_type.HALF,
     torch.float32: cudnn.data_type.FLOAT,
+    torch.float8_e4m3fn: cudnn.data_type.FP8_E4M3,
+    torch.float8_e5m2: cudnn.data_type.FP8_E5M2,
     torch.int32: cudnn.data_type.INT32,
     torch.int64: cudnn.data_type.INT64,
 }
@@ -30,12 +33,14 @@ def make_graph(spec: Spec, **where: Any) -> cudnn.pygraph:
         compute_data_type=cudnn.data_type.FLOAT,
         **where,
     )
-    writer = _Writer(graph, spec)
+    writer = (_FP8Writer if spec.dtype.itemsize == 1 else _Writer)(graph, spec)
     if spec.backward:
         writer.backward()
     else:
         writer.forward()
     try:
+        if spec.kv_dtype != spec.dtype:  # only that class of kernels reads an FP8 cache
+            graph.select_numeric_notes([cudnn.numerical_note.BATCH_INVARIANT])
         graph.validate()
     except (cudnn.cudnnGraphNotSupportedError, ValueError) as error:
         raise UnsupportedError({"cudnn": str(error)}) from None
@@ -55,14 +60,15 @@ class _Writer:
         self.graph = graph
         self.spec = spec
         self.s_q = spec.declared_rows
+        choice = cudnn.attention_implementation
+        self.implementation = choice.COMPOSITE if spec.composite else choice.AUTO
 
     def forward(self) -> None:
         spec = self.spec
-        choice = cudnn.attention_implementation
         out, lse = self.graph.sdpa(
             *(self.operand(name) for name in ("q", "k", "v")),
             generate_stats=spec.lse,
-            implementation=choice.COMPOSITE if spec.composite else choice.AUTO,
+            implementation=self.implementation,
             **self.options(),
         )
         self.result("out", out)
@@ -109,10 +115,12 @@ class _Writer:
         if spec.dropout:
             seed, offset = (self.column(name, 1, torch.int64) for name in ("seed", "offset"))
             options["dropout"] = (spec.dropout, seed, offset)
-        if spec.one_page:
+        if spec.page_size:
             options["paged_attention_max_seq_len_kv"] = spec.s_kv
             for name in "kv":
-                table = self.column(f"{name}_pages", spec.b, torch.int32)
+                table = self.tensor(
+                    f"{name}_pages", (spec.b, 1, spec.s_kv // spec.page_size, 1), torch.int32
+                )
                 options[f"paged_attention_{name}_table"] = table
         if spec.has_lengths:
             options["seq_len_q"] = self.column("lens_q", spec.b, torch.int32)
@@ -183,22 +191,32 @@ class _Writer:
             _, heads, _, d = spec.dims(name)
             dims = [spec.b, heads, self.s_q if name in QUERY_SIDE else spec.s_kv, d]
             strides = list(spec.stride(name))
+            if spec.page_size and name in KEY_SIDE:
+                dims[0], dims[2], ragged = spec.b_kv or 2**31 - 1, spec.page_size, False
             if ragged:  # the offsets replace the batch stride, which need only look plausible
                 strides[0] = max(dims[1] * strides[1], dims[2] * strides[2])
-            if spec.one_page and name in KEY_SIDE:
-                dims[0], strides[0] = 2**31 - 1, PAGE_STRIDE
         offsets = self.column(offsets_name(name), spec.b + 1, torch.int64) if ragged else None
         return dims, strides, offsets
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        if name.startswith("d") and self.spec.dtype.itemsize == 1:
+            return torch.float8_e5m2
+        return (
+            torch.float32
+            if name == "lse"
+            else self.spec.kv_dtype
+            if name in KEY_SIDE
+            else self.spec.dtype
+        )
+
     def operand(self, name: str) -> Any:
         dims, strides, offsets = self.placement(name)
-        dtype = torch.float32 if name == "lse" else self.spec.dtype
-        return self.tensor(name, dims, dtype, strides, offsets)
+        return self.tensor(name, dims, self.dtype_of(name), strides, offsets)
 
     def result(self, name: str, tensor: Any) -> None:
         dims, strides, offsets = self.placement(name)
         tensor.set_name(name).set_output(True).set_dim(dims).set_stride(strides)
-        tensor.set_data_type(_TYPES[torch.float32 if name == "lse" else self.spec.dtype])
+        tensor.set_data_type(_TYPES[self.dtype_of(name)])
         if offsets is not None:
             tensor.set_ragged_offset(offsets)
 
@@ -220,3 +238,37 @@ class _Writer:
             data_type=_TYPES[dtype],
             ragged_offset=offsets,
         )
+
+
+class _FP8Writer(_Writer):
+    def forward(self) -> None:
+        out, lse, *amax = self.graph.sdpa_fp8(
+            *(self.operand(name) for name in ("q", "k", "v")),
+            *(self.column(name, 1, torch.float32) for name in fp8.FORWARD_SCALES),
+            generate_stats=self.spec.lse,
+            implementation=self.implementation,
+            **self.options(),
+        )
+        self.result("out", out)
+        if self.spec.lse:
+            self.result("lse", lse)
+        self.maxima(("amax_s", "amax_out"), amax)
+
+    def backward(self) -> None:
+        results = self.graph.sdpa_fp8_backward(
+            *(self.operand(name) for name in ("q", "k", "v", "out", "dout", "lse")),
+            *(self.column(name, 1, torch.float32) for name in fp8.BACKWARD_SCALES),
+            use_deterministic_algorithm=self.spec.deterministic,
+            **self.options(),
+        )
+        for name, gradient in zip(self.spec.results, results, strict=False):
+            self.result(name, gradient)
+        self.maxima(fp8.BACKWARD_AMAX, results[3:])
+
+    def mask(self) -> dict[str, Any]:
+        return {name.removeprefix("diagonal_band_"): x for name, x in super().mask().items()}
+
+    def maxima(self, names: Sequence[str], tensors: Sequence[Any]) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            tensor.set_name(name).set_output(True).set_dim([1] * 4).set_stride([1] * 4)
+            tensor.set_data_type(cudnn.data_type.FLOAT)

@@ -12,7 +12,7 @@ from ..layouts import Shape
 
 QUERY_SIDE = ("q", "out", "dout", "dq")
 KEY_SIDE = ("k", "v", "dk", "dv")
-PAGE_STRIDE = 8  # with `one_page`, a page may start at any multiple of this many elements
+PAGE_STRIDE = 8  # pages that overlap may start at any multiple of this many elements
 
 
 class Stride(NamedTuple):
@@ -69,6 +69,7 @@ class Spec:
     d: int
     d_v: int
     dtype: torch.dtype
+    kv_dtype: torch.dtype
     scale: float
     band: Band
     bias: Bias | None
@@ -83,6 +84,7 @@ class Spec:
     tokens_q: int
     tokens_kv: int
     b_kv: int  # the batch of k and v when an index picks from it, else 0
+    page_size: int  # 0 unless k and v are pools of `b_kv` pages, or of any number if that is 0
     lse: bool  # a forward writes the LSE
     dbias: bool  # a backward writes the bias's gradient
     dlse: bool  # a backward receives the LSE's gradient
@@ -97,7 +99,7 @@ class Spec:
     edges_all_rows: bool = False  # so are a mask's edges by key
     scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
-    one_page: bool = False  # each batch entry finds its k and v through a page table
+    spare_pages: bool = False  # each sequence's last page of values is read from a clean copy
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     @staticmethod
@@ -123,6 +125,7 @@ class Spec:
             d=desc.d,
             d_v=desc.d_v,
             dtype=desc.dtype,
+            kv_dtype=desc.kv_tensor_type.dtype,
             scale=desc.attn_scale,
             band=band,
             bias=bias,
@@ -137,25 +140,37 @@ class Spec:
             tokens_q=desc.tokens_q,
             tokens_kv=desc.tokens_kv,
             b_kv=desc.b_kv,
+            page_size=desc.page_size,
             lse=lse,
             dbias=dbias,
             dlse=dlse,
         )
         given = {"q": desc.q_strides, "k": desc.k_strides, "v": desc.v_strides}
-        return spec._with_strides({n: Stride.of(desc.order, s) for n, s in given.items()})
+        return spec._with_strides({n: Stride.of(spec.order_of(n), s) for n, s in given.items()})
 
     @property
     def packed(self) -> bool:
         return self.order == "thd"
 
     @property
+    def key_order(self) -> str:
+        return layouts.key_order(self.order, self.page_size > 0)
+
+    def order_of(self, name: str) -> str:
+        return self.key_order if name in KEY_SIDE else self.order
+
+    @property
     def has_lengths(self) -> bool:
-        return self.ragged or self.full_lengths or self.one_page
+        return self.ragged or self.full_lengths or self.page_size > 0
 
     @property
     def written(self) -> bool:
         """Whether the graph needs a `score_mod`."""
-        return bool(self.softcap or self.slopes_b or self.band.sinks or not self.movable)
+        band = self.band
+        # Where a built-in band is refused, other graphs have their queries moved.
+        refused = not band.holds_diagonal or (band.floating and (self.bias or self.dropout))
+        scores = self.softcap or self.slopes_b or self.mask
+        return bool(scores or band.sinks or self.shifts or (self.page_size and refused))
 
     @property
     def reads_shifts(self) -> bool:
@@ -165,8 +180,8 @@ class Spec:
 
     @property
     def movable(self) -> bool:
-        """Whether the band says all that depends on where a query is."""
-        return not (self.mask or self.shifts)
+        """Whether queries can move with their band. Over pages, they would take too much room."""
+        return not (self.mask or self.shifts or self.page_size)
 
     @property
     def reach(self) -> Band:
@@ -196,7 +211,12 @@ class Spec:
         d = self.d if name in ("q", "k", "dq", "dk") else self.d_v
         if name in QUERY_SIDE:
             return self.b, self.h, self.s_q, d
-        return self.b_kv if self.b_kv and name in ("k", "v") else self.b, self.hg, self.s_kv, d
+        return (
+            self.b_kv if self.b_kv and name in ("k", "v") else self.b,
+            self.hg,
+            self.page_size or self.s_kv,
+            d,
+        )
 
     def stride(self, name: str) -> Stride:
         return dict(self.strided).get(name) or self._contiguous(name)
@@ -214,8 +234,8 @@ class Spec:
 
     def _contiguous(self, name: str) -> Stride:
         b, h, s, d = self.dims(name)
-        shape = layouts.shape_in(self.order, b=b, s=s, h=h, d=d)
-        return Stride.of(self.order, layouts.contiguous_strides(shape))
+        shape = layouts.shape_in(self.order_of(name), b=b, s=s, h=h, d=d)
+        return Stride.of(self.order_of(name), layouts.contiguous_strides(shape))
 
     def _with_strides(self, strides: dict[str, Stride]) -> "Spec":
         unusual = sorted(item for item in strides.items() if item[1] != self._contiguous(item[0]))

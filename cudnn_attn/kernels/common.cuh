@@ -25,3 +25,99 @@ __device__ i64 last_at_most(const int *values, i64 count, i64 x) {
   }
   return found;
 }
+
+// `join` of the values of this thread and all before it, with `carry`, which then takes them all in.
+template <typename T, typename Join>
+__device__ T scan(T value, T &carry, Join join) {
+  __shared__ T warps[THREADS / 32];
+  for (int step = 1; step < 32; step *= 2) {
+    const T before = __shfl_up_sync(~0u, value, step);
+    if (threadIdx.x % 32 >= step) value = join(value, before);
+  }
+  if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = join(value, carry);
+  for (int warp = 0; warp < THREADS / 32; ++warp) {
+    if (warp < threadIdx.x / 32) value = join(value, warps[warp]);
+    carry = join(carry, warps[warp]);
+  }
+  __syncthreads();
+  return value;
+}
+
+__device__ int running_max(int value, int &carry) {
+  return scan(value, carry, [](int a, int b) { return max(a, b); });
+}
+
+__device__ i64 running_sum(i64 value, i64 &carry) {
+  return scan(value, carry, [](i64 a, i64 b) { return a + b; });
+}
+
+struct Span {
+  i64 start, len;
+};
+
+// The queries' or the keys' half of a batch.
+struct Side {
+  Column starts, lens;
+  i64 packed, rows, longest;
+
+  // Sequence `i` of `count`. Whatever the values are, spans lie inside the tensor and packed ones
+  // never overlap. The whole block calls this together, for ascending `i`.
+  __device__ Span span(i64 i, i64 count, int &carry) const {
+    const bool real = i < count;
+    i64 start = 0, end = rows;
+    if (packed) {
+      start = running_max(clamp(starts.at(min(i, count), 0), 0, rows), carry);
+      end = clamp(starts.at(min(i + 1, count), 0), start, rows);
+    } else if (real) {
+      start = clamp(starts.at(i, 0), 0, rows);
+    }
+    const i64 room = min(end - start, longest);
+    return {start, real ? clamp(lens.at(i, room), 0, room) : 0};
+  }
+};
+
+// The page table of a pool of `pages` pages. It is absent when `size`, the tokens in a page, is 0.
+struct PageTable {
+  Column entries;
+  i64 row_stride, size, pages;
+
+  __device__ i64 given(i64 sequence, i64 entry) const {
+    const Column flat = {entries.data, 1, entries.wide};
+    return flat.at(sequence * row_stride + entry * entries.stride, 0);
+  }
+
+  __device__ i64 at(i64 sequence, i64 entry) const {
+    return clamp(given(sequence, entry), 0, pages - 1);
+  }
+};
+
+// A tensor as rows of heads. Strides are in bytes; a packed tensor has a batch stride of 0.
+struct Rows {
+  char *data;
+  i64 batch_stride, token_stride, head_stride;
+};
+
+// A vector of bf16 or fp16 numbers.
+template <int N>
+struct alignas(2 * N) Elements {
+  unsigned short bits[N];
+
+  __device__ float get(int i, bool bf16) const {
+    if (bf16) return __uint_as_float((unsigned)bits[i] << 16);
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits[i]));
+    return x;
+  }
+
+  __device__ void set(int i, bool bf16, float x) {
+    if (bf16) {
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
+    } else {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
+    }
+  }
+};
+
+#define HIDDEN __int_as_float(0xff800000)

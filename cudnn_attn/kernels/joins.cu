@@ -18,28 +18,6 @@ struct Statistic {
   }
 };
 
-template <int N>
-struct alignas(2 * N) Elements {
-  unsigned short bits[N];
-
-  __device__ float get(int i, bool bf16) const {
-    if (bf16) return __uint_as_float((unsigned)bits[i] << 16);
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits[i]));
-    return x;
-  }
-
-  __device__ void set(int i, bool bf16, float x) {
-    if (bf16) {
-      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
-    } else {
-      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
-    }
-  }
-};
-
-#define HIDDEN __int_as_float(0xff800000)
-
 struct Join {
   Output o;
   short *out;

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .padding import running_sums
-from .runtime import THREADS, column_words, launch_on
+from .runtime import THREADS, launch_on
+from .structs import column_words
 
 _FILE = "masks.cu"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

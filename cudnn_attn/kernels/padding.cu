@@ -8,25 +8,12 @@ struct Sums {
 
 // Running sums of the lengths, each clamped to `longest` and rounded up. One block runs it.
 extern "C" __global__ void __launch_bounds__(THREADS) running_sums(const Sums p) {
-  __shared__ i64 warps[THREADS / 32];
   i64 carry = 0;
   if (threadIdx.x == 0) p.sums[0] = 0;
   for (i64 base = 0; base < p.count; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    i64 sum = i < p.count ? clamp(p.lens.at(i, 0), 0, p.longest) : 0;
-    sum = (sum + p.multiple - 1) / p.multiple * p.multiple;
-    for (int step = 1; step < 32; step *= 2) {
-      const i64 before = __shfl_up_sync(~0u, sum, step);
-      if (threadIdx.x % 32 >= step) sum += before;
-    }
-    if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = sum;
-    __syncthreads();
-    sum += carry;
-    for (int warp = 0; warp < THREADS / 32; ++warp) {
-      if (warp < threadIdx.x / 32) sum += warps[warp];
-      carry += warps[warp];
-    }
-    __syncthreads();
+    const i64 length = i < p.count ? clamp(p.lens.at(i, 0), 0, p.longest) : 0;
+    const i64 sum = running_sum((length + p.multiple - 1) / p.multiple * p.multiple, carry);
     if (i < p.count) p.sums[i + 1] = min(sum, p.most);
   }
 }

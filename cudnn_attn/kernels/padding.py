@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .runtime import THREADS, column_words, launch_on
+from .runtime import THREADS, launch_on
+from .structs import column_words
 
 _FILE = "padding.cu"
 _PER_THREAD = 4

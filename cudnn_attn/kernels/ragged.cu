@@ -1,10 +1,5 @@
 // The two kernels around a ragged cuDNN launch.
 
-struct Side {
-  Column starts, lens;
-  i64 rows, longest;
-};
-
 enum Follows : i64 { QUERIES, KEYS, INDEXED_KEYS };
 
 struct Offsets {
@@ -18,7 +13,8 @@ struct Prepare {
   int *spans;    // a row for each SpanRow
   i64 *offsets;  // a row for each tensor
   i64 pitch;     // the length of a row of either, in 64-bit words
-  i64 count, declared, packed, batch_kv;
+  i64 count, declared, batch_kv;
+  i64 served;  // sequences with no more queries than this are left to another launch
   i64 low, high, floating;
   Side q, kv;
   Column kv_batch_index;
@@ -26,52 +22,19 @@ struct Prepare {
   Offsets tensors[9];
 };
 
-// The largest `value` of this thread and those before it, or `carry`, which then takes them all in.
-__device__ int running_max(int value, int &carry) {
-  __shared__ int warps[THREADS / 32];
-  for (int step = 1; step < 32; step *= 2) value = max(value, __shfl_up_sync(~0u, value, step));
-  if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = max(value, carry);
-  for (int warp = 0; warp < THREADS / 32; ++warp) {
-    if (warp < threadIdx.x / 32) value = max(value, warps[warp]);
-    carry = max(carry, warps[warp]);
-  }
-  __syncthreads();
-  return value;
-}
-
-struct Span {
-  i64 start, len;
-};
-
-// Whatever the values are, spans lie inside the tensor and packed ones never overlap.
-__device__ Span span_of(const Prepare &p, const Side &side, i64 i, int &carry) {
-  const bool real = i < p.count;
-  i64 start = 0, end = side.rows;
-  if (p.packed) {
-    start = running_max(clamp(side.starts.at(min(i, p.count), 0), 0, side.rows), carry);
-    end = clamp(side.starts.at(min(i + 1, p.count), 0), start, side.rows);
-  } else if (real) {
-    start = clamp(side.starts.at(i, 0), 0, side.rows);
-  }
-  const i64 room = min(end - start, side.longest);
-  return {start, real ? clamp(side.lens.at(i, room), 0, room) : 0};
-}
-
 // Turns the caller's lengths into cuDNN's lengths and ragged offsets, and finds the rows that take
 // part: the queries that see some key, and the keys that some query sees. One block runs it.
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepare p) {
   int carry_q = 0, carry_kv = 0;
   for (i64 base = 0; base <= p.declared; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    Span q = span_of(p, p.q, i, carry_q), kv = span_of(p, p.kv, i, carry_kv);
+    Span q = p.q.span(i, p.count, carry_q), kv = p.kv.span(i, p.count, carry_kv);
     if (i > p.declared) continue;
 
     const i64 shift = p.floating ? kv.len - q.len : 0, low = p.low + shift, high = p.high + shift;
     i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
     i64 begin_kv = max(0LL, low), end_kv = min(kv.len, q.len + high);
-    if (begin_q >= end_q || begin_kv >= end_kv) {
+    if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.served) {
       q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
     }
     int *spans = p.spans + i;
@@ -96,12 +59,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     }
   }
 }
-
-// A tensor as rows of heads. Strides are in bytes; a packed tensor has a batch stride of 0.
-struct Rows {
-  char *data;
-  i64 batch_stride, token_stride, head_stride;
-};
 
 struct Move {
   Rows to, from;

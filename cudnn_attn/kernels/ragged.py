@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..band import Band
-from ..sequences import Side, Sides
-from ..spans import longest
+from ..sequences import Sides
+from ..spans import Extent
 from ..values import round_up
-from .runtime import column_words, launch, load
+from .runtime import launch, load
+from .structs import Rows, band_words, sides_words
 
 _FILE = "ragged.cu"
-_UNBOUNDED = 1 << 40
 _MOST_TENSORS, _MOST_MOVES, _ROWS_PER_BLOCK = 9, 4, 64
 
 
@@ -57,55 +57,31 @@ def prepare(
     tensors: Sequence[tuple[Follows, int, int]],
     *,
     band: Band,
-    packed: bool,
-    count: int,
+    extent: Extent,
     declared: int,
-    batch_kv: int,
-    rows: tuple[int, int],
     limits: tuple[int, int],
+    served: int,
     device: torch.device,
 ) -> Prepared:
     """Clamped lengths, and ragged offsets for `tensors`: (side, batch stride, token stride) each.
 
-    There are `count` sequences, and spare empty ones up to `declared`. `rows` and `limits` are as
-    in `Spans.of`, for the queries and then the keys.
+    There are spare empty sequences up to `declared`. Those of at most `served` queries count as
+    empty too. `limits` are the plan's longest lengths.
     """
     pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
     spans = len(Table._fields)
     memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=device)
     table = memory.data_ptr()
     offsets = table + 8 * pitch * spans
-    low = -_UNBOUNDED if band.low is None else band.low
-    high = _UNBOUNDED if band.high is None else band.high
-    words = [table, offsets, pitch, count, declared, packed, batch_kv, low, high, band.floating]
-    words += _side(sides.q, rows[0], limits[0]) + _side(sides.kv, rows[1], limits[1])
-    words += (*column_words(sides.kv_batch_index), len(tensors))
+    words = [table, offsets, pitch, extent.count, declared, extent.batch_kv, served]
+    words += (*band_words(band), *sides_words(sides, extent, limits), len(tensors))
     for tensor in tensors:
         words += tensor
     words += (0, 0, 0) * (_MOST_TENSORS - len(tensors))
     launch(_FILE, "prepare_ragged", device.index, (1, 1), words)
     each = memory.unbind()
-    return Prepared(count, Table(*range(table, offsets, 8 * pitch)), each[0], each[1], each[spans:])
-
-
-def _side(side: Side, rows: int, limit: int) -> tuple[int, ...]:
-    return *column_words(side.starts), *column_words(side.lens), rows, longest(side, limit)
-
-
-class Rows(NamedTuple):
-    """A tensor, and its axes: an order such as "bshd", or one with no "d" for an LSE."""
-
-    tensor: Tensor
-    axes: str
-
-    def size(self, axis: str, absent: int) -> int:
-        return self.tensor.shape[self.axes.index(axis)] if axis in self.axes else absent
-
-    def words(self) -> tuple[int, int, int, int]:
-        strides = dict(zip(self.axes.replace("t", "s"), self.tensor.stride(), strict=True))
-        size = self.tensor.element_size()
-        batch, token, head = strides.get("b", 0), strides["s"], strides["h"]
-        return self.tensor.data_ptr(), batch * size, token * size, head * size
+    addresses = Table(*range(table, offsets, 8 * pitch))
+    return Prepared(extent.count, addresses, each[0], each[1], each[spans:])
 
 
 class Move(NamedTuple):

@@ -36,7 +36,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def _source(file: str) -> bytes:
     folder = resources.files(__package__)
-    return b"#line 1\n".join(folder.joinpath(name).read_bytes() for name in ("common.cuh", file))
+    names = "common.cuh", "numbers.cuh", file
+    return b"#line 1\n".join(folder.joinpath(name).read_bytes() for name in names)
 
 
 def compile_cubin(file: str, sm: int) -> bytes:
@@ -115,13 +116,6 @@ def launch_on(
     if blocks:
         with torch.cuda.device(device):
             launch(file, name, device.index, (blocks, 1), words)
-
-
-def column_words(column: torch.Tensor | None) -> tuple[int, int, int]:
-    """A `Column` of common.cuh."""
-    if column is None:
-        return 0, 0, 0
-    return column.data_ptr(), column.stride(0), column.dtype is torch.int64
 
 
 @functools.cache

@@ -34,12 +34,13 @@ class Attention(torch.autograd.Function):
         plan: Plan,
     ) -> tuple[Tensor, Tensor | None]:
         out, lse = plan._forward(q, k, v, inputs, True)
-        # Saving the lengths too makes autograd object if they change before the backward.
+        # Saving lengths and scales makes autograd object if they change before the backward.
         lengths = () if inputs.seqs is None else columns(inputs.seqs).values()
+        scales = () if inputs.scales is None else inputs.scales._of_forward()
         ctx.save_for_backward(
-            q, k, v, out, lse, bias, inputs.rng, inputs.alibi_slopes, sink_logits, *lengths
+            q, k, v, out, lse, bias, inputs.rng, inputs.alibi_slopes, sink_logits, *lengths, *scales
         )
-        ctx.plan, ctx.seqs, ctx.mask = plan, inputs.seqs, inputs.mask
+        ctx.plan, ctx.seqs, ctx.mask, ctx.scales = plan, inputs.seqs, inputs.mask, inputs.scales
         ctx.strides = q.stride(), k.stride(), v.stride()
         ctx.set_materialize_grads(False)
         return out, lse
@@ -50,7 +51,9 @@ class Attention(torch.autograd.Function):
         q, k, v, out, lse, bias, rng, slopes, sinks, *_ = ctx.saved_tensors
         q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
-        tensors = ctx.plan._tensors(q, k, v, Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks))
+        tensors = ctx.plan._tensors(
+            q, k, v, Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
+        )
         ctx.plan._backward(tensors, dout, out, lse, dlse, ctx.needs_input_grad[3])
         dsink = None
         if ctx.needs_input_grad[4]:

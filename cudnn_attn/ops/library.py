@@ -16,18 +16,20 @@ from ..kernels.joins import sink_gradient
 from ..masks.toggles import Toggles
 from ..plans import checks
 from ..plans.manager import manager_for
-from ..sequences import Packed, Padded, Seqs
-from ..tensor_checks import tensor
+from ..scales import SCALED, Scales
+from ..sequences import Paged
+from ..tensor_checks import E4M3, E5M2, tensor
 from .eager import plan_for
+from .flat import SEQS, flatten_seqs, unflatten_seqs
 
 _CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? rng, Tensor? starts_q, Tensor? lens_q,"
-    " Tensor? starts_kv, Tensor? lens_kv, Tensor? kv_batch_index, SymInt? max_len_q,"
-    " SymInt? max_len_kv, str seqs, bool causal, SymInt? left, SymInt? right, SymInt? offset,"
+    f"Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? rng, {SEQS},"
+    " bool causal, SymInt? left, SymInt? right, SymInt? offset,"
     " float? scale, float dropout_p, bool deterministic, str layout, bool training, bool bias_grad,"
     " Tensor? alibi_slopes=None, Tensor? sink_logits=None, SymInt sink_tokens=0,"
     " float? softcap=None, int sm_margin=0, Tensor? mask=None, SymInt mask_size=0,"
-    " bool mask_by_row=True, bool mask_causal=False"
+    " bool mask_by_row=True, bool mask_causal=False, Tensor? page_table=None, bool fp8=False,"
+    " ScalarType? out_dtype=None, " + ", ".join(f"Tensor? scale_{name}=None" for name in SCALED)
 )
 
 
@@ -66,6 +68,18 @@ class _Arguments(NamedTuple):
     mask_size: int = 0
     mask_by_row: bool = True
     mask_causal: bool = False
+    page_table: Tensor | None = None
+    fp8: bool = False
+    out_dtype: torch.dtype | None = None
+    scale_q: Tensor | None = None
+    scale_k: Tensor | None = None
+    scale_v: Tensor | None = None
+    scale_out: Tensor | None = None
+    scale_dout: Tensor | None = None
+    scale_dp: Tensor | None = None
+    scale_dq: Tensor | None = None
+    scale_dk: Tensor | None = None
+    scale_dv: Tensor | None = None
 
 
 def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
@@ -74,47 +88,33 @@ def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
     offset = options.align
     if isinstance(offset, str):
         offset = 0 if offset == "top_left" else None  # type: ignore[assignment]
-    ops = torch.ops.cudnn_attn
+    ops, scales = torch.ops.cudnn_attn, inputs.scales
+    if scales is not None and scales.amax is not None:
+        raise invalid("scales.amax", "a tensor", "None in traced code, where no input is written")
     results: tuple[Tensor, Tensor] = (
         ops.attention if inputs.mask is None else ops.masked_attention
     )(
         *(q, k, v, inputs.bias, inputs.rng),
-        *_flatten(inputs.seqs),
+        *flatten_seqs(inputs.seqs),
         *(options.causal, left, right, offset, options.scale, options.dropout_p),
         *(options.deterministic, "bshd" if options.order == "thd" else options.order),
         *(training, bias_grad, inputs.alibi_slopes, inputs.sink_logits),
         *(options.sink_tokens, options.softcap, options.sm_margin),
-        *(() if inputs.mask is None else inputs.mask),
+        *((None, 0, True, False) if inputs.mask is None else inputs.mask),
+        inputs.seqs.page_table if isinstance(inputs.seqs, Paged) else None,
+        *(scales is not None, options.out_dtype),
+        *(() if scales is None else [getattr(scales, name) for name in SCALED]),
     )
     return results
 
 
-def _flatten(seqs: Seqs | None) -> tuple[Any, ...]:
-    """A compiler may copy a tensor, so a side that is the other's twin goes as None."""
-    if seqs is None:
-        return None, None, None, None, None, None, None, "dense"
-    q, kv, index = sides = seqs._sides()
-    kind = "packed" if isinstance(seqs, Packed) else "padded"
-    if sides.shared:
-        return q.starts, q.lens, None, None, index, q.max_len, None, kind
-    return q.starts, q.lens, kv.starts, kv.lens, index, q.max_len, kv.max_len, kind
-
-
 def _unflatten(a: _Arguments) -> Call:
     """The call, checked again, since the operators can be called directly."""
-    # Distinct objects, so that both passes agree on whether this is self-attention.
-    starts_kv, lens_kv = (x if x is None else x.detach() for x in (a.starts_kv, a.lens_kv))
-    seqs: Seqs | None = None
-    if a.seqs == "packed":
-        used = {"used_q": a.lens_q, "used_kv": lens_kv}
-        seqs = Packed(a.starts_q, starts_kv, **used, max_len_q=a.max_len_q, max_len_kv=a.max_len_kv)
-    elif a.seqs == "padded":
-        starts = {"starts_q": a.starts_q, "starts_kv": starts_kv}
-        seqs = Padded(a.lens_q, lens_kv, **starts, kv_batch_index=a.kv_batch_index)
+    seqs = unflatten_seqs(*a[5:13], a.page_table)
     options = calls.parse_options(
         *(a.layout, a.causal, (a.left, a.right), a.sink_tokens),
         "bottom_right" if a.offset is None else a.offset,
-        *(a.softcap, a.scale, a.dropout_p, a.deterministic, a.sm_margin, seqs),
+        *(a.softcap, a.scale, a.dropout_p, a.deterministic, a.sm_margin, a.out_dtype, seqs),
     )
     if a.dropout_p and a.rng is None:
         raise invalid("rng", None, "a tensor, since there is dropout")
@@ -123,8 +123,9 @@ def _unflatten(a: _Arguments) -> Call:
         if a.mask.dtype is not torch.int32 or a.mask.dim() != 4 or not a.mask.numel():
             raise invalid("mask", f"{a.mask.dtype} {tuple(a.mask.shape)}", "a Mask's toggles")
         mask = Toggles(a.mask, a.mask_size, a.mask_by_row, a.mask_causal)
-    with torch.autocast(a.q.device.type, enabled=False):
-        given = (seqs, a.bias, a.rng, mask, a.alibi_slopes, a.sink_logits)
+    scales = Scales(**{name: getattr(a, f"scale_{name}") for name in SCALED}) if a.fp8 else None
+    with torch.autocast(a.q.device.type, enabled=False), torch.no_grad():
+        given = (seqs, a.bias, a.rng, mask, a.alibi_slopes, a.sink_logits, scales)
         call = calls.parse_call(a.q, a.k, a.v, given, options)
     # The bias goes on as it came, since its gradient must have its shape.
     return call._replace(inputs=call.inputs._replace(bias=a.bias))
@@ -171,7 +172,7 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     a = _Arguments(*arguments)
     order = "thd" if a.q.dim() == 3 else a.layout
     lse = a.q.new_empty(layouts.lse_shape(order, a.q.shape), dtype=torch.float32)
-    return a.q.new_empty((*a.q.shape[:-1], a.v.shape[-1])), lse
+    return a.q.new_empty((*a.q.shape[:-1], a.v.shape[-1]), dtype=a.out_dtype), lse
 
 
 def _backward_shapes(
@@ -179,7 +180,8 @@ def _backward_shapes(
 ) -> tuple[Tensor, ...]:
     a = _Arguments(*arguments)
     dbias = a.bias.new_empty(a.bias.shape) if a.bias_grad else dout.new_empty(0)
-    return *(x.new_empty(x.shape) for x in (a.q, a.k, a.v)), dbias
+    dtype = E5M2 if a.q.dtype is E4M3 else None
+    return *(x.new_empty(x.shape, dtype=dtype) for x in (a.q, a.k, a.v)), dbias
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -8,45 +8,64 @@ from .. import layouts
 from ..errors import invalid
 from ..layouts import Shape
 from ..masks.toggles import Toggles
-from ..sequences import Packed, Seqs, columns
-from ..tensor_checks import floats, on_device
+from ..sequences import WHOLE_BATCH, Paged, Seqs, columns, query_bounds
+from ..spans import Extent
+from ..tensor_checks import E4M3, floats, on_device
 
 
-def agree(q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None, order: str) -> None:
+def agree(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: Seqs | None,
+    order: str,
+    names: tuple[str, str, str] = ("q", "k", "v"),
+) -> None:
     """Checks that q, k, v and the sequences belong together."""
-    device, heads = q.device, order.index("h")
+    device, heads, paged = q.device, layouts.head_axis(order), isinstance(seqs, Paged)
+    of_q, of_k, of_v = names
+    keys_in = layouts.key_order(order, paged)
     shapes = q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    for name, x, shape in zip("qkv", (q, k, v), shapes, strict=True):
-        if len(shape) != len(order):
-            axes = "(tokens, h, d), as it is packed" if order == "thd" else f"({', '.join(order)})"
-            hint = " (packed tokens need seqs=Packed(...))" if len(shape) == 3 else ""
-            raise invalid(name, f"shape {tuple(shape)}{hint}", f"{len(order)} axes {axes}")
-        if x.dtype != q.dtype:
-            raise invalid(name, x.dtype, f"dtype {q.dtype}, like q")
+    for name, x, shape, axes in zip(
+        names, (q, k, v), shapes, (order, keys_in, keys_in), strict=True
+    ):
+        if len(shape) != len(axes):
+            named = "(tokens, h, d), as it is packed" if axes == "thd" else f"({', '.join(axes)})"
+            hint = " (packed tokens need seqs=Packed(...))" if len(shape) == 3 and not paged else ""
+            raise invalid(name, f"shape {tuple(shape)}{hint}", f"{len(axes)} axes {named}")
         on_device(name, x, device)
         if shape[-1] == 0 or shape[heads] == 0:
             raise invalid(name, f"shape {tuple(shape)}", "at least one head, of size 1 or more")
+    if k.dtype not in (q.dtype, E4M3):
+        raise invalid(of_k, k.dtype, f"dtype {q.dtype}, like {of_q}")
+    if v.dtype != k.dtype:
+        raise invalid(of_v, v.dtype, f"dtype {k.dtype}, like {of_k}")
     if q_shape[heads] % k_shape[heads] != 0:
-        expected = f"a number of heads that divides q's {q_shape[heads]}, in {order}"
-        raise invalid("k", f"{k_shape[heads]} heads", expected)
+        expected = f"a number of heads that divides {of_q}'s {q_shape[heads]}, in {order}"
+        raise invalid(of_k, f"{k_shape[heads]} heads", expected)
     if k_shape[-1] != q_shape[-1]:
-        raise invalid("k", f"head size {k_shape[-1]}", f"head size {q_shape[-1]}, like q")
+        raise invalid(of_k, f"head size {k_shape[-1]}", f"head size {q_shape[-1]}, like {of_q}")
     if v_shape[:-1] != k_shape[:-1]:
-        expected = f"k's shape {tuple(k_shape)} in all but the last axis"
-        raise invalid("v", f"shape {tuple(v_shape)}", expected)
+        expected = f"{of_k}'s shape {tuple(k_shape)} in all but the last axis"
+        raise invalid(of_v, f"shape {tuple(v_shape)}", expected)
     given = {} if seqs is None else columns(seqs)
     for name, column in given.items():
         on_device(f"seqs.{name}", column, device)
+    if paged:
+        pages, size = (k_shape[keys_in.index(axis)] for axis in "bs")
+        if pages == 0 or not any(size == 2**n for n in range(31)):
+            expected = f"one or more pages, whose size is a power of 2, in {keys_in}"
+            raise invalid(of_k, f"{pages} pages of {size}", expected)
     if order == "thd":
         return
     b, b_kv = q_shape[order.index("b")], k_shape[order.index("b")]
     for name, column in given.items():
         if column.shape[0] != b:
-            raise invalid(f"seqs.{name}", column.shape[0], f"{b} entries, like q's batch")
-    if "kv_batch_index" not in given and b != b_kv:
-        raise invalid("k", f"a batch of {b_kv}", f"a batch of {b}, like q, in {order}")
+            raise invalid(f"seqs.{name}", column.shape[0], f"{b} entries, like {of_q}'s batch")
+    if "kv_batch_index" not in given and not paged and b != b_kv:
+        raise invalid(of_k, f"a batch of {b_kv}", f"a batch of {b}, like {of_q}, in {order}")
     if "kv_batch_index" in given and b_kv == 0:
-        raise invalid("k", "a batch of 0", "some batch entry for kv_batch_index to pick")
+        raise invalid(of_k, "a batch of 0", "some batch entry for kv_batch_index to pick")
 
 
 def table_agrees(
@@ -60,14 +79,16 @@ def table_agrees(
     one_row: bool = True,
 ) -> None:
     """Checks the shape of a bias or a mask. Only a mask may have a head for each key head."""
-    axis, heads = layouts.token_axis(order), order.index("h")
-    b, h, s_q, s_kv = batch_of(q, seqs, order), q.shape[heads], q.shape[axis], k.shape[axis]
-    if isinstance(seqs, Packed):  # it sets the longest lengths, and may exceed the maxima
-        sides = seqs._sides()
+    sides, heads = WHOLE_BATCH if seqs is None else seqs._sides(), layouts.head_axis(order)
+    extent, h = Extent.of(q, k, sides, order), q.shape[heads]
+    b, s_q, s_kv = extent[:3]
+    # On a packed side it sets the longest length, and may exceed the maximum.
+    if extent.packed_q:
         s_q = 0 if sides.q.max_len is None else min(s_q, sides.q.max_len)
+        s_q = max(s_q, shape[2]) if len(shape) == 4 else s_q
+    if extent.packed_kv:
         s_kv = 0 if sides.kv.max_len is None else min(s_kv, sides.kv.max_len)
-        if len(shape) == 4:
-            s_q, s_kv = max(s_q, shape[2]), max(s_kv, shape[3])
+        s_kv = max(s_kv, shape[3]) if len(shape) == 4 else s_kv
     hg = k.shape[heads] if name == "mask" else h
     allowed = ((b, 1), (h, 1, hg), (s_q, 1 if one_row else s_q), (s_kv,))
     fits = len(shape) == 4
@@ -109,7 +130,8 @@ def per_head(name: str, value: object, q: Tensor, order: str, b: int | None = No
 
 
 def batch_of(q: Tensor, seqs: Seqs | None, order: str) -> int:
-    return seqs.cu_seqlens_q.shape[0] - 1 if isinstance(seqs, Packed) else q.shape[order.index("b")]
+    bounds = query_bounds(seqs)
+    return q.shape[order.index("b")] if bounds is None else bounds.shape[0] - 1
 
 
 def writable(name: str, buffer: Tensor, others: Iterable[tuple[str, Tensor]]) -> None:

@@ -9,12 +9,13 @@ from .. import layouts
 from ..alibi import default_slopes
 from ..descriptor import Resolved
 from ..errors import invalid
-from ..layouts import Shape
 from ..masks import Mask
 from ..masks.structure import structure_of
 from ..masks.toggles import Toggles
-from ..sequences import Packed, Padded, Seqs, sequence_count
-from ..tensor_checks import floats, on_device, tensor
+from ..scales import check_scales
+from ..sequences import WHOLE_BATCH, Packed, Padded, Paged, Seqs, Sides
+from ..spans import Extent
+from ..tensor_checks import FLOATS, floats, on_device, tensor
 from .checks import agree, batch_of, mask_agrees, per_head, table_agrees
 from .inputs import Inputs, as_dense, hide
 
@@ -26,23 +27,16 @@ def fit_plan(
     given: tuple[Any, ...],
 ) -> Inputs:
     """`given` is in the order of `Inputs`. Each must be there just when the plan takes it."""
-    seqs, bias, rng, mask, slopes, sinks = given
-    shapes = desc.q_shape, desc.k_shape, desc.v_shape
-    strides = desc.q_strides, desc.k_strides, desc.v_strides
+    seqs, bias, rng, mask, slopes, sinks, scales = given
     q, k, v = (
-        _operand(desc, name, tensor(name, value, None, desc.dtype, device), shape, stride)
-        for name, value, shape, stride in zip("qkv", operands, shapes, strides, strict=True)
+        _operand(desc, name, value, device) for name, value in zip("qkv", operands, strict=True)
     )
     batch = _seqs(desc, seqs) if _wanted("seqs", seqs, desc.has_lengths, "padding") else None
     agree(q, k, v, batch, desc.order)
-    if isinstance(batch, Packed):
-        _packing_fits(desc, batch, q, k)
-    elif desc.flexible:
-        b, axis = q.shape[desc.order.index("b")], layouts.token_axis(desc.order)
-        for name, x, room in (("q", q, desc.tokens_q), ("k", k, desc.tokens_kv)):
-            if b * x.shape[axis] > room:
-                expected = f"at most {room} tokens in the batch, as in the descriptor"
-                raise invalid(name, b * x.shape[axis], expected)
+    if batch is not None or desc.flexible:
+        _batch_fits(desc, q, k, WHOLE_BATCH if batch is None else batch._sides())
+    if _wanted("scales", scales, desc.has_scales, "an FP8 type"):
+        scales = check_scales(scales, q, k, batch)
     if _wanted("rng", rng, desc.dropout_probability > 0, "dropout"):
         tensor("rng", rng, (2,), torch.int64, device)
     if _wanted("sink_logits", sinks, desc.has_sink_logits, "has_sink_logits"):
@@ -71,7 +65,7 @@ def fit_plan(
         mask = mask._toggles
         mask_agrees(mask, bias, q, k, batch, desc.order)
         _mask_fits(desc, mask)
-    return Inputs(batch, bias, rng, mask, slopes, sinks)
+    return Inputs(batch, bias, rng, mask, slopes, sinks, scales)
 
 
 def _bias_fits(
@@ -108,17 +102,22 @@ def _mask_fits(desc: Resolved, mask: Toggles) -> None:
         raise invalid("mask", got, f"one that agrees with mask_causal = {desc.mask_causal}")
 
 
-def _operand(desc: Resolved, name: str, value: Tensor, shape: Shape, strides: Shape) -> Tensor:
+def _operand(desc: Resolved, name: str, value: object, device: torch.device) -> Tensor:
+    wide = desc.fp8 and isinstance(value, Tensor) and value.dtype in FLOATS[:3]  # to be quantised
+    dtype = desc.dtype if name == "q" else desc.kv_tensor_type.dtype
+    value = tensor(name, value, None, value.dtype if wide else dtype, device)  # type: ignore[attr-defined]
+    shape, strides = getattr(desc, f"{name}_shape"), getattr(desc, f"{name}_strides")
+    flexible = desc.flexible and (name == "q" or not desc.page_size)
     # The axes along which a tensor may be smaller than the descriptor says.
-    loose = "t" + ("s" if desc.has_table else "bs") * desc.flexible
-    axes = list(zip(desc.order, shape, strict=True))
+    loose = "t" + ("s" if desc.has_table else "bs") * flexible
+    axes = list(zip(desc.order if name == "q" else desc.key_order, shape, strict=True))
     if value.dim() != len(shape) or not all(
         got <= size if axis in loose else got == size
         for got, (axis, size) in zip(value.shape, axes, strict=True)
     ):
         sizes = ", ".join(f"{axis} {'<=' if axis in loose else '='} {size}" for axis, size in axes)
         raise invalid(name, tuple(value.shape), f"shape ({sizes}), as in the descriptor")
-    if not desc.flexible and not layouts.same_strides(value.shape, value.stride(), strides):
+    if not flexible and not layouts.same_strides(value.shape, value.stride(), strides):
         expected = f"strides {strides}, as in the descriptor (layout {desc.layout})"
         raise invalid(name, value.stride(), expected)
     return value
@@ -133,20 +132,33 @@ def _wanted(name: str, value: object, needed: bool, feature: str) -> bool:
 
 
 def _seqs(desc: Resolved, seqs: object) -> Seqs:
-    kind = Packed if desc.packed else Padded
+    kind = Paged if desc.page_size else Packed if desc.packed else Padded
     if not isinstance(seqs, Seqs) or not isinstance(seqs, kind):
-        raise invalid("seqs", type(seqs).__name__, f"a {kind.__name__} for layout {desc.layout}")
-    _wanted("seqs.kv_batch_index", seqs._sides().kv_batch_index, desc.b_kv > 0, "b_kv")
+        raise invalid("seqs", type(seqs).__name__, f"a {kind.__name__}, for this descriptor")
+    if isinstance(seqs, Paged):
+        _wanted("seqs.cu_seqlens_q", seqs.cu_seqlens_q, desc.packed, "a packed layout")
+    else:
+        _wanted("seqs.kv_batch_index", seqs._sides().kv_batch_index, desc.b_kv > 0, "b_kv")
     return seqs
 
 
-def _packing_fits(desc: Resolved, seqs: Packed, q: Tensor, k: Tensor) -> None:
-    count, spare_allowed = sequence_count("cu_seqlens_q", seqs.cu_seqlens_q), not desc.has_table
-    if count > desc.b or (count < desc.b and not spare_allowed):
+def _batch_fits(desc: Resolved, q: Tensor, k: Tensor, sides: Sides) -> None:
+    extent = Extent.of(q, k, sides, desc.order)
+    count, spare_allowed = extent.count, not desc.has_table
+    if desc.page_size and extent.keys > desc.s_kv:
+        expected = f"at most {desc.s_kv // desc.page_size} entries in a row, for s_kv = {desc.s_kv}"
+        raise invalid("seqs.page_table", extent.keys // desc.page_size, expected)
+    if desc.packed and (count > desc.b or (count < desc.b and not spare_allowed)):
         expected = f"{'at most ' * spare_allowed}{desc.b} sequences, as in the descriptor"
         raise invalid("seqs.cu_seqlens_q", count, expected)
-    sides = seqs._sides()
-    for which, side, x, limit in (("q", sides.q, q, desc.s_q), ("kv", sides.kv, k, desc.s_kv)):
-        if side.max_len is not None and min(side.max_len, len(x)) > limit:
+    for name, which, side, rows in (
+        ("q", "q", sides.q, extent.rows),
+        ("k", "kv", sides.kv, extent.keys),
+    ):
+        limit, room = getattr(desc, f"s_{which}"), getattr(desc, f"tokens_{which}")
+        if side.max_len is not None and min(side.max_len, rows) > limit:
             expected = f"at most the descriptor's s_{which} = {limit}"
             raise invalid(f"seqs.max_len_{which}", side.max_len, expected)
+        if desc.flexible and not desc.packed and count * rows > room:
+            expected = f"at most {room} tokens in the batch, as in the descriptor"
+            raise invalid(name, count * rows, expected)

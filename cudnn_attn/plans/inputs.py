@@ -10,6 +10,7 @@ from .. import tensor_checks
 from ..errors import invalid
 from ..masks import Mask, PackedMask
 from ..masks.toggles import Toggles
+from ..scales import Scales
 from ..sequences import Seqs
 
 AnyMask = Mask | PackedMask | Tensor
@@ -22,6 +23,7 @@ class Inputs(NamedTuple):
     mask: Toggles | None = None
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
+    scales: Scales | None = None
 
 
 NO_INPUTS = Inputs()

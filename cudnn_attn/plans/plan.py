@@ -20,8 +20,9 @@ from ..kernels.joins import sink_gradient
 from ..layouts import Shape
 from ..masks.structure import keep_for_replays, structure_of
 from ..masks.toggles import Toggles
-from ..sequences import Seqs, Sides
-from ..spans import check_values, longest
+from ..scales import Scales
+from ..sequences import Seqs
+from ..spans import Extent, check_values, longest, refuse_checks_in_capture
 from ..summary import summary
 from . import checks
 from .buffers import Buffers, Wanted
@@ -81,6 +82,7 @@ class Plan:
         bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         sink_logits: Tensor | None = None,
+        scales: Scales | None = None,
         rng: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns `(out, lse)`; `lse` is None unless the plan is for training or it was passed.
@@ -89,11 +91,11 @@ class Plan:
         the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
         in for a bias or join it.
         """
-        alone = seqs is mask is bias is alibi_slopes is sink_logits is rng is None  # type: ignore[comparison-overlap]
+        alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
         fingerprint = checks.fingerprint(q, k, v) if alone else None
         inputs = NO_INPUTS
         if fingerprint != self._accepted:
-            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits)
+            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales)
             inputs = fit_plan(self._desc, self._device, (q, k, v), given)
             if fingerprint and not self._desc.alibi_b:
                 self._accepted = fingerprint
@@ -101,7 +103,10 @@ class Plan:
         if out is None and lse is None:
             return self._forward(q, k, v, inputs, with_lse)
         out_shape, lse_shape = self._result_shapes(q)
-        wanted = {"out": (out, out_shape, q.dtype), "lse": (lse, lse_shape, torch.float32)}
+        wanted = {
+            "out": (out, out_shape, self._desc.out_dtype),
+            "lse": (lse, lse_shape, torch.float32),
+        }
         buffers = Buffers(wanted, self._device, (q, k, v, bias, rng, alibi_slopes, sink_logits))
         results = self._forward(q, k, v, inputs, with_lse, **buffers.direct)
         return buffers.deliver("out", results[0]), buffers.deliver("lse", results[1])
@@ -126,6 +131,7 @@ class Plan:
         bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         sink_logits: Tensor | None = None,
+        scales: Scales | None = None,
         rng: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `(dq, dk, dv)`. `out` and `lse` come from the forward, or from a merge.
@@ -135,18 +141,25 @@ class Plan:
         """
         if not self._desc.is_training:
             raise invalid("is_training", False, "True in the descriptor of a backward")
-        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits)
+        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales)
         inputs = fit_plan(self._desc, self._device, (q, k, v), given)
         out_shape, lse_shape = self._result_shapes(q)
-        tensor_checks.tensor("dout", dout, out_shape, q.dtype, self._device)
-        tensor_checks.tensor("out", out, out_shape, q.dtype, self._device)
+        desc, gradient = self._desc, self._gradient_dtype(q)
+        wide = desc.fp8 and getattr(dout, "dtype", None) in tensor_checks.FLOATS[:3]
+        dout_dtype = dout.dtype if wide else desc.bwd_tensor_type.dtype
+        tensor_checks.tensor("dout", dout, out_shape, dout_dtype, self._device)
+        tensor_checks.tensor("out", out, out_shape, desc.out_dtype, self._device)
+        if dsink is not None and (dout_dtype.itemsize == 1 or dout_dtype != desc.out_dtype):
+            raise invalid(
+                "dsink", "a tensor", "None, unless out and dout share a type wider than FP8"
+            )
         tensor_checks.tensor("lse", lse, lse_shape, torch.float32, self._device)
         if dlse is not None:
             tensor_checks.tensor("dlse", dlse, lse_shape, torch.float32, self._device)
         wanted: dict[str, Wanted] = {
-            "dq": (dq, q.shape, q.dtype),
-            "dk": (dk, k.shape, k.dtype),
-            "dv": (dv, v.shape, v.dtype),
+            "dq": (dq, q.shape, gradient),
+            "dk": (dk, k.shape, gradient),
+            "dv": (dv, v.shape, gradient),
         }
         for name, buffer, of, x in (
             ("dbias", dbias, "bias", bias),
@@ -186,10 +199,10 @@ class Plan:
     ) -> tuple[Tensor, Tensor | None]:
         desc, tensors = self._desc, self._tensors(q, k, v, inputs)
         if out is None:
-            if desc.d == desc.d_v:  # the quickest way to allocate
+            if desc.d == desc.d_v and not desc.fp8:  # the quickest way to allocate
                 out = torch.empty_like(q, memory_format=torch.contiguous_format)
             else:
-                out = q.new_empty(self._result_shapes(q)[0])
+                out = q.new_empty(self._result_shapes(q)[0], dtype=desc.out_dtype)
         tensors["out"] = out
         if with_lse:
             if lse is None:
@@ -213,7 +226,8 @@ class Plan:
                 tensors[name] = layouts.as_plain(x.detach())
         for name in ("q", "k", "v", "bias") if with_dbias else ("q", "k", "v"):
             if f"d{name}" not in tensors:
-                tensors[f"d{name}"] = tensors[name].new_empty(tensors[name].shape)
+                x = tensors[name]
+                tensors[f"d{name}"] = x.new_empty(x.shape, dtype=self._gradient_dtype(x))
         self._run((True, True, with_dbias, dlse is not None, "same" in tensors), tensors)
 
     def _tensors(
@@ -231,6 +245,8 @@ class Plan:
         for name in ("bias", "rng", "alibi_slopes", "sink_logits"):
             if (x := getattr(inputs, name)) is not None:
                 tensors[name] = x.detach() if x.requires_grad else x
+        if inputs.scales is not None:
+            tensors["scales"] = inputs.scales
         if inputs.mask is not None:
             tensors["mask"] = structure_of(inputs.mask)
             if q.is_cuda:
@@ -241,25 +257,25 @@ class Plan:
 
     def _add_sides(self, tensors: Tensors, seqs: Seqs, mask: Toggles | None) -> None:
         desc, sides = self._desc, seqs._sides()
-        axis = layouts.token_axis(desc.order)
-        rows, limits = (tensors["q"].shape[axis], tensors["k"].shape[axis]), (desc.s_q, desc.s_kv)
-        if (
-            desc.packed and desc.has_table
-        ):  # a flexible plan's bias or mask may be the tighter bound
+        limits = desc.s_q, desc.s_kv
+        if desc.packed and desc.has_table:  # on a flexible plan, its shape may be the tighter bound
             table_rows, table_keys = (mask or tensors["bias"]).shape[2:]
             limits = (table_rows if mask or desc.bias_s_q > 1 else desc.s_q, table_keys)
             q, kv = (
                 s._replace(max_len=longest(s, n)) for s, n in zip(sides[:2], limits, strict=True)
             )
-            sides = Sides(q, kv)
+            sides = sides._replace(q=q, kv=kv)
         if settings.checking():
-            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise invalid("CUDNN_ATTN_CHECK", 1, "0 while a CUDA graph is captured")
-            batch_kv = tensors["k"].shape[desc.order.find("b")]
-            check_values(seqs, rows=rows, limits=limits, batch_kv=batch_kv)
+            refuse_checks_in_capture(self._device)
+            check_values(sides, Extent.of(tensors["q"], tensors["k"], sides, desc.order), limits)
         tensors["sides"] = sides
-        if self._can_be_same and sides.shared and rows[0] == rows[1]:
-            tensors["same"] = True
+        if self._can_be_same and sides.shared:
+            axis = layouts.token_axis(desc.order)
+            if tensors["q"].shape[axis] == tensors["k"].shape[axis]:
+                tensors["same"] = True
+
+    def _gradient_dtype(self, x: Tensor) -> torch.dtype:
+        return self._desc.bwd_tensor_type.dtype if x.dtype is tensor_checks.E4M3 else x.dtype
 
     def _result_shapes(self, q: Tensor) -> tuple[Shape, Shape]:
         shape = q.shape

@@ -7,7 +7,7 @@ import torch
 
 from .. import buckets, layouts
 from ..buckets import Sizes
-from ..descriptor import BiasType, FADescriptor, MaskType, with_padding
+from ..descriptor import BiasType, FADescriptor, MaskType, TensorType, with_padding
 from ..layouts import Layout, Shape
 from ..masks.structure import MaskForm
 
@@ -26,6 +26,7 @@ class Options(NamedTuple):
     sink_tokens: int
     softcap: float | None
     sm_margin: int
+    out_dtype: torch.dtype | None
 
 
 class BiasForm(NamedTuple):
@@ -39,7 +40,7 @@ class Form(NamedTuple):
     """What stays the same for one layer of a model, whatever the batch."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the arithmetic, and so FP8 for tensors that are quantised first
     h: int
     hg: int
     d: int
@@ -51,6 +52,8 @@ class Form(NamedTuple):
     mask: MaskForm | None
     slope_axes: int  # of ALiBi's slopes: 2 when each sequence has its own, and 0 with none
     sink_logits: bool
+    page_size: int
+    fp8_cache: bool
 
 
 class Request(NamedTuple):
@@ -74,10 +77,21 @@ class Request(NamedTuple):
         """The flexible descriptor of its bucket, found without making the exact one."""
         form, order = self.form, self.form.options.order
         free = buckets.spare_room_is_free_on(form.device)
-        bucket = buckets.bucket(
-            self.sizes, free=free, d=max(form.d, form.d_v), table=bool(form.bias or form.mask)
+        traits = buckets.Traits(
+            free,
+            max(form.d, form.d_v),
+            bool(form.bias or form.mask),
+            not self.training,
+            form.page_size,
+            form.fp8_cache,
         )
-        steady = map(buckets.steady_strides_in, (order,) * 3, self.shapes, self.strides)
+        bucket = buckets.bucket(self.sizes, traits)
+        steady = [
+            strides
+            if form.page_size and name != "q"
+            else buckets.steady_strides_in(order, shape, strides)
+            for name, shape, strides in zip("qkv", self.shapes, self.strides, strict=True)
+        ]
         key = (form, self.training, self.bias_grad, bucket, *steady)
         general = _generals.get(key)
         if general is None:
@@ -96,9 +110,12 @@ def _exact(request: Request) -> FADescriptor:
     """Leaves at its default every field that it can, so that the result reads well."""
     form, sizes, options = request.form, request.sizes, request.form.options
     fields = _band_fields(form)
-    fields |= _layout_fields(options.order, request.shapes, request.strides)
+    fields |= _layout_fields(options.order, request.shapes, request.strides, form.page_size > 0)
     if options.order == "thd":
-        fields |= {"tokens_q": sizes.tokens_q, "tokens_kv": sizes.tokens_kv}
+        fields |= {
+            "tokens_q": sizes.tokens_q,
+            "tokens_kv": None if form.page_size else sizes.tokens_kv,
+        }
     if form.bias:
         fields |= {
             "bias_type": BiasType.POST_SCALE_BIAS,
@@ -131,6 +148,9 @@ def _exact(request: Request) -> FADescriptor:
         softcap=options.softcap,
         has_sink_logits=form.sink_logits,
         sm_margin=options.sm_margin,
+        page_size=form.page_size or None,
+        kv_tensor_type=TensorType.E4M3 if form.fp8_cache else None,
+        out_tensor_type=options.out_dtype,
         **fields,
     )
 
@@ -154,12 +174,13 @@ def _band_fields(form: Form) -> dict[str, Any]:
 
 
 def _layout_fields(
-    order: str, shapes: tuple[Shape, Shape, Shape], strides: tuple[Shape, Shape, Shape]
+    order: str, shapes: tuple[Shape, Shape, Shape], strides: tuple[Shape, Shape, Shape], paged: bool
 ) -> dict[str, Any]:
     """The named layout that has these strides, or the plain one with the strides that differ."""
 
     def differing(layout: Layout) -> dict[str, Shape]:
         q_axes, kv_axes = layouts.storage_axes(layout)
+        kv_axes = layouts.key_order(kv_axes, paged)
         each = zip("qkv", (q_axes, kv_axes, kv_axes), shapes, strides, strict=True)
         return {
             f"{name}_strides": given
@@ -168,7 +189,7 @@ def _layout_fields(
         }
 
     plain, *interleaved = layouts.layouts_in(order)
-    for layout in interleaved if differing(plain) else ():
+    for layout in interleaved if differing(plain) and not paged else ():
         fits = shapes[1] == shapes[2] and ("3" not in layout or shapes[0] == shapes[1])
         if fits and not differing(layout):
             return {"layout": layout}

@@ -61,7 +61,9 @@ class Router:
         past = self._history.get(request.form) or _History()
         seen, general = past.shapes[request.training], request.general()
         outgrown = (general, request.form.device) in self._flexible
-        if request in seen or (len(seen) < EXACT_SHAPES and not outgrown):
+        # A paged graph is ragged anyway, so an exact one would be no faster.
+        early = len(seen) < EXACT_SHAPES and not outgrown and not request.form.page_size
+        if request in seen or early:
             return request.exact()
         # Some GPUs take less in a ragged graph than in a dense one, and a build beats a fallback.
         if not outgrown and not stays_on_cudnn(

@@ -23,10 +23,11 @@ _kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 def is_dense_decode(spec: Spec) -> bool:
     plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout or spec.written)
-    plain = plain and spec.scale > 0
+    plain = plain and spec.scale > 0 and spec.dtype.itemsize == 2
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
     sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
     sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in "kv")
+    sizes_fit = sizes_fit and spec.s_kv.bit_count() == 1  # as a page's size must be
     return spec.flexible and spec.s_q == 1 and plain and sizes_fit and spec.order != "sbhd"
 
 
@@ -41,7 +42,7 @@ def run_as_pages(spec: Spec, lower: Lower) -> Runner:
         hg=1,
         band=Band(),
         flexible=False,
-        one_page=True,
+        page_size=spec.s_kv,
         strided=tuple(
             (name, Stride(PAGE_STRIDE, spec.dims(name)[3], steps[name], 1)) for name in "kv"
         ),

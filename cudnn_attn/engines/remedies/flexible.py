@@ -20,8 +20,11 @@ def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
     order = "thd" if spec.packed else "bshd"
     axes = [spec.order.index(axis) for axis in order]
     ragged = spec.but(order=order, ragged=True, strided=())
-    strided = []
+    pools = ("k", "v") if spec.page_size else ()  # they stay as they are
+    strided = [(name, spec.stride(name)) for name in pools]
     for name in ("k", "v") if spec.backward else ("k", "q", "v"):  # a backward's q must be like dq
+        if name in pools:
+            continue
         _, heads, tokens, d = spec.dims(name)
         given, usual = spec.stride(name), ragged.stride(name)
         steady = steady_strides(
@@ -29,7 +32,7 @@ def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
         )
         if steady and steady[:2] != (usual.token, usual.head):
             strided.append((name, Stride(usual.batch, steady[1], steady[0], 1)))
-    ragged = ragged.but(strided=tuple(strided))
+    ragged = ragged.but(strided=tuple(sorted(strided)))
     inner = lower(ragged)
     wanted = {name: (ragged.stride(name).token, ragged.stride(name).head, 1) for name in "qkv"}
 
@@ -39,7 +42,9 @@ def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
             views = {name: view.permute(axes) for name, view in views.items()}
         staged: Tensors = {"sides": tensors.get("sides", WHOLE_BATCH)}
         for name, view in views.items():
-            if name in spec.results:
+            if name in pools:
+                staged[name] = view
+            elif name in spec.results:
                 staged[name] = view if view.is_contiguous() else view.new_empty(view.shape)
             elif name in ("k", "v") or (name == "q" and not spec.backward):
                 staged[name] = _with_strides(view, wanted[name])

@@ -28,7 +28,7 @@ def unreadable(spec: Spec) -> list[str]:
     """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart."""
 
     def is_readable(name: str) -> bool:
-        *outer, element = spec.stride(name)[spec.packed :]  # a packed tensor has no batch stride
+        *outer, element = spec.stride(name)[spec.order_of(name) == "thd" :]  # it has no batch
         return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0
 
     return [name for name in _INPUTS if not is_readable(name)]

@@ -6,7 +6,9 @@ from torch import Tensor
 from ... import layouts
 from ...graph.sdpa import offsets_name
 from ...graph.spec import QUERY_SIDE, Spec
-from ...kernels.ragged import Follows, Move, Rows, move_rows, prepare
+from ...kernels.ragged import Follows, Move, move_rows, prepare
+from ...kernels.structs import Rows
+from ...spans import Extent
 from ..base import Runner, Tensors
 from . import Lower
 
@@ -14,38 +16,31 @@ from . import Lower
 def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
     """Turns the caller's lengths into clamped lengths and ragged offsets, on the device."""
     inner = lower(spec)
-    axis = layouts.token_axis(spec.order)
-    batch_axis = 0 if spec.packed else spec.order.index("b")
-    follows = {
-        name: Follows.QUERIES if name in QUERY_SIDE else Follows.KEYS for name in spec.operands
-    }
+    batch_axis = spec.order.find("b")
+    names = [name for name in spec.operands if name in QUERY_SIDE or not spec.page_size]
+    follows = {name: Follows.QUERIES if name in QUERY_SIDE else Follows.KEYS for name in names}
     if spec.b_kv:
         follows |= {"k": Follows.INDEXED_KEYS, "v": Follows.INDEXED_KEYS}
-    operands = [(n, offsets_name(n), follows[n], spec.stride(n).token) for n in spec.operands]
+    operands = [(n, offsets_name(n), follows[n], spec.stride(n).token) for n in names]
 
     def run(tensors: Tensors) -> None:
-        q, k, sides = tensors["q"], tensors["k"], tensors["sides"]
-        rows = q.shape[axis], k.shape[axis]
+        q, sides = tensors["q"], tensors["sides"]
+        extent = Extent.of(q, tensors["k"], sides, spec.order)
         steps = {
             key: (side, 0 if spec.packed else tensors[name].stride(batch_axis), token)
             for name, key, side, token in operands
         }
-        steps[offsets_name("lse")] = (
-            Follows.QUERIES,
-            0 if spec.packed else rows[0] * spec.h,
-            spec.h,
-        )
+        lse_step = 0 if spec.packed else extent.rows * spec.h
+        steps[offsets_name("lse")] = (Follows.QUERIES, lse_step, spec.h)
         distinct = list(dict.fromkeys(steps.values()))
         prepared = prepare(
             sides,
             distinct,
             band=spec.reach,
-            packed=spec.packed,
-            count=sides.q.starts.shape[0] - 1 if spec.packed else q.shape[batch_axis],
+            extent=extent,
             declared=spec.b,
-            batch_kv=k.shape[batch_axis],
-            rows=rows,
             limits=(spec.s_q, spec.s_kv),
+            served=tensors.get("served", 0),
             device=q.device,
         )
         added: Tensors = {key: prepared.offsets[distinct.index(s)] for key, s in steps.items()}

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ... import layouts
 from ...graph.spec import QUERY_SIDE, Spec
-from ...kernels.ragged import Move, Rows, move_rows
+from ...kernels.ragged import Move, move_rows
+from ...kernels.structs import Rows
 from ...sequences import Side, Sides
-from ...spans import Spans
+from ...spans import Extent
 from ..base import Runner, Tensors
 from . import Lower
 from .dense import worth_prepending
@@ -45,18 +46,16 @@ def realign_queries(spec: Spec, lower: Lower) -> Runner:
         bias=spec.bias._replace(b=spec.b) if spec.bias and by_row else spec.bias,
     )
     inner = lower(moved.copied(*QUERY_SIDE))
-    axis = layouts.token_axis(spec.order)
     axes = {name: spec.order for name in spec.operands if name in QUERY_SIDE}
     if spec.lse:
         axes["lse"] = layouts.lse_axes(spec.order)
     results = axes.keys() & (("dq",) if spec.backward else ("out", "lse"))
 
     def run(tensors: Tensors) -> None:
-        sides, rows, keys = tensors["sides"], tensors["q"].shape[axis], tensors["k"].shape[axis]
-        b = tensors["q"].shape[spec.order.find("b")]
-        shared = {"packed": spec.packed, "b": b, "device": tensors["q"].device}
-        q = Spans.of(sides.q, rows=rows, limit=spec.s_q, **shared)
-        kv = Spans.of(sides.kv, rows=keys, limit=spec.s_kv, **shared)
+        sides = tensors["sides"]
+        extent = Extent.of(tensors["q"], tensors["k"], sides, spec.order)
+        q, kv = extent.spans(sides, (spec.s_q, spec.s_kv), tensors["q"].device)
+        rows, keys = extent.rows, extent.keys
         count = len(q.lens)
         shift = kv.lens - q.lens + edge if band.floating else torch.full_like(q.lens, edge)
         lens = (q.lens + shift).clamp(min=0)

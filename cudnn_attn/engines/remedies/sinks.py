@@ -9,8 +9,7 @@ from ... import layouts
 from ...band import Band
 from ...graph.spec import KEY_SIDE, Spec
 from ...kernels.joins import join_parts
-from ...sequences import Sides
-from ...spans import Spans, longest
+from ...spans import Extent, Spans, longest
 from ...values import round_up
 from ..base import Runner, Tensors
 from . import Lower
@@ -54,7 +53,11 @@ def split_off_sink_tokens(spec: Spec, lower: Lower) -> Runner:
     assert band.low is not None
     count, left = band.sinks, Band(high=band.low - 1, origin=band.origin)
     if spec.ragged:  # with the keys cut short, the lengths no longer tell where the diagonal is
-        few = spec.viewed(s_kv=round_up(count, 128), band=replace(left, floating=True), shifts=True)
+        few = spec.viewed(
+            s_kv=round_up(count, max(spec.page_size, 128)),
+            band=replace(left, floating=True),
+            shifts=True,
+        )
     else:
         few = spec.viewed(s_kv=count, band=left.within(spec.s_q, count)).copied("dk", "dv")
     window = lower(spec.but(band=replace(band, sinks=0), lse=True))
@@ -81,15 +84,14 @@ def split_off_sink_tokens(spec: Spec, lower: Lower) -> Runner:
 
 def _cut_short(spec: Spec, tensors: Tensors) -> Tensors:
     """Sides with only the sinks for keys, and the offset that each sequence's diagonal had."""
-    sides, q, axis = tensors["sides"], tensors["q"], layouts.token_axis(spec.order)
+    sides, q = tensors["sides"], tensors["q"]
     shifts = torch.zeros(spec.b, dtype=torch.int32, device=q.device)
     if spec.band.floating:
-        shared = {"packed": spec.packed, "b": q.shape[spec.order.find("b")], "device": q.device}
-        lens_q = Spans.of(sides.q, rows=q.shape[axis], limit=spec.s_q, **shared).lens
-        lens_kv = Spans.of(sides.kv, rows=tensors["k"].shape[axis], limit=spec.s_kv, **shared).lens
-        shifts[: len(lens_q)] = lens_kv - lens_q
-    keys = sides.kv._replace(max_len=longest(sides.kv, spec.band.sinks))
-    return {"sides": Sides(sides.q, keys, sides.kv_batch_index), "shifts": shifts}
+        extent = Extent.of(q, tensors["k"], sides, spec.order)
+        queries, keys = extent.spans(sides, (spec.s_q, spec.s_kv), q.device)
+        shifts[: extent.count] = keys.lens - queries.lens
+    few = sides.kv._replace(max_len=longest(sides.kv, spec.band.sinks))
+    return {"sides": sides._replace(kv=few), "shifts": shifts}
 
 
 def _with_lse(tensors: Tensors, order: str) -> Tensors:

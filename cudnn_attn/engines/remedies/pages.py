@@ -1,0 +1,44 @@
+"""Remedies for a ragged graph over a paged cache."""
+
+import torch
+
+from ...graph.spec import Spec
+from ...kernels.pages import stage_pages
+from ...kernels.structs import Rows
+from ...spans import Extent
+from ..base import Runner, Tensors
+from . import Lower
+
+
+def check_pages(spec: Spec, lower: Lower) -> Runner:
+    inner = lower(spec)
+    shape = spec.b, spec.s_kv // spec.page_size
+    page_bytes = spec.stride("v").batch * spec.kv_dtype.itemsize * spec.spare_pages
+
+    def run(tensors: Tensors) -> None:
+        v, sides = Rows(tensors["v"], spec.key_order), tensors["sides"]
+        extent = Extent.of(tensors["q"], tensors["k"], sides, spec.order)
+        inner(tensors | stage_pages(v, sides, extent, tensors["lens_kv"], shape, page_bytes))
+
+    return run
+
+
+def shape_for_frontend(spec: Spec, lower: Lower) -> Runner:
+    """The frontend's own kernels read shapes and dtypes, where the backend's read addresses."""
+    inner = lower(spec)
+    b, width = spec.b, spec.s_kv // spec.page_size
+    axes = [spec.key_order.index(axis) for axis in "bhsd"]
+
+    def run(tensors: Tensors) -> None:
+        shaped = {name: tensors[name].permute(axes) for name in "kv"}
+        shaped |= {name: tensors[name].flatten(0, -3) for name in ("q", "out")}
+        shaped |= {
+            f"{n}_pages": tensors[f"{n}_pages"][: b * width].view(b, 1, width, 1) for n in "kv"
+        }
+        shaped |= {name: tensors[name].view(torch.int32)[:b] for name in ("lens_q", "lens_kv")}
+        shaped |= {name: x[: b + 1] for name, x in tensors.items() if name.endswith("_offsets")}
+        if spec.lse:
+            shaped["lse"] = tensors["lse"].view(-1, spec.h)
+        inner(tensors | shaped)
+
+    return run

@@ -1,0 +1,90 @@
+// Writes new keys and values into a cache, and turns keys and queries by their positions.
+
+struct Operand {
+  Rows from, to;
+  const float *scale;  // of an FP8 `to`; may be null
+  i64 heads, d;
+  Dtype from_dtype, to_dtype;
+};
+
+struct Angles {
+  const void *cos, *sin;  // contiguous (positions, pairs); null when nothing turns
+  i64 positions, pairs, interleaved;
+  Dtype dtype;
+};
+
+struct Append {
+  Operand operands[3];  // k, v and q
+  Angles angles;
+  i64 count;
+  Side q, kv;
+  Column kv_batch_index;
+  PageTable table;
+};
+
+// A block finds where one new token goes, and each of its warps moves one head.
+extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_constant__ Append p) {
+  __shared__ i64 found[4];  // the sequence, the position, and the cache's row and room
+  const i64 batch = blockIdx.x / p.q.rows, row = blockIdx.x % p.q.rows;
+  if (threadIdx.x == 0) found[0] = -1;
+  __syncthreads();
+  Side whole = p.kv;  // with the room for a length
+  whole.lens.data = nullptr;
+  const i64 past = p.q.packed ? p.count : batch + 1;
+  int carry_q = 0, carry_kv = 0;
+  for (i64 base = p.q.packed ? 0 : batch; base < past; base += THREADS) {
+    const i64 i = base + threadIdx.x;
+    const Span q = p.q.span(i, past, carry_q), room = whole.span(i, past, carry_kv);
+    if (q.start <= row && row < q.start + q.len) {
+      // An unclamped length, so that what overflows is dropped and moves onto no other slot.
+      const i64 length = clamp(p.kv.lens.at(i, room.len), -1, 1LL << 40);
+      found[0] = i, found[1] = length - q.len + row - q.start;
+      found[2] = room.start, found[3] = room.len;
+    }
+  }
+  __syncthreads();
+
+  int which = 0;
+  i64 head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32;
+  while (which < 3 && head >= p.operands[which].heads) head -= p.operands[which++].heads;
+  if (which == 3) return;
+  const Operand &x = p.operands[which];
+  const bool real = found[0] >= 0;
+  const i64 position = real ? found[1] : 0;
+  i64 entry = batch, slot = row;
+  if (which < 2) {
+    if (!real || position < 0 || position >= found[3]) return;
+    if (p.table.size) {
+      entry = p.table.given(found[0], position / p.table.size), slot = position % p.table.size;
+    } else {
+      entry = p.kv.packed ? 0 : p.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
+    }
+    if (entry < 0 || entry >= p.table.pages) return;
+  }
+  const char *const from =
+      x.from.data + batch * x.from.batch_stride + row * x.from.token_stride + head * x.from.head_stride;
+  char *const to = x.to.data + entry * x.to.batch_stride + slot * x.to.token_stride + head * x.to.head_stride;
+
+  const Angles &a = p.angles;
+  const int pairs = which == 1 ? 0 : a.pairs;
+  const i64 angles = clamp(position, 0, a.positions - 1) * pairs;
+  const float over = x.scale ? 1 / *x.scale : 1;
+  for (int first = threadIdx.x % 32; first < x.d; first += 4 * 32) {
+    float held[4];  // so that four reads are under way before the first write
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const int e = first + 32 * n;
+      held[n] = real && e < x.d ? read(from, e, x.from_dtype) : 0;
+      if (!real || e >= 2 * pairs) continue;
+      const bool second = a.interleaved ? e % 2 : e >= pairs;
+      const int step = a.interleaved ? 1 : pairs, pair = a.interleaved ? e / 2 : e - second * pairs;
+      const float other = read(from, second ? e - step : e + step, x.from_dtype);
+      held[n] = held[n] * read(a.cos, angles + pair, a.dtype) +
+                (second ? other : -other) * read(a.sin, angles + pair, a.dtype);
+    }
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      if (first + 32 * n < x.d) write(to, first + 32 * n, x.to_dtype, held[n] * over);
+    }
+  }
+}

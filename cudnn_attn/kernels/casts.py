@@ -1,0 +1,76 @@
+"""The kernel of casts.cu, beside what it computes in PyTorch for other devices."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .. import layouts
+from ..tensor_checks import E4M3, E5M2
+from .runtime import THREADS, launch_on
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2)  # as in numbers.cuh
+_PER_BLOCK = THREADS * 16
+
+
+def has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
+    if device.type != "cuda" or not all(dtype in DTYPES for dtype in dtypes):
+        return False
+    return all(dtype.itemsize > 1 for dtype in dtypes) or _has_fp8(device.index)
+
+
+@functools.cache
+def _has_fp8(index: int) -> bool:
+    return torch.cuda.get_device_capability(index) >= (8, 9)
+
+
+def recast(
+    x: Tensor,
+    dtype: torch.dtype,
+    *,
+    from_scale: Tensor | None = None,
+    to_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x * from_scale` in `dtype`, contiguous. An FP8 result is over `to_scale`, and saturates."""
+    out = x.new_empty(x.shape, dtype=dtype) if out is None else out
+    if has_kernel(x.device, x.dtype, dtype):
+        _launch(x, out, from_scale, to_scale, None)
+        return out
+    wide = x.double() if dtype is torch.float64 else x.float()
+    wide = wide if from_scale is None else wide * from_scale
+    if dtype.itemsize == 1:
+        most = torch.finfo(dtype).max
+        wide = (wide if to_scale is None else wide * to_scale.reciprocal()).clamp(-most, most)
+    return out.copy_(wide)
+
+
+def largest(x: Tensor) -> Tensor:
+    """The largest finite magnitude, in fp32."""
+    amax = x.new_zeros((), dtype=torch.float32)
+    if has_kernel(x.device, x.dtype):
+        _launch(x, None, None, None, amax)
+        return amax
+    return x.float().nan_to_num(0, 0, 0).abs().max() if x.numel() else amax
+
+
+def fitting_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The scale that puts the largest magnitude at the end of an FP8 dtype's range."""
+    return (largest(x) / torch.finfo(dtype).max).clamp_(min=2.0**-60)
+
+
+def _launch(
+    x: Tensor,
+    out: Tensor | None,
+    from_scale: Tensor | None,
+    to_scale: Tensor | None,
+    amax: Tensor | None,
+) -> None:
+    x = layouts.as_plain(x)
+    pointers = [
+        0 if each is None else each.data_ptr() for each in (out, x, to_scale, from_scale, amax)
+    ]
+    dtypes = DTYPES.index(torch.bfloat16 if out is None else out.dtype), DTYPES.index(x.dtype)
+    launch_on(
+        x.device, "casts.cu", "recast", -(-x.numel() // _PER_BLOCK), (*pointers, x.numel(), *dtypes)
+    )
