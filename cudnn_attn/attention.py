@@ -10,6 +10,7 @@ from . import calls, values
 from .descriptor import FADescriptor
 from .ops import eager, library, shortcut
 from .plans.inputs import NO_INPUTS, AnyMask
+from .requesting import request_of
 from .scales import Scales
 from .sequences import Seqs
 
@@ -171,4 +172,4 @@ def describe(
         q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
     )
     values.flag("return_lse", return_lse)
-    return calls.request_of(call, *calls.needs_gradients(call)).exact()
+    return request_of(call, *calls.needs_gradients(call)).exact()

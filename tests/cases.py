@@ -367,6 +367,15 @@ class Inputs:
                 assert not tensor[outside].any(), f"{name} is not zero in the padding"
 
 
+def sample(names, count=None, *, every=1):
+    """Parameters, of which a GPU runs only the first `count`, or `every` nth, by default."""
+    names = list(names)
+    usual = names[:count:every]
+    return [
+        name if name in usual else pytest.param(name, marks=pytest.mark.thorough) for name in names
+    ]
+
+
 def small(device, b=2, s=64, h=4, hg=2, d=64, *, s_kv=None, dtype=torch.bfloat16, grad=False):
     """Plain q, k and v."""
     shapes = (b, s, h, d), (b, s_kv or s, hg, d), (b, s_kv or s, hg, d)

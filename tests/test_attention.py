@@ -7,7 +7,7 @@ import torch
 
 import cudnn_attn as ca
 
-from .cases import Case, check, packed, padded
+from .cases import Case, check, packed, padded, sample
 from .workaround_cases import CASES as WORKAROUND_CASES
 
 CAUSAL = {"causal": True}
@@ -90,7 +90,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("layout", [str(layout) for layout in ca.Layout])
+@pytest.mark.parametrize("layout", sample(map(str, ca.Layout), every=3))
 def test_layout(layout, device):
     fields = {"layout": layout, "hg": 4 if "3" in layout else 2, "mask": CAUSAL}
     check(packed([70, 130], **fields) if layout[0] == "t" else Case(**fields), device)
@@ -98,13 +98,13 @@ def test_layout(layout, device):
     assert not any("is copied" in text for r in ca.cached_plans() for text in r.workarounds)
 
 
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("mask", sample(MASKS, every=3))
 @pytest.mark.parametrize("batch", BATCHES)
 def test_mask(batch, mask, device):
     check(BATCHES[batch](mask=MASKS[mask]), device)
 
 
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", sample(FEATURES, every=3))
 def test_feature(name, device):
     check(FEATURES[name], device)
 
@@ -161,7 +161,7 @@ def random_case(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sample(range(40), 6))
 def test_random_combination(seed, device):
     check(random_case(seed), device)
 

@@ -9,7 +9,7 @@ import torch
 import cudnn_attn as ca
 
 from . import test_attention as base
-from .cases import Case, Inputs, check, check_forward, packed, padded, poison, small
+from .cases import Case, Inputs, check, check_forward, packed, padded, poison, sample, small
 
 CAUSAL = {"causal": True}
 FEATURES = """d_192_128 decode left_padding padded_bhsd padded_sbhd padded_two_sided used
@@ -27,13 +27,13 @@ CASES |= {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sample(CASES, every=3))
 def test_feature_on_a_flexible_plan(name, device, flexible_only):
     check(CASES[name], device)
     assert all(record.descriptor.flexible for record in ca.cached_plans())
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", sample(range(100, 112), 3))
 def test_random_combination_on_a_flexible_plan(seed, device, flexible_only):
     check(base.random_case(seed), device)
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import cudnn_attn as ca
 from cudnn_attn.ops.flat import flatten_seqs
 
-from .cases import Case, Inputs, check_forward, packed, padded, small
+from .cases import Case, Inputs, check_forward, packed, padded, sample, small
 
 CAUSAL = {"causal": True}
 CASES = {
@@ -41,9 +41,7 @@ def run(function, inputs):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.thorough) for name in SCORE_CASES)]
-)
+@pytest.mark.parametrize("name", sample(CASES | SCORE_CASES, len(CASES)))
 def test_fullgraph(name, dynamic, device):
     inputs = Inputs((CASES | SCORE_CASES)[name], device)
     backend = "inductor" if dynamic else "aot_eager"

@@ -13,9 +13,8 @@ import torch
 
 import cudnn_attn as ca
 
-from .cases import Case, Inputs, packed, padded, poison, small
+from .cases import Case, Inputs, packed, padded, poison, sample, small
 from .test_attention import CAUSAL
-from .test_scores import sample
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROUNDING = 2**-4 / math.sqrt(3)

@@ -11,7 +11,7 @@ import torch
 import cudnn_attn as ca
 
 from . import formula, patterns
-from .cases import Case, Inputs, check, check_forward, small
+from .cases import Case, Inputs, check, check_forward, sample, small
 from .test_attention import CAUSAL
 
 ENGINE = "cudnn_intervals"
@@ -120,7 +120,7 @@ GEOMETRIES = {
 @pytest.mark.long
 @pytest.mark.parametrize(
     "name",
-    ["each_head", *(pytest.param(n, marks=pytest.mark.thorough) for n in list(GEOMETRIES)[1:])],
+    sample(GEOMETRIES, 1),
 )
 def test_another_geometry(name, device):
     check(dataclasses.replace(RANGES, **GEOMETRIES[name]), device, ENGINE)

@@ -12,7 +12,7 @@ import cudnn_attn as ca
 from cudnn_attn.engines import margin
 from cudnn_attn.engines.remedies import heads
 
-from .cases import Case, Inputs, check, packed, padded, poison, small
+from .cases import Case, Inputs, check, packed, padded, poison, sample, small
 from .test_attention import CAUSAL, random_case
 
 SINKS = {"window": (40, 0), "sink_tokens": 4}
@@ -71,12 +71,6 @@ MORE_CASES = {
     "bool_and_bias": packed([70, 130], pattern="bool", pattern_axes="b", bias="hq", softcap=1.7),
 }
 ALL_CASES = CASES | MORE_CASES
-
-
-def sample(names, count):
-    """Parameters, of which a GPU runs the first `count` by default."""
-    marks = pytest.mark.thorough
-    return [name if i < count else pytest.param(name, marks=marks) for i, name in enumerate(names)]
 
 
 @pytest.mark.parametrize("name", sample(ALL_CASES, len(CASES)))

@@ -9,9 +9,8 @@ import torch
 
 import cudnn_attn as ca
 
-from .cases import Case, Inputs, check, check_forward, packed, padded, poison, small
+from .cases import Case, Inputs, check, check_forward, packed, padded, poison, sample, small
 from .test_attention import CAUSAL
-from .test_scores import sample
 
 SINKS = {"window": (300, 0), "sink_tokens": 4}
 LENS = [2500, 1, 333, 0, 17]
@@ -48,6 +47,7 @@ CASES = {
     "exact_plan": mixed(page_size=16, deterministic=True, maxima=True),
     "alibi": decode(page_size=16, alibi="usual"),
     "alibi_mixed": mixed(page_size=16, alibi="bh"),
+    "mask": decode(20, lens=[2560, 99], page_size=16, pattern="one_range"),
     "offset": decode(20, page_size=16, mask={"window": (5, 3), "align": 20}),
     "bias": decode(20, lens=[2560, 99], page_size=16, bias="bq"),
     "head_sizes": decode(2, page_size=16, d=192, d_v=136, h=8, hg=1, scale=-0.1),

@@ -37,6 +37,7 @@ __device__ T scan(T value, T &carry, Join join) {
   if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
   __syncthreads();
   value = join(value, carry);
+#pragma unroll 1
   for (int warp = 0; warp < THREADS / 32; ++warp) {
     if (warp < threadIdx.x / 32) value = join(value, warps[warp]);
     carry = join(carry, warps[warp]);

@@ -35,118 +35,142 @@ struct Plan {
   PageTable table;
 };
 
+// Few instructions matter more here than fast ones, because each step fetches them anew.
 struct Keys {
-  Span q, kv;
-  i64 shift, begin, aligned, end;  // all queries see `begin` to `end`; pieces start at `aligned`
+  int q_start, queries, kv_start, length;
+  int left, right;          // the first query's first key, and the one past its last
+  int begin, aligned, end;  // all queries see `begin` to `end`; pieces start at `aligned`
 
-  __device__ i64 first(const Plan &p, i64 t) const { return clamp(t + shift + p.low, 0, kv.len); }
-  __device__ i64 past(const Plan &p, i64 t) const { return clamp(t + shift + p.high + 1, 0, kv.len); }
+  __device__ int first(int t) const { return max(min(left + t, length), 0); }
+  __device__ int past(int t) const { return max(min(right + t, length), 0); }
 };
 
-__device__ Keys keys_of(const Plan &p, i64 i, int &carry_q, int &carry_kv) {
-  Keys s = {p.q.span(i, p.count, carry_q), p.kv.span(i, p.count, carry_kv)};
-  if (s.q.len > p.most) s.q.len = 0;
-  if (s.q.len == 0) s.kv.len = 0;
-  s.shift = p.floating ? s.kv.len - s.q.len : 0;
-  s.begin = s.first(p, s.q.len - 1);
-  s.end = max(s.past(p, 0), s.begin);
-  const i64 page = max(p.table.size, 1LL);
+__device__ Keys keys_of(const Plan &p, int i, int &carry_q, int &carry_kv) {
+  const Span q = p.q.span(i, p.count, carry_q), kv = p.kv.span(i, p.count, carry_kv);
+  const int queries = q.len > p.most ? 0 : q.len, length = queries ? kv.len : 0;
+  const i64 shift = p.floating ? length - queries : 0;
+  Keys s = {(int)q.start, queries, (int)kv.start, length};
+  s.left = clamp(shift + p.low, -queries, length);
+  s.right = clamp(shift + p.high + 1, -queries, length);
+  s.begin = s.first(queries - 1), s.end = max(s.past(0), s.begin);
+  const int page = max((int)p.table.size, 1);
   s.aligned = min((s.begin + page - 1) & -page, s.end);
   return s;
 }
 
-constexpr int SHORTEST_PIECE = 256;
+constexpr int TILE = 64, SHORTEST_PIECE = 256;
 
 // Each block works out the whole plan, and then fills in one slot of it.
 extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_constant__ Plan p) {
-  struct Slot {
+  __shared__ struct {
     int sequence, q_start, queries, kv_start, begin, length, seen_by;
-  };
-  __shared__ Slot slot;
-  if (threadIdx.x == 0) slot = {};
+  } slot;
+  __shared__ struct {
+    int sequences, tiles, longest;
+  } all;
+  if (threadIdx.x == 0) slot = {}, all = {};
+  __syncthreads();
 
-  constexpr int ONE = 40;  // the sum counts sequences above this bit, and their keys below
-  i64 sum = 0;
-  int longest = 0, carry_q = 0, carry_kv = 0;
+  const int mine = blockIdx.x, count = p.count, page = p.table.size, extras = p.extras.count();
+  const int extra = mine - (gridDim.x - count * extras);
+  int used = 0;
   Keys s;
-  for (i64 base = 0; base < p.count; base += THREADS) {
-    s = keys_of(p, base + threadIdx.x, carry_q, carry_kv);
-    const i64 body = s.end - s.aligned;
-    running_sum(body ? body + (1LL << ONE) : 0, sum);
-    running_max(body, longest);
-  }
-  // Like lengths run as one wave. Unlike ones are cut finer, so that none is left to run alone.
-  const i64 total = sum & ((1LL << ONE) - 1);
-  const bool alike = 4 * longest * (sum >> ONE) <= 5 * total;
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+    int carry_q = 0, carry_kv = 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i - (int)threadIdx.x < count; i += THREADS) {
+      if (pass == 0 || count > THREADS) s = keys_of(p, i, carry_q, carry_kv);
+      const int body = s.end - s.aligned, tiles = (body + TILE - 1) / TILE;
+      if (pass == 0) {
+        if (body) atomicAdd(&all.sequences, 1), atomicAdd(&all.tiles, tiles);
+        if (body) atomicMax(&all.longest, tiles);
+        continue;
+      }
+      int size = 0, pieces = 0;
+      if (body) {
+        // Like lengths run as one wave. Unlike ones are cut finer, so that none runs on alone.
+        const bool alike = (float)all.longest * all.sequences <= 1.25f * all.tiles;
+        const float share = __fdividef(tiles * (float)p.wave, all.tiles);
+        pieces = alike ? share * 1.000001f : ceilf(share * 1.99999f);
+        pieces = max(min(pieces, body / SHORTEST_PIECE), 1);
+        size = ((unsigned)(body - 1) / pieces + max(page, TILE)) & -max(page, TILE);
+        pieces = (unsigned)(body - 1) / size + 1;
+      }
+      const int first = scan(pieces, used, [](int a, int b) { return a + b; }) - pieces;
+      if (i >= count) continue;
+      if (mine == 0) p.sequences[i] = {s.q_start, s.queries, first, pieces};
 
-  const int extras = p.extras.count(), extra = blockIdx.x - (gridDim.x - p.count * extras);
-  i64 used = carry_q = carry_kv = 0;
-  for (i64 base = 0; base < p.count; base += THREADS) {
-    const i64 i = base + threadIdx.x;
-    if (p.count > THREADS) s = keys_of(p, i, carry_q, carry_kv);
-    const int body = s.end - s.aligned, multiple = max(p.table.size, 64LL);
-    int size = 0, pieces = 0;
-    if (body) {
-      const int share = alike ? body * p.wave / total : (2 * body * p.wave + total - 1) / total;
-      pieces = max(min(share, body / SHORTEST_PIECE), 1);
-      size = ((body + pieces - 1) / pieces + multiple - 1) & -multiple;
-      pieces = (body - 1) / size + 1;
-    }
-    const int first = running_sum(pieces, used) - pieces;
-    if (i >= p.count) continue;
-    if (blockIdx.x == 0) p.sequences[i] = {(int)s.q.start, (int)s.q.len, first, pieces};
-
-    i64 begin = 0, end = 0;
-    if (const int piece = blockIdx.x - first; 0 <= piece && piece < pieces) {
-      begin = s.aligned + (i64)piece * size, end = min(begin + size, s.end);
-    } else if (extra >= 0 && extra / extras == i) {
-      int e = extra % extras;
-      if (e < p.extras.sinks) {
-        end = min(p.sink_tokens, s.first(p, 0));
+      int begin = 0, end = 0, e = extra - i * extras;
+      if (first <= mine && mine < first + pieces) {
+        begin = s.aligned + (mine - first) * size, end = begin + min(size, s.end - begin);
+      } else if (e < 0 || e >= extras) {
+        continue;
+      } else if (e < p.extras.sinks) {
+        end = min((int)p.sink_tokens, s.first(0));
       } else if ((e -= p.extras.sinks) < p.extras.head) {
         begin = s.begin, end = s.aligned;
       } else if ((e -= p.extras.head) < p.extras.left) {
-        begin = s.first(p, 0) + e, end = min(begin + 1, s.begin);
+        begin = s.first(0) + e, end = min(begin + 1, s.begin);
       } else {
-        begin = s.end + e - p.extras.left, end = min(begin + 1, s.past(p, s.q.len - 1));
+        begin = s.end + e - p.extras.left, end = min(begin + 1, s.past(s.queries - 1));
       }
+      if (begin >= end) continue;
+      // The queries that see it lie side by side.
+      const int from = max(begin - s.right + 1, 0);
+      const int to = begin < p.sink_tokens ? s.queries : min(begin - s.left + 1, s.queries);
+      const int seen_by = from < to ? (1 << to) - (1 << from) : 0;
+      slot = {i, s.q_start, s.queries, s.kv_start, begin, end - begin, seen_by};
     }
-    if (begin >= end) continue;
-    int seen_by = 0;
-    for (int t = 0; t < s.q.len; ++t) {
-      seen_by |= (begin < s.past(p, t) && (begin >= s.first(p, t) || begin < p.sink_tokens)) << t;
-    }
-    slot = {(int)i, (int)s.q.start, (int)s.q.len, (int)s.kv.start, (int)begin, (int)(end - begin), seen_by};
+    __syncthreads();
   }
-  __syncthreads();
 
-  const i64 mine = blockIdx.x;
   if (threadIdx.x == 0) {
     p.lens_q[mine] = slot.length > 0, p.lens_kv[mine] = slot.length, p.seen_by[mine] = slot.seen_by;
   }
-  // The graph's pages overlap, so one can start at any key. A slot that starts inside a real page
-  // ends there too. cuDNN reads entries a little ahead, so those repeat the last.
-  const i64 page = p.table.size, last = page ? max(slot.length - 1, 0) / (int)page : 0;
-  for (i64 j = threadIdx.x; j < (page ? min(p.width, last + 2 + 256 / (int)page) : 1); j += THREADS) {
-    i64 entry = 0, key = 0;
-    if (slot.length && page) {
-      entry = p.table.at(slot.sequence, slot.begin / (int)page + min(j, last));
-      key = slot.begin & (page - 1);
-    } else if (slot.length) {
-      entry = clamp(p.kv_batch_index.at(slot.sequence, slot.sequence), 0, p.table.pages - 1);
-      key = slot.kv_start + slot.begin;
+  // Half of the warps write the tables while the others copy the queries, so their reads overlap.
+  constexpr int HALF = THREADS / 2;
+  if (threadIdx.x < HALF) {
+    // The graph's pages overlap, so one can start at any key. A slot that starts inside a real
+    // page ends there too. cuDNN reads entries a little ahead, so those repeat the last.
+    const int bits = __ffs(page) - 1, last = page ? max(slot.length - 1, 0) >> bits : 0;
+    const int entries = page ? min((int)p.width, last + 2 + (256 >> bits)) : 1;
+#pragma unroll 2
+    for (int j = threadIdx.x; j < entries; j += HALF) {
+      int entry = 0, key = 0;
+      if (slot.length && page) {
+        entry = p.table.at(slot.sequence, (slot.begin >> bits) + min(j, last));
+        key = slot.begin & (page - 1);
+      } else if (slot.length) {
+        entry = clamp(p.kv_batch_index.at(slot.sequence, slot.sequence), 0, p.table.pages - 1);
+        key = slot.kv_start + slot.begin;
+      }
+      p.k.table[mine * p.width + j] = entry * (int)p.k.batch + key * (int)p.k.token;
+      p.v.table[mine * p.width + j] = entry * (int)p.v.batch + key * (int)p.v.token;
     }
-    p.k.table[mine * p.width + j] = entry * p.k.batch + key * p.k.token;
-    p.v.table[mine * p.width + j] = entry * p.v.batch + key * p.v.token;
-  }
-  if (!slot.length) return;
-  const int chunks = p.chunks, most = p.most, all = p.heads * most * chunks;
-  const char *const queries = p.queries.data + slot.sequence * p.queries.batch_stride;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < all; i += THREADS) {
-    const int head = i / chunks / most, t = i / chunks % most;
-    const char *const row = queries + (slot.q_start + t) * p.queries.token_stride + head * p.queries.head_stride;
-    p.folded[mine * all + i] = t < slot.queries ? __ldg((const uint4 *)row + i % chunks) : uint4{};
+  } else if (slot.length) {
+    // Sixteen lanes span a head, and each thread has four reads under way at once.
+    const int chunks = p.chunks, heads = p.heads, most = p.most;
+    const char *const queries = p.queries.data + slot.sequence * p.queries.batch_stride;
+#pragma unroll 1
+    for (int t = 0; t < most; ++t) {
+      const char *const row = queries + (slot.q_start + t) * p.queries.token_stride;
+#pragma unroll 1
+      for (int chunk = threadIdx.x % 16; chunk < chunks; chunk += 16) {
+#pragma unroll 1
+        for (int base = (threadIdx.x - HALF) / 16 * 4; base < heads; base += HALF / 4) {
+          uint4 held[4] = {};
+          for (int n = 0; n < 4; ++n) {
+            const char *const from = row + (base + n) * p.queries.head_stride;
+            if (t < slot.queries && base + n < heads) held[n] = __ldg((const uint4 *)from + chunk);
+          }
+          uint4 *const to = p.folded + (((i64)mine * heads + base) * most + t) * chunks + chunk;
+          for (int n = 0; n < 4; ++n) {
+            if (base + n < heads) to[n * most * chunks] = held[n];
+          }
+        }
+      }
+    }
   }
 }
 
@@ -182,10 +206,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_slots(const __grid_c
   const Sequence s = i < p.count ? p.sequences[i] : Sequence{};
   const int first_extra = p.slots - (p.count - i) * p.extras;
   const bool real = t < s.queries;
+#pragma unroll 1
   for (int base = 0; base < p.chunks; base += 16) {
     const int chunk = base + lane, parts = real && chunk < p.chunks ? s.pieces + p.extras : 0;
     Sum sum = {HIDDEN};
-#pragma unroll 4
+#pragma unroll 3
     for (int n = way; n < parts; n += ways) {
       const int slot = n < s.pieces ? s.first_piece + n : first_extra + n - s.pieces;
       const i64 at = ((i64)slot * heads + head) * most + t;
@@ -196,6 +221,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_slots(const __grid_c
       for (int e = 0; e < 8; ++e) part.values[e] = x.get(e, p.bf16);
       sum.add(part);
     }
+#pragma unroll 1
     for (int step = ways / 2; step; step /= 2) {
       sums[threadIdx.x] = sum;
       __syncthreads();
@@ -206,11 +232,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_slots(const __grid_c
     auto address = [&](const Rows &rows) {
       return rows.data + i * rows.batch_stride + (s.start + t) * rows.token_stride + head * rows.head_stride;
     };
-    const float share = sum.total == 0 ? 0 : 1 / sum.total;
+    const float share = sum.total == 0 ? 0 : __fdividef(1, sum.total);
     Elements<8> x;
 #pragma unroll
     for (int e = 0; e < 8; ++e) x.set(e, p.bf16, sum.values[e] * share);
     ((Elements<8> *)address(p.out))[chunk] = x;
-    if (chunk == 0 && p.lse.data) *(float *)address(p.lse) = sum.top + logf(sum.total);
+    if (chunk == 0 && p.lse.data) *(float *)address(p.lse) = sum.top + __logf(sum.total);
   }
 }

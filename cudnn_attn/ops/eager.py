@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..calls import Call, request_of
+from ..calls import Call
 from ..kernels.joins import sink_gradient
 from ..plans.inputs import Inputs
 from ..plans.manager import manager_for
 from ..plans.plan import Plan
+from ..requesting import request_of
 from ..sequences import columns
 
 

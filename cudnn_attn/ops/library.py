@@ -16,6 +16,7 @@ from ..kernels.joins import sink_gradient
 from ..masks.toggles import Toggles
 from ..plans import checks
 from ..plans.manager import manager_for
+from ..requesting import request_of
 from ..scales import SCALED, Scales
 from ..sequences import Paged
 from ..tensor_checks import E4M3, E5M2, tensor
@@ -144,7 +145,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     a = _Arguments(*arguments)
     call = _unflatten(a)
-    request = calls.request_of(call, True, a.bias_grad)
+    request = request_of(call, True, a.bias_grad)
     manager = manager_for(request)
     plan = manager._router.find(request) or manager._serve(request, with_lse=True)
     tensors = plan._tensors(*call[:4])
