@@ -8,6 +8,7 @@ backward adds two of the second.
 import dataclasses
 import math
 
+import cudnn
 import pytest
 import torch
 
@@ -19,7 +20,8 @@ from .test_attention import CAUSAL
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROUNDING = 2**-4 / math.sqrt(3)
 ALLOWED = {"out": math.sqrt(2) * ROUNDING, "lse": 0.005}
-NATIVE = Case(s_q=256, d=128, mask=CAUSAL)
+NATIVE = Case(s_q=256, d=128)
+RECENT = cudnn.backend_version() >= 92400  # before, only a dense forward stays in FP8
 
 
 def on_the_grid(case, device):
@@ -49,20 +51,21 @@ def native_passes():
 
 
 CASES = {
-    "causal": (NATIVE, [True, True]),
-    "packed": (packed([70, 200, 1], spare=3, mask=CAUSAL), [True, False]),
+    "unmasked": (NATIVE, [True, RECENT]),
+    "packed": (packed([70, 200, 1], spare=3, mask=CAUSAL), [RECENT, False]),
     "offset": (Case(s_q=100, s_kv=170, softcap=1.7, mask=CAUSAL), [False, False]),
+    "causal": (dataclasses.replace(NATIVE, mask=CAUSAL), [True, False]),
     "window": (
         Case(s_q=200, d=128, layout="bhsd_bhsd_bhsd", mask={"window": (40, 0)}),
-        [True, True],
+        [True, False],
     ),
-    "unmasked": (
+    "odd_lengths": (
         Case(s_q=100, s_kv=170, d=128, hg=4, layout="bshd_bs2hd", dtype=torch.float16),
-        [True, True],
+        [True, RECENT],
     ),
-    "padded": (padded([128, 70], [100, 0], d=256), [True, False]),
+    "padded": (padded([128, 70], [100, 0], d=256), [RECENT, False]),
     "decode": (Case(s_q=1, s_kv=300, sink_logits=True), [False, False]),
-    "deterministic": (dataclasses.replace(NATIVE, deterministic=True), [True, True]),
+    "deterministic": (dataclasses.replace(NATIVE, deterministic=True), [True, RECENT]),
 }
 
 
@@ -86,7 +89,7 @@ def test_on_a_flexible_plan(device, flexible_only):
     assert_near(
         inputs, {"out": ca.attention(**inputs.for_inference() | {"scales": ca.Scales(**scales)})}
     )
-    assert device == "cpu" or native_passes() == [True]
+    assert device == "cpu" or native_passes() == [RECENT]
 
 
 @pytest.mark.parametrize("case", [NATIVE, CASES["offset"][0]])
@@ -116,7 +119,7 @@ def test_a_plan_on_fp8_tensors_reports_its_maxima(case, device):
     assert_near(inputs, got)
     largest = torch.stack([x.abs().max() for x in got.values()])
     torch.testing.assert_close(scales.amax[[0, 2, 3, 4]], largest, rtol=2**-3, atol=0)
-    assert (scales.amax[1] > 0) == (device == "cuda" and case is NATIVE)
+    assert (scales.amax[1] > 0) == (device == "cuda" and case is NATIVE and RECENT)
 
 
 @pytest.mark.parametrize("size", [1e-3, 1.0, 300.0])
@@ -133,7 +136,7 @@ def test_chosen_scales_follow_the_real_tokens(size, device):
 
 def test_compiled(device):
     torch.compiler.reset()
-    inputs, scales = on_the_grid(NATIVE, device)
+    inputs, scales = on_the_grid(CASES["causal"][0], device)
 
     @torch.compile(fullgraph=True, backend="aot_eager")
     def layer(q, k, v):

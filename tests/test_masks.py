@@ -180,6 +180,7 @@ def rows(*values, shape=(1, 1, -1, 2)):
         (r"window\[0\]", lambda m: m.global_window(8, 1, (-1, 0))),
         ("mask.*equal lengths", lambda m: m.band(4) & m.band(5)),
         ("mask.*equal or 1", lambda m: m.stack([m.band(4)] * 2) | m.stack([m.band(4)] * 3)),
+        ("mask.*&", lambda m: m.band(4) and m.band(4)),
         ("masks", lambda m: m.stack([])),
         ("head", lambda m: m.band(4).picture(head=1)),
     ],

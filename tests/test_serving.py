@@ -38,6 +38,7 @@ CASES = {
     # Those below run on a GPU only with --thorough.
     "many_sequences": decode(lens=[i % 7 * 40 for i in range(300)], page_size=8, h=2, hg=1, d=16),
     "like_lengths": decode(lens=[2500, 2400, 2560], page_size=2),
+    "unmasked_prefill": decode(70, page_size=16, mask={}),
     "pages_of_2": mixed(page_size=2),
     "pages_of_4": mixed(page_size=4, d=128, dtype=torch.float16),
     "large_pages": decode(2, page_size=1024, mask={"window": (1500, 0)}),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng, sides,
-# alibi_slopes, sink_logits and mask, a `Structure`. Those that do not apply are absent. Only the
-# forward's inputs may be strided or misaligned, and there is at least one sequence, query and key.
+# alibi_slopes, sink_logits, scales and mask, a `Structure`. Those that do not apply are absent.
+# Only the forward's inputs may be strided or misaligned. There is a sequence, a query and a key.
 Tensors = dict[str, Any]
 
 # Computes one pass into the result tensors that it is given, writing every element of them.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import layouts
+from ..band import Band
 from ..descriptor import FADescriptor, Resolved, TensorType, resolve
 from ..errors import UnsupportedError
 from ..graph.fp8 import BACKWARD_AMAX
@@ -43,6 +44,7 @@ def build(
     notes: tuple[str, ...] = ()
     if site is not None:
         try:
+            _refuse_faults(desc, variant, site)
             native = cudnn.build(resolve(copied if desc.fp8 else plain), variant, site, dry=dry)
             adapt = _over_cache if not desc.fp8 else _backward if variant.backward else _forward
             return dataclasses.replace(native, run=functools.partial(adapt, desc, native.run))
@@ -53,6 +55,21 @@ def build(
     inner = choose(dataclasses.replace(copied, fwd_tensor_type=wide, **types))
     run = functools.partial(_widened, desc, wide.dtype, variant.backward, inner.run)
     return dataclasses.replace(inner, run=run, workarounds=notes + inner.workarounds)
+
+
+def _refuse_faults(desc: Resolved, variant: Variant, site: Site) -> None:
+    """Where cuDNN would take an FP8 graph, but should not be given it."""
+    if (
+        desc.fp8
+        and site.version < 92400
+        and (variant.backward or desc.has_lengths or desc.flexible)
+    ):
+        reason = "below 9.24, FP8 crashes on an empty sequence, and gives an inexact dq"
+    elif variant.backward and Band.of(desc, variant.same_lengths).bounded:
+        reason = "an FP8 backward skips no tiles, which makes it slower than bf16"
+    else:
+        return
+    raise UnsupportedError({cudnn.NAME: reason})
 
 
 def _over_cache(desc: Resolved, inner: Runner, tensors: Tensors) -> None:

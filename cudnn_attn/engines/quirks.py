@@ -450,7 +450,7 @@ QUIRKS = (
         test="decreasing_offsets",
     ),
     Quirk(
-        "NaN in the tail of a last page of values reaches real rows",
+        "NaN in the tail of a last page reaches real rows",
         "that page is read from a copy with a tail of zeros",
         kind=Kind.WRONG,
         applies=lambda s: s.ragged and s.page_size > 2 and s.kv_dtype == s.dtype,

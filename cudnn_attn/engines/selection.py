@@ -11,7 +11,7 @@ from .. import buckets, settings
 from ..descriptor import FADescriptor, Resolved, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
-from ..kernels import joins
+from ..kernels import casts, joins
 from . import cudnn, fp8, intervals, margin, reference
 from .base import Pass, Tensors, Variant
 
@@ -63,6 +63,8 @@ def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
         return chosen
     if desc.has_sink_logits or desc.sink_tokens:
         joins.load_kernels(device.index)
+    if resolve(desc).has_scales:
+        casts.load_kernels(device.index)
     if desc.sm_margin:
         confined = margin.confined(chosen.run, device.index, desc.sm_margin)
         chosen = dataclasses.replace(chosen, run=confined)

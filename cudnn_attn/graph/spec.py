@@ -99,7 +99,7 @@ class Spec:
     edges_all_rows: bool = False  # so are a mask's edges by key
     scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
-    spare_pages: bool = False  # each sequence's last page of values is read from a clean copy
+    spare_pages: bool = False  # each sequence's last page is read from a clean copy
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     @staticmethod

@@ -7,10 +7,15 @@ from torch import Tensor
 
 from .. import layouts
 from ..tensor_checks import E4M3, E5M2
-from .runtime import THREADS, launch_on
+from .runtime import THREADS, launch_on, load
 
+_FILE = "casts.cu"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2)  # as in numbers.cuh
 _PER_BLOCK = THREADS * 16
+
+
+def load_kernels(index: int) -> None:
+    load(_FILE, "recast", index)
 
 
 def has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
@@ -72,5 +77,5 @@ def _launch(
     ]
     dtypes = DTYPES.index(torch.bfloat16 if out is None else out.dtype), DTYPES.index(x.dtype)
     launch_on(
-        x.device, "casts.cu", "recast", -(-x.numel() // _PER_BLOCK), (*pointers, x.numel(), *dtypes)
+        x.device, _FILE, "recast", -(-x.numel() // _PER_BLOCK), (*pointers, x.numel(), *dtypes)
     )

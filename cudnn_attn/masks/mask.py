@@ -71,6 +71,9 @@ class Mask:
         a, b = _on_one_axis([self, other], broadcast=(0, 1))
         return Mask(combined(a, b, operator.or_, a.causal and b.causal))
 
+    def __bool__(self) -> bool:
+        raise invalid("mask", "`and`, `or` or `if`", "masks to be combined with & and |")
+
     def __repr__(self) -> str:
         return f"Mask(shape={tuple(self.shape)}, device='{self.device}')"
 

@@ -13,12 +13,13 @@ from . import Lower
 def check_pages(spec: Spec, lower: Lower) -> Runner:
     inner = lower(spec)
     shape = spec.b, spec.s_kv // spec.page_size
-    page_bytes = spec.stride("v").batch * spec.kv_dtype.itemsize * spec.spare_pages
+    size = spec.kv_dtype.itemsize * spec.spare_pages
+    page_bytes = {name: spec.stride(name).batch * size for name in "kv"}
 
     def run(tensors: Tensors) -> None:
-        v, sides = Rows(tensors["v"], spec.key_order), tensors["sides"]
-        extent = Extent.of(tensors["q"], tensors["k"], sides, spec.order)
-        inner(tensors | stage_pages(v, sides, extent, tensors["lens_kv"], shape, page_bytes))
+        pools = {n: (Rows(tensors[n], spec.key_order), page_bytes[n]) for n in "kv"}
+        extent = Extent.of(tensors["q"], tensors["k"], tensors["sides"], spec.order)
+        inner(tensors | stage_pages(pools, tensors["sides"], extent, tensors["lens_kv"], shape))
 
     return run
 
@@ -32,9 +33,7 @@ def shape_for_frontend(spec: Spec, lower: Lower) -> Runner:
     def run(tensors: Tensors) -> None:
         shaped = {name: tensors[name].permute(axes) for name in "kv"}
         shaped |= {name: tensors[name].flatten(0, -3) for name in ("q", "out")}
-        shaped |= {
-            f"{n}_pages": tensors[f"{n}_pages"][: b * width].view(b, 1, width, 1) for n in "kv"
-        }
+        shaped |= {f"{n}_pages": tensors[f"{n}_pages"].view(b, 1, width, 1) for n in "kv"}
         shaped |= {name: tensors[name].view(torch.int32)[:b] for name in ("lens_q", "lens_kv")}
         shaped |= {name: x[: b + 1] for name, x in tensors.items() if name.endswith("_offsets")}
         if spec.lse:
