@@ -450,6 +450,16 @@ QUIRKS = (
         test="decreasing_offsets",
     ),
     Quirk(
+        "the unified kernel can give NaN over pages with no causal mask",
+        "the graph is composite",
+        kind=Kind.WRONG,
+        since=(9, 25),
+        gpus=HOPPER,
+        applies=lambda s: s.ragged and s.page_size and s.kv_dtype == s.dtype,
+        remedy=Switch("composite"),
+        test="short_paged_decode",
+    ),
+    Quirk(
         "NaN in the tail of a last page reaches real rows",
         "that page is read from a copy with a tail of zeros",
         kind=Kind.WRONG,

@@ -6,11 +6,16 @@ from ...graph.spec import Spec
 from ...kernels.pages import stage_pages
 from ...kernels.structs import Rows
 from ...spans import Extent
+from ...values import round_up
 from ..base import Runner, Tensors
 from . import Lower
 
+_TILE = 256
+
 
 def check_pages(spec: Spec, lower: Lower) -> Runner:
+    if not (spec.bias or spec.mask):  # so that every tile of keys has all its entries
+        spec = spec.viewed(s_kv=round_up(spec.s_kv, _TILE))
     inner = lower(spec)
     shape = spec.b, spec.s_kv // spec.page_size
     size = spec.kv_dtype.itemsize * spec.spare_pages
