@@ -9,7 +9,7 @@ from pathlib import Path
 import cudnn
 import torch
 
-from . import chart, kernels, mask_costs, masks, peers, serving, shapes, startup
+from . import chart, kernels, llama, mask_costs, masks, peers, serving, shapes, startup
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
@@ -18,9 +18,10 @@ GROUPS = {
     "masks": list(masks.ROWS),
     "mask_costs": list(mask_costs.ROWS),
     "serving": list(serving.ROWS),
+    "llama": list(llama.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
-TIMED = mask_costs.ROWS | serving.ROWS
+TIMED = mask_costs.ROWS | serving.ROWS | llama.ROWS
 ROWS = [name for group in GROUPS.values() for name in group]
 
 

@@ -19,6 +19,7 @@ from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_cap
 from .plans.plan import Plan
 from .plans.stored import StoredPlan, clear_store, store_path, stored_plans
 from .plans.warming import load_descriptors, save_descriptors, warm
+from .rotary import rotate
 from .scales import Scales, quantize
 from .sequences import Packed, Padded, Paged
 
@@ -61,6 +62,7 @@ __all__ = [
     "padding",
     "plan_manager",
     "quantize",
+    "rotate",
     "save_descriptors",
     "set_cache_capacity",
     "store_path",

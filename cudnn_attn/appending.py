@@ -10,6 +10,7 @@ from .errors import invalid
 from .kernels.append import Angles, Transfer, append
 from .ops.flat import SEQS, flatten_seqs, unflatten_seqs
 from .plans import checks
+from .rotary import check_angles
 from .scales import Scales, check_scales
 from .sequences import Paged, Seqs, Sides
 from .spans import Extent, check_values, refuse_checks_in_capture
@@ -97,11 +98,7 @@ def _check(
         if q is not None:
             raise invalid("q", "a tensor", "None, unless rotary_cos is given")
         return
-    tensor_checks.on_device("rotary_cos", tensor_checks.floats("rotary_cos", cos), k.device)
-    if cos.dim() != 2 or not cos.numel() or 2 * cos.shape[1] > k.shape[-1]:
-        expected = f"shape (positions, 1 to {k.shape[-1] // 2} pairs)"
-        raise invalid("rotary_cos", f"shape {tuple(cos.shape)}", expected)
-    tensor_checks.tensor("rotary_sin", sin, cos.shape, cos.dtype, k.device)
+    check_angles(cos, sin, k)
 
 
 def _check_values(sides: Sides, extent: Extent, cos: Tensor | None, device: torch.device) -> None:

@@ -42,10 +42,15 @@ def floats(name: str, value: object) -> Tensor:
     return value
 
 
-def column(name: str, value: object) -> Tensor:
+def integers(name: str, value: object) -> Tensor:
     value = plain_tensor(name, value)
     if value.dtype not in (torch.int32, torch.int64):
         raise invalid(name, value.dtype, "torch.int32 or torch.int64")
+    return value
+
+
+def column(name: str, value: object) -> Tensor:
+    value = integers(name, value)
     if value.dim() != 1:
         raise invalid(name, f"shape {tuple(value.shape)}", "one axis")
     return value

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import layouts
+from ..rotary import turned
 from ..sequences import Sides
 from ..spans import Extent
 from .casts import DTYPES, has_kernel, recast
@@ -81,19 +82,10 @@ def _in_pytorch(
     fits &= (entry >= 0) & (entry < extent.batch_kv)
     for which, (new, to, scale) in enumerate(transfers):
         new = layouts.as_bhsd(new, order).transpose(1, 2)
-        new = _turned(new, angles, position) if angles and which != 1 else new
+        new = turned(new, position, *angles) if angles and which != 1 else new
         to = layouts.as_bhsd(to, order if which == 2 else keys_in).transpose(1, 2)
         if which == 2:
             to.copy_(new.where(real[..., None, None], 0))
         else:
             stored = recast(new[fits], to.dtype, to_scale=scale)
             to.view(torch.uint8)[entry[fits].long(), slot[fits]] = stored.view(torch.uint8)
-
-
-def _turned(x: Tensor, angles: Angles, position: Tensor) -> Tensor:
-    x, pairs = x.to(torch.promote_types(x.dtype, torch.float32), copy=True), angles.cos.shape[1]
-    cos, sin = (t[position.clamp(0, len(t) - 1)][:, :, None].to(x.dtype) for t in angles[:2])
-    turning = x[..., : 2 * pairs]
-    a, b = (turning[..., ::2], turning[..., 1::2]) if angles.interleaved else turning.chunk(2, -1)
-    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
-    return x

@@ -1,0 +1,122 @@
+"""`flash_attn_with_kvcache`."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from .._arguments import invalid, renaming, tensor
+from ._options import NAMES, in_pages, score_options
+
+_AXES = "batch, tokens, heads, d"
+_of_cache = renaming(k="k_cache", v="v_cache")
+
+
+@renaming(
+    **NAMES, lens_kv="cache_seqlens", starts_kv="cache_leftpad", kv_batch_index="cache_batch_idx"
+)
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the caches at `cache_seqlens`, in place, and attends. No gradient flows.
+
+    q is `(b, s_q, h, d)`. The caches are `(b, room, hg, d)`, or `(blocks, block size, hg, d)`.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = bool(return_softmax_lse)
+    if num_splits != 0:
+        raise invalid("num_splits", num_splits, "0, as the keys are split on the device")
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        tensor(name, x, _AXES)
+    appends, turns = k is not None or v is not None, not (rotary_cos is rotary_sin is None)
+    if turns and not appends:
+        raise invalid("rotary_cos", "a tensor", "None, unless k and v are given")
+    if appends and cache_seqlens is None:
+        raise invalid("cache_seqlens", None, "the lengths after which k and v go")
+    added = tensor("k", k, _AXES).shape[1] if appends else 0
+    if block_table is not None:
+        for name, column in (("batch_idx", cache_batch_idx), ("leftpad", cache_leftpad)):
+            if column is not None:
+                raise invalid(f"cache_{name}", "a tensor", "None, since there is a block_table")
+        k_cache, v_cache, block_table = _of_cache(in_pages)(k_cache, v_cache, block_table)
+    elif cache_batch_idx is None:
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    held = _lengths(cache_seqlens, q, room - added)
+    ends = held + added if added else held
+    filled: ca.Padded | ca.Paged = ca.Padded(None, ends, kv_batch_index=cache_batch_idx)
+    seqs = filled = filled if block_table is None else ca.Paged(block_table, ends)
+    if cache_leftpad is not None:  # cache_seqlens and rotary positions both count that padding
+        lens = ends - _column("cache_leftpad", cache_leftpad, q)
+        seqs = ca.Padded(None, lens, starts_kv=cache_leftpad, kv_batch_index=cache_batch_idx)
+    with torch.no_grad():
+        if appends:
+            if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
+                _describe(q, k_cache, v_cache, seqs=seqs, **options)
+            angles: dict[str, Any] = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+            angles["rotary_interleaved"] = turns and rotary_interleaved
+            in_order = causal or options["window"] != (None, None)
+            q = _append(
+                q, (k_cache, v_cache, k, v), filled, held, angles if turns else {}, in_order
+            )
+        return _attention(q, k_cache, v_cache, seqs=seqs, **options)
+
+
+_attention, _describe = _of_cache(ca.attention), _of_cache(ca.describe)
+
+
+def _append(
+    q: Tensor,
+    tensors: tuple[Tensor, Tensor, Any, Any],
+    seqs: ca.Padded | ca.Paged,
+    held: Tensor,
+    angles: dict[str, Any],
+    in_order: bool,
+) -> Tensor:
+    """Returns the queries, turned. Unless they are `in_order`, all take the first new position."""
+    count = q.shape[1]
+    fused = bool(angles) and count == tensors[2].shape[1] and (in_order or count == 1)
+    if angles and not fused:
+        steps = torch.arange(count if in_order else 1, device=q.device)
+        q = ca.rotate(q, held[:, None] + steps, **angles)
+    turned = ca.append_kv(*tensors, seqs, q=q if fused else None, **angles)
+    return q if turned is None else turned
+
+
+def _lengths(given: object, q: Tensor, most: int) -> Tensor:
+    given = most if given is None else given
+    if not isinstance(given, int | numbers.Integral) or isinstance(given, bool):
+        return _column("cache_seqlens", given, q)
+    if not 0 <= int(given) <= most:
+        raise invalid("cache_seqlens", given, f"a length from 0 to {most}, which leaves room for k")
+    return torch.full((len(q),), int(given), dtype=torch.int32, device=q.device)
+
+
+def _column(name: str, given: object, q: Tensor) -> Tensor:
+    column = tensor(name, given)
+    whole = column.dtype in (torch.int32, torch.int64)
+    if not whole or column.shape != q.shape[:1] or column.device != q.device:
+        got = f"{column.dtype} of shape {tuple(column.shape)} on {column.device}"
+        raise invalid(name, got, f"{len(q)} integers on {q.device}, like q's batch")
+    return column

@@ -1,0 +1,98 @@
+"""The function that each attention layer calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from .._arguments import invalid, renaming, tensor
+from ._documents import add_documents
+from ._visibility import Visibility
+
+_REFUSED = {
+    "output_attentions": "the weights are never formed",
+    "head_mask": "the weights are never formed",
+    "indices": "keys are not picked by index",
+    "block_indices": "keys are not picked by index",
+    "sinks": "a sink logit is for a head, and not for a token",
+    "block_table": "the paged cache of transformers is not read",
+    "read_index": "the paged cache of transformers is not read",
+}
+
+
+@renaming(
+    mask="attention_mask",
+    sink_logits="s_aux",
+    dropout_p="dropout",
+    scale="scaling",
+    cu_seqlens_q="cu_seq_lens_q",
+    cu_seqlens_kv="cu_seq_lens_k",
+)
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Visibility | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    deterministic: bool | None = None,
+    **extras: Any,  # a model also hands on its own arguments, such as use_cache
+) -> tuple[Tensor, None]:
+    """From `(b, h, s, d)` to `(b, s, h, d)`."""
+    for name, reason in _REFUSED.items():
+        if extras.get(name) is not None and extras[name] is not False:
+            expected = f'none under "cudnn_attn", where {reason} (use "eager")'
+            raise invalid(name, type(extras[name]).__name__, expected)
+    options = _visible(module, attention_mask, query, key, extras)
+    if position_bias is not None:
+        options = _with_bias(options, attention_mask, position_bias)
+    options = options | {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
+    options |= {"dropout_p": dropout, "deterministic": bool(deterministic)}
+    packed = isinstance(options.get("seqs"), ca.Packed)
+    if query.shape[2] == 1 and not packed:  # a cache is read in place in this order
+        return ca.attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
+    inputs = [x.transpose(1, 2) for x in (query, key, value)]
+    out = ca.attention(*(x.flatten(0, 1) if packed else x for x in inputs), **options)
+    return out.view(*inputs[0].shape[:-1], value.shape[-1]), None
+
+
+def _visible(
+    module: torch.nn.Module, mask: Any, query: Tensor, key: Tensor, extras: dict[str, Any]
+) -> dict[str, Any]:
+    """As under eager, a 4-D mask is the whole truth, and has any causality and window in it."""
+    bounds = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
+    packed = None if bounds[0] is bounds[1] is None else ca.Packed(*bounds)  # type: ignore[arg-type]
+    if isinstance(mask, Visibility) and mask.takes_documents:
+        positions = extras.get("position_ids") if mask.by_positions else None
+        if not mask.has_documents and (packed is not None or positions is not None):
+            add_documents(mask, packed, positions)
+        return mask.options
+    if mask is not None and packed is not None:
+        raise invalid("cu_seq_lens_q", "a tensor", "None beside padding, a cache or a custom mask")
+    if isinstance(mask, Visibility):
+        return mask.options
+    if mask is not None and tensor("attention_mask", mask).dim() != 2:
+        mask = tensor("attention_mask", mask, "batch, heads, queries, keys")[..., : key.shape[2]]
+        return {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
+    causal, size = extras.get("is_causal"), extras.get("sliding_window")
+    return {
+        "causal": bool(getattr(module, "is_causal", True) if causal is None else causal),
+        "window": None if size is None else (size - 1, size - 1),
+        "mask": None if mask is None else mask.bool()[:, None, None],
+        "seqs": packed,
+    }
+
+
+def _with_bias(options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:
+    if options.get("seqs") is not None:  # the core would index the bias within each sequence
+        if not isinstance(mask, Visibility):
+            raise invalid("position_bias", "a tensor", "None beside cu_seq_lens_q with no mask")
+        options = {"mask": mask.visible()}
+    return options | {"bias": bias + options["bias"] if "bias" in options else bias}

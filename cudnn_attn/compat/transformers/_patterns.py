@@ -1,0 +1,59 @@
+"""Recognises the mask functions that transformers composes, from their names and closures."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Pattern:
+    """A band, within runs of tokens on which every one of `groups`, each `(b, s)`, is constant."""
+
+    causal: bool = False
+    left: int | None = None
+    right: int | None = None
+    groups: list[Tensor] = field(default_factory=list)
+
+    @property
+    def band(self) -> dict[str, Any]:
+        return {"causal": self.causal, "window": (self.left, self.right)}
+
+    @property
+    def bounded(self) -> bool:
+        return self.causal or self.left is not None
+
+
+def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern | None:
+    """None unless every part is known. `length` counts the tokens so far."""
+    pattern, parts = Pattern(), [(function, torch.arange(length, device=device)[None])]
+    while parts:
+        function, positions = parts.pop()
+        if getattr(function, "__module__", None) != "transformers.masking_utils":
+            return None
+        held = inspect.getclosurevars(function).nonlocals
+        match function.__qualname__.partition(".")[0], dict(held):
+            case "and_masks", {"mask_functions": functions}:
+                parts += [(each, positions) for each in functions]
+            case "remap_positions_for_packed_sequence", {"mask_function": f, "position_ids": ids}:
+                parts.append((f, ids))  # they rise by 1 within a document, so its band stands
+            case "causal_mask_function", _:
+                pattern.causal = True
+            case "bidirectional_mask_function", _:
+                pass
+            case "sliding_window_overlay", {"sliding_window": keys} if pattern.left is None:
+                pattern.left = keys - 1
+            case "sliding_window_bidirectional_overlay", {"sliding_window": side} if (
+                pattern.left is None
+            ):
+                pattern.left = pattern.right = side
+            case "chunked_overlay", {"chunk_size": size, "left_padding": pads}:
+                pattern.groups.append((positions - pads[:, None]) // size)
+            case "packed_sequence_mask_function", {"packed_sequence_mask": documents}:
+                pattern.groups.append(documents)
+            case _:
+                return None
+    return pattern

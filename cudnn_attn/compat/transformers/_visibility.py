@@ -1,0 +1,80 @@
+"""What a model holds in place of a dense mask."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+class Visibility:
+    """Arguments of `attention`. To a model that computes with it, it is eager's additive mask."""
+
+    ndim = 4
+    takes_documents = False  # it is self-attention with no padding, which a layer may cut up
+    by_positions = False  # also where its position ids restart
+    has_documents = False  # a layer has done so
+
+    def __init__(
+        self, options: dict[str, Any], like: Tensor, visible: Callable[[], Tensor]
+    ) -> None:
+        """`like` has the dense mask's shape, dtype and device, and `visible` makes it as bools."""
+        self.options = options
+        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
+        self._make_visible = visible
+        self._visible: Tensor | None = None
+
+    def visible(self) -> Tensor:
+        if self._visible is None:
+            self._visible = self._make_visible().to(self.device)
+        return self._visible
+
+    def narrow_to(self, options: dict[str, Any], also: Callable[[], Tensor]) -> None:
+        """Takes options that show only those of its pairs that `also` shows."""
+        before = self._make_visible
+        self.options, self._visible = options, None
+        self._make_visible = lambda: before().to(self.device) & also()
+
+    def additive(self) -> Tensor:
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return zero.where(self.visible(), torch.finfo(self.dtype).min)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def contiguous(self) -> "Visibility":
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> "Visibility":
+        """Layers that are spread over several devices have their arguments moved."""
+        like = torch.empty((), dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if (like.dtype, like.device) == (self.dtype, self.device):
+            return self
+        moved = copy.copy(self)
+        moved.options = pytree.tree_map(lambda x: _moved(x, like.device), self.options)
+        moved.dtype, moved.device, moved._visible = like.dtype, like.device, None
+        return moved
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device) if hasattr(value, "to") else value
+
+
+def _forward_operator(name: str) -> None:
+    setattr(Visibility, name, lambda self, *args: getattr(self.additive(), name)(*args))
+
+
+for _name in ("getitem", "add", "radd", "mul", "rmul", "eq", "ne", "lt", "le", "gt", "ge"):
+    _forward_operator(f"__{_name}__")
