@@ -9,7 +9,7 @@ from pathlib import Path
 import cudnn
 import torch
 
-from . import chart, kernels, llama, mask_costs, masks, peers, serving, shapes, startup
+from . import chart, kernels, llama, mask_costs, masks, peers, ranks, serving, shapes, startup
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
@@ -19,9 +19,10 @@ GROUPS = {
     "mask_costs": list(mask_costs.ROWS),
     "serving": list(serving.ROWS),
     "llama": list(llama.ROWS),
+    "ranks": list(ranks.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
-TIMED = mask_costs.ROWS | serving.ROWS | llama.ROWS
+TIMED = mask_costs.ROWS | serving.ROWS | llama.ROWS | ranks.ROWS
 ROWS = [name for group in GROUPS.values() for name in group]
 
 

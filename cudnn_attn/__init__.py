@@ -1,8 +1,9 @@
 """Attention for PyTorch on NVIDIA's cuDNN. Only the names in `__all__` are public."""
 
 from . import masks, padding
+from .alibi import usual_slopes
 from .appending import append_kv
-from .attention import attention, describe
+from .attention import attention, describe, plan_for
 from .descriptor import BiasType, FADescriptor, MaskType, TensorType
 from .errors import (
     AttentionError,
@@ -12,7 +13,7 @@ from .errors import (
     UnsupportedError,
 )
 from .layouts import Layout
-from .merging import merge
+from .merging import merge, merge_
 from .plans.explain import Explanation, PassExplanation, build_graph, explain
 from .plans.inspection import CacheInfo, PlanRecord, cache_info, cached_plans
 from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_capacity
@@ -59,7 +60,9 @@ __all__ = [
     "load_descriptors",
     "masks",
     "merge",
+    "merge_",
     "padding",
+    "plan_for",
     "plan_manager",
     "quantize",
     "rotate",
@@ -67,5 +70,6 @@ __all__ = [
     "set_cache_capacity",
     "store_path",
     "stored_plans",
+    "usual_slopes",
     "warm",
 ]

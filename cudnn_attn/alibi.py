@@ -3,6 +3,14 @@
 import torch
 from torch import Tensor
 
+from . import values
+
+
+def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:
+    """What `alibi_slopes=True` stands for, in fp32. A share of the heads needs its own part."""
+    where = torch.get_default_device() if device is None else torch.device(device)
+    return default_slopes(values.integer("h", h, 1), torch.float32, where)
+
 
 def default_slopes(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a call in `dtype`. Heads past the largest power of 2 go halfway between the others."""

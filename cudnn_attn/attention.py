@@ -1,18 +1,22 @@
-"""`attention`, the one call, and `describe`, which tells what that call would ask for."""
+"""`attention`, the one call, and `describe` and `plan_for`, which tell what it would use."""
 
+import inspect
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import calls, values
+from . import calls, dtensors, values
 from .descriptor import FADescriptor
+from .errors import invalid
 from .ops import eager, library, shortcut
-from .plans.inputs import NO_INPUTS, AnyMask
+from .plans.inputs import NO_INPUTS, AnyMask, Inputs
+from .plans.plan import Plan
 from .requesting import request_of
 from .scales import Scales
-from .sequences import Seqs
+from .sequences import Paged, Seqs
 
 Window = tuple[int | None, int | None]
 
@@ -46,6 +50,7 @@ def attention(
 
     Args:
         q: `(b, s_q, h, d)`, or `(tokens, h, d)` when packed. Strided views are read in place.
+            q, k and v may be `DTensor`s that are sharded over the batch or the heads.
         k: `(b, s_kv, hg, d)`, or `(tokens, hg, d)`. `hg` divides `h`.
         v: Like k, with any head size `d_v`.
         causal: Hides the keys to the right of the diagonal.
@@ -78,7 +83,6 @@ def attention(
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
         A row that sees no key has output 0 and LSE -inf, or its sink logit.
     """
-    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
     plain = (
         layout,
         causal,
@@ -92,6 +96,12 @@ def attention(
         sm_margin,
         out_dtype,
     )
+    if not (type(q) is type(k) is type(v) is Tensor) and dtensors.is_among(q, k, v):
+        extras: dict[str, Any] = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
+        extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales}
+        rest = dict(zip(_PLAIN, (*plain, seqs), strict=True)) | {"return_lse": return_lse}
+        return dtensors.attend_locally(attention, q, k, v, rest | extras)
+    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
     plan = fingerprint = None
     inputs = NO_INPUTS
     alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
@@ -153,23 +163,37 @@ def describe(
     return_lse: bool = False,
 ) -> FADescriptor:
     """The exact descriptor of `attention` with these arguments, in the current grad mode."""
-    plain = (
-        layout,
-        causal,
-        window,
-        sink_tokens,
-        align,
-        softcap,
-        scale,
-        dropout_p,
-        deterministic,
-        sm_margin,
-        out_dtype,
-    )
-    options = calls.parse_options(*plain, seqs)
-    k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
-    call = calls.parse_call(
-        q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
-    )
-    values.flag("return_lse", return_lse)
+    call = _checked(locals())
     return request_of(call, *calls.needs_gradients(call)).exact()
+
+
+def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **options: Any) -> Plan:
+    """The plan that `attention` would run these arguments on, with its forward built.
+
+    So it is a flexible one once shapes keep changing. `options` are those of `attention`, and
+    `is_training` asks for a plan with a backward, whatever the grad mode.
+    """
+    defaults = describe.__kwdefaults__ or {}
+    for name in options.keys() - defaults.keys():
+        raise TypeError(f"plan_for() got an unexpected keyword argument {name!r}")
+    training = values.flag("is_training", is_training)
+    if training and isinstance(options.get("seqs"), Paged):
+        raise invalid("is_training", True, "False with a Paged")
+    with torch.no_grad():
+        call = _checked(defaults | options | {"q": q, "k": k, "v": v})
+    bias_grad = training and call.inputs.bias is not None and call.inputs.bias.requires_grad
+    return eager.plan_for(call, training, bias_grad, bool(options.get("return_lse")))
+
+
+def _checked(given: dict[str, Any]) -> calls.Call:
+    """From every argument of `attention`, by name."""
+    layout, seqs = given["layout"], given["seqs"]
+    options = calls.parse_options(*_plain(given))
+    k, v = (calls.in_key_order(given[name], layout, seqs) for name in "kv")
+    values.flag("return_lse", given["return_lse"])
+    return calls.parse_call(given["q"], k, v, _inputs(given), options)
+
+
+_inputs = operator.itemgetter(*Inputs._fields)
+_PLAIN = tuple(inspect.signature(calls.parse_options).parameters)
+_plain = operator.itemgetter(*_PLAIN)

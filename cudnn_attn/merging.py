@@ -8,7 +8,28 @@ from torch import Tensor
 from . import layouts
 from .calls import parse_order
 from .errors import invalid
-from .tensor_checks import plain_tensor, tensor
+from .kernels.joins import join_parts
+from .plans.checks import writable
+from .tensor_checks import FLOATS, floats, plain_tensor, tensor
+
+
+def _check(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, layout: str, in_place: bool
+) -> str:
+    """Returns the order of the outputs' axes."""
+    out_a, order = plain_tensor("out_a", out_a), parse_order(layout)
+    if out_a.dim() == 3 and order == "bshd":
+        order = "thd"
+    if out_a.dim() != len(order) or not out_a.is_floating_point():
+        got = f"{out_a.dtype} of shape {tuple(out_a.shape)}"
+        raise invalid("out_a", got, f"a floating-point tensor in layout {layout!r}")
+    narrower = in_place and out_a.dtype is torch.float32 and floats("out_b", out_b).itemsize == 2
+    tensor("out_b", out_b, out_a.shape, out_b.dtype if narrower else out_a.dtype, out_a.device)
+    shape = layouts.lse_shape(order, out_a.shape)
+    precise = plain_tensor("lse_a", lse_a).dtype is torch.float64
+    for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):
+        tensor(name, lse, shape, torch.float64 if precise else torch.float32, out_a.device)
+    return order
 
 
 def merge(
@@ -19,18 +40,7 @@ def merge(
     The outputs follow `layout`, or are packed, `(tokens, h, d)`. A row that sees no key in either
     part has output 0, LSE -inf and zero gradients.
     """
-    out_a, order = plain_tensor("out_a", out_a), parse_order(layout)
-    if out_a.dim() == 3 and order == "bshd":
-        order = "thd"
-    if out_a.dim() != len(order) or not out_a.is_floating_point():
-        got = f"{out_a.dtype} of shape {tuple(out_a.shape)}"
-        raise invalid("out_a", got, f"a floating-point tensor in layout {layout!r}")
-    shape = layouts.lse_shape(order, out_a.shape)
-    tensor("out_b", out_b, out_a.shape, out_a.dtype, out_a.device)
-    precise = plain_tensor("lse_a", lse_a).dtype is torch.float64
-    for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):
-        tensor(name, lse, shape, torch.float64 if precise else torch.float32, out_a.device)
-
+    order = _check(out_a, lse_a, out_b, lse_b, layout, in_place=False)
     top = torch.maximum(lse_a, lse_b).detach()
     hidden = top == -math.inf
     top = top.masked_fill(hidden, 0)
@@ -44,3 +54,28 @@ def merge(
 
     out = part(out_a, weight_a) + part(out_b, weight_b)
     return out.to(out_a.dtype).contiguous(), (top + total.log()).masked_fill(hidden, -math.inf)
+
+
+def merge_(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, layout: str = "bshd"
+) -> None:
+    """`merge` into `out_a` and `lse_a`, in one kernel and outside autograd.
+
+    `out_a` may be fp32 beside a narrower `out_b`, to sum many parts with no loss.
+    """
+    order = _check(out_a, lse_a, out_b, lse_b, layout, in_place=True)
+    given = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    for name, x in given.items():
+        if x.requires_grad and torch.is_grad_enabled():
+            raise invalid(name, "one that requires a gradient", "a tensor outside autograd")
+    compiling = torch.compiler.is_compiling()
+    for name in () if compiling else ("out_a", "lse_a"):
+        writable(name, given[name], ())
+    fused = out_a.is_cuda and out_b.dtype in FLOATS[:2] and lse_a.dtype is torch.float32
+    if fused and not compiling and layouts.is_plain(out_a):
+        join_parts(out_a, lse_a, layouts.as_plain(out_b), lse_b, order)
+        torch.autograd.graph.increment_version((out_a, lse_a))
+    else:
+        out, lse = merge(out_a, lse_a, out_b.to(out_a.dtype), lse_b, layout=layout)
+        out_a.copy_(out)
+        lse_a.copy_(lse)

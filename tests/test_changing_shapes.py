@@ -169,3 +169,14 @@ def test_a_plan_with_no_room_lends_no_forward(device):
     q, k, v = small(device)
     out, _ = ca.plan_manager().get(ca.FADescriptor(**sizes), device).forward(q, k, v)
     check_forward(out, q, k, v)
+
+
+def test_plan_for_gives_the_plans_of_attention():
+    plans = [ca.plan_for(*small("cpu", s=s), causal=True) for s in (8, 9, 10, 11, 12)]
+    assert [plan.descriptor.flexible for plan in plans] == [False] * 3 + [True] * 2
+    assert plans[3] is plans[4]
+    tensors = small("cpu", s=13, grad=True)
+    assert torch.equal(plans[4].forward(*tensors)[0], ca.attention(*tensors, causal=True))
+    assert ca.cache_info().size == 4
+    with pytest.raises(TypeError, match="casual"):
+        ca.plan_for(*tensors, casual=True)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -44,3 +46,17 @@ def test_fp64_attention_passes_gradcheck():
     assert torch.autograd.gradcheck(
         lambda *x: ca.attention(*x, causal=True), leaves, atol=1e-8, rtol=1e-7
     )
+
+
+@pytest.mark.parametrize(("d", "wide"), [(64, False), (64, True), (30, False), (30, True)])
+def test_merging_in_place(d, wide, device):
+    out_a, out_b = torch.randn(2, 3, 50, 4, d, device=device, dtype=torch.bfloat16)
+    lse_a, lse_b = torch.randn(2, 3, 4, 100, device=device)[..., ::2]
+    lse_a[..., :10] = lse_b[..., 5:15] = -math.inf
+    out_a[:, :10] = out_b[:, 5:15] = math.nan
+    wanted = ca.merge(out_a.float(), lse_a, out_b.float(), lse_b)
+    out_a = out_a.float() if wide else out_a
+    ca.merge_(out_a, lse_a, out_b, lse_b)
+    torch.testing.assert_close((out_a, lse_a), (wanted[0].to(out_a.dtype), wanted[1]))
+    with pytest.raises(ca.InvalidInputError, match=r"^out_b: .*outside autograd"):
+        ca.merge_(out_a, lse_a, out_b.requires_grad_(), lse_b)

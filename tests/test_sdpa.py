@@ -59,15 +59,16 @@ def test_pytorchs_own_samples(dtype, device):
     from torch.testing._internal.common_methods_invocations import op_db
 
     (op,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-    samples = list(op.sample_inputs(device, dtype))
+    samples, kept = list(op.sample_inputs(device, dtype)), []
     assert len(samples) > 20
     for each in samples:
         tensors = dict(zip(("query", "key", "value"), (each.input, *each.args), strict=True))
         options = dict(each.kwargs)
         tensors |= {"attn_mask": options.pop("attn_mask")} if "attn_mask" in options else {}
         if options.get("dropout_p"):
-            check_dropout(tensors, options)
+            kept.append(check_dropout(tensors, options))
         check(tensors, options | {"dropout_p": 0.0})
+    assert abs(torch.cat(kept).float().mean() - 0.5) < 0.07
 
 
 def check_dropout(tensors, options):
@@ -79,7 +80,7 @@ def check_dropout(tensors, options):
     torch.testing.assert_close(
         got[kept], whole[kept] / (1 - options["dropout_p"]), atol=1e-2, rtol=0
     )
-    assert 0.2 < kept[whole > 1e-3].float().mean() < 0.8
+    return kept[whole > 1e-3]
 
 
 @pytest.mark.parametrize("seed", sample(range(40), 6))

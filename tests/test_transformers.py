@@ -147,7 +147,8 @@ def test_bert(kind, device, monkeypatch):
 
 def test_vit(device):
     model = build(hf.ViTConfig(**SIZES, **NO_DROPOUT, image_size=24, patch_size=4), device)
-    check(model, {"pixel_values": torch.randn(2, 3, 24, 24, device=device).bfloat16()})
+    with torch.backends.cudnn.flags(enabled=False):  # a JIT-only cuDNN has no convolutions
+        check(model, {"pixel_values": torch.randn(2, 3, 24, 24, device=device).bfloat16()})
 
 
 @pytest.mark.thorough

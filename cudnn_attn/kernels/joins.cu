@@ -20,17 +20,28 @@ struct Statistic {
 
 struct Join {
   Output o;
-  short *out;
+  i64 wide;  // `out` is in fp32
+  void *out;
   const short *other;  // null for values of 0
   Statistic lse, other_lse;
 };
 
 template <int N>
+struct alignas(4 * N) Floats {
+  float values[N];
+  __device__ float get(int i, bool) const { return values[i]; }
+  __device__ void set(int i, bool, float x) { values[i] = x; }
+};
+
+// A part with no share reaches nothing, whatever it holds.
+template <template <int> typename Sums, int N>
 __device__ void mix(const Join &p, i64 row, float mine, float theirs) {
-  Elements<N> *const out = (Elements<N> *)(p.out + row * p.o.d);
+  Sums<N> *const out = (Sums<N> *)p.out + row * (p.o.d / N);
   for (int i = threadIdx.x % LANES; i < p.o.d / N; i += LANES) {
-    Elements<N> x = out[i], y = {};
-    if (p.other) y = ((const Elements<N> *)(p.other + row * p.o.d))[i];
+    Sums<N> x = {};
+    Elements<N> y = {};
+    if (mine != 0) x = out[i];
+    if (p.other && theirs != 0) y = ((const Elements<N> *)(p.other + row * p.o.d))[i];
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       x.set(e, p.o.bf16, x.get(e, p.o.bf16) * mine + y.get(e, p.o.bf16) * theirs);
@@ -45,12 +56,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) join_parts(const Join p) {
   float *const lse = row < p.o.rows ? &p.lse.at(p.o, row) : nullptr;
   const float a = lse ? *lse : HIDDEN, b = lse ? p.other_lse.at(p.o, row) : HIDDEN;
   __syncwarp();
-  if (b == HIDDEN) return;
-  const float top = fmaxf(a, b), mine = expf(a - top), theirs = expf(b - top);
-  const float total = mine + theirs;
-  if (threadIdx.x % LANES == 0) *lse = top + logf(total);
-  if (p.o.d % 8) return mix<1>(p, row, mine / total, theirs / total);
-  mix<8>(p, row, mine / total, theirs / total);
+  if (!lse || (b == HIDDEN && a != HIDDEN)) return;
+  float mine = 0, theirs = 0;
+  if (b != HIDDEN) {
+    const float top = fmaxf(a, b), total = expf(a - top) + expf(b - top);
+    mine = expf(a - top) / total, theirs = expf(b - top) / total;
+    if (threadIdx.x % LANES == 0) *lse = top + logf(total);
+  }
+  if (p.wide && p.o.d % 4) return mix<Floats, 1>(p, row, mine, theirs);
+  if (p.wide) return mix<Floats, 4>(p, row, mine, theirs);
+  if (p.o.d % 8) return mix<Elements, 1>(p, row, mine, theirs);
+  mix<Elements, 8>(p, row, mine, theirs);
 }
 
 struct SinkTerms {

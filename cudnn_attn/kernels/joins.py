@@ -22,10 +22,10 @@ def join_parts(
 ) -> None:
     """Merges another part into `out` and `lse`. With no `other`, that part's values are 0.
 
-    The outputs are contiguous and aligned, and `other_lse` broadcasts.
+    The outputs are contiguous and aligned, `out` may be fp32, and `other_lse` broadcasts.
     """
-    shape = _output(out)
-    words = (*shape, out.data_ptr(), 0 if other is None else other.data_ptr())
+    shape, wide = _output(out if other is None else other), out.dtype is torch.float32
+    words = (*shape, wide, out.data_ptr(), 0 if other is None else other.data_ptr())
     words += _statistic(lse, order) + _statistic(other_lse.expand_as(lse), order)
     launch_on(out.device, _FILE, "join_parts", -(-shape[0] // _ROWS_PER_BLOCK), words)
 

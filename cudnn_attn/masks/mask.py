@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import values
 from ..errors import invalid
+from ..lengths import on_host
 from . import pictures
 from .toggles import Toggles, combined, concatenated
 from .transpose import transposed
@@ -27,6 +28,7 @@ class Mask:
         if not isinstance(toggles, Toggles):
             raise invalid("Mask", "a direct call", "one of the functions of ca.masks to make it")
         self._toggles = toggles.widened(_USUAL_WIDTH)
+        self._parts: dict[tuple[int, ...], Mask] = {}
 
     @property
     def shape(self) -> torch.Size:
@@ -46,6 +48,18 @@ class Mask:
     def to(self, device: torch.device | str | int) -> "Mask":
         at = self._toggles.at.to(device=device)
         return self if at is self._toggles.at else Mask(self._toggles._replace(at=at))
+
+    def select(self, axis: int, indices: Iterable[int]) -> "Mask":
+        """These batch entries, for `axis` 0, or heads. A part is kept, and so prepared once."""
+        if values.integer("axis", axis, 0) > 1:
+            raise invalid("axis", axis, "0 for the batch, or 1 for the heads")
+        picked = on_host("indices", indices)
+        if not picked or max(picked) >= self.shape[axis]:
+            raise invalid("indices", picked, f"one or more indices below {self.shape[axis]}")
+        if (key := (axis, *picked)) not in self._parts:
+            at = self._toggles.at.index_select(axis, torch.tensor(picked, device=self.device))
+            self._parts[key] = Mask(self._toggles._replace(at=at))
+        return self._parts[key]
 
     def to_dense(self) -> Tensor:
         """A bool tensor of this shape, True where visible."""

@@ -1,0 +1,165 @@
+"""`context_parallel_attention`: its checks, and the choice of strategy."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from ..compat._arguments import invalid, tensor
+from ._agreement import agree, fact
+from ._heads import over_heads
+from ._layout import Runs, held_by, joined
+from ._links import Group, Link, links_of, place
+from ._ring_call import around_ring, band_of, refused_by_ring
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(ca.attention).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+_LARGE_ODD_NUMBER = 0x1B873593A4093823
+Held = tuple[Sequence[Runs], Sequence[Runs]]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def context_parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    strategy: str | None = None,
+    **options: Any,
+) -> Any:
+    """`attention` over sequences that `shard` has spread over ranks. Every rank must call it.
+
+    Args:
+        q: This rank's shard of the queries, and k and v likewise.
+        group: A process group or a `DeviceMesh`; all ranks by default. On a mesh of two axes, the
+            first is a ring and the second trades heads.
+        strategy: "all_to_all", "ring", or None to choose from the heads and the mask.
+        options: Those of `attention`. They describe the whole batch, and are the same on all ranks.
+
+    Returns:
+        This rank's shard of the output, or of `(out, lse)`. The gradient of a bias or of sink
+        logits is this rank's term of a sum over the ranks, like that of any weight.
+    """
+    links, options = links_of(group), _DEFAULTS | options
+    packed = isinstance(options["seqs"], ca.Packed)
+    order = "thd" if packed else str(options["layout"]).lower()
+    given, axis = {"q": q, "k": k, "v": v}, max(order.find("s"), 0)
+    if isinstance(q, Tensor) and torch.is_autocast_enabled(q.device.type):
+        given = {name: _autocast(x) for name, x in given.items()}
+    # Nothing raises before the ranks agree, so that none is left waiting for another.
+    facts = {name: fact(x) for name, x in sorted((options | {"strategy": strategy}).items())}
+    facts |= {name: fact(x, axis) for name, x in given.items()}
+    tokens = [x.shape[axis] if isinstance(x, Tensor) and x.dim() > axis else 0 for x in (q, k, v)]
+    facts["v"] += " with other tokens than k" * (tokens[1] != tokens[2])
+    sizes = agree(links, facts, tokens[:2])
+    whole = _check(given, options, axis, sizes, tokens[1] == tokens[2])
+    held = (
+        held_by("q", sizes[0], options["seqs"]),
+        held_by("k", sizes[1], options["seqs"], keys=True),
+    )
+    strategy = _choose(strategy, links, whole, options)
+
+    q, k, v = (x[None] if packed else x.permute(*map(order.index, "bshd")) for x in given.values())
+    options["layout"] = "bshd"
+    if isinstance(whole.out_tensor_type, ca.TensorType):  # for a rank that gets no head
+        options["out_dtype"] = whole.out_tensor_type.dtype
+    if not isinstance(options["alibi_slopes"], Tensor | None):
+        usual = options["alibi_slopes"]
+        options["alibi_slopes"] = ca.usual_slopes(whole.h, device=q.device) if usual else None
+    if options["dropout_p"]:  # ranks that were seeded alike must still draw masks of their own
+        rng = (
+            torch.randint(2**62, (2,), device=q.device)
+            if options["rng"] is None
+            else options["rng"]
+        )
+        options["rng"] = rng + place(links)[0] * _LARGE_ODD_NUMBER % 2**62
+    else:
+        options["rng"] = None
+    with torch.autocast(q.device.type, enabled=False):
+        out, lse = _attend(links, strategy, held, q, k, v, options)
+    out = (out[0] if packed else out.permute(*map("bshd".index, order))).contiguous()
+    return out if lse is None else (out, (lse[0] if packed else lse).contiguous())
+
+
+def _autocast(x: Any) -> Any:
+    narrows = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
+
+
+def _check(
+    given: dict[str, Any],
+    options: dict[str, Any],
+    axis: int,
+    sizes: Sequence[Sequence[int]],
+    as_many_values: bool,
+) -> ca.FADescriptor:
+    """Describes the whole call, so that every rank raises the same error, if any."""
+    if isinstance(options["seqs"], ca.Paged):
+        raise invalid("seqs", "a Paged", "None, a Padded or a Packed")
+    if not as_many_values:
+        raise invalid("v", "another number", "as many tokens as k")
+    whole = []
+    for (name, x), counts in zip(given.items(), (*sizes, sizes[1]), strict=True):
+        shape = [sum(counts) if i == axis else n for i, n in enumerate(tensor(name, x).shape)]
+        whole.append(x.new_empty(()).expand(shape))
+    return ca.describe(*whole, **options)
+
+
+def _choose(
+    asked: object, links: Sequence[Link], whole: ca.FADescriptor, options: dict[str, Any]
+) -> str:
+    """The strategy of the first link. A second one always trades heads."""
+    if asked not in (None, "all_to_all", "ring"):
+        raise invalid("strategy", repr(asked), "'all_to_all', 'ring' or None")
+    refused, slopes = refused_by_ring(options), options["alibi_slopes"]
+    if isinstance(slopes, Tensor) and options["seqs"] is not None and slopes.numel() > whole.h:
+        refused = refused or "alibi_slopes"
+    if asked == "ring" and len(links) > 1:
+        raise invalid("strategy", "'ring'", "None or 'all_to_all' on a mesh of two axes")
+    if asked == "ring" and refused:
+        raise invalid(
+            refused, fact(options[refused]), "strategy='all_to_all' for it, as a ring takes none"
+        )
+    if asked or refused or not whole.b:
+        return str(asked) if asked and whole.b else "all_to_all"
+    band, ranks = band_of(options), links[0].size
+    tokens = whole.s_kv if whole.tokens_kv is None else whole.tokens_kv
+    # A ring sends only the keys within a window's reach of a cut.
+    narrow = None not in band[:2] and sum(filter(None, band[:2])) < tokens // (2 * ranks)
+    return "ring" if len(links) > 1 or narrow or (whole.hg or whole.h) % ranks else "all_to_all"
+
+
+def _attend(
+    links: Sequence[Link],
+    strategy: str,
+    held: Held,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """On `(b, tokens, heads, d)`. The last link goes first, and leaves its ranks' tokens joined."""
+    if not links:
+        packed = isinstance(options["seqs"], ca.Packed)
+        results = ca.attention(*(x[0] if packed else x for x in (q, k, v)), **options)
+        out, lse = results if options["return_lse"] else (results, None)
+        return (out[None], lse if lse is None else lse[None]) if packed else (out, lse)
+    *outer, link = links
+    if strategy == "ring" and not outer and link.size > 1:
+        return around_ring(link, held, q, k, v, options)
+    teams = [[side[i : i + link.size] for i in range(0, len(side), link.size)] for side in held]
+    after = [[joined(run for runs in team for run in runs) for team in side] for side in teams]
+    inner = functools.partial(_attend, outer, strategy, (after[0], after[1]))
+    if link.size == 1:
+        return inner(q, k, v, options)
+    team = place(outer)[0]
+    return over_heads(link, (teams[0][team], teams[1][team]), inner, q, k, v, options)

@@ -1,0 +1,93 @@
+"""Turns the arguments of `attention` into a ring's schedule, and runs it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from ._layout import Runs, bounds_of, count, read
+from ._links import Link
+from ._ring import AroundRing, Ring
+from ._schedule import Band, Side, schedule
+
+_BAND = ("causal", "window", "align", "sink_tokens")
+_FOR_BLOCKS = ("softcap", "scale", "dropout_p", "rng", "deterministic", "sm_margin")
+
+
+def refused_by_ring(options: dict[str, Any]) -> str | None:
+    """The first argument that a ring cannot honour."""
+    if isinstance(options.get("seqs"), ca.Padded):
+        return "seqs"
+    return next(
+        (name for name in ("mask", "bias", "scales") if options.get(name) is not None), None
+    )
+
+
+def band_of(options: dict[str, Any]) -> Band:
+    left, right = options.get("window") or (None, None)
+    align = options.get("align", "bottom_right")
+    return Band(
+        None if left is None else int(left),
+        0 if options.get("causal") else None if right is None else int(right),
+        align.strip().lower() if isinstance(align, str) else int(align),
+        0 if left is None else int(options.get("sink_tokens", 0)),
+        options.get("alibi_slopes") is not None,
+    )
+
+
+def around_ring(
+    link: Link,
+    held: tuple[Sequence[Runs], Sequence[Runs]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """On `(b, tokens, heads, d)`. The batch becomes more heads, so that rows lie together."""
+    (b, _, h, _), seqs = q.shape, options.get("seqs")
+    sides = [_side(seqs, runs, keys) for keys, runs in zip((False, True), held, strict=True)]
+    slopes, sinks = options.get("alibi_slopes"), options.get("sink_logits")
+    for_blocks = {name: options[name] for name in _FOR_BLOCKS if name in options}
+    if slopes is not None:
+        for_blocks["alibi_slopes"] = slopes.expand(b, h).flatten()
+    for_blocks["is_training"] = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (q, k, v, sinks)
+    )
+    plan = schedule(*sides, band_of(options), link.rank)
+    ring = Ring(link, plan, {name: options[name] for name in _BAND if name in options}, for_blocks)
+    folded = [x.transpose(0, 1).flatten(1, 2) for x in (q, k, v)]
+    if sinks is not None:  # one for each row, as padding has none
+        sinks = sinks.float().repeat(b)[:, None].expand(-1, q.shape[1])
+        if seqs is not None:
+            sinks = sinks.where(_real_rows(sides[0], link.rank, q.device), -torch.inf)
+    out, lse = AroundRing.apply(*folded, sinks, ring)
+    out = out.unflatten(1, (b, h)).transpose(0, 1)
+    return out, lse.unflatten(0, (b, h)) if options["return_lse"] else None
+
+
+def _side(seqs: ca.Packed | None, held: Sequence[Runs], keys: bool) -> Side:
+    bounds = bounds_of(seqs, sum(map(count, held)), keys=keys)
+    documents = list(itertools.starmap(range, itertools.pairwise(bounds)))
+    if seqs is not None:
+        used, longest = seqs.used_q, seqs.max_len_q
+        if keys:  # an unset side copies the queries', as `Packed` has it
+            used = used if seqs.cu_seqlens_kv is None and seqs.used_kv is None else seqs.used_kv
+            shared = used is seqs.used_q and any(
+                seqs.cu_seqlens_kv is x for x in (None, seqs.cu_seqlens_q)
+            )
+            longest = longest if shared and seqs.max_len_kv is None else seqs.max_len_kv
+        lens = map(len, documents) if used is None else read(used)
+        documents = [each[: max(n, 0)][:longest] for each, n in zip(documents, lens, strict=True)]
+    return Side(tuple(documents), tuple(held))
+
+
+def _real_rows(side: Side, rank: int, device: torch.device) -> Tensor:
+    real = torch.zeros(sum(map(count, side.held)), dtype=torch.bool, device="cpu")
+    for document in side.documents:
+        real[document.start : document.stop] = True
+    parts = [real[run.start : run.stop] for run in side.held[rank]]
+    return torch.cat(parts or [real[:0]]).to(device, non_blocking=True)
