@@ -1,6 +1,7 @@
 """Measures cudnn_attn beside its peers on this machine's GPU. docs/benchmarks.md has the method."""
 
 import argparse
+import functools
 import json
 import os
 import sys
@@ -9,10 +10,26 @@ from pathlib import Path
 import cudnn
 import torch
 
-from . import chart, kernels, llama, mask_costs, masks, peers, ranks, serving, shapes, startup
+import cudnn_attn as ca
+
+from . import (
+    chart,
+    fastest,
+    kernels,
+    llama,
+    mask_costs,
+    masks,
+    peers,
+    ranks,
+    serving,
+    shapes,
+    startup,
+)
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
+    "fastest": list(fastest.ROWS),
+    "deterministic": list(fastest.DETERMINISTIC_ROWS),
     "kernels": list(KERNEL_ROWS),
     "diagonals": list(DIAGONAL_ROWS),
     "masks": list(masks.ROWS),
@@ -23,6 +40,10 @@ GROUPS = {
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
 TIMED = mask_costs.ROWS | serving.ROWS | llama.ROWS | ranks.ROWS
+TIMED |= {
+    name: functools.partial(fastest.deterministic, row)
+    for name, row in fastest.DETERMINISTIC_ROWS.items()
+}
 ROWS = [name for group in GROUPS.values() for name in group]
 
 
@@ -52,30 +73,42 @@ def main():
     }
     print(", ".join(f"{name} {value}" for name, value in results.items()))
     results["rows"] = rows = {}
-    for name in dict.fromkeys(row for word in arguments.rows for row in GROUPS.get(word, [word])):
-        torch.manual_seed(0)
-        if name in KERNEL_ROWS:
-            rows[name] = kernels.measure(KERNEL_ROWS[name], arguments.peers, arguments.repeats)
-        elif name in DIAGONAL_ROWS:
-            raw = [peer for peer in arguments.peers if peer == "raw"]
-            rows[name] = kernels.measure(DIAGONAL_ROWS[name], raw, arguments.repeats)
-        elif name in masks.ROWS:
-            rows[name] = masks.measure(name, "flex" in arguments.peers, arguments.repeats)
-        else:
-            if name in TIMED:
-                rows[name] = TIMED[name](arguments.repeats)
-            else:
-                rows[name] = (shapes.ROWS | startup.ROWS)[name](arguments.exact_steps)
-            print(
-                f"\n{name}", *(f"  {key}: {value}" for key, value in rows[name].items()), sep="\n"
-            )
-        results["summary"] = kernels.summarise({n: rows[n] for n in rows if n in KERNEL_ROWS})
-        results["summary"] |= masks.summarise({n: rows[n] for n in rows if n in masks.ROWS})
+    names = dict.fromkeys(row for word in arguments.rows for row in GROUPS.get(word, [word]))
+
+    def write():
+        results["summary"] = {}
+        for module, own in ((fastest, fastest.ROWS), (kernels, KERNEL_ROWS), (masks, masks.ROWS)):
+            results["summary"] |= module.summarise({n: rows[n] for n in rows if n in own})
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+    first = [name for name in names if name in fastest.ROWS]
+    rows |= fastest.measure_all(first, arguments.peers, arguments.repeats)
+    write()
+    for name in (name for name in names if name not in first):
+        ca.clear_store()  # it is off, so this only forgets what was tuned
+        torch.manual_seed(0)
+        rows[name] = measure(name, arguments)
+        write()
         torch.cuda.empty_cache()
     print("", *(f"{key}: {value}" for key, value in results["summary"].items()), sep="\n")
-    if rows.keys() & KERNEL_ROWS.keys():
+    if first:
         chart.draw(results, arguments.chart)
+
+
+def measure(name, arguments):
+    if name in KERNEL_ROWS:
+        return kernels.measure(KERNEL_ROWS[name], arguments.peers, arguments.repeats)
+    if name in DIAGONAL_ROWS:
+        raw = [peer for peer in arguments.peers if peer == "raw"]
+        return kernels.measure(DIAGONAL_ROWS[name], raw, arguments.repeats)
+    if name in masks.ROWS:
+        return masks.measure(name, "flex" in arguments.peers, arguments.repeats)
+    if name in TIMED:
+        result = TIMED[name](arguments.repeats)
+    else:
+        result = (shapes.ROWS | startup.ROWS)[name](arguments.exact_steps)
+    print(f"\n{name}", *(f"  {key}: {value}" for key, value in result.items()), sep="\n")
+    return result
 
 
 if __name__ == "__main__":

@@ -1,17 +1,9 @@
 """Draws the README's chart from a run's results."""
 
+from .fastest import ROWS, STAGES
 from .kernels import PASSES
-from .peers import OURS
-from .rows import KERNEL_ROWS
 
-COLOURS = {
-    OURS: "#2a7d2e",
-    "FlashAttention-3": "#e08a1e",
-    "FlashAttention-4": "#b5482f",
-    "SDPA cuDNN": "#8fbf8f",
-    "SDPA flash (FA2)": "#8a8f98",
-    "FlexAttention": "#4a78b5",
-}
+COLOURS = dict(zip(STAGES, ("#9cc79e", "#2a7d2e"), strict=True))
 
 
 def draw(results, path):
@@ -20,23 +12,21 @@ def draw(results, path):
         from matplotlib.figure import Figure
     except ImportError:
         return print("no chart was drawn, since matplotlib is not installed")
-    rows = [row for name, row in results["rows"].items() if name in KERNEL_ROWS]
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    width = 0.84 / len(COLOURS)
-    panels = figure.subplots(2, sharex=True)
+    rows = [row for name, row in results["rows"].items() if name in ROWS]
+    figure = Figure(figsize=(10, 1.6 + 0.26 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True, sharex=True)
     for axes, direction in zip(panels, PASSES, strict=True):
-        for slot, (name, colour) in enumerate(COLOURS.items()):
-            timed = [(i, row[direction]) for i, row in enumerate(rows) if name in row[direction]]
-            if timed:
-                places = [i + (slot - 2.5) * width for i, _ in timed]
-                speeds = [times[OURS] / times[name] for _, times in timed]
-                axes.bar(places, speeds, width, color=colour, label=name)
-        axes.axhline(1, color="black", linewidth=0.5)
-        axes.set_ylabel(f"{direction} speed")
+        for slot, (stage, colour) in enumerate(COLOURS.items()):
+            speeds = [row[stage]["speed"].get(direction, 0) for row in rows]
+            places = [i + 0.4 * slot - 0.2 for i in range(len(rows))]
+            axes.barh(places, speeds, 0.4, color=colour, label=stage)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(direction)
         axes.spines[["top", "right"]].set_visible(False)
-    panels[1].set_xticks(range(len(rows)), [row["title"].replace(", ", "\n") for row in rows])
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    setting = f"causal bf16, {results['gpu']}, cuDNN {results['cudnn']}"
-    figure.suptitle(f"Speed relative to cudnn_attn, higher is faster ({setting})")
+    panels[0].set_yticks(range(len(rows)), [row["title"] for row in rows])
+    panels[0].set_ylim(len(rows) - 0.4, -0.6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    setting = f"bf16, {results['gpu']}, cuDNN {results['cudnn']}"
+    figure.suptitle(f"Speed over the fastest FlashAttention, higher is faster ({setting})")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

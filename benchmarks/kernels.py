@@ -12,14 +12,17 @@ PASSES = ("forward", "backward")
 
 
 def measure(row, chosen, repeats):
-    problem = Problem(row)
+    return compare(Problem(row), row.title, chosen, repeats)
+
+
+def compare(problem, title, chosen, repeats):
     calls, skipped = {peers.OURS: checked(problem, peers.ours)}, {}
     for name, contender in (item for peer in chosen for item in peers.PEERS[peer].items()):
         try:
             calls[name] = checked(problem, contender)
         except Exception as error:  # a peer that is missing, refuses or is wrong gets no time
             skipped[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
-    return timed(row.title, calls, skipped, repeats)
+    return timed(title, calls, skipped, repeats)
 
 
 def timed(title, calls, skipped, repeats):
@@ -52,7 +55,7 @@ def microseconds(calls, repeats, digits=None):
         draw.shuffle(order)
         for name in order:
             began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(4):  # also keeps the host ahead of the GPU
+            for _ in range(6):  # also keeps the host ahead of the GPU
                 flush.zero_()
             began.record()
             calls[name]()

@@ -3,6 +3,8 @@
 One that cannot serve a row raises `NotImplementedError`, and one that is missing `ImportError`.
 """
 
+import functools
+
 import cudnn
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -31,15 +33,16 @@ def by_head(attend):
     return lambda *inputs: attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
 
 
-def ours(problem):
+def our_options(problem):
     row, cu_seqlens, seqs = problem.row, problem.cu_seqlens, None
     if row.documents:
         seqs = ca.Packed(cu_seqlens, cu_seqlens.clone() if row.separate_offsets else None)
     mask = {"causal": True} if row.window == (None, 0) else {"window": row.window}
+    return mask | {"seqs": seqs}
 
-    def attend(q, k, v):
-        return ca.attention(q, k, v, seqs=seqs, **mask)
 
+def ours(problem, **more):
+    attend = functools.partial(ca.attention, **our_options(problem), **more)
     return differentiated(attend, operands(problem), problem.dout)
 
 
@@ -56,10 +59,11 @@ def raw_composite(problem):
 def flash_3(problem):
     import fa3_fwd_interface as fa3
 
-    if problem.row.window != (None, 0):
+    left, right = problem.row.window
+    if left is not None:
         raise NotImplementedError("this build has no window")
     if not problem.row.documents:
-        return lambda: first(fa3.flash_attn_func(*operands(problem), causal=True)), None
+        return lambda: first(fa3.flash_attn_func(*operands(problem), causal=right == 0)), None
     inputs = *operands(problem), *[problem.cu_seqlens] * 2, *[problem.longest] * 2
     return lambda: first(fa3.flash_attn_varlen_func(*inputs, causal=True)), None
 
@@ -68,7 +72,8 @@ def flash_4(problem):
     from flash_attn import cute as fa4
 
     row = problem.row
-    options = {"causal": True} | ({} if row.window[0] is None else {"window_size": row.window})
+    options = {"causal": row.window[1] == 0}
+    options |= {} if row.window[0] is None else {"window_size": row.window}
     function = fa4.flash_attn_varlen_func if row.documents else fa4.flash_attn_func
     if row.documents:
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), problem.cu_seqlens)

@@ -33,6 +33,16 @@ KERNEL_ROWS = {
     "docs128": Row("32k tokens, 128 documents", 1, 32768, documents=128),
 }
 
+# The FlashAttention-3 paper's: 16k tokens in a batch, and a width of 2048.
+GRID_ROWS = {
+    f"d{d}_{s}k_{name}": Row(
+        f"{16 // s} x {s}k, d {d}, {name}", 16 // s, 1024 * s, None, 2048 // d, 2048 // d, d, window
+    )
+    for d in (64, 128, 256)
+    for name, window in (("causal", (None, 0)), ("full", (None, None)))
+    for s in (1, 4, 16)
+}
+
 # Bands whose right edge is not the top-left diagonal.
 DIAGONAL_ROWS = {
     "offset": Row("2 x 4096 queries, 8192 keys", 2, 4096, 8192),
@@ -97,7 +107,8 @@ class Problem:
             rows, keys = slice(first, past), slice(first, past if self.row.documents else None)
             scores = torch.einsum("ihd,jd->hij", q[rows], k[keys, 0]) * self.row.d**-0.5
             offset = scores.shape[2] - scores.shape[1]
-            visible = torch.ones_like(scores[0], dtype=torch.bool).tril(offset + right)
+            visible = torch.ones_like(scores[0], dtype=torch.bool)
+            visible = visible if right is None else visible.tril(offset + right)
             visible = visible if left is None else visible.triu(offset - left)
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
             out = torch.einsum("hij,jd->ihd", weights, v[keys, 0])

@@ -5,6 +5,7 @@ from .alibi import usual_slopes
 from .appending import append_kv
 from .attention import attention, describe, plan_for
 from .descriptor import BiasType, FADescriptor, MaskType, TensorType
+from .engines.tunings import Timing
 from .errors import (
     AttentionError,
     FallbackWarning,
@@ -19,6 +20,7 @@ from .plans.inspection import CacheInfo, PlanRecord, cache_info, cached_plans
 from .plans.manager import PlanManager, clear_cache, plan_manager, set_cache_capacity
 from .plans.plan import Plan
 from .plans.stored import StoredPlan, clear_store, store_path, stored_plans
+from .plans.tuning import tune
 from .plans.warming import load_descriptors, save_descriptors, warm
 from .rotary import rotate
 from .scales import Scales, quantize
@@ -47,6 +49,7 @@ __all__ = [
     "StoreWarning",
     "StoredPlan",
     "TensorType",
+    "Timing",
     "UnsupportedError",
     "append_kv",
     "attention",
@@ -70,6 +73,7 @@ __all__ = [
     "set_cache_capacity",
     "store_path",
     "stored_plans",
+    "tune",
     "usual_slopes",
     "warm",
 ]

@@ -21,7 +21,9 @@ from . import settings
 from .errors import StoreWarning
 
 _MAGIC = b"cudnn_attn store 1\n"
-_ENTRY, _DRAFT = ".plan", ".draft"
+# The kinds of entries, by the suffix of their files.
+PLAN, INTERVAL_KERNEL, TUNING = KINDS = ".plan", ".intervals", ".tuning"
+_DRAFT = ".draft"
 _ABANDONED_AFTER_SECONDS = 3600
 _warned: set[str] = set()
 
@@ -48,7 +50,7 @@ def load(key: str) -> Entry | None:
     return None
 
 
-def save(key: str, about: Mapping[str, Any], payload: bytes) -> None:
+def save(key: str, about: Mapping[str, Any], payload: bytes, kind: str = PLAN) -> None:
     """Readers see the old entry or the new one whole, since it is renamed into place."""
     body = json.dumps({"key": key, "about": about}).encode() + b"\n" + payload
     limit = settings.cache_bytes()
@@ -60,27 +62,27 @@ def save(key: str, about: Mapping[str, Any], payload: bytes) -> None:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:
                 file.write(_MAGIC + hashlib.sha256(body).digest() + body)
-            os.replace(draft, _name(key), src_dir_fd=directory, dst_dir_fd=directory)
+            os.replace(draft, _name(key, kind), src_dir_fd=directory, dst_dir_fd=directory)
         finally:
             _remove(directory, draft)
         _shrink(directory, limit)
 
 
-def entries() -> list[tuple[dict[str, Any], os.stat_result]]:
-    """What each sound entry says about itself, and its file's status."""
+def entries(*kinds: str) -> Iterator[tuple[Entry, os.stat_result]]:
+    """Each sound entry of these kinds, and its file's status."""
     with _opened(create=False) as directory:
         if directory is not None:
-            found = ((_read(directory, name), status) for name, status in _files(directory, _ENTRY))
-            return [(entry[1].about, status) for entry, status in found if entry]
-    return []
+            for name, status in _files(directory, *kinds):
+                if found := _read(directory, name):
+                    yield found[1], status
 
 
 def clear() -> int:
     """Removes every entry, sound or not, and returns how many there were."""
     with _opened(create=False) as directory:
         if directory is not None:
-            names = [name for name, _ in _files(directory, _ENTRY, _DRAFT)]
-            return sum(_remove(directory, name) and name.endswith(_ENTRY) for name in names)
+            names = [name for name, _ in _files(directory, *KINDS, _DRAFT)]
+            return sum(_remove(directory, name) and name.endswith(KINDS) for name in names)
     return 0
 
 
@@ -122,8 +124,8 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _name(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()[:40] + _ENTRY
+def _name(key: str, kind: str = PLAN) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:40] + kind
 
 
 def _read(directory: int, name: str) -> tuple[str, Entry] | None:
@@ -160,8 +162,8 @@ def _remove(directory: int, name: str) -> bool:
 def _shrink(directory: int, limit: int) -> None:
     """Removes the least recently used entries beyond the limit, and drafts of killed writers."""
     total = 0
-    files = sorted(_files(directory, _ENTRY, _DRAFT), key=lambda file: -file[1].st_mtime)
-    for name, status in files:
+    files = _files(directory, PLAN, INTERVAL_KERNEL, _DRAFT)  # no build brings a tuning back
+    for name, status in sorted(files, key=lambda file: -file[1].st_mtime):
         if name.endswith(_DRAFT):
             stale = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
         else:

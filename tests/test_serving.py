@@ -67,6 +67,9 @@ CASES = {
         page_size=16, d=128, fp8_cache=True, mask={"window": (300, 0)}, sink_logits=True
     ),
     "fp8_small_pages": decode(page_size=4, fp8_cache=True),
+    "fp8_cache_sbhd": decode(
+        s_q=2, page_size=16, fp8_cache=True, layout="sbhd_sbhd_sbhd", deterministic=True
+    ),
     "fp8_dense_cache": decode(fp8_cache=True),
 }
 

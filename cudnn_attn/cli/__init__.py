@@ -38,17 +38,18 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", lambda _: examine(), "check the installation, and say what to fix"),
         ("explain", _explain, "show what each descriptor would run on; needs no GPU"),
         ("warm", _warm, "build each descriptor's plans into the disk store"),
+        ("tune", _tune, "time each descriptor's candidates, and store the fastest"),
         ("plans", _plans, "list the disk store"),
         ("clear", _clear, "empty the disk store"),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(run=run)
         command.add_argument("--json", action="store_true", help="print JSON")
-        if name in ("explain", "warm"):
+        if name in ("explain", "warm", "tune"):
             command.add_argument("files", nargs="+", metavar="FILE", help="a descriptor file")
         if name == "explain":
             command.add_argument("--target", help="a GPU's name; by default this one, or else h100")
-        if name == "warm":
+        if name in ("warm", "tune"):
             command.add_argument("--device", help="such as cuda:1; by default the first GPU")
     return parser
 
@@ -81,6 +82,28 @@ def _warm(arguments: argparse.Namespace) -> Outcome:
         lines.append("no plan runs on cuDNN here, so nothing was stored")
     data = {"store": ca.store_path(), "plans": records, "failures": failures}
     return Outcome(data, "\n".join(lines), ok=not failures)
+
+
+def _tune(arguments: argparse.Namespace) -> Outcome:
+    wanted, answers, failures = _read(arguments.files), [], []
+    if not torch.cuda.is_available():
+        raise ca.AttentionError("torch sees no GPU, so there is nothing to tune")
+    if ca.store_path() is None:
+        raise ca.AttentionError("the disk store is off, so no result would be kept")
+    for file, desc in tqdm(wanted, desc="tuning", unit="plan", disable=arguments.json):
+        try:
+            if desc.mask_b is not None:
+                raise ca.UnsupportedError(
+                    {"tune": "a file has no mask: call ca.tune(desc, mask=...)"}
+                )
+            answers.append((file, ca.tune(desc, device=arguments.device)))
+        except (ca.UnsupportedError, torch.OutOfMemoryError) as error:
+            failures.append({"file": file, "descriptor": desc, "error": str(error)})
+    lines = [f"{file}\n{answer}" for file, answer in answers]
+    lines += [f"{failure['file']}: {failure['error']}" for failure in failures]
+    tuned = [{"file": file} | _plain(answer) for file, answer in answers]
+    data = {"store": ca.store_path(), "tuned": tuned, "failures": failures}
+    return Outcome(data, "\n\n".join(lines), ok=not failures)
 
 
 def _plans(_: argparse.Namespace) -> Outcome:

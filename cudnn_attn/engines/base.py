@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..graph.spec import Pin, Spec
+
 # One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng, sides,
 # alibi_slopes, sink_logits, scales and mask, a `Structure`. Those that do not apply are absent.
 # Only the forward's inputs may be strided or misaligned. There is a sequence, a query and a key.
@@ -28,6 +30,15 @@ class Variant(NamedTuple):
         return "backward" if self.backward else "forward"
 
 
+class Choice(NamedTuple):
+    """One way to run a pass."""
+
+    engine: str
+    composite: bool = False  # graphs of several queries are written as separate operations
+    pin: Pin | None = None
+    graph: int = 0  # which of the pass's graphs the pin is for
+
+
 @dataclass(frozen=True)
 class Pass:
     engine: str
@@ -37,6 +48,9 @@ class Pass:
     shared: bool = False  # all its graphs were already in memory, so nothing was built
     workarounds: tuple[str, ...] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
+    graphs: tuple[Spec, ...] = ()
+    choice: Choice | None = None
+    reason: str = ""  # for that choice
 
 
 def write_empty(tensors: Tensors, backward: bool) -> None:

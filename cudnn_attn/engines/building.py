@@ -1,6 +1,7 @@
 """Gets a spec's graph from memory, from the disk store, or from cuDNN's compiler."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import logging
@@ -16,12 +17,12 @@ from ..errors import UnsupportedError
 from ..graph import handles
 from ..graph.sdpa import make_graph
 from ..graph.site import Site
-from ..graph.spec import Spec
+from ..graph.spec import Pin, Spec
 from .launch import Launch
 
 UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to choose a kernel"
 
-# The prefix of the plans that we take. The frontend's own, "sdpa_…", share a list with the
+# The prefix of the plans that a default takes. The frontend's own, "sdpa_…", share a list with the
 # backend's, but compile for seconds, and some of them again for each length.
 PLAN_PREFIX = "eng"
 _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
@@ -73,8 +74,12 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
     modes = [cudnn.heur_mode.A] if site.target else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
     try:
         graph.build_operation_graph()
+        if spec.pin:
+            knobs = {getattr(cudnn.knob_type, name): value for name, value in spec.pin.knobs}
+            graph.create_execution_plan(spec.pin.engine, knobs)
+            return graph, {0: graph.get_plan_name_at_index(0)}
         graph.create_execution_plans(modes)
-    except cudnn.cudnnGraphNotSupportedError as error:
+    except _refusals(spec) as error:
         if site.target and "libcuda" in _reason(error):
             return graph, {}
         raise UnsupportedError({"cudnn": _reason(error)}) from None
@@ -84,6 +89,39 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
     if not plans:
         raise UnsupportedError({"cudnn": "no kernel of the cuDNN backend takes this graph"})
     return graph, plans
+
+
+def _refusals(spec: Spec) -> tuple[type[Exception], ...]:
+    """An engine that cuDNN did not itself offer declines in more ways."""
+    return _CUDNN_ERRORS if spec.pin else (cudnn.cudnnGraphNotSupportedError,)
+
+
+def offered_pins(spec: Spec, site: Site) -> list[Pin]:
+    """Every plan that cuDNN offers for the graph, in its order."""
+    graph, pins = _candidates(_as_built(spec), site)[0], []
+    for index in range(graph.get_execution_plan_count()):
+        with contextlib.suppress(NotImplementedError):  # an entry that stands for a choice
+            engine, knobs = graph.get_engine_and_knobs_at_index(index)
+            frontend = not graph.get_plan_name_at_index(index).startswith(PLAN_PREFIX)
+            named = sorted((knob.name, int(value)) for knob, value in knobs.items())
+            pins.append(Pin(int(engine), tuple(named), frontend))
+    return list(dict.fromkeys(pins))
+
+
+def turned_pins(spec: Spec, site: Site, pin: Pin) -> list[Pin]:
+    """The pins that differ from one of the backend's in a single knob, and that cuDNN takes."""
+    graph, knobs, pins = _candidates(_as_built(spec), site)[0], dict(pin.knobs), []
+    for knob in graph.get_knobs_for_engine(pin.engine):
+        # KERNEL_CFG's other values pass the checks, and then do not compile.
+        name = knob.type.name
+        for value in range(knob.min_value, knob.max_value + 1, knob.stride or 1):
+            if name != "KERNEL_CFG" and value != knobs.get(name, value):
+                turned = knobs | {name: value}
+                with contextlib.suppress(*_CUDNN_ERRORS):
+                    by_type = {getattr(cudnn.knob_type, n): x for n, x in turned.items()}
+                    graph.create_execution_plan(pin.engine, by_type)
+                    pins.append(pin._replace(knobs=tuple(turned.items())))
+    return pins
 
 
 def _reason(error: Exception) -> str:
@@ -102,7 +140,7 @@ def _compile(spec: Spec, site: Site, label: str) -> Launch:
         try:
             graph.build_plan_at_index(index)
             break
-        except cudnn.cudnnGraphNotSupportedError as error:
+        except _refusals(spec) as error:
             failures.append(f"{kernel} did not build: {str(error)[:200]}")
     else:
         raise UnsupportedError({"cudnn": "; ".join(failures)})
@@ -148,8 +186,13 @@ def _release_all() -> None:
 
 
 def _key(spec: Spec, site: Site) -> str:
+    return f"{setting(site)}; {spec}"
+
+
+def setting(site: Site) -> str:
+    """The hardware and software that whatever is stored holds for."""
     gpu = torch.cuda.get_device_properties(site.index)
-    return f"{site} sm_{site.sm} x{gpu.multi_processor_count}; {_software()}; {spec}"
+    return f"{site} sm_{site.sm} x{gpu.multi_processor_count}; {_software()}"
 
 
 @functools.cache

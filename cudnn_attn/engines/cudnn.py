@@ -16,19 +16,22 @@ from ..graph.spec import Spec
 from ..kernels import decode, pages, ragged, slots
 from ..kernels.runtime import setting_up
 from ..summary import summary
-from .base import Pass, Runner, Tensors, Variant, write_empty
+from .base import Choice, Pass, Runner, Tensors, Variant, write_empty
 from .building import first_kernel, get_launch
 from .quirks import AMPERE_STYLE, QUIRKS, Quirk
 from .remedies import Switch
 from .remedies.operands import aligned
 
 NAME = "cudnn"
+PLAIN = Choice(NAME)
 
 
-def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) -> Pass:
+def build(
+    desc: Resolved, variant: Variant, site: Site, choice: Choice = PLAIN, *, dry: bool = False
+) -> Pass:
     """One pass on cuDNN. A `dry` build compiles nothing, and its result cannot run."""
     spec = _spec(desc, variant)
-    lowering = _Lowering(site, dry, summary(desc))
+    lowering = _Lowering(site, choice, dry, summary(desc))
     with contextlib.nullcontext() if site.index is None else setting_up(site.index):
         inner = lowering.lower(spec, QUIRKS)
 
@@ -50,6 +53,7 @@ def build(desc: Resolved, variant: Variant, site: Site, *, dry: bool = False) ->
         lowering.workspace_bytes,
         bool(lowering.shared) and all(lowering.shared),
         tuple(dict.fromkeys(lowering.applied)),
+        graphs=tuple(lowering.graphs),
     )
 
 
@@ -93,8 +97,9 @@ def _is_empty(spec: Spec) -> bool:
 class _Lowering:
     """Takes a spec down the table. Each remedy sees only the rows below its own."""
 
-    def __init__(self, site: Site, dry: bool, label: str) -> None:
-        self.site, self.dry, self.label = site, dry, label
+    def __init__(self, site: Site, choice: Choice, dry: bool, label: str) -> None:
+        self.site, self.choice, self.dry, self.label = site, choice, dry, label
+        self.graphs: list[Spec] = []
         self.shared: list[bool] = []
         self.applied: list[str] = []
         self.kernels: list[str] = []
@@ -108,6 +113,11 @@ class _Lowering:
                 self.applied.append(str(quirk))
                 below = quirks[position + 1 :]
                 return quirk.remedy(spec, lambda inner: self.lower(inner, below))  # noqa: B023
+        if self.choice.composite and spec.s_q > 1 and not spec.backward:
+            spec = spec.but(composite=True)
+        self.graphs.append(spec)
+        if len(self.graphs) == self.choice.graph + 1:
+            spec = spec.but(pin=self.choice.pin)
         if self.dry:
             self.kernels.append(first_kernel(spec, self.site))
             return _not_built

@@ -30,8 +30,9 @@ class Launch:
     def __call__(self, tensors: Tensors) -> None:
         spec, index, size = self._spec, self._index, self.workspace_bytes
         if spec.full_lengths:
-            lengths = {"lens_q": self._filled(spec.s_q), "lens_kv": self._filled(spec.s_kv)}
-            tensors = tensors | lengths
+            rows = self._filled(spec.s_q)
+            keys = rows if spec.s_kv == spec.s_q else self._filled(spec.s_kv)
+            tensors = tensors | {"lens_q": rows, "lens_kv": keys}
         mine, stream = handles.of_this_thread(), current_stream(index)
         handle = mine.get(index)
         cudnn.set_stream(handle, stream)

@@ -12,8 +12,9 @@ from ..descriptor import FADescriptor, Resolved, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
 from ..kernels import casts, joins
-from . import cudnn, fp8, intervals, margin, reference
-from .base import Pass, Tensors, Variant
+from . import cudnn, fp8, intervals, margin, reference, tunings
+from .base import Choice, Pass, Tensors, Variant
+from .rules import RULES
 
 _warned: set[str] = set()
 
@@ -26,39 +27,71 @@ def usual_variant(desc: Resolved, backward: bool) -> Variant:
 
 
 def choose(
-    descriptor: FADescriptor, variant: Variant, where: torch.device | Site, *, dry: bool
+    descriptor: FADescriptor,
+    variant: Variant,
+    where: torch.device | Site,
+    *,
+    dry: bool,
+    only: Choice | None = None,
+    tuned_as: FADescriptor | None = None,
 ) -> Pass:
-    """The pass that serves this request, with the refusals of the engines ahead of its own."""
+    """The pass that serves this request, with the refusals of the engines ahead of its own.
+
+    A tuned choice comes first, and then those of the rules. With `only`, no other is tried.
+    `tuned_as` is the FP8 descriptor that this one stands in for.
+    """
     desc = resolve(descriptor)
     if desc.has_scales:
         on_gpu = isinstance(where, Site) or where.type == "cuda"
-        widened = functools.partial(choose, variant=variant, where=where, dry=dry)
+        widened = functools.partial(
+            choose, variant=variant, where=where, dry=dry, only=only, tuned_as=descriptor
+        )
         return fp8.build(descriptor, variant, _site(where) if on_gpu else None, widened, dry)
-    refusals: dict[str, str] = {}
     try:
         site = _site(where)
-        if intervals.is_candidate(desc):
-            try:
-                return intervals.build(desc, variant, site, dry=dry)
-            except UnsupportedError as error:
-                refusals = error.reasons
         built_as = _with_dropout(descriptor, site) if desc.dropout_probability else desc
     except UnsupportedError as error:
-        return _fall_back(desc, variant, refusals | error.reasons)
-    try:
-        chosen = cudnn.build(built_as, variant, site, dry=dry)
-    except UnsupportedError as error:
-        refusals |= error.reasons
-        if desc.dropout_probability:
-            reason = "would not draw the dropout mask that cuDNN draws in the other pass"
-            raise UnsupportedError(refusals | {reference.NAME: reason}) from None
-        return _fall_back(desc, variant, refusals)
-    return dataclasses.replace(chosen, refusals=refusals)
+        return _fall_back(desc, variant, error.reasons)
+    refusals: dict[str, str] = {}
+    choices = (
+        {only: "it was asked for"}
+        if only
+        else _in_order(desc, tuned_as or descriptor, variant, site)
+    )
+    for choice, reason in choices.items():
+        try:
+            if choice.engine == intervals.NAME:
+                chosen = intervals.build(desc, variant, site, dry=dry)
+            else:
+                chosen = cudnn.build(built_as, variant, site, choice, dry=dry)
+        except UnsupportedError as error:
+            refusals |= error.reasons
+        else:
+            refusals.pop(chosen.engine, None)
+            return dataclasses.replace(chosen, refusals=refusals, choice=choice, reason=reason)
+    if desc.dropout_probability:
+        reason = "would not draw the dropout mask that cuDNN draws in the other pass"
+        raise UnsupportedError(refusals | {reference.NAME: reason})
+    return _fall_back(desc, variant, refusals)
 
 
-def build(desc: FADescriptor, variant: Variant, device: torch.device) -> Pass:
+def _in_order(
+    desc: Resolved, tuned_as: FADescriptor, variant: Variant, site: Site
+) -> dict[Choice, str]:
+    tuned, choices = tunings.find(tuned_as, variant.backward, site), {}
+    if tuned:
+        choices[tuned.choice] = "tune chose it"
+    for rule in RULES:
+        if rule.holds(desc, variant, site):
+            choices.setdefault(rule.choice, rule.reason)
+    return choices
+
+
+def build(
+    desc: FADescriptor, variant: Variant, device: torch.device, only: Choice | None = None
+) -> Pass:
     """A pass ready to run. On a GPU, the reference engine never goes unremarked."""
-    chosen = choose(desc, variant, device, dry=False)
+    chosen = choose(desc, variant, device, dry=False, only=only)
     if device.type != "cuda":
         return chosen
     if desc.has_sink_logits or desc.sink_tokens:

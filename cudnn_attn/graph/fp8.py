@@ -22,6 +22,7 @@ def refusal(spec: Spec) -> str | None:
     if cache:
         steps = [step for name in "kv" for step in spec.stride(name)[:3]]
         lacks |= {
+            "layout but bshd over a cache": spec.order not in ("bshd", "thd") and not spec.flexible,
             "cache but pages of 8 or more": spec.page_size < 8,
             "head size but 64 and 128": (spec.d, spec.d_v) not in ((64, 64), (128, 128)),
             "stride but multiples of 16": any(step % 16 for step in steps)

@@ -57,6 +57,14 @@ class Edges(NamedTuple):
         return Edges(desc.mask_b, h, h, count, by_row, desc.mask_causal)
 
 
+class Pin(NamedTuple):
+    """One of cuDNN's engines with the values of its knobs, by name."""
+
+    engine: int
+    knobs: tuple[tuple[str, int], ...]
+    frontend: bool  # it is the frontend's own, and not the backend's
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     backward: bool
@@ -101,6 +109,8 @@ class Spec:
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
     spare_pages: bool = False  # each sequence's last page is read from a clean copy
     two_queries: bool = False  # a ragged graph declares room for a second query
+
+    pin: Pin | None = None  # in place of the backend's first choice
 
     @staticmethod
     def of(

@@ -8,8 +8,9 @@ import torch
 
 from .. import values
 from ..descriptor import FADescriptor, resolve
-from ..engines import selection
+from ..engines import selection, tunings
 from ..engines.cudnn import single_graph
+from ..engines.tunings import Timing
 from ..errors import invalid
 from ..graph.site import Site
 from .manager import as_device
@@ -22,6 +23,8 @@ class PassExplanation:
     kernel: str  # the first that cuDNN offers; several launches are joined by " + "
     workarounds: tuple[str, ...]
     refusals: Mapping[str, str]  # why each better engine was not chosen
+    reason: str = ""  # why this one was
+    timings: tuple[Timing, ...] = ()  # of each candidate, if the descriptor has been tuned
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,6 +39,8 @@ class Explanation:
         for direction, part in (("forward", self.forward), ("backward", self.backward)):
             if part is not None:
                 rows += [[direction, "engine", part.engine], ["", "kernel", part.kernel]]
+                rows += [["", "chosen as", part.reason]] * bool(part.reason)
+                rows += [["", "timed", timing] for timing in map(str, part.timings)]
                 rows += [["", "workaround", text] for text in part.workarounds]
                 rows += [["", "refused", f"{name}: {why}"] for name, why in part.refusals.items()]
         return f"{self.descriptor!r}\non {self.device}\n{table(['pass', 'what', 'value'], rows)}"
@@ -46,16 +51,23 @@ def explain(desc: FADescriptor, *, target: str | None = None) -> Explanation:
 
     The answer is for the current device, or for a `target` such as "h100", which needs no GPU.
     """
-    resolved, where = resolve(desc), _where(target)
+    return explain_on(desc, _where(target))
+
+
+def explain_on(desc: FADescriptor, where: Site | torch.device) -> Explanation:
+    resolved = resolve(desc)
 
     def one(backward: bool) -> PassExplanation:
         variant = selection.usual_variant(resolved, backward)
         chosen = selection.choose(desc, variant, where, dry=True)
+        tuned = tunings.find(desc, backward, where) if isinstance(where, Site) else None
         return PassExplanation(
             engine=chosen.engine,
             kernel=chosen.kernel,
             workarounds=chosen.workarounds,
             refusals=chosen.refusals,
+            reason=chosen.reason,
+            timings=tuned.timings if tuned else (),
         )
 
     return Explanation(

@@ -8,7 +8,9 @@ import torch
 
 from .. import buckets
 from ..descriptor import FADescriptor
+from ..engines import tunings
 from ..engines.selection import stays_on_cudnn
+from ..graph.site import Site
 from .plan import Plan
 from .requests import Form, Request
 
@@ -46,7 +48,7 @@ class Router:
         sizes, device = request.sizes, request.form.device
         if sizes in self._sizes and (plan := self.exact(request.exact(), device)):
             return plan
-        if self._flexible and not request.must_be_exact:
+        if self._flexible and not request.must_be_exact and not _is_tuned(request):
             for plan in self._flexible.get((request.general(), device), ()):
                 room = plan._desc.tokens_q, plan._desc.tokens_kv
                 fits = sizes.tokens_q <= room[0] and sizes.tokens_kv <= room[1]
@@ -56,7 +58,7 @@ class Router:
 
     def choose(self, request: Request) -> FADescriptor:
         """What to build for a request that `find` has nothing for."""
-        if request.must_be_exact:
+        if request.must_be_exact or _is_tuned(request):
             return request.exact()
         past = self._history.get(request.form) or _History()
         seen, general = past.shapes[request.training], request.general()
@@ -122,6 +124,14 @@ class Router:
         if request.training:
             past.tokens_q = max(past.tokens_q, request.sizes.tokens_q)
             past.tokens_kv = max(past.tokens_kv, request.sizes.tokens_kv)
+
+
+def _is_tuned(request: Request) -> bool:
+    """Such a shape is worth its own plan, however many came before it."""
+    device = request.form.device
+    if device.type != "cuda" or request.sizes not in tunings.sizes_on(device.index):
+        return False
+    return tunings.find(request.exact(), False, Site.of_gpu(device.index)) is not None
 
 
 def _bucket(plan: Plan) -> _Key:

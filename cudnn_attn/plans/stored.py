@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from .. import store
+from ..engines import tunings
 from .tables import byte_size, table
 
 
@@ -40,18 +41,19 @@ def stored_plans() -> list[StoredPlan]:
     """The sound entries of the disk store, the most recently used first."""
     plans = (
         StoredPlan(
-            problem=about["problem"],
-            direction=about["direction"],
-            kernel=about["kernel"],
-            built_for=about["site"],
+            problem=entry.about["problem"],
+            direction=entry.about["direction"],
+            kernel=entry.about["kernel"],
+            built_for=entry.about["site"],
             size_bytes=status.st_size,
             last_used=datetime.fromtimestamp(status.st_mtime, UTC),
         )
-        for about, status in store.entries()
+        for entry, status in store.entries(*store.KINDS)
     )
     return StoredPlans(sorted(plans, key=lambda plan: plan.last_used, reverse=True))
 
 
 def clear_store() -> int:
     """Empties the disk store, and returns how many entries it held."""
+    tunings.forget()
     return store.clear()

@@ -9,7 +9,10 @@ from ... import layouts
 from ...band import Band
 from ...graph.spec import KEY_SIDE, Spec
 from ...kernels.joins import join_parts
-from ...spans import Extent, Spans, longest
+from ...kernels.ragged import Move, move_rows, prepare
+from ...kernels.structs import Rows
+from ...sequences import Sides
+from ...spans import Extent, longest
 from ...values import round_up
 from ..base import Runner, Tensors
 from . import Lower
@@ -32,14 +35,30 @@ def join_sink_logits(spec: Spec, lower: Lower) -> Runner:
 
 def hide_padding(tensors: Tensors, order: str, limit: int) -> None:
     """Puts the LSE of padding rows back to -inf, since they have no sink either."""
-    lse, sides, packed = tensors["lse"], tensors.get("sides"), order == "thd"
-    if sides is not None and (sides.q.starts is not None or sides.q.lens is not None):
-        rows = lse.shape[-1]
-        spans = Spans.of(
-            sides.q, packed=packed, b=len(lse), rows=rows, limit=limit, device=lse.device
+    lse, q, sides = tensors["lse"], tensors["q"], tensors.get("sides")
+    if sides is None or (sides.q.starts is None and sides.q.lens is None):
+        return
+    own = Sides(sides.q, sides.q)
+    extent = Extent.of(q, q, own, order)
+    if not (lse.is_cuda and lse.numel()):
+        real = extent.spans(own, (limit, limit), q.device)[0].locate(extent.rows, extent.packed_q)[
+            2
+        ]
+        lse.masked_fill_(~real if extent.packed_q else ~real[:, None], -math.inf)
+        return
+    with torch.cuda.device(q.device):
+        spans = prepare(
+            own,
+            [],
+            band=Band(),
+            extent=extent,
+            declared=extent.count,
+            limits=(limit, limit),
+            served=0,
+            device=q.device,
         )
-        real = spans.locate(rows, packed)[2]
-        lse.masked_fill_(~real if packed else ~real[:, None], -math.inf)
+        rows = Rows(lse, layouts.lse_axes(order))
+        move_rows([Move(rows, spans.table.begin_q, spans.table.end_q)], extent.count)
 
 
 def can_split(spec: Spec) -> bool:

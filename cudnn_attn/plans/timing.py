@@ -1,0 +1,52 @@
+"""Times calls against one another."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+
+K = TypeVar("K", bound=Hashable)
+_FLUSHES = 4  # of the L2 cache before each call, which also keep the host ahead of the GPU
+
+
+class Times(NamedTuple):
+    """Median microseconds."""
+
+    gpu: float
+    host: float
+
+    @property
+    def cost(self) -> float:
+        """What a run of such calls pays for each."""
+        return max(self)
+
+
+def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]:
+    """A busy GPU lowers its clock, so the calls take turns, in a new order on each round."""
+    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
+    order, draw = list(calls), random.Random(0)
+    runs: dict[K, list[tuple[torch.cuda.Event, torch.cuda.Event, float]]] = {
+        key: [] for key in calls
+    }
+    for _ in range(rounds):
+        draw.shuffle(order)
+        for key in order:
+            began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            for _ in range(_FLUSHES):
+                flush.zero_()
+            began.record()
+            clock = time.perf_counter()
+            calls[key]()
+            runs[key].append((began, ended, time.perf_counter() - clock))
+            ended.record()
+        torch.cuda.synchronize()  # a full queue would count as host time
+    return {
+        key: Times(
+            1e3 * statistics.median(began.elapsed_time(ended) for began, ended, _ in each),
+            1e6 * statistics.median(seconds for _, _, seconds in each),
+        )
+        for key, each in runs.items()
+    }
