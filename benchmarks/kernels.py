@@ -55,7 +55,7 @@ def microseconds(calls, repeats, digits=None):
         draw.shuffle(order)
         for name in order:
             began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(6):  # also keeps the host ahead of the GPU
+            for _ in range(16):  # also keeps the host ahead of the GPU
                 flush.zero_()
             began.record()
             calls[name]()

@@ -40,7 +40,7 @@ def padding_free(draw):
     return {"input_ids": ids, "position_ids": positions, "labels": ids.where(positions > 0, -100)}
 
 
-def measure(make_batch, target, repeats):
+def measure(make_batch, target, repeats, tuned=False):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     adapter.register()
@@ -62,6 +62,9 @@ def measure(make_batch, target, repeats):
         optimizer.zero_grad()
         return (loss.item(), size.item()), time.perf_counter() - began
 
+    if tuned:
+        step("cudnn_attn", batches[0])
+        ca.tune(ca.cached_plans()[0].descriptor)
     times = {name: [[] for _ in batches] for name in names}
     for _, (i, batch) in itertools.product(range(1 + max(repeats // 20, 1)), enumerate(batches)):
         names.reverse()
@@ -83,4 +86,5 @@ ROWS = {
     "llama_fixed": functools.partial(measure, fixed, 1.0),
     "llama_padded": functools.partial(measure, padded, 1.15),
     "llama_padding_free": functools.partial(measure, padding_free, 1.3),
+    "llama_fixed_tuned": functools.partial(measure, fixed, 1.0, tuned=True),
 }

@@ -7,6 +7,7 @@ one. So the results are checked, and the times have all of a rank's kernels and 
 import functools
 import random
 import statistics
+import time
 from unittest import mock
 
 import torch
@@ -55,15 +56,20 @@ class Playback:
 
 
 def both_passes(attend, tensors):
-    """The results, and their milliseconds. The host starts with no lead over the GPU."""
+    """The results, and the milliseconds of the GPU and of the host, which gets a lead."""
     leaves = [x.detach().requires_grad_() for x in tensors[:3]]
     began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    lead = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    for _ in range(60):
+        lead.zero_()
     began.record()
+    clock = time.perf_counter()
     out = attend(*leaves)
     gradients = torch.autograd.grad(out, leaves, tensors[3])
+    on_host = 1000 * (time.perf_counter() - clock)
     ended.record()
     ended.synchronize()
-    return [out.detach(), *gradients], began.elapsed_time(ended)
+    return [out.detach(), *gradients], began.elapsed_time(ended), on_host
 
 
 def measure(packed, target, repeats):
@@ -76,22 +82,26 @@ def measure(packed, target, repeats):
     for strategy, rounds in ROUNDS.items():
         attend = functools.partial(context_parallel_attention, strategy=strategy, **alone.keywords)
         link, times, single = Playback(), [[] for _ in range(RANKS)], []
+        host = [[] for _ in range(RANKS)]
         ca.clear_cache()
         with mock.patch.object(dist, "all_to_all_single", link):
-            for number in range(rounds + (9 if packed else 3)):
+            for number in range(rounds + (5 if packed else 3)):
                 link.settled = number >= rounds
                 if number >= rounds - 1:
                     single.append(both_passes(alone, tensors)[1])
                 for rank in range(RANKS):
                     link.become(rank)
-                    got, took = both_passes(attend, [mine(x) for x in tensors])
+                    got, took, on_host = both_passes(attend, [mine(x) for x in tensors])
                     times[rank].append(took)
+                    host[rank].append(on_host)
                     for part, whole in zip(got, wanted, strict=True) if number == rounds else ():
                         require_close(part, mine(whole), f"rank {rank}'s result")
         dist.destroy_process_group()
         eighth = statistics.median(single[1:]) / RANKS
         each = [round(statistics.median(runs[rounds:]), 2) for runs in times]
         result[f"{strategy}: ms of each rank"] = each
+        busiest = max(statistics.median(runs[rounds:]) for runs in host)
+        result[f"{strategy}: ms on the busiest host"] = round(busiest, 1)
         result[f"{strategy}: an eighth of one GPU's"] = round(eighth, 2)
         result[f"{strategy}: slowest over that (target: at most {target})"] = round(
             max(each) / eighth, 3

@@ -4,7 +4,7 @@ from . import masks, padding
 from .alibi import usual_slopes
 from .appending import append_kv
 from .attention import attention, describe, plan_for
-from .descriptor import BiasType, FADescriptor, MaskType, TensorType
+from .descriptor import FADescriptor
 from .engines.tunings import Timing
 from .errors import (
     AttentionError,
@@ -13,6 +13,7 @@ from .errors import (
     StoreWarning,
     UnsupportedError,
 )
+from .kinds import BiasType, MaskType, TensorType
 from .layouts import Layout
 from .merging import merge, merge_
 from .plans.explain import Explanation, PassExplanation, build_graph, explain

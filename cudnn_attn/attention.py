@@ -17,8 +17,7 @@ from .plans.plan import Plan
 from .requesting import request_of
 from .scales import Scales
 from .sequences import Paged, Seqs
-
-Window = tuple[int | None, int | None]
+from .values import Window
 
 
 def attention(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .descriptor import Resolved
+from .resolved import Resolved
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from . import layouts
-from .descriptor import FADescriptor, MaskType, Resolved, resolve
+from .descriptor import FADescriptor, resolve
+from .kinds import MaskType
 from .layouts import Shape
+from .resolved import Resolved
 from .values import round_up
 
 

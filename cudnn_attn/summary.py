@@ -1,7 +1,7 @@
 """A descriptor in one short line, for tables and logs."""
 
 from . import layouts
-from .descriptor import Resolved
+from .resolved import Resolved
 
 
 def summary(desc: Resolved) -> str:

@@ -12,6 +12,9 @@ import torch
 
 from .errors import invalid
 
+Device = torch.device | str | int | None
+Window = tuple[int | None, int | None]
+
 _LARGEST = float(np.finfo(np.float32).max)  # kernels take their scalars as fp32
 _SMALLEST = float(np.finfo(np.float32).tiny)
 

@@ -37,7 +37,7 @@ MORE = {
 ONLY_OVER_HEADS = {
     "bias": Case(s_q=90, bias="hq", mask=CAUSAL, alibi="bh"),
     "dense_mask": Case(s_q=90, h=6, hg=3, pattern="bool", pattern_axes="bg"),
-    "mask": Case(s_q=90, pattern="three_ranges", pattern_axes="g", softcap=9.0),
+    "mask": Case(s_q=90, pattern="eviction", pattern_axes="g", softcap=9.0),
     "padded": padded([90, 31], s_q=90, mask=CAUSAL),
 }
 CASES = USUAL | MORE | ONLY_OVER_HEADS
@@ -184,7 +184,8 @@ def dropout(device):
         assert (
             weights.unique().tolist() == [0, 2 / 64] and 0.45 < (weights > 0).float().mean() < 0.55
         )
-        assert len(weights.transpose(0, 1).reshape(-1, 32).unique(dim=0)) == 256
+        blocks = weights.view(4, 16, 2, 4, 16).permute(0, 2, 3, 1, 4).flatten(0, 2)
+        assert len(blocks.unique(dim=0)) == 32
 
 
 @pytest.mark.thorough

@@ -174,7 +174,7 @@ def test_a_candidate_that_is_wrong_is_not_chosen(monkeypatch):
             hard = tensors["q"].float().mean() < -1
             tensors["out"].mul_(torch.where(hard, torch.nan, 1) if only.pin else 1.1)
 
-        return ready if only in (None, rules.COMPOSITE) else dataclasses.replace(ready, run=run)
+        return ready if only in (None, Choice("cudnn")) else dataclasses.replace(ready, run=run)
 
     monkeypatch.setattr(selection, "build", faulty)
     desc = ca.describe(*small("cuda"), seqs=ca.Padded(torch.tensor([9, 64], device="cuda")))

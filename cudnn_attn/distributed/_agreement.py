@@ -45,12 +45,12 @@ def agree(
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
     # Always four numbers, so that ranks that make different calls still meet.
     mine = torch.tensor([digest, len(text), *sizes, 0][:4], device=device)
-    rows = torch.stack(gather(links, mine, [mine.shape] * count)).tolist()
+    rows = gather(links, mine, [4] * count).view(count, 4).tolist()
     digests, lengths, *columns = zip(*rows, strict=True)
     if len(set(digests)) == 1:
         return columns[: len(sizes)]
     mine = torch.tensor(list(text), dtype=torch.uint8, device=device)
-    texts = gather(links, mine, [(length,) for length in lengths])
+    texts = gather(links, mine, lengths).split(list(lengths))
     everyones = [json.loads(bytes(each.tolist())) for each in texts]
     name, rank = next(
         (name, rank)

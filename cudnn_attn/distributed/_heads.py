@@ -1,5 +1,6 @@
 """The all_to_all strategy: each rank trades its tokens of all heads for all tokens of a few."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 import cudnn_attn as ca
 
-from ._layout import Runs, count, in_order, rows
-from ._links import Link
+from ._layout import Runs, count, rows
+from ._links import Link, flat, shaped
 
 Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], tuple[Tensor, Tensor | None]]
 
@@ -21,34 +22,57 @@ class _Trade:
     """Between `(b, own tokens, all heads, d)` and `(b, all tokens, own heads, d)`."""
 
     link: Link
-    held: Sequence[Runs]
+    held: tuple[Runs, ...]
     heads: Sequence[range]  # of each rank; those of keys may overlap
 
     def to_heads(self, x: Tensor) -> Tensor:
-        (b, _, _, d), mine = x.shape, len(self.heads[self.link.rank])
-        shapes = [[(b, count(runs), mine, d)] for runs in self.held]
-        parts = self.link.exchange([[rows(x, each, 2)] for each in self.heads], shapes, x)()
-        pieces = [rows(parts[i][0], span, 1) for i, span in in_order(self.held)]
-        return torch.cat(pieces or parts[0], 1)
+        (b, _, h, d), mine = x.shape, len(self.heads[self.link.rank])
+        by_heads, by_tokens = self.counts(b * d)
+        if count(self.heads) == h and h % self.link.size == 0:
+            data = _copy(x.unflatten(2, (self.link.size, mine)).permute(2, 1, 0, 3, 4))
+        else:
+            data = flat([rows(x, each, 2).transpose(0, 1) for each in self.heads], x)
+        received = self.link.exchange(data, by_heads, by_tokens)()
+        order = _orders(self.held, x.device)[0]
+        return received.view(len(order), b, mine, d).index_select(0, order).transpose(0, 1)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """The adjoint of `to_heads`, so a head that went to several ranks is their sum."""
-        (b, _, _, d), mine = x.shape, self.held[self.link.rank]
-        sends: list[list[Tensor]] = [[] for _ in self.held]
-        order = in_order(self.held)
-        for (i, _), piece in zip(order, x.split([len(s) for _, s in order], 1), strict=False):
-            sends[i].append(piece)
-        shapes = [[(b, len(run), len(each), d) for run in mine] for each in self.heads]
-        received = self.link.exchange(sends, shapes, x)()
-        shape = b, count(mine), self.heads[-1].stop, d
-        shared = count(self.heads) > shape[2]
-        wide = torch.promote_types(x.dtype, torch.float32) if shared else x.dtype
-        result = (x.new_zeros if shared else x.new_empty)(shape, dtype=wide)
-        for heads, parts in zip(self.heads, received, strict=True):
-            targets = rows(result, heads, 2).split([len(run) for run in mine], 1)
-            for target, part in zip(targets, parts, strict=False):
-                (target.add_ if shared else target.copy_)(part)
-        return result.to(x.dtype)
+        (b, _, mine, d), tokens, h = x.shape, count(self.held[self.link.rank]), self.heads[-1].stop
+        by_heads, by_tokens = self.counts(b * d)
+        data = x.transpose(0, 1).index_select(0, _orders(self.held, x.device)[1]).contiguous()
+        received = self.link.exchange(data, by_tokens, by_heads)()
+        if count(self.heads) == h and h % self.link.size == 0:
+            parts = received.view(self.link.size, tokens, b, mine, d)
+            return _copy(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
+        total = x.new_zeros((b, tokens, h, d), dtype=x.dtype if x.itemsize > 2 else torch.float32)
+        shapes = [(tokens, b, len(each), d) for each in self.heads]
+        for each, part in zip(self.heads, shaped(received, shapes), strict=True):
+            rows(total, each, 2).add_(part.transpose(0, 1).to(total.dtype))
+        return total.to(x.dtype)
+
+    def counts(self, row: int) -> tuple[list[int], list[int]]:
+        """The elements of this rank's tokens for each rank's heads, and the other way round."""
+        tokens, heads = count(self.held[self.link.rank]), len(self.heads[self.link.rank])
+        by_heads = [row * tokens * len(each) for each in self.heads]
+        return by_heads, [row * count(runs) * heads for runs in self.held]
+
+
+@functools.lru_cache(maxsize=8)
+def _orders(held: tuple[Runs, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The rows of the shards, laid end to end, in the order of their tokens; and the inverse."""
+    runs = [run for each in held for run in each] or [range(0)]
+    tokens = torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs])
+    order = tokens.argsort()
+    return order, order.argsort()
+
+
+def _copy(x: Tensor) -> Tensor:
+    """Contiguous. PyTorch's strided copy reaches the memory's speed only on wide elements."""
+    steps = (x.shape[-1], x.storage_offset(), *x.stride()[:-1])
+    if x.numel() and x.stride(-1) == 1 and not any(step * x.itemsize % 16 for step in steps):
+        return x.view(torch.complex128).clone(memory_format=torch.contiguous_format).view(x.dtype)
+    return x.contiguous()
 
 
 class _Traded(torch.autograd.Function):
@@ -77,7 +101,7 @@ def over_heads(
     heads = [range(h * i // link.size, h * (i + 1) // link.size) for i in range(link.size)]
     key_heads = [range(each.start * hg // h, -(-each.stop * hg // h)) for each in heads]
     key_heads = [keys if each else range(0) for keys, each in zip(key_heads, heads, strict=True)]
-    queries, keys = _Trade(link, held[0], heads), _Trade(link, held[1], key_heads)
+    queries, keys = _Trade(link, tuple(held[0]), heads), _Trade(link, tuple(held[1]), key_heads)
     q, k, v = (
         _Traded.apply(x, trade.to_heads, trade.to_tokens)
         for x, trade in ((q, queries), (k, keys), (v, keys))

@@ -96,12 +96,6 @@ def rows(x: Tensor, span: range, axis: int = 0) -> Tensor:
     return x.narrow(axis, span.start, len(span))
 
 
-def in_order(held: Sequence[Runs]) -> list[tuple[int, range]]:
-    """The tokens of several shards, ascending: each as a shard's number and a range of its rows."""
-    parts = [(run.start, i, local(runs, run)) for i, runs in enumerate(held) for run in runs]
-    return [(i, span) for _, i, span in sorted(parts, key=lambda part: part[0])]
-
-
 class _Cost:
     def __init__(self, bounds: tuple[int, ...]) -> None:
         self.bounds = bounds

@@ -14,7 +14,6 @@ from ..compat._arguments import invalid
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Shape = Sequence[int]
-_ALIGNMENT = 16  # bytes, so that a kernel reads each part where it arrives
 
 
 @dataclass(frozen=True)
@@ -37,51 +36,40 @@ class Link:
         return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
 
     def exchange(
-        self, sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]], like: Tensor
-    ) -> Callable[[], list[list[Tensor]]]:
-        """Starts sending each rank its tensors, and receiving tensors of `shapes` from each.
+        self, data: Tensor, going: Sequence[int], coming: Sequence[int]
+    ) -> Callable[[], Tensor]:
+        """Starts sending each rank so many elements of a contiguous tensor, and receiving others.
 
-        All have the dtype and device of `like`. The call that is returned waits, and gives them.
+        The call that is returned waits, and gives those in one flat tensor.
         """
-        outgoing = _Message([[x.shape for x in each] for each in sends], like)
-        for parts, each in zip(outgoing.parts(), sends, strict=True):
-            for part, x in zip(parts, each, strict=True):
-                part.copy_(x)
-        # gloo moves only host memory.
-        staged = not like.is_cpu and self.backends.get(like.device.type, "gloo") == "gloo"
-        incoming = _Message(shapes, like, staged)
-        data = outgoing.data.cpu() if staged else outgoing.data
+        dtype, device = data.dtype, data.device
+        # gloo moves only host memory, and knows fewer dtypes than bytes can carry.
+        staged = not data.is_cpu and self.backends.get(device.type, "gloo") == "gloo"
+        data = (data.cpu() if staged else data).view(-1)
+        data = data.view(torch.uint8) if data.numel() else data.new_empty(0, dtype=torch.uint8)
+        coming, going = ([n * dtype.itemsize for n in each] for each in (coming, going))
+        received = data.new_empty(sum(coming))
         work = dist.all_to_all_single(
-            incoming.data, data, incoming.sizes, outgoing.sizes, group=self.group, async_op=True
+            received, data, coming, going, group=self.group, async_op=True
         )
 
-        def wait(keeps_alive: Tensor = data) -> list[list[Tensor]]:
+        def wait(keeps_alive: Tensor = data) -> Tensor:
             assert work is not None
             work.wait()
-            incoming.data = incoming.data.to(like.device)
-            return incoming.parts()
+            return received.to(device).view(dtype)
 
         return wait
 
 
-class _Message:
-    """Tensors for or from each rank, end to end in one buffer of bytes."""
+def flat(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+    """End to end, in one launch if they are contiguous."""
+    return torch.cat([x.reshape(-1) for x in tensors]) if tensors else like.new_empty(0)
 
-    def __init__(
-        self, shapes: Sequence[Sequence[Shape]], like: Tensor, staged: bool = False
-    ) -> None:
-        self.shapes, self.dtype = shapes, like.dtype
-        self.sizes = [sum(map(self.room, each)) for each in shapes]
-        device = "cpu" if staged else like.device
-        self.data = torch.empty(sum(self.sizes), dtype=torch.uint8, device=device)
 
-    def room(self, shape: Shape) -> int:
-        return -(-math.prod(shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-
-    def parts(self) -> list[list[Tensor]]:
-        rooms = [self.room(shape) // self.dtype.itemsize for each in self.shapes for shape in each]
-        flat = iter(self.data.view(self.dtype).split(rooms) if rooms else ())
-        return [[next(flat)[: math.prod(s)].view(tuple(s)) for s in each] for each in self.shapes]
+def shaped(data: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    """The inverse of `flat`, as views."""
+    parts = data.split([math.prod(shape) for shape in shapes]) if shapes else ()
+    return [part.view(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def links_of(group: object) -> list[Link]:
@@ -106,12 +94,12 @@ def place(links: Sequence[Link]) -> tuple[int, int]:
     return rank, size
 
 
-def gather(links: Sequence[Link], x: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-    """Every rank's `x`, given every rank's shape."""
-    held, (rank, _) = [x], place(links)
+def gather(links: Sequence[Link], x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Every rank's elements in one flat tensor, given how many each has."""
+    x, rank, joined = x.reshape(-1), place(links)[0], 1
     for link in reversed(links):
-        count = len(held)
-        first = rank // (count * link.size) * link.size
-        theirs = [shapes[(first + i) * count :][:count] for i in range(link.size)]
-        held = [part for each in link.exchange([held] * link.size, theirs, x)() for part in each]
-    return held
+        first = rank - rank % (joined * link.size)
+        coming = [sum(counts[first + i * joined :][:joined]) for i in range(link.size)]
+        x = link.exchange(x.repeat(link.size), [len(x)] * link.size, coming)()
+        joined *= link.size
+    return x

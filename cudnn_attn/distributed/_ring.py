@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 import cudnn_attn as ca
 
 from ._layout import Runs, local, rows
-from ._links import Link
+from ._links import Link, flat, shaped
 from ._schedule import Block, Schedule, Step
 from ._sums import Sum
 
@@ -136,14 +136,13 @@ class Ring:
         link = self.link
         to, source = (link.rank + distance) % link.size, (link.rank - distance) % link.size
         shapes = [(len(run), *x.shape[1:]) for run in coming for x in (k, v)]
-        wait = link.exchange(
-            [[x for pair in parts for x in pair] if i == to else [] for i in range(link.size)],
-            [shapes if i == source else [] for i in range(link.size)],
-            k,
-        )
+        data = flat([x for pair in parts for x in pair], k)
+        going, arriving = [0] * link.size, [0] * link.size
+        going[to], arriving[source] = len(data), sum(map(math.prod, shapes))
+        wait = link.exchange(data, going, arriving)
 
         def received() -> Parts:
-            tensors = wait()[source]
+            tensors = shaped(wait(), shapes)
             return list(zip(tensors[::2], tensors[1::2], strict=True))
 
         return received

@@ -1,5 +1,7 @@
 """`shard` and `unshard`."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,8 @@ import cudnn_attn as ca
 
 from ..compat._arguments import invalid, tensor
 from ._agreement import agree, fact
-from ._layout import bounds_of, held_by, in_order, layout, rows
-from ._links import Group, gather, links_of, place
+from ._layout import bounds_of, held_by, layout, local, rows
+from ._links import Group, gather, links_of, place, shaped
 
 
 def shard(
@@ -42,12 +44,11 @@ def unshard(
     _check(x, dim, seqs)
     held = held_by("x", sizes, seqs)
     shapes = [[size if i == axis else n for i, n in enumerate(x.shape)] for size in sizes]
-    shards = gather(links, x.detach(), shapes)
+    shards = shaped(gather(links, x.detach(), [math.prod(shape) for shape in shapes]), shapes)
     shards[place(links)[0]] = x
+    places = sorted((run.start, i, local(runs, run)) for i, runs in enumerate(held) for run in runs)
     # Even an empty shard takes part, or its rank would stay out of the backward.
-    return torch.cat(
-        [x.narrow(dim, 0, 0), *(rows(shards[i], s, dim) for i, s in in_order(held))], dim
-    )
+    return torch.cat([x.narrow(dim, 0, 0), *(rows(shards[i], at, dim) for _, i, at in places)], dim)
 
 
 def _is_axis(x: object, dim: object) -> bool:

@@ -1,7 +1,6 @@
 """Gets a spec's graph from memory, from the disk store, or from cuDNN's compiler."""
 
 import atexit
-import contextlib
 import functools
 import hashlib
 import logging
@@ -27,7 +26,7 @@ UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to
 PLAN_PREFIX = "eng"
 _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
 
-_CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
+CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
 
 _log = logging.getLogger("cudnn_attn")
 
@@ -75,8 +74,7 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
     try:
         graph.build_operation_graph()
         if spec.pin:
-            knobs = {getattr(cudnn.knob_type, name): value for name, value in spec.pin.knobs}
-            graph.create_execution_plan(spec.pin.engine, knobs)
+            add_plan(graph, spec.pin)
             return graph, {0: graph.get_plan_name_at_index(0)}
         graph.create_execution_plans(modes)
     except _refusals(spec) as error:
@@ -93,35 +91,17 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
 
 def _refusals(spec: Spec) -> tuple[type[Exception], ...]:
     """An engine that cuDNN did not itself offer declines in more ways."""
-    return _CUDNN_ERRORS if spec.pin else (cudnn.cudnnGraphNotSupportedError,)
+    return CUDNN_ERRORS if spec.pin else (cudnn.cudnnGraphNotSupportedError,)
 
 
-def offered_pins(spec: Spec, site: Site) -> list[Pin]:
-    """Every plan that cuDNN offers for the graph, in its order."""
-    graph, pins = _candidates(_as_built(spec), site)[0], []
-    for index in range(graph.get_execution_plan_count()):
-        with contextlib.suppress(NotImplementedError):  # an entry that stands for a choice
-            engine, knobs = graph.get_engine_and_knobs_at_index(index)
-            frontend = not graph.get_plan_name_at_index(index).startswith(PLAN_PREFIX)
-            named = sorted((knob.name, int(value)) for knob, value in knobs.items())
-            pins.append(Pin(int(engine), tuple(named), frontend))
-    return list(dict.fromkeys(pins))
+def planned_graph(spec: Spec, site: Site) -> cudnn.pygraph:
+    """With cuDNN's list of plans, none of them built."""
+    return _candidates(_as_built(spec), site)[0]
 
 
-def turned_pins(spec: Spec, site: Site, pin: Pin) -> list[Pin]:
-    """The pins that differ from one of the backend's in a single knob, and that cuDNN takes."""
-    graph, knobs, pins = _candidates(_as_built(spec), site)[0], dict(pin.knobs), []
-    for knob in graph.get_knobs_for_engine(pin.engine):
-        # KERNEL_CFG's other values pass the checks, and then do not compile.
-        name = knob.type.name
-        for value in range(knob.min_value, knob.max_value + 1, knob.stride or 1):
-            if name != "KERNEL_CFG" and value != knobs.get(name, value):
-                turned = knobs | {name: value}
-                with contextlib.suppress(*_CUDNN_ERRORS):
-                    by_type = {getattr(cudnn.knob_type, n): x for n, x in turned.items()}
-                    graph.create_execution_plan(pin.engine, by_type)
-                    pins.append(pin._replace(knobs=tuple(turned.items())))
-    return pins
+def add_plan(graph: cudnn.pygraph, pin: Pin) -> None:
+    knobs = {getattr(cudnn.knob_type, name): value for name, value in pin.knobs}
+    graph.create_execution_plan(pin.engine, knobs)
 
 
 def _reason(error: Exception) -> str:
@@ -150,7 +130,7 @@ def _compile(spec: Spec, site: Site, label: str) -> Launch:
     try:
         entry = store.Entry(about | {"uids": uids}, graph.serialize(as_bytes=True))
         launch = _deserialize(spec, site, entry)  # it launches 3 microseconds sooner than `graph`
-    except _CUDNN_ERRORS as error:
+    except CUDNN_ERRORS as error:
         _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, str(error))
         return Launch(spec, site.index, graph, kernel, uids)
     store.save(_key(spec, site), *entry)
@@ -163,7 +143,7 @@ def _load(spec: Spec, site: Site) -> Launch | None:
         return None
     try:
         launch = _deserialize(spec, site, entry)
-    except _CUDNN_ERRORS as error:
+    except CUDNN_ERRORS as error:
         _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", str(error))
         return None
     _log.info("loaded %s from the disk store", launch.kernel)

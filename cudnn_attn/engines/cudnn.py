@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import cudnn
 import torch
 
-from ..descriptor import Resolved
 from ..errors import AttentionError, UnsupportedError
 from ..graph import fp8
 from ..graph.sdpa import make_graph
@@ -15,6 +14,7 @@ from ..graph.site import Site
 from ..graph.spec import Spec
 from ..kernels import decode, pages, ragged, slots
 from ..kernels.runtime import setting_up
+from ..resolved import Resolved
 from ..summary import summary
 from .base import Choice, Pass, Runner, Tensors, Variant, write_empty
 from .building import first_kernel, get_launch

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from .. import layouts
 from ..band import Band
-from ..descriptor import FADescriptor, Resolved, TensorType, resolve
+from ..descriptor import FADescriptor, resolve
 from ..errors import UnsupportedError
 from ..graph.fp8 import BACKWARD_AMAX
 from ..graph.site import Site
 from ..kernels.casts import fitting_scale, largest, recast
+from ..kinds import TensorType
+from ..resolved import Resolved
 from ..scales import AMAX
 from ..spans import Extent
 from ..tensor_checks import E4M3, E5M2

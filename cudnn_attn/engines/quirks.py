@@ -434,6 +434,15 @@ QUIRKS = (
         test="packed_causal",
     ),
     Quirk(
+        "a ragged backward ends on whichever sequence comes last",
+        "the longest go first",
+        kind=Kind.SLOW,
+        gpus=HOPPER,
+        applies=ragged.can_reorder,
+        remedy=Switch("longest_first"),
+        test="packed_causal",
+    ),
+    Quirk(
         "a padding mask lets NaN in the padding of k and v reach real rows",
         "ragged offsets keep the padding unread",
         kind=Kind.WRONG,
@@ -516,5 +525,15 @@ QUIRKS = (
         applies=lambda s: s.kv_dtype != s.dtype,
         remedy=pages.shape_for_frontend,
         test="fp8_cache",
+    ),
+    Quirk(
+        "frontend 1.35 takes twice the room that a packed backward's grouped heads need",
+        "it is told of half the keys",
+        kind=Kind.SLOW,
+        below=(9, 28),
+        gpus=HOPPER,
+        applies=ragged.has_idle_workspace,
+        remedy=ragged.declare_half_the_keys,
+        test="packed_causal",
     ),
 )

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import layouts
 from ..band import Band
-from ..descriptor import BiasType, Resolved
+from ..kinds import BiasType
 from ..pages import unpaged
+from ..resolved import Resolved
 from ..sequences import WHOLE_BATCH, Paged
 from ..spans import Extent
 from .base import Pass, Tensors, Variant

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..band import Band
-from ..descriptor import Resolved
 from ..graph.site import Site
+from ..resolved import Resolved
 from . import cudnn, intervals
 from .base import Choice, Variant
 
-INTERVALS, COMPOSITE = Choice(intervals.NAME), Choice(cudnn.NAME, composite=True)
+INTERVALS = Choice(intervals.NAME)
 _LONG = 1024  # queries
 _MANY_SCORES = 2**28  # with fewer, the interval engine's host time shows
 _LARGE_WORKSPACE = 2**30  # bytes
@@ -54,10 +54,5 @@ RULES = (
         lambda d, v, s: v.backward and d.deterministic and 2 * _scores(d) > _LARGE_WORKSPACE,
     ),
     Rule("it is faster on a large batch, and is compiled already", INTERVALS, _gains_on_intervals),
-    Rule(
-        "a composite forward is faster on Hopper",
-        COMPOSITE,
-        lambda d, v, s: s.sm == 90 and not v.backward,
-    ),
-    Rule("it takes the most", cudnn.PLAIN, lambda d, v, s: True),
+    Rule("it builds quickly, and takes the most", cudnn.PLAIN, lambda d, v, s: True),
 )

@@ -8,10 +8,11 @@ import warnings
 import torch
 
 from .. import buckets, settings
-from ..descriptor import FADescriptor, Resolved, resolve
+from ..descriptor import FADescriptor, resolve
 from ..errors import FallbackWarning, UnsupportedError
 from ..graph.site import Site
 from ..kernels import casts, joins
+from ..resolved import Resolved
 from . import cudnn, fp8, intervals, margin, reference, tunings
 from .base import Choice, Pass, Tensors, Variant
 from .rules import RULES

@@ -6,9 +6,9 @@ from typing import Any
 import cudnn
 import torch
 
-from ..descriptor import MOST_KEY_EDGES
 from ..errors import UnsupportedError
 from ..layouts import contiguous_strides
+from ..resolved import MOST_KEY_EDGES
 from . import fp8
 from .scores import ScoreMod
 from .spec import KEY_SIDE, QUERY_SIDE, Edges, Spec

@@ -7,8 +7,9 @@ import torch
 
 from .. import layouts
 from ..band import Band
-from ..descriptor import BiasType, Resolved
+from ..kinds import BiasType
 from ..layouts import Shape
+from ..resolved import Resolved
 
 QUERY_SIDE = ("q", "out", "dout", "dq")
 KEY_SIDE = ("k", "v", "dk", "dv")
@@ -108,6 +109,7 @@ class Spec:
     scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
     spare_pages: bool = False  # each sequence's last page is read from a clean copy
+    longest_first: bool = False  # the offsets and lengths list the sequences in that order
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     pin: Pin | None = None  # in place of the backend's first choice

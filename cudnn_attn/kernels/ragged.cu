@@ -15,6 +15,7 @@ struct Prepare {
   i64 pitch;     // the length of a row of either, in 64-bit words
   i64 count, declared, batch_kv;
   i64 served;  // sequences with no more queries than this are left to another launch
+  i64 longest_first;
   i64 low, high, floating;
   Side q, kv;
   Column kv_batch_index;
@@ -29,7 +30,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
   for (i64 base = 0; base <= p.declared; base += THREADS) {
     const i64 i = base + threadIdx.x;
     Span q = p.q.span(i, p.count, carry_q), kv = p.kv.span(i, p.count, carry_kv);
-    if (i > p.declared) continue;
 
     const i64 shift = p.floating ? kv.len - q.len : 0, low = p.low + shift, high = p.high + shift;
     i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
@@ -37,10 +37,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.served) {
       q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
     }
+    i64 slot = i;
+    if (p.longest_first && p.count <= THREADS && base == 0) {
+      __shared__ i64 sizes[THREADS];
+      const i64 size = sizes[i] = q.len + kv.len;
+      __syncthreads();
+      if (i < p.count) {
+        slot = 0;
+        for (int j = 0; j < p.count; ++j) slot += sizes[j] > size || (sizes[j] == size && j < i);
+      }
+    }
+    if (i > p.declared) continue;
     int *spans = p.spans + i;
     const i64 pitch = 2 * p.pitch;
-    spans[LENS_Q * pitch] = q.len;
-    spans[LENS_KV * pitch] = kv.len;
+    p.spans[LENS_Q * pitch + slot] = q.len;
+    p.spans[LENS_KV * pitch + slot] = kv.len;
     spans[STARTS_Q * pitch] = q.start;
     spans[BEGIN_Q * pitch] = q.start + begin_q;
     spans[END_Q * pitch] = q.start + end_q;
@@ -53,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     for (int t = 0; t < 9; ++t) {
       if (t >= p.tensor_count) break;
       const Offsets tensor = p.tensors[t];
-      p.offsets[t * p.pitch + i] =
+      p.offsets[t * p.pitch + slot] =
           (tensor.follows == INDEXED_KEYS ? indexed : batch) * tensor.batch_stride +
           (tensor.follows == QUERIES ? q.start : kv.start) * tensor.token_stride;
     }

@@ -60,20 +60,22 @@ def prepare(
     extent: Extent,
     declared: int,
     limits: tuple[int, int],
-    served: int,
     device: torch.device,
+    served: int = 0,
+    longest_first: bool = False,
 ) -> Prepared:
     """Clamped lengths, and ragged offsets for `tensors`: (side, batch stride, token stride) each.
 
     There are spare empty sequences up to `declared`. Those of at most `served` queries count as
-    empty too. `limits` are the plan's longest lengths.
+    empty too. `limits` are the plan's longest lengths. `longest_first` sorts the lengths and
+    offsets of up to 256 sequences, but not the rest of the table.
     """
     pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
     spans = len(Table._fields)
     memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=device)
     table = memory.data_ptr()
     offsets = table + 8 * pitch * spans
-    words = [table, offsets, pitch, extent.count, declared, extent.batch_kv, served]
+    words = [table, offsets, pitch, extent.count, declared, extent.batch_kv, served, longest_first]
     words += (*band_words(band), *sides_words(sides, extent, limits), len(tensors))
     for tensor in tensors:
         words += tensor

@@ -10,12 +10,10 @@ from .. import values
 from ..band import Band
 from ..errors import invalid
 from ..lengths import INT32_MAX, Lengths, on_host, refuse_capture
+from ..values import Device, Window
 from .conversions import OUTSIDE_CAPTURE
 from .mask import Mask
 from .toggles import Toggles
-
-Device = torch.device | str | int | None
-Window = tuple[int | None, int | None]
 
 
 def documents(

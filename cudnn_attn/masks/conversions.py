@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import tensor_checks, values
-from ..descriptor import FEW_RANGES, MOST_KEY_EDGES
 from ..errors import invalid
 from ..lengths import refuse_capture
+from ..resolved import FEW_RANGES, MOST_KEY_EDGES
 from .mask import Mask
 from .toggles import Toggles, concatenated, listed
 from .transpose import transposed

@@ -10,11 +10,8 @@ from .. import values
 from ..errors import invalid
 from ..lengths import on_host
 from . import pictures
-from .toggles import Toggles, combined, concatenated
+from .toggles import USUAL_WIDTH, Toggles, combined, concatenated
 from .transpose import transposed
-
-# Masks of few ranges all get this width, so that `torch.compile` sees one shape for them.
-_USUAL_WIDTH = 8
 
 
 class Mask:
@@ -27,7 +24,7 @@ class Mask:
     def __init__(self, toggles: Toggles) -> None:
         if not isinstance(toggles, Toggles):
             raise invalid("Mask", "a direct call", "one of the functions of ca.masks to make it")
-        self._toggles = toggles.widened(_USUAL_WIDTH)
+        self._toggles = toggles.widened(USUAL_WIDTH)
         self._parts: dict[tuple[int, ...], Mask] = {}
 
     @property
@@ -120,7 +117,7 @@ def _on_one_axis(masks: list[Mask], broadcast: tuple[int, ...]) -> list[Toggles]
         if clash or mask.shape[2:] != first.shape[2:]:
             shapes = " and ".join(str(tuple(m.shape)) for m in masks)
             raise invalid("mask", f"shapes {shapes}", "equal lengths, and other sizes equal or 1")
-    limit, given = _USUAL_WIDTH, [mask._toggles for mask in masks]
+    limit, given = USUAL_WIDTH, [mask._toggles for mask in masks]
     while True:
         for by_row in (given[0].by_row, not given[0].by_row):
             turned = [x if x.by_row == by_row else transposed(x, limit) for x in given]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..band import Band
-from ..descriptor import FEW_RANGES, MOST_KEY_EDGES
 from ..lengths import refuse_capture
+from ..resolved import FEW_RANGES, MOST_KEY_EDGES
 from .toggles import Toggles
 from .transpose import transposed
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+# Masks of few ranges all get this width, so that `torch.compile` sees one shape for them.
+USUAL_WIDTH = 8
+
 
 class Toggles(NamedTuple):
     """A line is a query's row of keys when `by_row`, and else a key's column of queries.

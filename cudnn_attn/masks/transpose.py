@@ -3,9 +3,8 @@
 import torch
 
 from ..kernels.masks import transpose_toggles
-from .toggles import Toggles, concatenated, listed
+from .toggles import USUAL_WIDTH, Toggles, concatenated, listed
 
-_USUAL_WIDTH = 8
 _BLOCK = 256
 
 
@@ -15,10 +14,10 @@ def transposed(toggles: Toggles, limit: int) -> Toggles | None:
         return _in_pytorch(toggles, limit)
     at, size, by_row, causal = toggles
     options = {"limit": limit, "causal": causal, "by_row": not by_row}
-    turned, most = transpose_toggles(at, size, room=_USUAL_WIDTH, **options)  # type: ignore[arg-type]
+    turned, most = transpose_toggles(at, size, room=USUAL_WIDTH, **options)  # type: ignore[arg-type]
     if most > limit:
         return None
-    if most > _USUAL_WIDTH:
+    if most > USUAL_WIDTH:
         turned, _ = transpose_toggles(at, size, room=most, **options)  # type: ignore[arg-type]
     return Toggles(turned[..., : max(most, 1)], at.shape[2], not by_row, causal)
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .. import layouts
 from ..alibi import default_slopes
-from ..descriptor import Resolved
 from ..errors import invalid
 from ..masks import Mask
 from ..masks.structure import structure_of
 from ..masks.toggles import Toggles
+from ..resolved import Resolved
 from ..scales import check_scales
 from ..sequences import WHOLE_BATCH, Packed, Padded, Paged, Seqs, Sides
 from ..spans import Extent

@@ -13,11 +13,10 @@ from ..engines.base import Variant
 from ..errors import invalid
 from ..graph import handles
 from ..summary import summary
+from ..values import Device
 from .plan import Plan, log
 from .requests import Request
 from .routing import Router
-
-Device = torch.device | str | int | None
 
 _capacity = 256
 _local = threading.local()

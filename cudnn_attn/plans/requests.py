@@ -7,7 +7,8 @@ import torch
 
 from .. import buckets, layouts
 from ..buckets import Sizes
-from ..descriptor import BiasType, FADescriptor, MaskType, TensorType, with_padding
+from ..descriptor import FADescriptor
+from ..kinds import BiasType, MaskType, TensorType, with_padding
 from ..layouts import Layout, Shape
 from ..masks.structure import MaskForm
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import layouts
-from ..descriptor import Resolved
+from ..resolved import Resolved
 from ..scales import Scales
 from ..sequences import Packed, Padded, Paged, Seqs
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 K = TypeVar("K", bound=Hashable)
-_FLUSHES = 4  # of the L2 cache before each call, which also keep the host ahead of the GPU
+_FLUSHES = 12  # of the L2 cache before each call, which also keep the host ahead of the GPU
 
 
 class Times(NamedTuple):
@@ -33,6 +33,8 @@ def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]
     }
     for _ in range(rounds):
         draw.shuffle(order)
+        for _ in range(_FLUSHES):  # the host is slow to wake from a wait
+            flush.zero_()
         for key in order:
             began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             for _ in range(_FLUSHES):

@@ -10,8 +10,9 @@ from ..graph.site import Site
 from ..lengths import refuse_capture
 from ..masks import Mask
 from ..sequences import Seqs
+from ..values import Device
 from .explain import Explanation, explain_on
-from .manager import Device, as_device, managers
+from .manager import as_device, managers
 from .samples import Sample
 from .trials import Trial
 from .warming import warm

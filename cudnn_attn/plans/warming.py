@@ -7,8 +7,9 @@ from .. import descriptor_file
 from ..descriptor import FADescriptor, read_descriptors, resolve
 from ..engines.selection import usual_variant
 from ..errors import invalid
+from ..values import Device
 from .inspection import cached_plans
-from .manager import Device, plan_manager
+from .manager import plan_manager
 from .plan import Plan
 
 

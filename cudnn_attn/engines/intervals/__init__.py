@@ -10,10 +10,10 @@ import functools
 
 import torch
 
-from ...descriptor import FEW_RANGES, Resolved
 from ...errors import UnsupportedError
 from ...graph.site import Site
 from ...graph.spec import Spec
+from ...resolved import FEW_RANGES, Resolved
 from ...values import round_up
 from .. import cudnn
 from ..base import Pass, Runner, Tensors, Variant

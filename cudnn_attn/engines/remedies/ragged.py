@@ -1,5 +1,6 @@
 """Remedies that run padded and packed batches through cuDNN's ragged offsets."""
 
+import cudnn
 import torch
 from torch import Tensor
 
@@ -11,6 +12,23 @@ from ...kernels.structs import Rows
 from ...spans import Extent
 from ..base import Runner, Tensors
 from . import Lower
+
+
+def can_reorder(spec: Spec) -> bool:
+    """Nothing but the offsets may know a sequence by its number."""
+    numbered = spec.bias or spec.dropout or spec.written or spec.dense_lse
+    return spec.backward and spec.ragged and not numbered
+
+
+def has_idle_workspace(spec: Spec) -> bool:
+    """Each query head's dk and dv are kept in the input's dtype, in room that is sized for fp32."""
+    grouped = spec.backward and spec.by_tokens and spec.h > spec.hg
+    return grouped and cudnn.__version__.startswith("1.35.")
+
+
+def declare_half_the_keys(spec: Spec, lower: Lower) -> Runner:
+    """That frontend uses their number for this room alone."""
+    return lower(spec.but(tokens_kv=-(-spec.tokens_kv // 2)))
 
 
 def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
@@ -40,6 +58,7 @@ def address_by_offsets(spec: Spec, lower: Lower) -> Runner:
             extent=extent,
             declared=spec.b,
             limits=(spec.s_q, spec.s_kv),
+            longest_first=spec.longest_first,
             served=tensors.get("served", 0),
             device=q.device,
         )

@@ -54,7 +54,6 @@ def hide_padding(tensors: Tensors, order: str, limit: int) -> None:
             extent=extent,
             declared=extent.count,
             limits=(limit, limit),
-            served=0,
             device=q.device,
         )
         rows = Rows(lse, layouts.lse_axes(order))
