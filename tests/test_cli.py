@@ -71,6 +71,15 @@ def test_module_entry_point():
     assert json.loads(python("-m", "cudnn_attn", "plans", "--json"))["plans"] == []
 
 
+@pytest.mark.parametrize("package", ["cli", "compat", "distributed"])
+def test_the_thin_layers_use_only_the_public_interface(package):
+    for file in (ROOT / "cudnn_attn" / package).rglob("*.py"):
+        source, depth = file.read_text(), len(file.relative_to(ROOT / "cudnn_attn").parts)
+        assert set(re.findall(r"\bca\.(\w+)", source)) <= {*ca.__all__, "__version__"}, file
+        beyond = re.findall(rf"from (?:\.{{{depth}}}|cudnn_attn\.)(\w+)", source)
+        assert set(beyond) <= {"compat"}, file
+
+
 def test_import_touches_no_gpu():
     script = """
 import torch, cudnn_attn

@@ -113,6 +113,19 @@ def test_on_a_mesh(mesh, strategy):
     ranks.run(sum(mesh), check_all, list(CASES), "cpu", strategy, mesh)
 
 
+def alone():
+    tensors = small("cuda")
+    got = unshard(context_parallel_attention(*map(shard, tensors), causal=True))
+    assert torch.equal(got, ca.attention(*tensors, causal=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_nccl_with_the_one_rank_that_a_gpu_can_have(backend):
+    ranks.run(1, alone, backend=backend)
+
+
 def in_two_groups():
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
     mine = dist.get_rank() % 2

@@ -50,6 +50,20 @@ def test_shards_of_the_batch_and_the_heads(axes):
     ranks.run(2 ** len(axes), check, axes)
 
 
+def on_a_gpu():
+    mesh, inputs = init_device_mesh("cuda", (1,)), Inputs(CASES[0], "cuda")
+    leaves = inputs.leaves()
+    given = {name: DTensor.from_local(leaves[name], mesh, [Shard(2)]) for name in "qkv"}
+    out, lse = ca.attention(**leaves | given, **inputs.options, return_lse=True)
+    inputs.compare(inputs.differentiate(leaves, out.to_local(), lse.to_local()))
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+def test_one_rank_on_a_gpu():
+    ranks.run(1, on_a_gpu, backend="nccl")
+
+
 def compiled_and_refused():
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)

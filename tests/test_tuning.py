@@ -11,11 +11,11 @@ import cudnn_attn as ca
 from cudnn_attn import buckets
 from cudnn_attn.cli import main
 from cudnn_attn.engines import rules, selection, tunings
-from cudnn_attn.engines.base import Choice
+from cudnn_attn.engines.base import Choice, Variant
 from cudnn_attn.plans import trials
 from cudnn_attn.plans.samples import Sample
 
-from .cases import Case, Inputs, check, packed, padded, sample, small
+from .cases import Case, Inputs, check, check_forward, packed, padded, sample, small
 from .test_cli import python
 from .workaround_cases import CASES
 
@@ -97,8 +97,7 @@ def test_the_command_leaves_a_winner_for_other_processes(tmp_path, capsys):
     desc = ca.describe(*small("cuda", s=2048, grad=True), causal=True)
     desc.to_file(tmp_path / "a.toml")
     assert main(["tune", "--json", str(tmp_path / "a.toml")]) == 0
-    output = capsys.readouterr().out
-    (report,) = json.loads(output[output.index("{") :])["tuned"]
+    (report,) = json.loads(capsys.readouterr().out)["tuned"]
     answer = ca.explain(desc)
     for direction in ("forward", "backward"):
         part = getattr(answer, direction)
@@ -174,12 +173,13 @@ def test_a_candidate_that_is_wrong_is_not_chosen(monkeypatch):
             hard = tensors["q"].float().mean() < -1
             tensors["out"].mul_(torch.where(hard, torch.nan, 1) if only.pin else 1.1)
 
-        return ready if only in (None, Choice("cudnn")) else dataclasses.replace(ready, run=run)
+        return ready if only in (None, default) else dataclasses.replace(ready, run=run)
 
-    monkeypatch.setattr(selection, "build", faulty)
     desc = ca.describe(*small("cuda"), seqs=ca.Padded(torch.tensor([9, 64], device="cuda")))
-    default, *others = ca.tune(desc).forward.timings
-    assert default.chosen and others
+    default = build(desc, Variant(False, lse=False), torch.device("cuda", 0)).choice
+    monkeypatch.setattr(selection, "build", faulty)
+    first, *others = ca.tune(desc).forward.timings
+    assert first.chosen and others
     assert all(each.failure and each.microseconds is None for each in others)
     assert any(each.failure.startswith("wrong") for each in others)
 
@@ -241,6 +241,27 @@ def test_large_deterministic_backwards_on_intervals(monkeypatch):
     graph.replay()
     for got, wanted in zip(step(), captured, strict=True):
         assert (got - wanted).float().norm() < 0.01 * wanted.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.thorough
+def test_a_winner_on_intervals_is_first_built_inside_inductors_cuda_graphs():
+    tensors = small("cuda", s=512, grad=True)
+    desc = ca.describe(*tensors, causal=True)
+    timings = (ca.Timing(engine="cudnn_intervals", kernel="any", chosen=True),)
+    for backward in (False, True):
+        tuning = tunings.Tuning(rules.INTERVALS, timings)
+        tunings.keep(desc, backward, selection.Site.of_gpu(0), tuning)
+    torch.compiler.reset()
+    compiled = torch.compile(ca.attention, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = small("cuda", s=512, grad=True)
+        out = compiled(*tensors, causal=True)
+        out.sum().backward()
+        check_forward(out, *tensors, causal=True)
+    assert [record.engine for record in ca.cached_plans()] == ["cudnn_intervals"] * 2
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The `cudnn-attn` command. It uses only the library's public interface."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -20,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 when a check or a build fails, and 2 for bad input."""
     arguments = _parser().parse_args(argv)
     try:
-        outcome = arguments.run(arguments)
+        with contextlib.redirect_stdout(sys.stderr):  # the frontend prints as it compiles
+            outcome = arguments.run(arguments)
     except (ca.AttentionError, OSError) as error:
         print(f"cudnn-attn: {error}", file=sys.stderr)
         if arguments.json:

@@ -86,8 +86,8 @@ def context_parallel_attention(
         options["rng"] = None
     with torch.autocast(q.device.type, enabled=False):
         out, lse = _attend(links, strategy, held, q, k, v, options)
-    out = (out[0] if packed else out.permute(*map("bshd".index, order))).contiguous()
-    return out if lse is None else (out, (lse[0] if packed else lse).contiguous())
+    out = (out.squeeze(0) if packed else out.permute(*map("bshd".index, order))).contiguous()
+    return out if lse is None else (out, (lse.squeeze(0) if packed else lse).contiguous())
 
 
 def _autocast(x: Any) -> Any:
@@ -150,7 +150,7 @@ def _attend(
     """On `(b, tokens, heads, d)`. The last link goes first, and leaves its ranks' tokens joined."""
     if not links:
         packed = isinstance(options["seqs"], ca.Packed)
-        results = ca.attention(*(x[0] if packed else x for x in (q, k, v)), **options)
+        results = ca.attention(*(x.squeeze(0) if packed else x for x in (q, k, v)), **options)
         out, lse = results if options["return_lse"] else (results, None)
         return (out[None], lse if lse is None else lse[None]) if packed else (out, lse)
     *outer, link = links

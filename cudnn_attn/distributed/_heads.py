@@ -116,7 +116,7 @@ def over_heads(
         out, lse = _no_heads(q, k, v, options)
     out = _Traded.apply(out, queries.to_tokens, queries.to_heads)
     if lse is not None:
-        lse = _Traded.apply(lse.mT[..., None], queries.to_tokens, queries.to_heads)[..., 0].mT
+        lse = _Traded.apply(lse.mT[..., None], queries.to_tokens, queries.to_heads).squeeze(-1).mT
     return out, lse
 
 

@@ -21,6 +21,7 @@ from ..compat._arguments import invalid
 
 Runs = tuple[range, ...]  # ascending, with gaps between them
 
+_FEW = 12  # fair stretches to choose from
 _read = WeakIdKeyDictionary()
 
 
@@ -106,6 +107,10 @@ class _Cost:
         i = bisect.bisect_right(self.bounds, token) - 1
         return self.sums[i] + (token - self.bounds[i]) ** 2
 
+    def length_around(self, token: int) -> int:
+        i = bisect.bisect_right(self.bounds, token)
+        return self.bounds[i] - self.bounds[i - 1] if 0 < i < len(self.bounds) else 0
+
     def of(self, runs: Iterable[range]) -> int:
         return sum(self.before(run.stop) - self.before(run.start) for run in runs)
 
@@ -120,17 +125,27 @@ def _stretch(runs: Runs, start: int, size: int) -> list[range]:
 
 
 def _fair_start(cost: _Cost, left: Runs, size: int) -> int:
-    """Searches from the stretch over both ends, which is fair if they are of one sequence."""
+    """Of a few fair stretches, the one that cuts the shortest documents."""
     remaining, total, first = count(left), cost.of(left), -(size // 2)
 
     def excess(start: int) -> int:
         return cost.of(_stretch(left, start, size)) * remaining - total * size
 
-    if abs(excess(first)) * 100 <= total * size:
+    def crossing(between: range) -> int:
+        above = excess(between.start) > 0
+        return between.start + bisect.bisect_left(
+            between, True, key=lambda x: (excess(x) > 0) != above
+        )
+
+    def harm(start: int) -> int:
+        ends = (_stretch(left, start + offset, 1) for offset in (0, size))
+        return sum(cost.length_around(next(filter(None, end)).start) for end in ends)
+
+    # Both ends of one sequence are fair together, but for rounding.
+    if len(cost.bounds) <= 2 and abs(excess(first)) * 100 <= total * size:
         return first
-    starts, sign = range(first, first + remaining, size), 1 if excess(first) > 0 else -1
-    for before, after in itertools.pairwise(starts):
-        if sign * excess(after) <= 0:
-            between = range(before, after)
-            return before + bisect.bisect_left(between, True, key=lambda x: sign * excess(x) <= 0)
-    return min(starts, key=lambda start: abs(excess(start)))
+    starts = range(first, first + remaining + 1, max(min(size, remaining // 32), 1))
+    signs = [(start, excess(start) > 0) for start in starts]
+    spans = [range(a, b) for (a, x), (b, y) in itertools.pairwise(signs) if x != y]
+    fair = [crossing(between) for between in spans[:_FEW]]
+    return min(fair, key=harm) if fair else min(starts, key=lambda start: abs(excess(start)))

@@ -13,7 +13,7 @@ from ..resolved import Resolved
 from . import cudnn, intervals
 from .base import Choice, Variant
 
-INTERVALS = Choice(intervals.NAME)
+INTERVALS, COMPOSITE = Choice(intervals.NAME), Choice(cudnn.NAME, composite=True)
 _LONG = 1024  # queries
 _MANY_SCORES = 2**28  # with fewer, the interval engine's host time shows
 _LARGE_WORKSPACE = 2**30  # bytes
@@ -41,6 +41,11 @@ def _gains_on_intervals(desc: Resolved, variant: Variant, site: Site) -> bool:
     return fits and large and gains and intervals.is_compiled(desc, variant, site)
 
 
+def _gains_as_composite(desc: Resolved, variant: Variant, site: Site) -> bool:
+    plain = not (variant.backward or desc.has_bias) and max(desc.d, desc.d_v) <= 256
+    return plain and site.sm == 90 and site.version < 92500
+
+
 RULES = (
     Rule("only it skips a mask's hidden tiles", INTERVALS, lambda d, v, s: d.has_mask),
     Rule(
@@ -54,5 +59,8 @@ RULES = (
         lambda d, v, s: v.backward and d.deterministic and 2 * _scores(d) > _LARGE_WORKSPACE,
     ),
     Rule("it is faster on a large batch, and is compiled already", INTERVALS, _gains_on_intervals),
+    Rule(
+        "below cuDNN 9.25, a composite forward is up to 8% faster", COMPOSITE, _gains_as_composite
+    ),
     Rule("it builds quickly, and takes the most", cudnn.PLAIN, lambda d, v, s: True),
 )

@@ -20,8 +20,8 @@ class Times(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """What a run of such calls pays for each."""
-        return max(self)
+        """The host can hide behind the call and, say, as much again of a layer's other kernels."""
+        return max(self.gpu, self.host / 2)
 
 
 def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]:

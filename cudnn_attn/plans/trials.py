@@ -12,7 +12,7 @@ from ..descriptor import FADescriptor, resolve
 from ..engines import cudnn, selection
 from ..engines.base import Choice, Pass, Variant
 from ..engines.pins import offered_pins, turned_pins
-from ..engines.rules import INTERVALS, RULES
+from ..engines.rules import COMPOSITE, INTERVALS, RULES
 from ..engines.tunings import Timing, Tuning
 from ..errors import UnsupportedError
 from ..graph.site import Site
@@ -22,7 +22,6 @@ from .plan import BuiltPass, Plan
 from .samples import Sample
 from .timing import Times, race
 
-_COMPOSITE = Choice(cudnn.NAME, composite=True)
 _IN_REACH = 1.15  # of the best so far, for an engine to have its other plans and knobs tried
 _CLEARLY = 1.01  # how much faster than the default a winner must be
 _TOLERANCE = 0.02  # of a result's size, in norm; two bf16 kernels differ by about 0.003
@@ -70,7 +69,7 @@ class Trial:
         offers = self.offers()
         # The frontend's kernels take seconds to compile, so each starts with only its first plan.
         firsts = {(each.pin and each.pin.engine, each.graph): each for each in reversed(offers)}
-        for choice in (cudnn.PLAIN, _COMPOSITE, INTERVALS, *reversed(firsts.values())):
+        for choice in (cudnn.PLAIN, COMPOSITE, INTERVALS, *reversed(firsts.values())):
             self.enter(choice)
         self.time(self.sound(), 3)
         near = {self.engine_of(choice, offers) for choice in self.in_reach()}

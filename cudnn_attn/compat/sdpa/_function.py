@@ -118,7 +118,7 @@ def _jagged(given: dict[str, Any], grouped: bool, options: dict[str, Any]) -> Te
         q, k, v = (x if x.dim() == 3 else x[:, None] for x in (q, k, v))
         seqs = ca.Packed(query.offsets(), **sides)
         out = ca.attention(*_agreeing_heads(q, k, v, -2, grouped), seqs=seqs, **options)
-        out = out if query.dim() == 4 else out[:, 0]
+        out = out if query.dim() == 4 else out.squeeze(1)
     known = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
     nested = torch.nested.nested_tensor_from_jagged(out, query.offsets(), query.lengths(), **known)
     return nested.transpose(1, ragged)

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -62,9 +63,14 @@ class Kernel:
                 _compiled.add(self.key(device))
                 frontend.keep_kernels()
         if only_band:
-            bounds = spec.band.bounds(spec.s_q, spec.s_kv, device)[None, None]
-            self.own = Prepared(self.make_plan(bounds, spec.b, spec.s_kv))
+            bounds = functools.partial(spec.band.bounds, spec.s_q, spec.s_kv, device)
+            self.own = self.lasting_plan(lambda: bounds()[None, None], spec.b, spec.s_kv)
         return done
+
+    def lasting_plan(self, bounds: Callable[[], Tensor], b: int, s_kv: int) -> Prepared:
+        """Made on another thread, as this one may be allocating from a CUDA graph's pool."""
+        with ThreadPoolExecutor(1) as apart:
+            return Prepared(apart.submit(lambda: self.make_plan(bounds(), b, s_kv)).result())
 
     def run_sample(self, device: torch.device) -> None:
         spec, views = self.spec, {}

@@ -1,5 +1,7 @@
 """A backward over a padded or packed batch, whose lengths are read back and become a mask."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,8 @@ def with_lengths(kernel: Kernel) -> Runner:
         values, batch = torch.stack([*q, *kv]).tolist(), 1 if spec.packed else extent.count
         held = next(iter(last), None)
         if held is None or held[0] != (extent, values):
-            bounds = _bounds(q, kv, extent, spec.band)
-            held = (extent, values), Prepared(kernel.make_plan(bounds, batch, extent.keys))
+            bounds = functools.partial(_bounds, q, kv, extent, spec.band)
+            held = (extent, values), kernel.lasting_plan(bounds, batch, extent.keys)
             last[:] = [held]
         staged: Tensors = {"prepared": held[1]}
         for keys, spans, rows in ((False, q, extent.rows), (True, kv, extent.keys)):
