@@ -51,6 +51,7 @@ def test_shards_of_the_batch_and_the_heads(axes):
 
 
 def on_a_gpu():
+    torch.manual_seed(0)
     mesh, inputs = init_device_mesh("cuda", (1,)), Inputs(CASES[0], "cuda")
     leaves = inputs.leaves()
     given = {name: DTensor.from_local(leaves[name], mesh, [Shard(2)]) for name in "qkv"}

@@ -2,9 +2,14 @@
 
 import contextlib
 
+import cudnn
+
 from ..graph.site import Site
 from ..graph.spec import Pin, Spec
 from .building import CUDNN_ERRORS, PLAN_PREFIX, add_plan, planned_graph
+
+# The frontend lists no ranges. Each of its kernels has one tile size, but several orders of tiles.
+_FRONTEND_KNOBS = {"SCHED_POLICY": range(3)}
 
 
 def offered_pins(spec: Spec, site: Site) -> list[Pin]:
@@ -20,15 +25,22 @@ def offered_pins(spec: Spec, site: Site) -> list[Pin]:
 
 
 def turned_pins(spec: Spec, site: Site, pin: Pin) -> list[Pin]:
-    """The pins that differ from one of the backend's in a single knob, and that cuDNN takes."""
+    """The pins that differ from this one in a single knob, and that cuDNN takes."""
     graph, knobs, pins = planned_graph(spec, site), dict(pin.knobs), []
-    for knob in graph.get_knobs_for_engine(pin.engine):
-        # KERNEL_CFG's other values pass the checks, and then do not compile.
-        name = knob.type.name
-        for value in range(knob.min_value, knob.max_value + 1, knob.stride or 1):
-            if name != "KERNEL_CFG" and value != knobs.get(name, value):
-                turned = pin._replace(knobs=tuple((knobs | {name: value}).items()))
-                with contextlib.suppress(*CUDNN_ERRORS):
-                    add_plan(graph, turned)
-                    pins.append(turned)
+    domains = _FRONTEND_KNOBS if pin.frontend else _backend_knobs(graph, pin.engine)
+    for name in sorted(domains.keys() & knobs.keys()):
+        for value in (value for value in domains[name] if value != knobs[name]):
+            turned = pin._replace(knobs=tuple((knobs | {name: value}).items()))
+            with contextlib.suppress(*CUDNN_ERRORS):
+                add_plan(graph, turned)
+                pins.append(turned)
     return pins
+
+
+def _backend_knobs(graph: cudnn.pygraph, engine: int) -> dict[str, range]:
+    """KERNEL_CFG's other values pass the checks, and then do not compile."""
+    return {
+        knob.type.name: range(knob.min_value, knob.max_value + 1, knob.stride or 1)
+        for knob in graph.get_knobs_for_engine(engine)
+        if knob.type.name != "KERNEL_CFG"
+    }

@@ -51,7 +51,13 @@ class Trial:
             forward._forward(sample.q, sample.k, sample.v, inputs, True)
             for sample, inputs in (self.calls if variant.backward else ())
         ]
-        self.wanted: list[list[Tensor]] = []
+        self.wanted: list[list[Tensor]] = []  # the default's results on each sample
+        plain = selection.choose(descriptor, variant, site, dry=True, only=cudnn.PLAIN)
+        self.graphs = () if self.desc.has_scales else plain.graphs
+
+    @property
+    def default(self) -> _Entrant:
+        return next(iter(self.entrants.values()))
 
     def inputs_of(self, sample: Sample) -> Inputs:
         given = tuple(sample.inputs.get(name) for name in Inputs._fields)
@@ -85,10 +91,6 @@ class Trial:
 
     def offers(self) -> list[Choice]:
         """The workarounds are for the backend, so the frontend's kernels get only plain graphs."""
-        plain = selection.choose(
-            self.descriptor, self.variant, self.site, dry=True, only=cudnn.PLAIN
-        )
-        self.graphs = () if self.desc.has_scales else plain.graphs
         return [
             Choice(cudnn.NAME, pin=pin, graph=i)
             for i, spec in enumerate(self.graphs)
@@ -99,7 +101,7 @@ class Trial:
         ]
 
     def turned(self, choice: Choice) -> list[Choice]:
-        if choice.pin is None or choice.pin.frontend:
+        if choice.pin is None:
             return []
         pins = turned_pins(self.graphs[choice.graph], self.site, choice.pin)
         return [choice._replace(pin=pin) for pin in pins]
@@ -136,8 +138,7 @@ class Trial:
             entrant.plan._passes[self.variant._replace(same_lengths=same)] = BuiltPass(ready, 0.0)
         if not self.entrants:
             self.wanted = [self.results(entrant, i) for i in range(len(self.calls))]
-            self.most_bytes = 2 * ready.workspace_bytes + _SPARE_BYTES
-        elif ready.workspace_bytes > self.most_bytes:
+        elif ready.workspace_bytes > 2 * self.default.ready.workspace_bytes + _SPARE_BYTES:
             entrant.failure = "its workspace is too large"
         else:
             faults = (self.fault(self.results(entrant, i), i) for i in (0, 0, 1))

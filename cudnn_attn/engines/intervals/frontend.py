@@ -25,7 +25,6 @@ _lent: list[tempfile.TemporaryDirectory[str]] = []
 _stored: set[str] = set()
 
 
-@functools.cache
 def is_installed() -> bool:
     return all(map(importlib.util.find_spec, (NAME, "cutlass", "tvm_ffi")))
 
