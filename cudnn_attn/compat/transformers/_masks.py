@@ -1,6 +1,7 @@
 """Turns a model's mask into arguments of `attention`, once for all its layers."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +32,9 @@ def make_mask(
     **hints: Any,  # they say when a mask may be left out, and this one never is
 ) -> Visibility | Tensor:
     """Query `i` is token `q_offset + i`, and key `j` is token `kv_offset + j`."""
-    from transformers import masking_utils
-
     if isinstance(attention_mask, Visibility):  # generate made it ahead of a compiled forward
         return attention_mask
+    masking_utils = sys.modules["transformers.masking_utils"]  # dynamo cannot trace its import
     in_cache = isinstance(q_offset, Tensor)
     visible = functools.partial(
         masking_utils.sdpa_mask,
