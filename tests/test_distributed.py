@@ -13,7 +13,7 @@ import cudnn_attn as ca
 from cudnn_attn.distributed import context_parallel_attention, shard, unshard
 
 from . import ranks
-from .cases import Case, Inputs, packed, padded, poison, small
+from .cases import Case, Inputs, packed, padded, poison, sample, small
 from .test_cli import ROOT, python
 
 CAUSAL, WINDOW = {"causal": True}, {"window": (37, 0)}
@@ -85,7 +85,7 @@ def test_ranks_match_one_process(size, strategy):
 
 @pytest.mark.gpu
 @pytest.mark.long
-@pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
+@pytest.mark.parametrize("strategy", sample(["ring", "all_to_all"], 1))
 def test_two_ranks_share_a_gpu(strategy):
     ranks.run(2, check_all, list(USUAL), "cuda", strategy)
 

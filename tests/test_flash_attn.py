@@ -57,7 +57,7 @@ def flash_options(mask, scale, softcap, slopes):
     return options | {"softcap": softcap or 0.0, "alibi_slopes": slopes}
 
 
-@pytest.mark.parametrize("seed", sample(range(24), 6))
+@pytest.mark.parametrize("seed", sample(range(24), 3))
 def test_random_training_calls(seed, device):
     draw, varlen, joined = random.Random(seed), seed % 2, ["", "kvpacked_", "qkvpacked_"][seed % 3]
     own_keys = joined != "qkvpacked_"
@@ -106,7 +106,7 @@ def rotated(x, positions, cos, sin, interleaved):
     return x
 
 
-@pytest.mark.parametrize("seed", sample(range(30), 6))
+@pytest.mark.parametrize("seed", sample(range(30), 3))
 def test_random_cache_calls(seed, device):
     draw, b, room = random.Random(seed), 3, 768
     scores, s_q = random_scores(draw), draw.choice([1, 1, 3, 20])

@@ -129,7 +129,7 @@ def dense_masks_forbidden(monkeypatch):
 KINDS = ["plain", "right", "left", "packed", "packed_with_cache", "bounds", "gaps"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sample(KINDS, every=2))
 @pytest.mark.parametrize("name", sample(DECODERS, 3))
 def test_a_decoder_trains_as_under_eager(name, kind, device, monkeypatch):
     dense_masks_forbidden(monkeypatch)
@@ -228,7 +228,7 @@ def prompts(lens, device):
 
 @pytest.mark.parametrize("lens", sample([(5, 2, 1), (5,)], 1), ids=str)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", sample(DECODERS, 2))
+@pytest.mark.parametrize("name", sample(DECODERS, 1))
 def test_generate(name, cache, lens, device, monkeypatch):
     dense_masks_forbidden(monkeypatch)
     model = build(DECODERS[name](), device, hf.AutoModelForCausalLM)

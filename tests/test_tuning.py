@@ -207,6 +207,7 @@ def test_tuning_leaves_deterministic_bits_alone():
 
 @pytest.mark.gpu
 @pytest.mark.long
+@pytest.mark.thorough
 def test_large_deterministic_backwards_on_intervals(monkeypatch):
     """With a low limit. All share one head geometry, and so one compile."""
     monkeypatch.setattr(rules, "_LARGE_WORKSPACE", 0)
