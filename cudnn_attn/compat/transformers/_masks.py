@@ -35,7 +35,6 @@ def make_mask(
     if isinstance(attention_mask, Visibility):  # generate made it ahead of a compiled forward
         return attention_mask
     masking_utils = sys.modules["transformers.masking_utils"]  # dynamo cannot trace its import
-    in_cache = isinstance(q_offset, Tensor)
     visible = functools.partial(
         masking_utils.sdpa_mask,
         batch_size=batch_size,
@@ -54,7 +53,7 @@ def make_mask(
     like = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = keys if keys is None else keys[:, kv_offset : kv_offset + kv_length]
-    return _analyse(like, visible, mask_function, keys, q_offset, kv_offset, in_cache)  # type: ignore[no-any-return]
+    return _analyse(like, visible, mask_function, keys, q_offset, kv_offset)  # type: ignore[no-any-return]
 
 
 def _cannot_read_back(device: torch.device) -> bool:
@@ -71,16 +70,18 @@ def _analyse(
     keys: Tensor | None,
     q_offset: int | Tensor,
     kv_offset: int,
-    in_cache: bool,
 ) -> Visibility:
     (b, _, s_q, s_kv), diagonal = like.shape, int(q_offset) - kv_offset
+    in_cache = isinstance(q_offset, Tensor)
     pattern = recognise(function, kv_offset + s_kv, like.device)
     square = s_q == s_kv and diagonal == kv_offset == 0
     if pattern is not None and square and not in_cache and (keys is None or bool(keys.all())):
-        restarts = like.new_zeros((b, s_q - 1), dtype=torch.bool)
-        for ids in pattern.groups:
-            restarts |= ids.diff() != 0
-        seqs = packed_at(restarts) if pattern.groups else None
+        seqs = None
+        if pattern.groups:
+            restarts = like.new_zeros((b, s_q - 1), dtype=torch.bool)
+            for ids in pattern.groups:
+                restarts |= ids.diff() != 0
+            seqs = packed_at(restarts)
         mask = Visibility(pattern.band | {"seqs": seqs}, like, visible)
         mask.takes_documents = True
         mask.by_positions = pattern.causal and keys is None
