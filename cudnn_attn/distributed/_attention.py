@@ -120,9 +120,7 @@ def _choose(
     """The strategy of the first link. A second one always trades heads."""
     if asked not in (None, "all_to_all", "ring"):
         raise invalid("strategy", repr(asked), "'all_to_all', 'ring' or None")
-    refused, slopes = refused_by_ring(options), options["alibi_slopes"]
-    if isinstance(slopes, Tensor) and options["seqs"] is not None and slopes.numel() > whole.h:
-        refused = refused or "alibi_slopes"
+    refused = refused_by_ring(options, whole.h)
     if asked == "ring" and len(links) > 1:
         raise invalid("strategy", "'ring'", "None or 'all_to_all' on a mesh of two axes")
     if asked == "ring" and refused:

@@ -25,10 +25,16 @@ class _Trade:
     held: tuple[Runs, ...]
     heads: Sequence[range]  # of each rank; those of keys may overlap
 
+    @property
+    def even(self) -> bool:
+        """Each head goes to one rank, and each rank gets as many."""
+        h = self.heads[-1].stop
+        return count(self.heads) == h and h % self.link.size == 0
+
     def to_heads(self, x: Tensor) -> Tensor:
-        (b, _, h, d), mine = x.shape, len(self.heads[self.link.rank])
+        (b, _, _, d), mine = x.shape, len(self.heads[self.link.rank])
         by_heads, by_tokens = self.counts(b * d)
-        if count(self.heads) == h and h % self.link.size == 0:
+        if self.even:
             data = _copy(x.unflatten(2, (self.link.size, mine)).permute(2, 1, 0, 3, 4))
         else:
             data = flat([rows(x, each, 2).transpose(0, 1) for each in self.heads], x)
@@ -42,7 +48,7 @@ class _Trade:
         by_heads, by_tokens = self.counts(b * d)
         data = x.transpose(0, 1).index_select(0, _orders(self.held, x.device)[1]).contiguous()
         received = self.link.exchange(data, by_tokens, by_heads)()
-        if count(self.heads) == h and h % self.link.size == 0:
+        if self.even:
             parts = received.view(self.link.size, tokens, b, mine, d)
             return _copy(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
         total = x.new_zeros((b, tokens, h, d), dtype=x.dtype if x.itemsize > 2 else torch.float32)

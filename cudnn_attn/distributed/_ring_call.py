@@ -18,24 +18,27 @@ _BAND = ("causal", "window", "align", "sink_tokens")
 _FOR_BLOCKS = ("softcap", "scale", "dropout_p", "rng", "deterministic", "sm_margin")
 
 
-def refused_by_ring(options: dict[str, Any]) -> str | None:
+def refused_by_ring(options: dict[str, Any], h: int) -> str | None:
     """The first argument that a ring cannot honour."""
-    if isinstance(options.get("seqs"), ca.Padded):
+    seqs, slopes = options["seqs"], options["alibi_slopes"]
+    if isinstance(seqs, ca.Padded):
         return "seqs"
-    return next(
-        (name for name in ("mask", "bias", "scales") if options.get(name) is not None), None
-    )
+    for name in ("mask", "bias", "scales"):
+        if options[name] is not None:
+            return name
+    per_sequence = isinstance(slopes, Tensor) and seqs is not None and slopes.numel() > h
+    return "alibi_slopes" if per_sequence else None
 
 
 def band_of(options: dict[str, Any]) -> Band:
-    left, right = options.get("window") or (None, None)
-    align = options.get("align", "bottom_right")
+    left, right = options["window"] or (None, None)
+    align = options["align"]
     return Band(
         None if left is None else int(left),
-        0 if options.get("causal") else None if right is None else int(right),
+        0 if options["causal"] else None if right is None else int(right),
         align.strip().lower() if isinstance(align, str) else int(align),
-        0 if left is None else int(options.get("sink_tokens", 0)),
-        options.get("alibi_slopes") is not None,
+        0 if left is None else int(options["sink_tokens"]),
+        options["alibi_slopes"] is not None,
     )
 
 
@@ -48,17 +51,17 @@ def around_ring(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """On `(b, tokens, heads, d)`. The batch becomes more heads, so that rows lie together."""
-    (b, _, h, _), seqs = q.shape, options.get("seqs")
+    (b, _, h, _), seqs = q.shape, options["seqs"]
     sides = [_side(seqs, runs, keys) for keys, runs in zip((False, True), held, strict=True)]
-    slopes, sinks = options.get("alibi_slopes"), options.get("sink_logits")
-    for_blocks = {name: options[name] for name in _FOR_BLOCKS if name in options}
+    slopes, sinks = options["alibi_slopes"], options["sink_logits"]
+    for_blocks = {name: options[name] for name in _FOR_BLOCKS}
     if slopes is not None:
         for_blocks["alibi_slopes"] = slopes.expand(b, h).flatten()
     for_blocks["is_training"] = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (q, k, v, sinks)
     )
     plan = schedule(*sides, band_of(options), link.rank)
-    ring = Ring(link, plan, {name: options[name] for name in _BAND if name in options}, for_blocks)
+    ring = Ring(link, plan, {name: options[name] for name in _BAND}, for_blocks)
     folded = [x.transpose(0, 1).flatten(1, 2) for x in (q, k, v)]
     if sinks is not None:  # one for each row, as padding has none
         sinks = sinks.float().repeat(b)[:, None].expand(-1, q.shape[1])
