@@ -177,6 +177,19 @@ def test_jagged_tensors(kind, device):
         formula.assert_close(name, got[name], exact[name], rough[name], torch.bfloat16)
 
 
+@pytest.mark.parametrize("enable_gqa", [False, True])
+def test_a_ragged_batch_axis_must_have_the_same_lengths_on_both_sides(enable_gqa):
+    (q, k), offsets = torch.randn(2, 6, 4, 8), torch.tensor([0, 2, 6])
+    query, key, other = (
+        torch.nested.nested_tensor_from_jagged(x, at)
+        for x, at in ((q, offsets), (k, offsets), (k, torch.tensor([0, 4, 6])))
+    )
+    got = ours(query, key, key, enable_gqa=enable_gqa)
+    torch.testing.assert_close(got.values(), plainly(q, k, k))
+    with pytest.raises(ca.InvalidInputError, match=r"^key: .*lengths"):
+        ours(query, other, other, enable_gqa=enable_gqa)
+
+
 def calls():
     info = ca.cache_info(all_threads=True)
     return info.hits + info.misses

@@ -110,7 +110,12 @@ def _jagged(given: dict[str, Any], grouped: bool, options: dict[str, Any]) -> Te
         raise invalid("value", f"shape {tuple(value.shape)}", f"key's {tuple(key.shape)} lengths")
     q, k, v = (x.transpose(1, ragged).values() for x in given.values())
     if ragged < query.dim() - 2:  # then the ragged axis is one more batch axis
-        out = _strided(q, k, v, None, False, options)
+        if key.shape[ragged] != query.shape[ragged]:
+            expected = (
+                f"query's {tuple(query.shape)} lengths, as the ragged axis is not the tokens'"
+            )
+            raise invalid("key", f"shape {tuple(key.shape)}", expected)
+        out = _strided(q, k, v, None, grouped, options)
     else:
         sides = {"used_q": query.lengths()}
         if key.shape[ragged] != query.shape[ragged]:
