@@ -80,6 +80,16 @@ def test_the_thin_layers_use_only_the_public_interface(package):
         assert set(beyond) <= {"compat"}, file
 
 
+def test_an_adapter_is_imported_on_first_use():
+    script = """
+import sys
+from cudnn_attn import compat
+compat.flash_attn.flash_attn_func, compat.sdpa.patch
+print("torch._dynamo" in sys.modules, hasattr(compat, "other"), bool(compat.transformers.register))
+"""
+    assert python("-c", script).split() == ["False", "False", "True"]
+
+
 def test_import_touches_no_gpu():
     script = """
 import torch, cudnn_attn

@@ -1,5 +1,17 @@
 """Other libraries' interfaces on cudnn_attn. They use only its public interface."""
 
-from . import flash_attn, sdpa, transformers
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import flash_attn, sdpa, transformers
 
 __all__ = ["flash_attn", "sdpa", "transformers"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each is imported on first use, since the one for transformers brings in dynamo."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
