@@ -75,10 +75,16 @@ def measure(make_batch, target, repeats, tuned=False):
     ours, theirs = (
         statistics.mean(statistics.median(each[1:]) for each in times[name]) for name in times
     )
+    gaps = [
+        a - b
+        for pair in zip(*times.values(), strict=True)
+        for a, b in zip(*(each[1:] for each in pair), strict=True)
+    ]
     return {
         "ms a step": round(ours, 1),
         "under sdpa": round(theirs, 1),
         f"speed (target: at least {target})": round(theirs / ours, 3),
+        "standard error of the gap, ms": round(statistics.stdev(gaps) / len(gaps) ** 0.5, 2),
     }
 
 

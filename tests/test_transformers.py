@@ -350,6 +350,56 @@ def test_position_ids_of_three_axes_are_one_sequence():
     torch.testing.assert_close(got, ca.attention(q, k, v, causal=True))
 
 
+def cut_by(rows, **extras):
+    """Checks two rows of 6 tokens. `rows` numbers the document that each token should be in."""
+    q, k, v = small("cpu", 2, 6, dtype=torch.float32)
+    mask = make_mask(2, 6, 6, mask_function=masking_utils.causal_mask_function)
+    got = attend(LAYER, *(x.transpose(1, 2) for x in (q, k, v)), mask, **extras)[0]
+    ids = torch.tensor(rows)
+    shown = (ids[:, None, :, None] == ids[:, None, None]).tril()
+    torch.testing.assert_close(got, ca.attention(q, k, v, mask=shown))
+    assert torch.equal(mask.visible(), shown)
+
+
+@pytest.mark.parametrize(
+    ("positions", "documents"),
+    [
+        ([0, 1, 2, 3, 4, 5], [0, 0, 0, 0, 0, 0]),
+        ([4, 5, 9, 10, 11, 30], [0, 0, 0, 0, 0, 0]),
+        ([0, 1, 1, 1, 2, 3], [0, 0, 0, 0, 0, 0]),
+        ([0, 0, 1, 2, 1, 2], [0, 1, 1, 1, 2, 2]),
+    ],
+)
+def test_positions_part_documents_where_they_fall_or_are_zero(positions, documents):
+    cut_by([documents] * 2, position_ids=torch.tensor([positions]))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "rows"),
+    [
+        ([0, 6, 12], [[0] * 6] * 2),
+        ([0, 2, 6, 6, 11, 12], [[0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1]]),
+        ([0, 4], [[0, 0, 0, 0, 1, 1], [0] * 6]),
+    ],
+)
+def test_bounds_count_through_the_rows(bounds, rows):
+    cut_by(rows, cu_seq_lens_q=torch.tensor(bounds, dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("of_q", "of_k", "message"),
+    [
+        ([0, 4, 8, 12], [0, 4, 8, 12], "^cu_seq_lens_q: .*one row of 6.*from 4 to 8"),
+        ([0, 6, 13], [0, 6, 13], "^cu_seq_lens_q: .*from 0 to 12"),
+        ([0, 6, 3], [0, 6, 3], "^cu_seq_lens_q: .*ascending"),
+        ([0, 6, 12], [0, 5, 12], "^cu_seq_lens_k: "),
+    ],
+)
+def test_bounds_that_cannot_be_honoured_are_refused(of_q, of_k, message):
+    with pytest.raises(ca.InvalidInputError, match=message):
+        cut_by(None, cu_seq_lens_q=torch.tensor(of_q), cu_seq_lens_k=torch.tensor(of_k))
+
+
 def test_with_no_mask_the_layers_arguments_hold():
     q, k, v = small("cpu", 1, 20, dtype=torch.float32)
     seqs = ca.Packed.from_lengths([8, 12])

@@ -1,5 +1,7 @@
 """Padding-free batches: rows that are several documents, end to end."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -23,27 +25,41 @@ def add_documents(mask: Visibility, given: ca.Packed | None, positions: Tensor |
 
     transformers itself looks at positions only when there is no cache, yet makes one by default.
     """
-    (b, _, s, _), known = mask.shape, mask.options["seqs"]
-    begins = torch.zeros(b * s + 1, dtype=torch.bool, device=mask.device)
-    restarts = begins[:-1].view(b, s)[:, 1:]
-    if given is not None:
-        bounds, keys = given.cu_seqlens_q, given.cu_seqlens_kv
-        if keys is not None and not torch.equal(bounds, keys):
-            raise invalid(
-                "cu_seq_lens_k", "others", "the bounds of cu_seq_lens_q, in self-attention"
-            )
-        values = bounds.tolist()
-        if values != sorted(values) or not 0 <= values[0] <= values[-1] <= b * s:
-            raise invalid("cu_seq_lens_q", values, f"ascending bounds from 0 to {b * s}")
-        begins[bounds.to(mask.device)] = True
-    elif positions is not None and positions.dim() == 2 and positions.shape[1] == s:
-        restarts |= (positions.diff() < 0) | (positions[:, 1:] == 0)
-    if known is not None:
-        begins[known.cu_seqlens_q] = True
+    b, _, s, _ = mask.shape
+    restarts = _at_bounds(given, b, s) if given is not None else _at_positions(positions, s)
+    mask.has_documents = True
+    if restarts is None:
+        return
+    begins = pad(restarts.to(mask.device).expand(b, -1), (1, 0)).contiguous()
+    if (known := mask.options["seqs"]) is not None:
+        begins.view(-1)[known.cu_seqlens_q[:-1]] = True
 
     def same_document() -> Tensor:
-        ids = pad(restarts, (1, 0)).cumsum(-1)
+        ids = begins.cumsum(-1)
         return ids[:, None, :, None] == ids[:, None, None, :]
 
-    mask.narrow_to(mask.options | {"seqs": packed_at(restarts)}, same_document)
-    mask.has_documents = True
+    mask.narrow_to(mask.options | {"seqs": packed_at(begins[:, 1:])}, same_document)
+
+
+def _at_bounds(given: ca.Packed, b: int, s: int) -> Tensor:
+    bounds, keys = given.cu_seqlens_q, given.cu_seqlens_kv
+    values = bounds.tolist()
+    if keys is not None and keys is not bounds and keys.tolist() != values:
+        raise invalid("cu_seq_lens_k", "others", "the bounds of cu_seq_lens_q, in self-attention")
+    if values != sorted(values) or not 0 <= values[0] <= values[-1] <= b * s:
+        raise invalid("cu_seq_lens_q", values, f"ascending bounds from 0 to {b * s}")
+    for first, end in itertools.pairwise(values):
+        if first < end and first // s != (end - 1) // s:
+            expected = f"documents that each lie in one row of {s} tokens"
+            raise invalid("cu_seq_lens_q", f"one from {first} to {end}", expected)
+    begins = torch.zeros(b * s + 1, dtype=torch.bool, device=bounds.device)
+    begins[bounds] = True
+    return begins[:-1].view(b, s)[:, 1:]
+
+
+def _at_positions(positions: Tensor | None, s: int) -> Tensor | None:
+    """The GPU is idle until the answer is in, so the usual one takes only two launches."""
+    if positions is None or positions.dim() != 2 or positions.shape[1] != s:
+        return None
+    earlier, later = positions[:, :-1], positions[:, 1:]
+    return None if (later > earlier).all() else (later < earlier) | (later == 0)

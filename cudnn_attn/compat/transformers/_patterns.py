@@ -1,6 +1,5 @@
 """Recognises the mask functions that transformers composes, from their names and closures."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,13 +28,15 @@ class Pattern:
 
 def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern | None:
     """None unless every part is known. `length` counts the tokens so far."""
-    pattern, parts = Pattern(), [(function, torch.arange(length, device=device)[None])]
+    pattern = Pattern()
+    parts: list[tuple[Callable[..., Any], Tensor | None]] = [(function, None)]
     while parts:
         function, positions = parts.pop()
         if getattr(function, "__module__", None) != "transformers.masking_utils":
             return None
-        held = inspect.getclosurevars(function).nonlocals
-        match function.__qualname__.partition(".")[0], dict(held):
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        held = {name: cell.cell_contents for name, cell in cells}
+        match function.__qualname__.partition(".")[0], held:
             case "and_masks", {"mask_functions": functions}:
                 parts += [(each, positions) for each in functions]
             case "remap_positions_for_packed_sequence", {"mask_function": f, "position_ids": ids}:
@@ -51,6 +52,8 @@ def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern
             ):
                 pattern.left = pattern.right = side
             case "chunked_overlay", {"chunk_size": size, "left_padding": pads}:
+                if positions is None:
+                    positions = torch.arange(length, device=device)[None]
                 pattern.groups.append((positions - pads[:, None]) // size)
             case "packed_sequence_mask_function", {"packed_sequence_mask": documents}:
                 pattern.groups.append(documents)
