@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import random
 import statistics
 import time
@@ -66,7 +67,7 @@ def measure(make_batch, target, repeats, tuned=False):
         step("cudnn_attn", batches[0])
         ca.tune(ca.cached_plans()[0].descriptor)
     times = {name: [[] for _ in batches] for name in names}
-    for _, (i, batch) in itertools.product(range(1 + max(repeats // 20, 1)), enumerate(batches)):
+    for _, (i, batch) in itertools.product(range(1 + max(repeats // 20, 2)), enumerate(batches)):
         names.reverse()
         results = {name: step(name, batch) for name in names}
         torch.testing.assert_close(*(each for each, _ in results.values()), rtol=0.02, atol=0)
@@ -75,16 +76,13 @@ def measure(make_batch, target, repeats, tuned=False):
     ours, theirs = (
         statistics.mean(statistics.median(each[1:]) for each in times[name]) for name in times
     )
-    gaps = [
-        a - b
-        for pair in zip(*times.values(), strict=True)
-        for a, b in zip(*(each[1:] for each in pair), strict=True)
-    ]
+    gaps = [list(map(operator.sub, a[1:], b[1:])) for a, b in zip(*times.values(), strict=True)]
+    variance = statistics.mean(map(statistics.variance, gaps)) / sum(map(len, gaps))
     return {
         "ms a step": round(ours, 1),
         "under sdpa": round(theirs, 1),
         f"speed (target: at least {target})": round(theirs / ours, 3),
-        "standard error of the gap, ms": round(statistics.stdev(gaps) / len(gaps) ** 0.5, 2),
+        "standard error of the gap, ms": round(variance**0.5, 2),
     }
 
 
