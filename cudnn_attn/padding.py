@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import lengths, tensor_checks, values
-from .errors import invalid
-from .kernels import padding as kernels
-from .lengths import INT32_MAX, Lengths
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.checks import values
+from cudnn_attn.errors import invalid
+from cudnn_attn.kernels import padding as kernels
+from cudnn_attn.sequences import lengths
+from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
 
 __all__ = ["offsets", "rebuild", "remove"]
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tensor_checks, values
-from .errors import invalid
-from .kernels import casts
-from .sequences import Paged, Seqs
-from .tensor_checks import E4M3, E5M2, FLOATS
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.checks import values
+from cudnn_attn.checks.tensors import E4M3, E5M2, FLOATS
+from cudnn_attn.errors import invalid
+from cudnn_attn.kernels import casts
+from cudnn_attn.sequences import Paged, Seqs
 
 SCALED = ("q", "k", "v", "out", "dout", "dp", "dq", "dk", "dv")
 AMAX = ("out", "dp", "dq", "dk", "dv")

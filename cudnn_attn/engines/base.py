@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..graph.spec import Pin, Spec
+from cudnn_attn.engines.spec import Pin, Spec
 
 # One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng, sides,
 # alibi_slopes, sink_logits, scales and mask, a `Structure`. Those that do not apply are absent.

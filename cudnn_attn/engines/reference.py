@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import layouts
-from ..band import Band
-from ..kinds import BiasType
-from ..pages import unpaged
-from ..resolved import Resolved
-from ..sequences import WHOLE_BATCH, Paged
-from ..spans import Extent
-from .base import Pass, Tensors, Variant
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.descriptor.enums import BiasType
+from cudnn_attn.descriptor.resolved import Resolved
+from cudnn_attn.engines.base import Pass, Tensors, Variant
+from cudnn_attn.sequences import WHOLE_BATCH, Paged
+from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.sequences.unpage import unpaged
 
 NAME = "reference"
 _TILE_ROWS, _TILE_KEYS = 128, 512

@@ -7,11 +7,12 @@ length. docs/engines.md lists the rows, and a test keeps that list true.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..band import Band
-from ..graph.site import Site
-from ..resolved import Resolved
-from . import cudnn, intervals
-from .base import Choice, Variant
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.descriptor.resolved import Resolved
+from cudnn_attn.engines.base import Choice, Variant
+from cudnn_attn.engines.cudnn import engine as cudnn
+from cudnn_attn.engines.flex import engine as intervals
+from cudnn_attn.runtime.target import Site
 
 INTERVALS, COMPOSITE = Choice(intervals.NAME), Choice(cudnn.NAME, composite=True)
 _LONG = 1024  # queries

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import store
-from ..buckets import Sizes
-from ..descriptor import FADescriptor, resolve
-from ..graph.site import Site
-from ..graph.spec import Pin
-from ..summary import summary
-from .base import Choice
-from .building import setting
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.descriptor.buckets import Sizes
+from cudnn_attn.descriptor.summary import summary
+from cudnn_attn.engines.base import Choice
+from cudnn_attn.engines.cudnn.cache import setting
+from cudnn_attn.engines.spec import Pin
+from cudnn_attn.runtime import store
+from cudnn_attn.runtime.target import Site
 
 _FORMAT = 1  # an entry of another is passed over
 

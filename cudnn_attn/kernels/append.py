@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import layouts
-from ..rotary import turned
-from ..sequences import Sides
-from ..spans import Extent
-from .casts import DTYPES, has_kernel, recast
-from .runtime import THREADS, launch
-from .structs import Rows, page_table_words, sides_words
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
+from cudnn_attn.kernels.rope import turned
+from cudnn_attn.kernels.structs import Rows, page_table_words, sides_words
+from cudnn_attn.runtime.jit import THREADS, launch
+from cudnn_attn.sequences import Sides
+from cudnn_attn.sequences.spans import Extent
 
 
 class Transfer(NamedTuple):

@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from .. import layouts
-from ..tensor_checks import E4M3, E5M2
-from .runtime import THREADS, launch_on, load
+from cudnn_attn.checks.tensors import E4M3, E5M2
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.runtime.jit import THREADS, launch_on, load
 
 _FILE = "casts.cu"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2)  # as in numbers.cuh

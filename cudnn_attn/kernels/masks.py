@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .padding import running_sums
-from .runtime import THREADS, launch_on
-from .structs import column_words
+from cudnn_attn.kernels.padding import running_sums
+from cudnn_attn.kernels.structs import column_words
+from cudnn_attn.runtime.jit import THREADS, launch_on
 
 _FILE = "masks.cu"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

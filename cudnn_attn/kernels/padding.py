@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .runtime import THREADS, launch_on
-from .structs import column_words
+from cudnn_attn.kernels.structs import column_words
+from cudnn_attn.runtime.jit import THREADS, launch_on
 
 _FILE = "padding.cu"
 _PER_THREAD = 4

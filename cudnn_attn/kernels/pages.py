@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..errors import AttentionError
-from ..sequences import Sides
-from ..spans import Extent
-from .runtime import launch, load
-from .structs import Rows, page_table_words
+from cudnn_attn.errors import AttentionError
+from cudnn_attn.kernels.structs import Rows, page_table_words
+from cudnn_attn.runtime.jit import launch, load
+from cudnn_attn.sequences import Sides
+from cudnn_attn.sequences.spans import Extent
 
 _FILE = "pages.cu"
 _BLOCKS = 16  # for each sequence

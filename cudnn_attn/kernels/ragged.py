@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..band import Band
-from ..sequences import Sides
-from ..spans import Extent
-from ..values import round_up
-from .runtime import launch, load
-from .structs import Rows, band_words, sides_words
+from cudnn_attn.checks.values import round_up
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.kernels.structs import Rows, band_words, sides_words
+from cudnn_attn.runtime.jit import launch, load
+from cudnn_attn.sequences import Sides
+from cudnn_attn.sequences.spans import Extent
 
 _FILE = "ragged.cu"
 _MOST_TENSORS, _MOST_MOVES, _ROWS_PER_BLOCK = 9, 4, 64

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..band import Band
-from ..sequences import Side, Sides
-from ..spans import Extent, longest
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.sequences import Side, Sides
+from cudnn_attn.sequences.spans import Extent, longest
 
 _UNBOUNDED = 1 << 40
 

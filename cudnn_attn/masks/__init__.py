@@ -1,9 +1,16 @@
 """Masks for `attention(mask=...)`. Only the names in `__all__` are public."""
 
-from .bits import PackedMask, pack
-from .builders import band, chunked, documents, global_window, prefix_lm, shared_question
-from .conversions import from_dense, from_flashmask
-from .mask import Mask, stack
+from cudnn_attn.masks.bits import PackedMask, pack
+from cudnn_attn.masks.builders import (
+    band,
+    chunked,
+    documents,
+    global_window,
+    prefix_lm,
+    shared_question,
+)
+from cudnn_attn.masks.conversions import from_dense, from_flashmask
+from cudnn_attn.masks.mask import Mask, stack
 
 __all__ = [
     "Mask",

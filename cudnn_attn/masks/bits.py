@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import lengths, tensor_checks, values
-from ..errors import invalid
-from ..kernels.masks import pack_mask
-from ..kernels.padding import running_sums
-from ..lengths import INT32_MAX, Lengths
-from ..values import round_up
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.checks import values
+from cudnn_attn.checks.values import round_up
+from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.masks import pack_mask
+from cudnn_attn.kernels.padding import running_sums
+from cudnn_attn.sequences import lengths
+from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
 
 _KINDS = ("padding", "causal", "sliding_window", "custom")
 _DTYPES = (torch.bool, torch.int32, torch.float16, torch.bfloat16, torch.float32)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .. import values
-from ..band import Band
-from ..errors import invalid
-from ..lengths import INT32_MAX, Lengths, on_host, refuse_capture
-from ..values import Device, Window
-from .conversions import OUTSIDE_CAPTURE
-from .mask import Mask
-from .toggles import Toggles
+from cudnn_attn.checks import values
+from cudnn_attn.checks.values import Device, Window
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks.conversions import OUTSIDE_CAPTURE
+from cudnn_attn.masks.mask import Mask
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.sequences.lengths import INT32_MAX, Lengths, on_host, refuse_capture
 
 
 def documents(

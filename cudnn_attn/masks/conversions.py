@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from .. import tensor_checks, values
-from ..errors import invalid
-from ..lengths import refuse_capture
-from ..resolved import FEW_RANGES, MOST_KEY_EDGES
-from .mask import Mask
-from .toggles import Toggles, concatenated, listed
-from .transpose import transposed
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.checks import values
+from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks.mask import Mask
+from cudnn_attn.masks.toggles import Toggles, concatenated, listed
+from cudnn_attn.masks.transpose import transposed
+from cudnn_attn.sequences.lengths import refuse_capture
 
 OUTSIDE_CAPTURE = "a mask that is made before the capture"
 _TILE = 2**24  # elements of a dense mask that are read at a time

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import values
-from ..errors import invalid
-from ..lengths import on_host
-from . import pictures
-from .toggles import USUAL_WIDTH, Toggles, combined, concatenated
-from .transpose import transposed
+from cudnn_attn.checks import values
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks import pictures
+from cudnn_attn.masks.toggles import USUAL_WIDTH, Toggles, combined, concatenated
+from cudnn_attn.masks.transpose import transposed
+from cudnn_attn.sequences.lengths import on_host
 
 
 class Mask:

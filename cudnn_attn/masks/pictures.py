@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from .toggles import Toggles
+from cudnn_attn.masks.toggles import Toggles
 
 PIXELS = 256
 _SHADES = "·░▒▓█"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..band import Band
-from ..lengths import refuse_capture
-from ..resolved import FEW_RANGES, MOST_KEY_EDGES
-from .toggles import Toggles
-from .transpose import transposed
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.masks.transpose import transposed
+from cudnn_attn.sequences.lengths import refuse_capture
 
 UNPREPARED = "a mask that an earlier call of the same kind has prepared"
 _FEW_TOGGLES = 2 * FEW_RANGES - 1

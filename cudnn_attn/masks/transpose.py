@@ -2,8 +2,8 @@
 
 import torch
 
-from ..kernels.masks import transpose_toggles
-from .toggles import USUAL_WIDTH, Toggles, concatenated, listed
+from cudnn_attn.kernels.masks import transpose_toggles
+from cudnn_attn.masks.toggles import USUAL_WIDTH, Toggles, concatenated, listed
 
 _BLOCK = 256
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .. import tensor_checks
-from ..layouts import Shape, is_plain
-from . import checks
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.descriptor.layouts import Shape, is_plain
+from cudnn_attn.plans import call_checks
 
 Result = TypeVar("Result", bound=Tensor | None)
 Wanted = tuple[Tensor | None, Shape, torch.dtype]
@@ -29,7 +29,7 @@ class Buffers:
         for name, (buffer, shape, dtype) in wanted.items():
             if buffer is not None:
                 tensor_checks.tensor(name, buffer, shape, dtype, device)
-                checks.writable(name, buffer, self.given.items())
+                call_checks.writable(name, buffer, self.given.items())
                 self.given[name] = buffer
                 if is_plain(buffer) and buffer.untyped_storage().data_ptr() not in read:
                     self.direct[name] = buffer.detach()

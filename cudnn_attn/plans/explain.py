@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import cudnn
 import torch
 
-from .. import values
-from ..descriptor import FADescriptor, resolve
-from ..engines import selection, tunings
-from ..engines.cudnn import single_graph
-from ..engines.tunings import Timing
-from ..errors import invalid
-from ..graph.site import Site
-from .manager import as_device
-from .tables import table
+from cudnn_attn.checks import values
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.engines import dispatch as selection
+from cudnn_attn.engines import tunings
+from cudnn_attn.engines.cudnn.engine import single_graph
+from cudnn_attn.engines.tunings import Timing
+from cudnn_attn.errors import invalid
+from cudnn_attn.plans.manager import as_device
+from cudnn_attn.plans.tables import table
+from cudnn_attn.runtime.target import Site
 
 
 @dataclass(frozen=True, kw_only=True)

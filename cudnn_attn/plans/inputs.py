@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import tensor_checks
-from ..errors import invalid
-from ..masks import Mask, PackedMask
-from ..masks.toggles import Toggles
-from ..scales import Scales
-from ..sequences import Seqs
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks import Mask, PackedMask
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.scales import Scales
+from cudnn_attn.sequences import Seqs
 
 AnyMask = Mask | PackedMask | Tensor
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..descriptor import FADescriptor, resolve
-from ..engines.base import Variant
-from ..summary import summary
-from .manager import capacity, managers
-from .tables import byte_size, table
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.descriptor.summary import summary
+from cudnn_attn.engines.base import Variant
+from cudnn_attn.plans.manager import capacity, managers
+from cudnn_attn.plans.tables import byte_size, table
 
 
 @dataclass(frozen=True, kw_only=True)

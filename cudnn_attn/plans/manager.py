@@ -7,16 +7,16 @@ from collections import Counter, OrderedDict
 import cudnn
 import torch
 
-from .. import values
-from ..descriptor import FADescriptor, resolve
-from ..engines.base import Variant
-from ..errors import invalid
-from ..graph import handles
-from ..summary import summary
-from ..values import Device
-from .plan import Plan, log
-from .requests import Request
-from .routing import Router
+from cudnn_attn.checks import values
+from cudnn_attn.checks.values import Device
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.descriptor.summary import summary
+from cudnn_attn.engines.base import Variant
+from cudnn_attn.engines.cudnn import handles
+from cudnn_attn.errors import invalid
+from cudnn_attn.plans.call_key import Request
+from cudnn_attn.plans.plan import Plan, log
+from cudnn_attn.plans.routing import Router
 
 _capacity = 256
 _local = threading.local()

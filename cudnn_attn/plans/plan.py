@@ -9,25 +9,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import layouts, settings, tensor_checks
-from ..band import Band
-from ..descriptor import FADescriptor, resolve
-from ..engines import selection
-from ..engines.base import Pass, Tensors, Variant, write_empty
-from ..engines.remedies.sinks import hide_padding
-from ..errors import invalid
-from ..kernels.joins import sink_gradient
-from ..layouts import Shape
-from ..masks.structure import keep_for_replays, structure_of
-from ..masks.toggles import Toggles
-from ..scales import Scales
-from ..sequences import Seqs
-from ..spans import Extent, check_values, longest, refuse_checks_in_capture
-from ..summary import summary
-from . import checks
-from .buffers import Buffers, Wanted
-from .fitting import fit_plan
-from .inputs import NO_INPUTS, AnyMask, Inputs
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.descriptor import FADescriptor, layouts, resolve
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.descriptor.layouts import Shape
+from cudnn_attn.descriptor.summary import summary
+from cudnn_attn.engines import dispatch as selection
+from cudnn_attn.engines.base import Pass, Tensors, Variant, write_empty
+from cudnn_attn.engines.rewrites.sinks import hide_padding
+from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.merge import sink_gradient
+from cudnn_attn.masks.structure import keep_for_replays, structure_of
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.plans import call_checks
+from cudnn_attn.plans.buffers import Buffers, Wanted
+from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, Inputs
+from cudnn_attn.plans.plan_checks import fit_plan
+from cudnn_attn.runtime import settings
+from cudnn_attn.scales import Scales
+from cudnn_attn.sequences import Seqs
+from cudnn_attn.sequences.spans import Extent, check_values, longest, refuse_checks_in_capture
 
 log = logging.getLogger("cudnn_attn")
 
@@ -92,7 +93,7 @@ class Plan:
         in for a bias or join it.
         """
         alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
-        fingerprint = checks.fingerprint(q, k, v) if alone else None
+        fingerprint = call_checks.fingerprint(q, k, v) if alone else None
         inputs = NO_INPUTS
         if fingerprint != self._accepted:
             given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales)

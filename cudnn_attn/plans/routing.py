@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from .. import buckets
-from ..descriptor import FADescriptor
-from ..engines import tunings
-from ..engines.selection import stays_on_cudnn
-from ..graph.site import Site
-from .plan import Plan
-from .requests import Form, Request
+from cudnn_attn.descriptor import FADescriptor, buckets
+from cudnn_attn.engines import tunings
+from cudnn_attn.engines.dispatch import stays_on_cudnn
+from cudnn_attn.plans.call_key import Form, Request
+from cudnn_attn.plans.plan import Plan
+from cudnn_attn.runtime.target import Site
 
 EXACT_SHAPES = 3  # how many shapes of one layer get plans of their own
 _REMEMBERED = 1024

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from .. import store
-from ..engines import tunings
-from .tables import byte_size, table
+from cudnn_attn.engines import tunings
+from cudnn_attn.plans.tables import byte_size, table
+from cudnn_attn.runtime import store
 
 
 @dataclass(frozen=True, kw_only=True)

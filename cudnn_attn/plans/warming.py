@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterable
 
-from .. import descriptor_file
-from ..descriptor import FADescriptor, read_descriptors, resolve
-from ..engines.selection import usual_variant
-from ..errors import invalid
-from ..values import Device
-from .inspection import cached_plans
-from .manager import plan_manager
-from .plan import Plan
+from cudnn_attn.checks.values import Device
+from cudnn_attn.descriptor import FADescriptor, read_descriptors, resolve
+from cudnn_attn.descriptor import files as descriptor_file
+from cudnn_attn.engines.dispatch import usual_variant
+from cudnn_attn.errors import invalid
+from cudnn_attn.plans.inspection import cached_plans
+from cudnn_attn.plans.manager import plan_manager
+from cudnn_attn.plans.plan import Plan
 
 
 def warm(descs: FADescriptor | Iterable[FADescriptor], *, device: Device = None) -> list[Plan]:

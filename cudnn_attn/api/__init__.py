@@ -1,0 +1,1 @@
+"""The public calls: their argument checks, the fast path, autograd and the custom operators."""

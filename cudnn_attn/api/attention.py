@@ -1,0 +1,202 @@
+"""`attention`, the one call, and `describe` and `plan_for`, which tell what it would use."""
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from cudnn_attn.api import autograd as eager
+from cudnn_attn.api import call as calls
+from cudnn_attn.api import custom_ops as library
+from cudnn_attn.api import dtensor as dtensors
+from cudnn_attn.api import fast_path as shortcut
+from cudnn_attn.api.requesting import request_of
+from cudnn_attn.checks import values
+from cudnn_attn.checks.values import Window
+from cudnn_attn.descriptor import FADescriptor
+from cudnn_attn.errors import invalid
+from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, Inputs
+from cudnn_attn.plans.plan import Plan
+from cudnn_attn.scales import Scales
+from cudnn_attn.sequences import Paged, Seqs
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    sink_tokens: int = 0,
+    align: str | int = "bottom_right",
+    mask: AnyMask | None = None,
+    seqs: Seqs | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | bool | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    rng: Tensor | None = None,
+    scales: Scales | None = None,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    layout: str = "bshd",
+    return_lse: bool = False,
+) -> Any:
+    """Scaled dot-product attention, with autograd and autocast.
+
+    Args:
+        q: `(b, s_q, h, d)`, or `(tokens, h, d)` when packed. Strided views are read in place.
+            q, k and v may be `DTensor`s that are sharded over the batch or the heads.
+        k: `(b, s_kv, hg, d)`, or `(tokens, hg, d)`. `hg` divides `h`.
+        v: Like k, with any head size `d_v`.
+        causal: Hides the keys to the right of the diagonal.
+        window: How many keys a query sees to the `(left, right)` of the diagonal, besides the one
+            on it. None on a side is unbounded.
+        sink_tokens: How many of the first keys stay visible to the left of the window.
+        align: Where the diagonal is: "bottom_right", "top_left", or its offset in keys.
+        mask: One of `ca.masks`, or a bool tensor that is shaped like a bias and True where visible.
+            A key must pass both it and the arguments above.
+        seqs: A `Padded` or a `Packed`, when the sequences differ in length, or a `Paged`.
+        bias: `(1|b, 1|h, 1|s_q, s_kv)`, added to the scaled scores, indexed within each sequence.
+        alibi_slopes: `(h,)` or `(b, h)`, or True for the usual ones. A score loses its head's slope
+            times its distance from the diagonal.
+        softcap: Turns each scaled score `x` into `softcap * tanh(x / softcap)`, before any bias.
+        sink_logits: `(h,)`. Each head's softmax has this logit too, with no value. Differentiable.
+        scale: The factor on the scores; `1 / sqrt(d)` by default.
+        dropout_p: The share of attention weights to drop.
+        rng: Dropout's seed and offset, int64 `(2,)` on the device. Drawn from PyTorch's generator
+            by default.
+        scales: A `Scales`, for FP8. With it, q, k and v are FP8 or are quantised to it, unless only
+            k and v are FP8, as in a cache.
+        out_dtype: The dtype of an output that is computed in FP8; q's, or else bf16, by default.
+        deterministic: Makes the gradients bitwise repeatable, for more memory. It is also set by
+            `torch.use_deterministic_algorithms(True)`.
+        sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
+        layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".
+        return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
+
+    Returns:
+        The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
+        A row that sees no key has output 0 and LSE -inf, or its sink logit.
+    """
+    plain = (
+        layout,
+        causal,
+        window,
+        sink_tokens,
+        align,
+        softcap,
+        scale,
+        dropout_p,
+        deterministic,
+        sm_margin,
+        out_dtype,
+    )
+    if not (type(q) is type(k) is type(v) is Tensor) and dtensors.is_among(q, k, v):
+        extras: dict[str, Any] = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
+        extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales}
+        rest = dict(zip(_PLAIN, (*plain, seqs), strict=True)) | {"return_lse": return_lse}
+        return dtensors.attend_locally(attention, q, k, v, rest | extras)
+    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    plan = fingerprint = None
+    inputs = NO_INPUTS
+    alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
+    if not traced and alone:
+        plan, fingerprint = shortcut.recall(q, k, v, (*plain, return_lse))
+    if plan is None:
+        options = calls.parse_options(*plain, seqs)
+        k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
+        call = calls.parse_call(
+            q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
+        )
+        values.flag("return_lse", return_lse)
+        if options.dropout_p and rng is None:
+            # Drawn on the device, so that each replay of a captured graph draws anew.
+            rng = torch.randint(2**62, (2,), device=call.q.device)
+            call = call._replace(inputs=call.inputs._replace(rng=rng))
+        if traced or not all(map(_has_memory, call[:3])):
+            out, lse = library.run(call, *calls.needs_gradients(call))
+            return (out, lse) if return_lse else out
+        plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse)
+        if fingerprint and call.q is q and call.k is k and call.v is v and rng is None:
+            shortcut.remember(fingerprint, plan)
+        q, k, v, inputs, _ = call
+    if plan._desc.is_training:
+        results = eager.Attention.apply(q, k, v, inputs.bias, inputs.sink_logits, inputs, plan)
+    else:
+        results = plan._forward(q, k, v, inputs, bool(return_lse))
+    return results if return_lse else results[0]
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Meta tensors and subclasses that handle their own operators must go by the dispatcher."""
+    return not x.is_meta and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    sink_tokens: int = 0,
+    align: str | int = "bottom_right",
+    mask: AnyMask | None = None,
+    seqs: Seqs | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | bool | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    rng: Tensor | None = None,
+    scales: Scales | None = None,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    layout: str = "bshd",
+    return_lse: bool = False,
+) -> FADescriptor:
+    """The exact descriptor of `attention` with these arguments, in the current grad mode."""
+    call = _checked(locals())
+    return request_of(call, *calls.needs_gradients(call)).exact()
+
+
+def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **options: Any) -> Plan:
+    """The plan that `attention` would run these arguments on, with its forward built.
+
+    So it is a flexible one once shapes keep changing. `options` are those of `attention`, and
+    `is_training` asks for a plan with a backward, whatever the grad mode.
+    """
+    defaults = describe.__kwdefaults__ or {}
+    for name in options.keys() - defaults.keys():
+        raise TypeError(f"plan_for() got an unexpected keyword argument {name!r}")
+    training = values.flag("is_training", is_training)
+    if training and isinstance(options.get("seqs"), Paged):
+        raise invalid("is_training", True, "False with a Paged")
+    with torch.no_grad():
+        call = _checked(defaults | options | {"q": q, "k": k, "v": v})
+    bias_grad = training and call.inputs.bias is not None and call.inputs.bias.requires_grad
+    return eager.plan_for(call, training, bias_grad, bool(options.get("return_lse")))
+
+
+def _checked(given: dict[str, Any]) -> calls.Call:
+    """From every argument of `attention`, by name."""
+    layout, seqs = given["layout"], given["seqs"]
+    options = calls.parse_options(*_plain(given))
+    k, v = (calls.in_key_order(given[name], layout, seqs) for name in "kv")
+    values.flag("return_lse", given["return_lse"])
+    return calls.parse_call(given["q"], k, v, _inputs(given), options)
+
+
+_inputs = operator.itemgetter(*Inputs._fields)
+_PLAIN = tuple(inspect.signature(calls.parse_options).parameters)
+_plain = operator.itemgetter(*_PLAIN)

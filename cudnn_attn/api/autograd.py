@@ -1,0 +1,72 @@
+"""Runs a call straight on its plan, with autograd when it needs gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from cudnn_attn.api.call import Call
+from cudnn_attn.api.requesting import request_of
+from cudnn_attn.kernels.merge import sink_gradient
+from cudnn_attn.plans.inputs import Inputs
+from cudnn_attn.plans.manager import manager_for
+from cudnn_attn.plans.plan import Plan
+from cudnn_attn.sequences import columns
+
+
+def plan_for(call: Call, training: bool, bias_grad: bool, with_lse: bool) -> Plan:
+    request = request_of(call, training, bias_grad)
+    return manager_for(request)._serve(request, with_lse)
+
+
+class Attention(torch.autograd.Function):
+    """Keeps the forward's plan, so the backward is built into it from whichever thread runs it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sink_logits: Tensor | None,
+        inputs: Inputs,
+        plan: Plan,
+    ) -> tuple[Tensor, Tensor | None]:
+        out, lse = plan._forward(q, k, v, inputs, True)
+        # Saving lengths and scales makes autograd object if they change before the backward.
+        lengths = () if inputs.seqs is None else columns(inputs.seqs).values()
+        scales = () if inputs.scales is None else inputs.scales._of_forward()
+        ctx.save_for_backward(
+            q, k, v, out, lse, bias, inputs.rng, inputs.alibi_slopes, sink_logits, *lengths, *scales
+        )
+        ctx.plan, ctx.seqs, ctx.mask, ctx.scales = plan, inputs.seqs, inputs.mask, inputs.scales
+        ctx.strides = q.stride(), k.stride(), v.stride()
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, bias, rng, slopes, sinks, *_ = ctx.saved_tensors
+        q, k, v = map(_restrided, (q, k, v), ctx.strides)
+        dout = torch.zeros_like(out) if dout is None else dout
+        tensors = ctx.plan._tensors(
+            q, k, v, Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
+        )
+        ctx.plan._backward(tensors, dout, out, lse, dlse, ctx.needs_input_grad[3])
+        dsink = None
+        if ctx.needs_input_grad[4]:
+            dsink = sink_gradient(tensors["dout"], dlse, out, lse, sinks, ctx.plan._desc.order)
+        return tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias"), dsink, None, None
+
+
+def _restrided(saved: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Hooks that offload saved tensors may hand them back with strides that the plan lacks."""
+    if saved.stride() == strides:
+        return saved
+    restored = torch.empty_strided(saved.shape, strides, dtype=saved.dtype, device=saved.device)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in strides)
+    restored[once].copy_(saved[once])
+    return restored

@@ -1,0 +1,197 @@
+"""Checks the arguments of `attention`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.checks import tensors as tensor_checks
+from cudnn_attn.checks import values
+from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.plans import call_checks
+from cudnn_attn.plans.alibi import default_slopes
+from cudnn_attn.plans.call_key import Options
+from cudnn_attn.plans.inputs import Inputs, as_dense, has_ranges, hide, unexpanded
+from cudnn_attn.scales import Scales, check_scales
+from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
+from cudnn_attn.sequences.unpage import unpaged
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    inputs: Inputs
+    options: Options
+
+
+def parse_options(
+    layout: object,
+    causal: object,
+    window: object,
+    sink_tokens: object,
+    align: object,
+    softcap: object,
+    scale: object,
+    dropout_p: object,
+    deterministic: object,
+    sm_margin: object,
+    out_dtype: object,
+    seqs: object,
+) -> Options:
+    left, right = values.window("window", window)
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise invalid("out_dtype", repr(out_dtype), "a torch.dtype or None")
+    order = order_of(layout, seqs)
+    return Options(
+        values.flag("causal", causal),
+        left,
+        right,
+        values.alignment("align", align),
+        None if scale is None else values.real("scale", scale),
+        values.probability("dropout_p", dropout_p),
+        values.flag("deterministic", deterministic) or torch.are_deterministic_algorithms_enabled(),
+        order,
+        values.integer("sink_tokens", sink_tokens, 0),
+        None if softcap is None else values.positive("softcap", softcap),
+        values.integer("sm_margin", sm_margin, 0),
+        out_dtype,
+    )
+
+
+def order_of(layout: object, seqs: object) -> str:
+    """The order of q's axes."""
+    if seqs is not None and not isinstance(seqs, Seqs):
+        raise invalid("seqs", type(seqs).__name__, "a Padded, a Packed, a Paged or None")
+    order = parse_order(layout)
+    if isinstance(seqs, Packed) and order != "bshd":
+        raise invalid("layout", repr(layout), "the default, as packed tensors are (tokens, h, d)")
+    return order if query_bounds(seqs) is None else "thd"
+
+
+def in_key_order(x: Any, layout: str, seqs: Seqs | None) -> Any:
+    """Under packed queries, a pool in any layout goes on as a view in "bshd"."""
+    if (
+        isinstance(seqs, Paged)
+        and seqs.cu_seqlens_q is not None
+        and layout.lower() != "bshd"
+        and isinstance(x, Tensor)
+        and x.dim() == 4
+    ):
+        return x.permute([layout.lower().index(axis) for axis in "bshd"])
+    return x
+
+
+def parse_order(layout: object) -> str:
+    if not isinstance(layout, str) or layout.lower() not in ("bshd", "bhsd", "sbhd"):
+        raise invalid("layout", repr(layout), "'bshd', 'bhsd' or 'sbhd'")
+    return layout.lower()
+
+
+def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options) -> Call:
+    """Applies autocast, and checks the tensors. `given` is in the order of `Inputs`."""
+    seqs, bias, rng, mask, slopes, sinks, scales = given
+    q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
+    device, order = q.device, options.order
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        q, k, v = (x.to(dtype) if x.dtype in FLOATS[:3] else x for x in (q, k, v))
+    if q.dtype is not E4M3:
+        tensor_checks.floats("q", q)
+    call_checks.agree(q, k, v, seqs, order)
+    if scales is not None or k.dtype is E4M3:
+        scales = check_scales(scales, q, k, seqs)
+    if scales is not None or options.out_dtype is not None:
+        options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
+    if rng is not None:
+        tensor_checks.tensor("rng", rng, (2,), torch.int64, device)
+    if sinks is not None:
+        call_checks.per_head("sink_logits", sinks, q, order)
+    if bias is not None:
+        tensor_checks.on_device("bias", tensor_checks.floats("bias", bias), device)
+        call_checks.table_agrees("bias", bias.shape, q, k, seqs, order)
+        bias = bias if bias.requires_grad else unexpanded(bias)
+    if mask is not None:
+        if not isinstance(mask, Toggles):
+            mask = mask._toggles if has_ranges(mask) else as_dense(mask)
+        call_checks.mask_agrees(mask, bias, q, k, seqs, order)
+    if slopes is not None:
+        slopes = _parse_slopes(slopes, q, seqs, order)
+    if isinstance(mask, Tensor):
+        bias, mask = hide(mask, bias, q.shape[order.index("h")], _wide(q.dtype)), None
+    inputs = Inputs(seqs, bias, rng if options.dropout_p else None, mask, slopes, sinks, scales)
+    call = Call(q, k, v, inputs, options)
+    if scales is not None or isinstance(seqs, Paged):
+        training = needs_gradients(call)[0]
+        if training:
+            _refuse_fp8_gradients(call)
+        if training or options.dropout_p:
+            return _without_cache(call)
+    return call
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype is E4M3 else dtype
+
+
+def _out_dtype(
+    asked: torch.dtype | None, q: Tensor, k: Tensor, scales: Scales | None
+) -> torch.dtype | None:
+    """The output's dtype where the arithmetic is in FP8, and else None."""
+    if scales is None or k.dtype != q.dtype:
+        if asked not in (None, q.dtype):
+            raise invalid("out_dtype", asked, f"None or q's {q.dtype}, unless q is computed in FP8")
+        return None
+    if asked not in (None, *FLOATS[:3], E4M3):
+        raise invalid("out_dtype", asked, "bfloat16, float16, float32 or float8_e4m3fn")
+    if asked is E4M3 and q.dtype is not E4M3 and scales.out is None and scales.v is None:
+        raise invalid("scales.out", None, "a scale, without which an FP8 output cannot be read")
+    return asked or _wide(q.dtype)
+
+
+def _refuse_fp8_gradients(call: Call) -> None:
+    for name, x in zip("qkv", call[:3], strict=True):
+        if x.dtype is E4M3 and x.requires_grad:
+            expected = "a wider dtype, which scales= quantises, as autograd cannot scale a gradient"
+            raise invalid(name, "an FP8 tensor that requires a gradient", expected)
+    if call.options.out_dtype is E4M3:
+        raise invalid("out_dtype", E4M3, "a wider dtype, since the output needs a gradient")
+
+
+def _without_cache(call: Call) -> Call:
+    """Pages and an FP8 cache take no backward or dropout, so PyTorch copies them out first."""
+    q, k, v, inputs, options = call
+    seqs, scales = inputs.seqs, inputs.scales
+    if scales is not None and k.dtype != q.dtype:
+        k, v = (
+            (x.float() * (1 if s is None else s)).to(q.dtype)
+            for x, s in ((k, scales.k), (v, scales.v))
+        )
+        scales = None
+    if isinstance(seqs, Paged):
+        k, v, seqs = unpaged(k, v, seqs, options.order)
+    return Call(q, k, v, inputs._replace(seqs=seqs, scales=scales), options)
+
+
+def _parse_slopes(slopes: object, q: Tensor, seqs: Seqs | None, order: str) -> Tensor | None:
+    if isinstance(slopes, bool):
+        return default_slopes(q.shape[order.index("h")], q.dtype, q.device) if slopes else None
+    slopes = call_checks.per_head(
+        "alibi_slopes", slopes, q, order, call_checks.batch_of(q, seqs, order)
+    )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        expected = "a detached tensor, as slopes get no gradient"
+        raise invalid("alibi_slopes", "one that requires a gradient", expected)
+    return slopes
+
+
+def needs_gradients(call: Call) -> tuple[bool, bool]:
+    """Whether a backward will follow, and whether it must give the bias's gradient."""
+    if not torch.is_grad_enabled():
+        return False, False
+    (q, k, v), bias, sinks = call[:3], call.inputs.bias, call.inputs.sink_logits
+    for_bias = bias is not None and bias.requires_grad
+    for_sinks = sinks is not None and sinks.requires_grad
+    return for_bias or for_sinks or q.requires_grad or k.requires_grad or v.requires_grad, for_bias

@@ -1,0 +1,1 @@
+"""Checks of single arguments, which raise errors that name them."""

@@ -1,0 +1,54 @@
+"""The enums among a descriptor's fields."""
+
+from enum import auto
+from typing import Self
+
+import torch
+
+from cudnn_attn.checks import values
+
+
+class MaskType(values.Choice):
+    """Which keys a query sees. The two plain causal types are aligned top-left."""
+
+    NO_MASK = auto()
+    PADDING = auto()
+    CAUSAL = auto()
+    PADDING_CAUSAL = auto()
+    CAUSAL_BOTTOM_RIGHT = auto()
+    PADDING_CAUSAL_BOTTOM_RIGHT = auto()
+
+
+class BiasType(values.Choice):
+    """Whether a bias is added to the scores before or after they are scaled, or is ALiBi's."""
+
+    NO_BIAS = auto()
+    PRE_SCALE_BIAS = auto()
+    POST_SCALE_BIAS = auto()
+    ALIBI = auto()
+
+
+class TensorType(values.Choice):
+    """An element type, by PyTorch's name for it or a usual short one."""
+
+    BFLOAT16 = BF16 = "bfloat16"
+    FLOAT16 = FP16 = HALF = "float16"
+    FLOAT32 = FP32 = FLOAT = "float32"
+    FLOAT64 = FP64 = DOUBLE = "float64"
+    FLOAT8_E4M3FN = FLOAT8_E4M3 = FP8_E4M3 = E4M3 = "float8_e4m3fn"
+    FLOAT8_E5M2 = FP8_E5M2 = E5M2 = "float8_e5m2"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return super()._missing_(str(value).lower().removeprefix("torch."))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.value)
+        return dtype
+
+
+def with_padding(mask_type: MaskType) -> MaskType:
+    if mask_type is MaskType.NO_MASK:
+        return MaskType.PADDING
+    return mask_type if "padding" in mask_type else MaskType(f"padding_{mask_type}")

@@ -1,0 +1,37 @@
+"""A descriptor in one short line, for tables and logs."""
+
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.resolved import Resolved
+
+
+def summary(desc: Resolved) -> str:
+    def pair(a: int, b: int) -> str:
+        return str(a) if a == b else f"{a}/{b}"
+
+    sign = "<=" if desc.flexible else "="
+    words = [f"b{sign}{desc.b} h={pair(desc.h, desc.hg)} s{sign}{pair(desc.s_q, desc.s_kv)}"]
+    words.append(f"d={pair(desc.d, desc.d_v)}")
+    if desc.is_training if desc.flexible else desc.packed:
+        words.append(f"tokens{sign}{pair(desc.tokens_q, desc.tokens_kv)}")
+    plain = desc.layout is layouts.layouts_in(desc.order)[0]
+    words += [desc.fwd_tensor_type, desc.order if plain else desc.layout, desc.mask_type]
+    window = desc.window_size_left, desc.window_size_right
+    windowed = window[0] >= 0 or (window[1] >= 0 and "causal" not in desc.mask_type)
+    optional = {
+        f"window={window[0]},{window[1]}": windowed,
+        f"offset={desc.align[1]}": desc.align[1],
+        f"scale={desc.attn_scale:g}": desc.attn_scale != desc.d**-0.5,
+        f"dropout={desc.dropout_probability:g}": desc.dropout_probability,
+        f"sink_tokens={desc.sink_tokens}": desc.sink_tokens,
+        f"page={desc.page_size}": desc.page_size,
+        f"kv={desc.kv_tensor_type}": desc.has_scales and not desc.fp8,
+        "mask": desc.has_mask,
+        f"softcap={desc.softcap:g}": desc.softcap,
+        desc.bias_type: desc.has_bias,
+        "alibi": desc.alibi_b,
+        "sink_logits": desc.has_sink_logits,
+        f"sm_margin={desc.sm_margin}": desc.sm_margin,
+        "deterministic": desc.deterministic,
+        "inference": not desc.is_training,
+    }
+    return " ".join(words + [word for word, shown in optional.items() if shown])

@@ -1,0 +1,1 @@
+"""The `cudnn` engine: cuDNN SDPA graphs, behind a table of workarounds."""

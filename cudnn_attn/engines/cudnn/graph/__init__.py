@@ -1,0 +1,1 @@
+"""From a `GraphSpec` to a `cudnn.pygraph`, and nothing else."""

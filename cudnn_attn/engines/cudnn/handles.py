@@ -1,0 +1,55 @@
+"""cuDNN handles. No two threads may use one at once, so each thread has its own for each GPU."""
+
+import threading
+import weakref
+from collections import defaultdict
+
+import cudnn
+import torch
+
+from cudnn_attn.runtime.jit import setting_up
+
+# A graph keeps a pointer to the handle that built it and may outlive that thread. So a handle is
+# never destroyed: when its thread ends, it waits here for the next one.
+_spare: defaultdict[int, list[cudnn.Handle]] = defaultdict(list)
+_local = threading.local()
+
+SCRATCH_BYTES = 4096
+
+
+class Handles:
+    def __init__(self) -> None:
+        self._held: dict[int, cudnn.Handle] = {}
+        self._scratch: dict[int, torch.Tensor] = {}
+        weakref.finalize(self, _give_back, self._held)
+
+    def get(self, index: int) -> cudnn.Handle:
+        if index not in self._held:
+            try:
+                self._held[index] = _spare[index].pop()
+            except IndexError:
+                with setting_up(index):
+                    self._held[index] = cudnn.create_handle()
+        return self._held[index]
+
+    def scratch(self, index: int) -> torch.Tensor:
+        """A small workspace, kept because allocating it is a tenth of a call's host time.
+
+        One thread's launches on the default stream run in order, so they can all use it.
+        """
+        if index not in self._scratch:
+            self._scratch[index] = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=index)
+        return self._scratch[index]
+
+
+def of_this_thread() -> Handles:
+    try:
+        handles: Handles = _local.handles
+    except AttributeError:
+        handles = _local.handles = Handles()
+    return handles
+
+
+def _give_back(held: dict[int, cudnn.Handle]) -> None:
+    for index, handle in held.items():
+        _spare[index].append(handle)

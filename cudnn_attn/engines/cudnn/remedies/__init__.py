@@ -1,0 +1,1 @@
+"""The rewrites that only cuDNN needs. `quirks` says when each applies."""

@@ -1,0 +1,78 @@
+"""The remedy that lets one graph serve every call up to a flexible descriptor's sizes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.buckets import steady_strides
+from cudnn_attn.engines.base import Runner, Tensors
+from cudnn_attn.engines.rewrites.base import Lower
+from cudnn_attn.engines.spec import Spec, Stride
+from cudnn_attn.sequences import WHOLE_BATCH
+
+
+def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
+    """A ragged graph fixes the strides of heads and tokens, but not of batch entries.
+
+    So it reads token-major tensors in place, whatever their sizes. Others go through a copy.
+    """
+    order = "thd" if spec.packed else "bshd"
+    axes = [spec.order.index(axis) for axis in order]
+    ragged = spec.but(order=order, ragged=True, strided=())
+    pools = ("k", "v") if spec.page_size else ()  # they stay as they are
+    strided = [(name, spec.stride(name)) for name in pools]
+    for name in ("k", "v") if spec.backward else ("k", "q", "v"):  # a backward's q must be like dq
+        if name in pools:
+            continue
+        _, heads, tokens, d = spec.dims(name)
+        given, usual = spec.stride(name), ragged.stride(name)
+        steady = steady_strides(
+            (tokens, heads, d), given.batch, (given.token, given.head, given.element)
+        )
+        if steady and steady[:2] != (usual.token, usual.head):
+            strided.append((name, Stride(usual.batch, steady[1], steady[0], 1)))
+    ragged = ragged.but(strided=tuple(sorted(strided)))
+    inner = lower(ragged)
+    wanted = {name: (ragged.stride(name).token, ragged.stride(name).head, 1) for name in "qkv"}
+
+    def run(tensors: Tensors) -> None:
+        views = {name: tensors[name] for name in spec.operands}
+        if spec.order != order:
+            views = {name: view.permute(axes) for name, view in views.items()}
+        staged: Tensors = {"sides": tensors.get("sides", WHOLE_BATCH)}
+        for name, view in views.items():
+            if name in pools:
+                staged[name] = view
+            elif name in spec.results:
+                staged[name] = view if view.is_contiguous() else view.new_empty(view.shape)
+            elif name in ("k", "v") or (name == "q" and not spec.backward):
+                staged[name] = _with_strides(view, wanted[name])
+            else:
+                staged[name] = view.contiguous()
+        if spec.bias:
+            rows, keys = tensors["bias"].shape[2:]
+            margins = (0, spec.s_kv - keys, 0, 0 if spec.bias.one_row else spec.s_q - rows)
+            bias = tensors["bias"]
+            staged["bias"] = pad(bias, margins) if any(margins) else bias
+            if spec.dbias:
+                staged["dbias"] = bias.new_empty(staged["bias"].shape)
+        inner(tensors | staged)
+        for name in spec.results:
+            if staged[name] is not views[name]:
+                views[name].copy_(staged[name])
+        if spec.dbias:
+            tensors["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
+
+    return run
+
+
+def _with_strides(view: Tensor, wanted: tuple[int, int, int]) -> Tensor:
+    """The view, or a copy, with these strides for tokens, heads and elements."""
+    shape, strides = view.shape, view.stride()
+    batch_fits = len(shape) == 3 or shape[0] == 1 or strides[0] % 8 == 0
+    if batch_fits and layouts.same_strides(shape[-3:], strides[-3:], wanted):
+        return view
+    batch = (shape[1] * wanted[0],) if len(shape) == 4 else ()
+    copy = torch.empty_strided(shape, batch + wanted, dtype=view.dtype, device=view.device)
+    return copy.copy_(view)

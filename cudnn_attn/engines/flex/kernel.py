@@ -1,0 +1,174 @@
+"""One pass on the interval kernels: its compile, its plan of tiles and its launch."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.engines.base import Tensors
+from cudnn_attn.engines.flex import frontend
+from cudnn_attn.engines.spec import KEY_SIDE, Spec
+from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.kernels.padding import gather_rows
+from cudnn_attn.masks.structure import UNPREPARED, Structure, keep_for_replays
+from cudnn_attn.sequences.lengths import refuse_capture
+
+NAME = "cudnn_intervals"
+_SAMPLE = 256  # the length of the problem that gets the kernels compiled
+_lock = threading.RLock()  # the compiler is not safe across threads
+_compiled: set[Hashable] = set()
+
+
+class Prepared(NamedTuple):
+    plan: Any
+    there: Any = None  # the offsets that put keys in the mask's order, if it has one
+    back: Any = None
+
+
+def _reorder(keys: Tensor, offsets: Tensor) -> Tensor:
+    return gather_rows(keys.flatten(0, 1), offsets).view(keys.shape)
+
+
+class Kernel:
+    """One pass. It reads the sizes from each call's tensors."""
+
+    def __init__(self, spec: Spec, training: bool, mask_heads: int) -> None:
+        self.spec, self.training, self.mask_heads = spec, training, mask_heads
+        self.geometry = (spec.h, spec.hg, spec.d, spec.d_v, spec.dtype, training, mask_heads)
+        self.axes = None if spec.packed else [spec.order.index(axis) for axis in "bshd"]
+        self.alignment = 128 if spec.d == 256 else 16
+        self.own: Prepared | None = None  # when there is only the band
+        self.last: tuple[object, Any] = (None, None)  # a call's layout, and its launcher
+
+    def key(self, device: torch.device) -> Hashable:
+        return device, self.geometry, self.spec.backward, self.spec.deterministic, self.spec.dlse
+
+    def is_compiled(self, device: torch.device) -> bool:
+        return self.key(device) in _compiled
+
+    def set_up(self, device: torch.device, only_band: bool) -> bool:
+        """Compiles, unless that has been done. Returns whether it had."""
+        spec = self.spec
+        with _lock:
+            done = self.is_compiled(device)
+            if not done:
+                refuse_capture("mask", device, UNPREPARED)
+                self.run_sample(device)
+                _compiled.add(self.key(device))
+                frontend.keep_kernels()
+        if only_band:
+            bounds = functools.partial(spec.band.bounds, spec.s_q, spec.s_kv, device)
+            self.own = self.lasting_plan(lambda: bounds()[None, None], spec.b, spec.s_kv)
+        return done
+
+    def lasting_plan(self, bounds: Callable[[], Tensor], b: int, s_kv: int) -> Prepared:
+        """Made on another thread, as this one may be allocating from a CUDA graph's pool."""
+        with ThreadPoolExecutor(1) as apart:
+            return Prepared(apart.submit(lambda: self.make_plan(bounds(), b, s_kv)).result())
+
+    def run_sample(self, device: torch.device) -> None:
+        spec, views = self.spec, {}
+        for name in spec.operands:
+            _, heads, _, d = spec.dims(name)
+            views[name] = torch.zeros((1, _SAMPLE, heads, d), dtype=spec.dtype, device=device)
+        lse = torch.zeros((1, spec.h, _SAMPLE), dtype=torch.float32, device=device)
+        bounds = Band(high=0).bounds(_SAMPLE, _SAMPLE, device)[None, None]
+        try:
+            self.launch(views, self.make_plan(bounds, 1, _SAMPLE), lse, lse if spec.dlse else None)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # it is experimental, and its compiler has errors of its own
+            reason = f"{frontend.NAME} failed: {type(error).__name__}: {str(error)[:200]}"
+            raise UnsupportedError({NAME: reason}) from error
+
+    def __call__(self, tensors: Tensors) -> None:
+        spec = self.spec
+        given = {name: self.as_bshd(tensors[name]) for name in spec.operands}
+        (b, s_q, h, _), s_kv = given["q"].shape, given["k"].shape[1]
+        prepared = (
+            tensors.get("prepared") or self.own or self.prepare(tensors["mask"], b, s_q, s_kv)
+        )
+        keep_for_replays(prepared)
+        views, reordered = dict(given), KEY_SIDE if prepared.there is not None else ()
+        for name, view in given.items():
+            if name in spec.results and (name in reordered or not self.can_address(view)):
+                views[name] = view.new_empty(view.shape)
+            elif name in reordered:
+                views[name] = _reorder(view, prepared.there)
+            elif not self.can_address(view):
+                views[name] = view.new_empty(view.shape).copy_(view)
+        lse = tensors.get("lse")
+        if lse is None:  # a kernel without one would be another compile
+            lse = given["q"].new_empty((b, h, s_q), dtype=torch.float32)
+        dlse = tensors.get("dlse")
+        if spec.packed:
+            lse, dlse = lse.view(b, h, s_q), dlse if dlse is None else dlse[None]
+        self.launch(views, prepared.plan, lse, dlse)
+        for name in spec.results:
+            result = _reorder(views[name], prepared.back) if name in reordered else views[name]
+            if result is not given[name]:
+                given[name].copy_(result)
+
+    def as_bshd(self, x: Tensor) -> Tensor:
+        if self.axes is None:
+            return x[None]
+        return x if self.spec.order == "bshd" else x.permute(self.axes)
+
+    def can_address(self, view: Tensor) -> bool:
+        *outer, element = view.stride()
+        steps = [view.data_ptr(), *(2 * stride for stride in outer)]
+        return element == 1 and all(step and step % self.alignment == 0 for step in steps)
+
+    def prepare(self, mask: Structure, b: int, s_q: int, s_kv: int) -> Prepared:
+        band = self.spec.band.fixed(s_q, s_kv)
+        key = (NAME, self.geometry, band, b)
+        if key not in mask.prepared:
+            refuse_capture("mask", mask.device, UNPREPARED)
+            moves = []
+            if mask.order is not None:
+                position = torch.arange(s_kv, device=mask.device).expand(b, -1)
+                moves = [(x - position).flatten() for x in (mask.order, mask.order.argsort())]
+            mask.prepared[key] = Prepared(self.make_plan(mask.bounds_within(band), b, s_kv), *moves)
+        prepared: Prepared = mask.prepared[key]
+        return prepared
+
+    def make_plan(self, bounds: Tensor, b: int, s_kv: int) -> Any:
+        """From `(1|b, heads, s_q, 2 * ranges)`. It waits for the GPU, so any stream may use it."""
+        spec, s_q = self.spec, bounds.shape[2]
+        if bounds.shape[1] != self.mask_heads:
+            bounds = bounds.repeat_interleave(self.mask_heads // bounds.shape[1], 1)
+        # Its first range starts at 0, so that one is left empty.
+        ends = pad(bounds.expand(b, -1, -1, -1).permute(1, 3, 0, 2), (0, 0, 0, 0, 1, 0))
+        row = bounds.new_empty(max(spec.d, spec.d_v), dtype=spec.dtype)  # only shapes are read
+        shapes = (s_q, spec.h, spec.d), (s_kv, spec.hg, spec.d), (s_kv, spec.hg, spec.d_v)
+        like = [row.as_strided((b, *shape), (0, 0, 0, 1)) for shape in shapes]
+        with _lock, torch.cuda.device(row.device):
+            create = frontend.module().create_mask_plan
+            plan = create(ends.flatten(2).contiguous(), *like, build_backward=self.training)
+            torch.cuda.current_stream().synchronize()
+        return plan
+
+    def launch(self, views: Tensors, plan: Any, lse: Tensor, dlse: Tensor | None) -> None:
+        spec, library = self.spec, frontend.module()
+        operands = [views[name] for name in ("q", "k", "v", "out")]
+        if spec.backward:
+            operands += [views["dout"], lse, views["dq"], views["dk"], views["dv"], plan, dlse]
+            make = functools.partial(library.FlexAttentionBwd, deterministic=spec.deterministic)
+        else:
+            operands, make = [*operands, plan, lse], library.FlexAttentionFwd
+        layout = [(view.shape, view.stride()) for view in views.values()]
+        known, launcher = self.last
+        if known != layout:
+            with _lock, torch.cuda.device(lse.device):
+                launcher = make(*operands)
+                launcher.check_support()
+                launcher.compile()
+            self.last = layout, launcher
+        workspace = lse.new_empty(launcher.workspace_size, dtype=torch.uint8)
+        launcher.execute(*operands, workspace=workspace, softmax_scale=spec.scale)

@@ -1,0 +1,1 @@
+"""Rewrites that any engine may need. `base` says what a rewrite is."""

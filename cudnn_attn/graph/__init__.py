@@ -1,1 +1,0 @@
-"""From a problem to a `cudnn.pygraph`, and nothing else."""

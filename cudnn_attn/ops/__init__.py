@@ -1,1 +1,0 @@
-"""How a call reaches its plan: directly, or as an operator that can be traced."""

@@ -1,0 +1,157 @@
+"""Checks a call's tensors against one another, before anything is launched."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from cudnn_attn.checks.tensors import E4M3, floats, on_device
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.layouts import Shape
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.sequences import WHOLE_BATCH, Paged, Seqs, columns, query_bounds
+from cudnn_attn.sequences.spans import Extent
+
+
+def agree(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: Seqs | None,
+    order: str,
+    names: tuple[str, str, str] = ("q", "k", "v"),
+) -> None:
+    """Checks that q, k, v and the sequences belong together."""
+    device, heads, paged = q.device, layouts.head_axis(order), isinstance(seqs, Paged)
+    of_q, of_k, of_v = names
+    keys_in = layouts.key_order(order, paged)
+    shapes = q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    for name, x, shape, axes in zip(
+        names, (q, k, v), shapes, (order, keys_in, keys_in), strict=True
+    ):
+        if len(shape) != len(axes):
+            named = "(tokens, h, d), as it is packed" if axes == "thd" else f"({', '.join(axes)})"
+            hint = " (packed tokens need seqs=Packed(...))" if len(shape) == 3 and not paged else ""
+            raise invalid(name, f"shape {tuple(shape)}{hint}", f"{len(axes)} axes {named}")
+        on_device(name, x, device)
+        if shape[-1] == 0 or shape[heads] == 0:
+            raise invalid(name, f"shape {tuple(shape)}", "at least one head, of size 1 or more")
+    if k.dtype not in (q.dtype, E4M3):
+        raise invalid(of_k, k.dtype, f"dtype {q.dtype}, like {of_q}")
+    if v.dtype != k.dtype:
+        raise invalid(of_v, v.dtype, f"dtype {k.dtype}, like {of_k}")
+    if q_shape[heads] % k_shape[heads] != 0:
+        expected = f"a number of heads that divides {of_q}'s {q_shape[heads]}, in {order}"
+        raise invalid(of_k, f"{k_shape[heads]} heads", expected)
+    if k_shape[-1] != q_shape[-1]:
+        raise invalid(of_k, f"head size {k_shape[-1]}", f"head size {q_shape[-1]}, like {of_q}")
+    if v_shape[:-1] != k_shape[:-1]:
+        expected = f"{of_k}'s shape {tuple(k_shape)} in all but the last axis"
+        raise invalid(of_v, f"shape {tuple(v_shape)}", expected)
+    given = {} if seqs is None else columns(seqs)
+    for name, column in given.items():
+        on_device(f"seqs.{name}", column, device)
+    if paged:
+        pages, size = (k_shape[keys_in.index(axis)] for axis in "bs")
+        if pages == 0 or not any(size == 2**n for n in range(31)):
+            expected = f"one or more pages, whose size is a power of 2, in {keys_in}"
+            raise invalid(of_k, f"{pages} pages of {size}", expected)
+    if order == "thd":
+        return
+    b, b_kv = q_shape[order.index("b")], k_shape[order.index("b")]
+    for name, column in given.items():
+        if column.shape[0] != b:
+            raise invalid(f"seqs.{name}", column.shape[0], f"{b} entries, like {of_q}'s batch")
+    if "kv_batch_index" not in given and not paged and b != b_kv:
+        raise invalid(of_k, f"a batch of {b_kv}", f"a batch of {b}, like {of_q}, in {order}")
+    if "kv_batch_index" in given and b_kv == 0:
+        raise invalid(of_k, "a batch of 0", "some batch entry for kv_batch_index to pick")
+
+
+def table_agrees(
+    name: str,
+    shape: Shape,
+    q: Tensor,
+    k: Tensor,
+    seqs: Seqs | None,
+    order: str,
+    *,
+    one_row: bool = True,
+) -> None:
+    """Checks the shape of a bias or a mask. Only a mask may have a head for each key head."""
+    sides, heads = WHOLE_BATCH if seqs is None else seqs._sides(), layouts.head_axis(order)
+    extent, h = Extent.of(q, k, sides, order), q.shape[heads]
+    b, s_q, s_kv = extent[:3]
+    # On a packed side it sets the longest length, and may exceed the maximum.
+    if extent.packed_q:
+        s_q = 0 if sides.q.max_len is None else min(s_q, sides.q.max_len)
+        s_q = max(s_q, shape[2]) if len(shape) == 4 else s_q
+    if extent.packed_kv:
+        s_kv = 0 if sides.kv.max_len is None else min(s_kv, sides.kv.max_len)
+        s_kv = max(s_kv, shape[3]) if len(shape) == 4 else s_kv
+    hg = k.shape[heads] if name == "mask" else h
+    allowed = ((b, 1), (h, 1, hg), (s_q, 1 if one_row else s_q), (s_kv,))
+    fits = len(shape) == 4
+    for size, sizes in zip(shape, allowed, strict=False):
+        fits = fits and any(size == each for each in sizes)
+    if not fits:
+        per_head = f"1, hg = {hg} or h = {h}" if name == "mask" else f"1 or h = {h}"
+        expected = (
+            f"shape (1 or b = {b}, {per_head}, {'1 or ' * one_row}s_q = {s_q}, s_kv = {s_kv})"
+        )
+        raise invalid(name, f"shape {tuple(shape)}", expected)
+
+
+def mask_agrees(
+    mask: Tensor | Toggles, bias: Tensor | None, q: Tensor, k: Tensor, seqs: Seqs | None, order: str
+) -> None:
+    shape, dense = mask.shape, isinstance(mask, Tensor)
+    device = mask.device if isinstance(mask, Tensor) else mask.at.device
+    if device != q.device:
+        raise invalid("mask", f"one on {device}", f"a mask on {q.device}")
+    table_agrees("mask", shape, q, k, seqs, order, one_row=dense)
+    if bias is not None:
+        rows_agree = bias.shape[2] == shape[2] or bias.shape[2] == 1 or shape[2] == 1
+        if bias.shape[3] != shape[3] or not rows_agree:
+            raise invalid(
+                "mask", f"shape {tuple(shape)}", f"the lengths of the bias, {tuple(bias.shape[2:])}"
+            )
+
+
+def per_head(name: str, value: object, q: Tensor, order: str, b: int | None = None) -> Tensor:
+    """Checks a tensor with a number for each head, and with `b` also one for each sequence."""
+    value, h = floats(name, value), q.shape[order.index("h")]
+    on_device(name, value, q.device)
+    batched = b is not None and value.dim() == 2 and (value.shape[0] == b or value.shape[0] == 1)
+    if not (value.dim() == 1 or batched) or value.shape[-1] != h:
+        expected = f"shape (h = {h},)" + ("" if b is None else f" or (b = {b}, h = {h})")
+        raise invalid(name, f"shape {tuple(value.shape)}", expected)
+    return value
+
+
+def batch_of(q: Tensor, seqs: Seqs | None, order: str) -> int:
+    bounds = query_bounds(seqs)
+    return q.shape[order.index("b")] if bounds is None else bounds.shape[0] - 1
+
+
+def writable(name: str, buffer: Tensor, others: Iterable[tuple[str, Tensor]]) -> None:
+    """Refuses a result buffer that cannot hold its result."""
+    if not buffer.numel():
+        return
+    if any(n > 1 and step == 0 for n, step in zip(buffer.shape, buffer.stride(), strict=True)):
+        raise invalid(name, f"strides {buffer.stride()}", "a buffer whose elements do not overlap")
+    for other, held in others:
+        if held.data_ptr() == buffer.data_ptr():
+            raise invalid(name, f"the memory of {other}", "a buffer of its own")
+
+
+def fingerprint(q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...] | None:
+    """All that the checks of q, k and v look at, so that an equal call can skip them."""
+    try:
+        return (
+            (q.shape, q.stride(), q.dtype, q.device),
+            (k.shape, k.stride(), k.dtype, k.device),
+            (v.shape, v.stride(), v.dtype, v.device),
+        )
+    except (AttributeError, RuntimeError):
+        return None

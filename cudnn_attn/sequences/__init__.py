@@ -1,0 +1,244 @@
+"""`Padded`, `Packed` and `Paged`: where each sequence's tokens are.
+
+They only refer to the caller's tensors, whose values are read on the device at each call.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from cudnn_attn.checks import values
+from cudnn_attn.errors import invalid
+from cudnn_attn.sequences.lengths import on_host
+
+
+class Side(NamedTuple):
+    """The queries' or the keys' half of a batch, with every default filled in.
+
+    When packed, `starts` is `cu_seqlens` and has one entry more than there are sequences.
+    """
+
+    starts: Tensor | None
+    lens: Tensor | None
+    max_len: int | None = None
+
+
+class Sides(NamedTuple):
+    q: Side
+    kv: Side
+    kv_batch_index: Tensor | None = None
+    page_table: Tensor | None = None
+
+    @property
+    def shared(self) -> bool:
+        """Whether both sides read the very same tensors, as in self-attention."""
+        q, kv = self.q, self.kv
+        return q.starts is kv.starts and q.lens is kv.lens and q.max_len == kv.max_len
+
+
+WHOLE_BATCH = Sides(Side(None, None), Side(None, None))
+
+
+@dataclass(frozen=True, eq=False)
+class Padded:
+    """One sequence in each batch entry, with padding on either side of it.
+
+    Each argument is an int32 or int64 tensor of shape `(b,)`.
+
+    Args:
+        lens_q: How many queries are real. None means every row from the start on.
+        lens_kv: How many keys are real. None copies `lens_q`, and `starts_q` with it.
+        starts_q: The row of the first real query, for left padding. None means 0.
+        starts_kv: The row of the first real key.
+        kv_batch_index: The batch entry of k and v that each sequence reads.
+    """
+
+    lens_q: Tensor | None = None
+    lens_kv: Tensor | None = None
+    _: KW_ONLY
+    starts_q: Tensor | None = None
+    starts_kv: Tensor | None = None
+    kv_batch_index: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+    def _sides(self) -> Sides:
+        lens_kv, starts_kv = self.lens_kv, self.starts_kv
+        if lens_kv is None:
+            lens_kv = self.lens_q
+            starts_kv = self.starts_q if starts_kv is None else starts_kv
+        queries = Side(self.starts_q, self.lens_q)
+        return Sides(queries, Side(starts_kv, lens_kv), self.kv_batch_index)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Sequences laid end to end along the token axis of `(tokens, h, d)` tensors.
+
+    Args:
+        cu_seqlens_q: `(b + 1,)` int32 or int64. Sequence `i` owns the queries from entry `i` up to
+            entry `i + 1`.
+        cu_seqlens_kv: The same for keys. None copies the query side, with `used_q` and `max_len_q`.
+        used_q: `(b,)`. How many of the queries that a sequence owns are real. None means all.
+        used_kv: The same for keys.
+        max_len_q: An upper bound on the query lengths; a longer sequence is cut to it. Optional.
+        max_len_kv: The same for keys.
+    """
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_kv: Tensor | None = None
+    _: KW_ONLY
+    used_q: Tensor | None = None
+    used_kv: Tensor | None = None
+    max_len_q: int | None = None
+    max_len_kv: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.cu_seqlens_q is None:
+            raise invalid("cu_seqlens_q", None, "a tensor")
+        _check(self)
+
+    @classmethod
+    def from_lengths(
+        cls, lengths: Iterable[int] | Tensor, *, device: torch.device | str | int | None = None
+    ) -> Self:
+        """A self-attention batch of sequences with these lengths, which are read on the host."""
+        if device is None and isinstance(lengths, Tensor):
+            device = lengths.device
+        sizes = on_host("lengths", lengths)
+        bounds = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device)
+        return cls(bounds, max_len_q=max(sizes, default=0))
+
+    def _sides(self) -> Sides:
+        cu_kv, used_kv, max_kv = self.cu_seqlens_kv, self.used_kv, self.max_len_kv
+        if cu_kv is None:
+            cu_kv = self.cu_seqlens_q
+            used_kv = self.used_q if used_kv is None else used_kv
+        if max_kv is None and cu_kv is self.cu_seqlens_q and used_kv is self.used_q:
+            max_kv = self.max_len_q
+        queries = Side(self.cu_seqlens_q, self.used_q, self.max_len_q)
+        return Sides(queries, Side(cu_kv, used_kv, max_kv))
+
+
+@dataclass(frozen=True, eq=False)
+class Paged:
+    """Keys and values in a pool of pages, `(pages, page size, hg, d)` or as `layout` orders them.
+
+    Args:
+        page_table: `(b, entries)` int32 or int64: each sequence's pages, in order. Sequences may
+            share pages. Entries beyond a sequence's length may hold anything.
+        lens_kv: `(b,)`. How many keys each sequence has, those of its queries among them.
+        cu_seqlens_q: `(b + 1,)`, when q is packed as `(tokens, h, d)`. None means that every row
+            of a dense q is a query.
+        max_len_q: An upper bound on the lengths in `cu_seqlens_q`, as for `Packed`. Optional.
+    """
+
+    page_table: Tensor
+    lens_kv: Tensor
+    _: KW_ONLY
+    cu_seqlens_q: Tensor | None = None
+    max_len_q: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("page_table", "lens_kv"):
+            if getattr(self, name) is None:
+                raise invalid(name, None, "a tensor")
+        if self.max_len_q is not None and self.cu_seqlens_q is None:
+            raise invalid("max_len_q", self.max_len_q, "None, unless cu_seqlens_q is given")
+        _check(self)
+
+    def _sides(self) -> Sides:
+        queries = Side(self.cu_seqlens_q, None, self.max_len_q)
+        return Sides(queries, Side(None, self.lens_kv), page_table=self.page_table)
+
+
+Seqs = Padded | Packed | Paged
+
+_KINDS = (Padded, Packed, Paged)
+_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
+_MAXIMA = {kind: [name for name in _FIELDS[kind] if name.startswith("max_")] for kind in _KINDS}
+_COLUMNS = {kind: [name for name in _FIELDS[kind] if name not in _MAXIMA[kind]] for kind in _KINDS}
+
+
+def _kind(seqs: Seqs) -> type[Seqs]:
+    return Packed if isinstance(seqs, Packed) else Paged if isinstance(seqs, Paged) else Padded
+
+
+def columns(seqs: Seqs) -> dict[str, Tensor]:
+    """The tensors that were given, by argument name."""
+    names = _COLUMNS[_kind(seqs)]
+    return {name: getattr(seqs, name) for name in names if getattr(seqs, name) is not None}
+
+
+def query_bounds(seqs: Seqs | None) -> Tensor | None:
+    """`cu_seqlens_q`, when the queries are packed."""
+    return seqs.cu_seqlens_q if isinstance(seqs, Packed | Paged) else None
+
+
+def sequence_count(name: str, column: Tensor) -> int:
+    return column.shape[0] - int(name.startswith("cu_"))
+
+
+def _check(seqs: Seqs) -> None:
+    for name in _MAXIMA[_kind(seqs)]:
+        if getattr(seqs, name) is not None:
+            object.__setattr__(seqs, name, values.size(name, getattr(seqs, name)))
+    given = columns(seqs)
+    for name, column in given.items():
+        if not isinstance(column, Tensor):
+            raise invalid(name, type(column).__name__, "a tensor")
+        if column.dtype not in (torch.int32, torch.int64):
+            raise invalid(name, column.dtype, "torch.int32 or torch.int64")
+        if name == "page_table":
+            if column.dim() != 2 or column.shape[1] == 0:
+                raise invalid(name, f"shape {tuple(column.shape)}", "shape (b, 1 or more entries)")
+        elif column.dim() != 1 or sequence_count(name, column) < 0:
+            raise invalid(name, f"shape {tuple(column.shape)}", "one axis, over the sequences")
+        lead = next(iter(given))
+        count = sequence_count(lead, given[lead])
+        if sequence_count(name, column) != count:
+            expected = f"entries for {count} sequences, like {lead}"
+            raise invalid(name, f"shape {tuple(column.shape)}", expected)
+
+
+def _register(kind: type[Seqs]) -> None:
+    def flatten(seqs: Seqs) -> tuple[list[Tensor], Any]:
+        given = columns(seqs)
+        maxima = [getattr(seqs, name) for name in _MAXIMA[kind]]
+        return list(given.values()), [list(given), maxima]
+
+    def flatten_with_keys(seqs: Seqs) -> tuple[list[tuple[Any, Tensor]], Any]:
+        keyed = [(pytree.GetAttrKey(name), column) for name, column in columns(seqs).items()]
+        return keyed, flatten(seqs)[1]
+
+    def unflatten(leaves: Iterable[Any], context: Any) -> Seqs:
+        # The leaves of a mapped tree need not be tensors, so this goes around the checks.
+        seqs = object.__new__(kind)
+        fields = [(name, None) for name in _COLUMNS[kind]]
+        fields += [
+            *zip(context[0], leaves, strict=True),
+            *zip(_MAXIMA[kind], context[1], strict=True),
+        ]
+        for name, value in fields:
+            object.__setattr__(seqs, name, value)
+        return seqs
+
+    pytree.register_pytree_node(
+        kind,
+        flatten,
+        unflatten,
+        serialized_type_name=f"cudnn_attn.{kind.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+_register(Padded)
+_register(Packed)
+_register(Paged)

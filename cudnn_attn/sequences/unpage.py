@@ -1,0 +1,23 @@
+"""A paged cache as a plain one, in PyTorch."""
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
+
+
+def unpaged(k: Tensor, v: Tensor, seqs: Paged, order: str) -> tuple[Tensor, Tensor, Seqs]:
+    """Differentiable copies with a whole row of the page table for each sequence."""
+    keys_in = layouts.key_order(order, paged=True)
+    axes = keys_in.index("b"), keys_in.index("s")
+    table = seqs.page_table.long().clamp(0, k.shape[axes[0]] - 1)
+    k, v = (x.movedim(axes, (0, 1))[table].flatten(1, 2) for x in (k, v))
+    if seqs.cu_seqlens_q is None:
+        return k.movedim((0, 1), axes), v.movedim((0, 1), axes), Padded(None, seqs.lens_kv)
+    b, room = k.shape[:2]
+    bounds = torch.arange(b + 1, device=k.device) * room
+    packed = Packed(
+        seqs.cu_seqlens_q, bounds, used_kv=seqs.lens_kv, max_len_q=seqs.max_len_q, max_len_kv=room
+    )
+    return k.flatten(0, 1), v.flatten(0, 1), packed

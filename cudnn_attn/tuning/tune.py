@@ -1,0 +1,63 @@
+"""`tune`."""
+
+import torch
+
+from cudnn_attn.checks.values import Device
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.engines import tunings
+from cudnn_attn.engines.dispatch import usual_variant
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks import Mask
+from cudnn_attn.plans.explain import Explanation, explain_on
+from cudnn_attn.plans.manager import as_device, managers
+from cudnn_attn.plans.warming import warm
+from cudnn_attn.runtime.target import Site
+from cudnn_attn.sequences import Seqs
+from cudnn_attn.sequences.lengths import refuse_capture
+from cudnn_attn.tuning.samples import Sample
+from cudnn_attn.tuning.search import Trial
+
+
+def tune(
+    desc: FADescriptor, *, device: Device = None, seqs: Seqs | None = None, mask: Mask | None = None
+) -> Explanation:
+    """Times every kernel that serves each pass, and keeps the fastest that is right.
+
+    The winners go to the disk store, and `attention` uses them for this descriptor from then on.
+    It compiles each candidate, which takes seconds. A CPU has one engine, so nothing is timed.
+
+    Args:
+        desc: As from `describe`, for a call that should use the result.
+        device: The current GPU by default.
+        seqs: Typical lengths, in place of random ones.
+        mask: A typical mask, which a descriptor with `mask_b` needs.
+
+    Returns:
+        What `explain` now gives, with each candidate's time.
+    """
+    resolved, where = resolve(desc), as_device(device)
+    if resolved.has_mask != isinstance(mask, Mask):
+        expected = "a Mask, since the descriptor has mask_b" if resolved.has_mask else "None"
+        raise invalid("mask", type(mask).__name__, expected)
+    if not all((*resolved.q_shape, *resolved.k_shape, resolved.b, resolved.s_q, resolved.s_kv)):
+        raise invalid("desc", desc, "a problem with some queries and keys, to time")
+    if where.type != "cuda":
+        return explain_on(desc, where)
+    refuse_capture("desc", where, "a call before the capture")
+    given = {name: x for name, x in (("seqs", seqs), ("mask", mask)) if x is not None}
+    site = Site.of_gpu(where.index)
+    with torch.cuda.device(where), torch.no_grad():
+        samples = [Sample(resolved, where, given) for _ in range(2)]
+        samples[1].sink_scores()
+        found = [
+            Trial(desc, usual_variant(resolved, backward), site, samples).run()
+            for backward in (False, True)[: 1 + resolved.is_training]
+        ]
+    for backward, tuning in enumerate(found):
+        tunings.keep(desc, bool(backward), site, tuning)
+    for manager in managers(all_threads=True):
+        if plan := manager._router.exact(desc, where):
+            plan._passes = {}
+    (plan,) = warm(desc, device=where)
+    plan._build(usual_variant(resolved, backward=False))
+    return explain_on(desc, site)

@@ -1,0 +1,175 @@
+import math
+import random
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from tests.support.cases import poison
+
+E4M3 = torch.float8_e4m3fn
+
+
+def turned(x, position, angles, interleaved):
+    """One token's heads, as complex numbers."""
+    x, pairs = x.to(torch.float64, copy=True), angles.shape[1]
+    real = torch.arange(pairs) * (2 if interleaved else 1)
+    imaginary = real + (1 if interleaved else pairs)
+    z = torch.complex(x[:, real], x[:, imaginary]) * torch.exp(1j * angles[position])
+    x[:, real], x[:, imaginary] = z.real, z.imag
+    return x
+
+
+def column(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_every_cache_layout_and_pairing(seed, device):
+    draw, kind = random.Random(seed), ["paged", "paged_packed", "padded", "packed"][seed % 4]
+    dtype = draw.choice([torch.bfloat16, torch.float16, torch.float32])
+    layout = "bshd" if kind == "packed" else draw.choice(["bshd", "bhsd", "sbhd"])
+    fp8, interleaved, pairs = draw.random() < 0.3, draw.random() < 0.5, draw.choice([0, 7, 80])
+    b, s, room, is_packed = 3, 5, 24, "packed" in kind
+    counts = [s] * b if kind == "paged" else [draw.randint(0, s) for _ in range(b)]
+    lens = [draw.randint(n, room) for n in counts]
+    starts, index, table = (
+        [0, *torch.tensor(counts).cumsum(0).tolist()],
+        [2, 0, 3],
+        torch.randperm(12).view(4, 3)[:b],
+    )
+    lead = (starts[-1] + 2,) if is_packed else (b, s)
+    q, k, v = (torch.randn(*lead, h, d).to(dtype) for h, d in ((9, 160), (2, 160), (2, 40)))
+    shape = {"padded": (4, room), "packed": (b * room,)}.get(kind, (12, 8))
+    wanted = [torch.full((*shape, 2, d), 3.0, dtype=torch.float64) for d in (160, 40)]
+    caches = [x.to(device, E4M3 if fp8 else dtype) for x in wanted]
+    wanted_q, angles = (
+        torch.zeros_like(q, dtype=torch.float64),
+        6 * torch.rand(room, pairs).double(),
+    )
+    for i in range(b):
+        for t in range(counts[i]):
+            token, position = starts[i] + t if is_packed else (i, t), lens[i] - counts[i] + t
+            slot = {"padded": (index[i], position), "packed": i * room + position}
+            slot = slot.get(kind, (table[i, position // 8], position % 8))
+            wanted[0][slot] = turned(k[token], position, angles, interleaved) / (0.3 if fp8 else 1)
+            wanted[1][slot] = v[token].double() / (0.02 if fp8 else 1)
+            wanted_q[token] = turned(q[token], position, angles, interleaved)
+
+    counts, lens, starts, index = (column(x, device) for x in (counts, lens, starts, index))
+    seqs = {
+        "paged": ca.Paged(table.to(device), lens),
+        "paged_packed": ca.Paged(table.to(device), lens, cu_seqlens_q=starts),
+        "padded": ca.Padded(counts, lens, kv_batch_index=index),
+        "packed": ca.Packed(starts, column([0, room, 2 * room, 3 * room], device), used_kv=lens),
+    }[kind]
+
+    def laid_out(x):
+        return (
+            x.to(device).permute(["bshd".index(axis) for axis in layout])
+            if x.dim() == 4
+            else x.to(device)
+        )
+
+    options = {"scales": ca.Scales(k=0.3, v=0.02) if fp8 else None, "layout": layout}
+    if pairs:
+        cos, sin = (x.to(device, torch.float32) for x in (angles.cos(), angles.sin()))
+        options |= {
+            "q": laid_out(q),
+            "rotary_cos": cos,
+            "rotary_sin": sin,
+            "rotary_interleaved": interleaved,
+        }
+    with poison():
+        got_q = ca.append_kv(*map(laid_out, (*caches, k, v)), seqs, **options)
+    assert (got_q is None) == (not pairs)
+    for got, expected in zip(
+        [*caches, got_q][: 2 + bool(pairs)], [*wanted, laid_out(wanted_q)], strict=False
+    ):
+        eps = torch.finfo(got.dtype).eps
+        torch.testing.assert_close(
+            got.double().cpu(), expected.cpu(), rtol=eps, atol=2**-9 if fp8 else 2e-6
+        )
+
+
+def test_what_has_no_slot_is_dropped_or_named(device, monkeypatch):
+    new = torch.arange(1.0, 10, device=device).view(3, 3, 1, 1)
+    guarded = torch.zeros(2, 6, 2, 1, 1, device=device)
+    table = column([[0, 1], [2, 4], [-1, 3]], device)
+    paged = ca.Paged(table, column([6, 3, 2**31 - 1], device))
+    ca.append_kv(*guarded[:, 1:5], new, new, paged)
+    assert guarded[1].flatten().tolist() == [0, 0, 0, 0, 0, 1, 4, 5, 0, 0, 0, 0]
+    dense = torch.zeros(2, 3, 4, 1, 1, device=device)
+    ca.append_kv(*dense, new, new, ca.Padded(None, column([5, 1, 99], device)))
+    assert dense[0].flatten(1).tolist() == [[0, 0, 1, 2], [6, 0, 0, 0], [0, 0, 0, 0]]
+    monkeypatch.setenv("CUDNN_ATTN_CHECK", "1")
+    angles = {"rotary_cos": new.new_ones(3, 1), "rotary_sin": new.new_ones(3, 1)}
+    wide, cache = new.expand(-1, -1, -1, 2), torch.zeros(2, 3, 4, 1, 2, device=device)
+    for message, lens in (
+        (r"lens_kv\[0\].*0 to 4", [5, 3, 3]),
+        (r"lens_kv\[1\].*3 new", [3, 1, 3]),
+        ("rotary_cos", [3, 4, 3]),
+    ):
+        with pytest.raises(ca.InvalidInputError, match=message):
+            ca.append_kv(*cache, wide, wide, ca.Padded(None, column(lens, device)), **angles)
+    assert not cache.any()
+
+
+def step(k_cache, v_cache, q, k, v, seqs, cos, sin):
+    q = ca.append_kv(k_cache, v_cache, k, v, seqs, q=q, rotary_cos=cos, rotary_sin=sin)
+    return ca.attention(q, k_cache, v_cache, seqs=seqs, causal=True)
+
+
+def test_whole_steps_compiled_or_captured(device):
+    on = {"device": device, "dtype": torch.bfloat16}
+    eager, other = torch.full((2, 2, 8, 4, 2, 64), math.nan, **on)
+    seqs = ca.Paged(torch.randperm(8, device=device).view(2, 4), column([1, 1], device))
+    new, angles = [torch.randn(2, 1, h, 64, **on) for h in (4, 2, 2)], torch.rand(16, 32, **on)
+    arguments = (*new, seqs, angles.cos(), angles.sin())
+    other_caches = [x.clone() for x in other]
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = step(*other_caches, *arguments)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for _ in range(9):
+        if device == "cuda":
+            graph.replay()
+        else:
+            out = compiled(*other_caches, *arguments)
+        assert torch.equal(out, step(*eager, *arguments))
+        seqs.lens_kv.add_(1)
+        for x in new:
+            x.normal_()
+
+
+CACHE, NEW, ANGLES = torch.zeros(2, 8, 2, 4), torch.zeros(2, 1, 2, 4), torch.zeros(8, 2)
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("seqs", {"seqs": None}),
+        ("k_cache.*dtype", {"k_cache": CACHE.half()}),
+        ("k_cache.*overlap", {"k_cache": CACHE[:1].expand(2, -1, -1, -1)}),
+        ("v_cache.*shape", {"v_cache": CACHE[:, :4]}),
+        ("k.*4 heads", {"k": NEW.repeat(1, 1, 2, 1)}),
+        ("v.*shape", {"v": NEW[..., :2]}),
+        ("q.*unless rotary_cos", {"q": NEW}),
+        ("q.*shape", {"q": NEW[:1], "rotary_cos": ANGLES, "rotary_sin": ANGLES}),
+        ("rotary_sin", {"rotary_cos": ANGLES}),
+        ("rotary_cos.*pairs", {"rotary_cos": CACHE[0, :, 0], "rotary_sin": CACHE[0, :, 0]}),
+        ("rotary_interleaved", {"rotary_interleaved": True}),
+        ("scales.*unless", {"scales": ca.Scales()}),
+        ("scales.*FP8", {"k_cache": CACHE.to(E4M3), "v_cache": CACHE.to(E4M3)}),
+    ],
+)
+def test_bad_arguments(message, changes):
+    arguments = {
+        "k_cache": CACHE,
+        "v_cache": CACHE.clone(),
+        "k": NEW,
+        "v": NEW,
+        "seqs": ca.Padded(),
+    }
+    with pytest.raises(ca.InvalidInputError, match=message):
+        ca.append_kv(**arguments | changes)

@@ -1,0 +1,70 @@
+"""The mask itself. test_attention.py checks the results and gradients that follow from it."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import cudnn_attn as ca
+from tests.support.cases import Case, Inputs, packed, small
+
+
+@pytest.mark.parametrize("case", [Case(), Case(s_q=100), packed([100, 100])])
+def test_masks_have_the_rate_and_are_independent(case, device):
+    inputs = Inputs(dataclasses.replace(case, dropout_p=0.3), device)
+    masks = []
+    for rng in ([1, 0], [2, 0], [1, 1], [1, 32]):
+        inputs.rng = torch.tensor(rng, device=device)
+        masks += [(factors != 0).flatten(1) for factors in inputs.dropout_factors()]
+    masks = torch.cat(masks).double()  # one for each rng, sequence and head
+    draws = masks.shape[1] / 4  # cuDNN shares each random number between four weights
+    assert (masks.mean(1) - 0.7).abs().max() < 5 * (0.3 * 0.7 / draws) ** 0.5
+    assert masks.corrcoef().fill_diagonal_(0).abs().max() < 5 / draws**0.5
+
+
+def test_the_default_rng_follows_torchs_generator(device):
+    q, k, v = small(device)
+    outs = []
+    for seed in (1, None, 1):
+        if seed:
+            torch.manual_seed(seed)
+        outs.append(ca.attention(q, k, v, dropout_p=0.5))
+    assert torch.equal(outs[0], outs[2]) and not torch.equal(outs[0], outs[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("case", [Case(s_q=100), packed([70, 130])])
+def test_a_checkpointed_layer_draws_the_same_mask_again(case, reentrant, device):
+    inputs = Inputs(dataclasses.replace(case, dropout_p=0.3), device)
+    leaves = inputs.leaves()
+
+    def layer(q, k, v):
+        return ca.attention(q, k, v, **inputs.options | {"rng": None})
+
+    torch.manual_seed(5)
+    out = checkpoint(layer, *leaves.values(), use_reentrant=reentrant)
+    out.backward(inputs.dout)
+    torch.manual_seed(5)
+    inputs.rng = torch.randint(2**62, (2,), device=device)
+    inputs.compare({"out": out} | {f"d{name}": leaf.grad for name, leaf in leaves.items()})
+    assert ca.cached_plans() == ca.cached_plans(all_threads=True)
+
+
+@pytest.mark.parametrize("option", [{"dropout_p": 0.3}, {"deterministic": True}])
+def test_the_plan_does_not_depend_on_history(option, device):
+    q, k, v = small(device, s=100)
+    options = option | {"rng": torch.tensor([1, 2], device=device)}
+    first = ca.attention(q, k, v, **options)
+    ca.clear_cache()
+    for length in range(90, 96):
+        ca.attention(*small(device, s=length), **options)
+    assert torch.equal(ca.attention(q, k, v, **options), first)
+    assert ca.describe(q, k, v, **options) in [record.descriptor for record in ca.cached_plans()]
+
+
+@pytest.mark.gpu
+def test_new_lengths_with_dropout_build_nothing():
+    for length in range(130, 160):
+        ca.attention(*small("cuda", s=length, grad=True), dropout_p=0.1).sum().backward()
+    assert ca.cache_info().builds <= 2

@@ -1,0 +1,39 @@
+"""examples/generate.py, as a user runs it."""
+
+import re
+
+import pytest
+
+from tests.support.programs import ROOT, python
+
+SCRIPT = ROOT / "examples" / "generate.py"
+
+
+def agreement(output):
+    assert "builds after warm-up: 0" in output
+    same, count, shortfall = re.search(r"(\d+) of (\d+) tokens.* is ([\d.]+)", output).groups()
+    return int(same) / int(count), float(shortfall)
+
+
+def test_a_real_model_gives_the_tokens_of_transformers(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = python(SCRIPT, "--requests", "4", "--new-tokens", "6", "--compare")
+    if "not at hand" in output:
+        pytest.skip("the model cannot be downloaded")
+    assert agreement(output)[0] == 1 and "surprising fact" in output
+
+
+def test_with_no_model_it_says_so_and_takes_random_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = python(SCRIPT, "--model", tmp_path / "missing", "--requests", "5", "--compare")
+    assert "not at hand" in output and "random weights" in output
+    assert agreement(output)[0] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.thorough
+def test_on_a_gpu():
+    output = python(SCRIPT, "--model", "random", "--requests", "40", "--compare")
+    # Logits here are below 4, so two roundings of one to fp16 come to 2**-8.
+    assert "on cuda" in output and agreement(output)[1] <= 2**-8

@@ -1,0 +1,446 @@
+"""Small random models under "cudnn_attn", beside the same under "eager"."""
+
+import copy
+import random
+
+import pytest
+import torch
+import transformers as hf
+from transformers import masking_utils
+
+import cudnn_attn as ca
+from cudnn_attn.compat import transformers as adapter
+from tests.support import formula
+from tests.support.cases import sample, small
+from tests.support.programs import ROOT, python
+
+adapter.register()
+
+S, VOCAB = 40, 99
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "initializer_range": 0.06}
+DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCAB, "pad_token_id": 0}
+DECODERS = {
+    "llama": lambda: hf.LlamaConfig(**DECODER),
+    "gemma2": lambda: hf.Gemma2Config(
+        **DECODER, sliding_window=9, attn_logit_softcapping=2.0, query_pre_attn_scalar=16
+    ),
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **DECODER, sliding_window=9, num_local_experts=2, num_experts_per_tok=2
+    ),
+    "mistral": lambda: hf.MistralConfig(**DECODER, sliding_window=9),
+    "qwen3": lambda: hf.Qwen3Config(**DECODER),
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+@pytest.fixture(autouse=True)
+def eager_works_in_fp64(monkeypatch):
+    """Its softmax is in fp32, where the least fp64 number would make a row of padding NaN."""
+
+    def mask(dtype, **arguments):
+        made = masking_utils.eager_mask(dtype=dtype, **arguments)
+        return made if made is None else made.clamp(min=torch.finfo(torch.bfloat16).min)
+
+    monkeypatch.setitem(hf.AttentionMaskInterface._global_mapping, "eager", mask)
+
+
+def build(config, device, kind=hf.AutoModel):
+    """With weights that bf16 holds exactly, so that every dtype has the same model."""
+    options = {"experts_implementation": "eager"} if hasattr(config, "num_local_experts") else {}
+    model = kind.from_config(config, attn_implementation="eager", **options)
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(parameter, std=2)
+    return model.to(device, torch.bfloat16)
+
+
+def variant(model, name, dtype):
+    model = copy.deepcopy(model).to(dtype)
+    for module in model.modules():
+        if isinstance(module, hf.PreTrainedModel):
+            module.set_attn_implementation(name)
+    return model
+
+
+def working_dtype(device):
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
+def results(model, inputs, real):
+    inputs = {n: x.to(model.dtype) if n == "pixel_values" else x for n, x in inputs.items()}
+    out = model(**inputs).last_hidden_state[real].flatten(0, -2)
+    seed = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    out.backward(seed.bfloat16().to(out))
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    sinks = [p.grad for name, p in model.named_parameters() if name.endswith("sinks")]
+    return {"out": out, "dweights": torch.cat(gradients)} | (
+        {"dsinks": torch.cat(sinks)} if sinks else {}
+    )
+
+
+def check(model, inputs, real=..., for_eager=None, prepare=lambda model: model):
+    """The project's one rule, with eager as the formula."""
+    device, for_eager = model.device.type, for_eager or (inputs, real)
+    dtype = working_dtype(device)
+    got = results(prepare(variant(model, "cudnn_attn", dtype)), inputs, real)
+    assert {r.engine for r in ca.cached_plans()} == {"cudnn" if device == "cuda" else "reference"}
+    exact = results(variant(model, "eager", torch.float64), *for_eager)
+    rough = results(variant(model, "eager", dtype), *for_eager)
+    for name in exact:
+        formula.assert_close(name, got[name], exact[name], rough[name], dtype)
+
+
+def batch(kind, device):
+    """A model's inputs, which of its tokens are real, and what eager needs in their place."""
+    inputs = {"input_ids": torch.randint(1, VOCAB, (3, S), device=device)}
+    column = torch.arange(S, device=device)
+    lens = torch.tensor([[S], [23], [1]], device=device)
+    real = {"right": column < lens, "left": column >= S - lens, "gaps": column % 7 < lens}.get(kind)
+    if real is not None:
+        return inputs | {"attention_mask": real.long()}, real, None
+    if kind == "plain":
+        return inputs, ..., None
+    rows = [[12, 1, 1, 26], [S], [17, 23]]
+    positions = torch.stack([torch.cat([column[:n] for n in row]) for row in rows])
+    inputs |= {"position_ids": positions}
+    apart = column < torch.tensor([[n] for row in rows for n in row], device=device)
+    ids = torch.zeros_like(apart, dtype=torch.int64).masked_scatter(apart, inputs["input_ids"])
+    for_eager = {"input_ids": ids, "attention_mask": apart.long()}, apart
+    if kind == "bounds":
+        bounds = ca.Packed.from_lengths(
+            [n for row in rows for n in row], device=device
+        ).cu_seqlens_q
+        inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds.clone()}
+    return inputs | {"use_cache": kind == "packed_with_cache"}, ..., for_eager
+
+
+def dense_masks_forbidden(monkeypatch):
+    real = masking_utils.sdpa_mask
+
+    def only_for_eager(*args, **kwargs):
+        assert "config" in kwargs, "the adapter made a dense mask"
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(masking_utils, "sdpa_mask", only_for_eager)
+
+
+KINDS = ["plain", "right", "left", "packed", "packed_with_cache", "bounds", "gaps"]
+
+
+@pytest.mark.parametrize("kind", sample(KINDS, every=2))
+@pytest.mark.parametrize("name", sample(DECODERS, 3))
+def test_a_decoder_trains_as_under_eager(name, kind, device, monkeypatch):
+    dense_masks_forbidden(monkeypatch)
+    check(build(DECODERS[name](), device), *batch(kind, device))
+    if kind != "gaps":
+        assert all(record.descriptor.bias_type == "no_bias" for record in ca.cached_plans())
+
+
+@pytest.mark.parametrize("kind", sample(["right", "plain", "left", "gaps"], 1))
+def test_bert(kind, device, monkeypatch):
+    dense_masks_forbidden(monkeypatch)
+    config = hf.BertConfig(**SIZES, **NO_DROPOUT, vocab_size=VOCAB)
+    check(build(config, device), *batch(kind, device))
+
+
+def test_vit(device):
+    model = build(hf.ViTConfig(**SIZES, **NO_DROPOUT, image_size=24, patch_size=4), device)
+    with torch.backends.cudnn.flags(enabled=False):  # a JIT-only cuDNN has no convolutions
+        check(model, {"pixel_values": torch.randn(2, 3, 24, 24, device=device).bfloat16()})
+
+
+@pytest.mark.thorough
+def test_t5_with_its_position_bias_and_cross_attention(device):
+    config = hf.T5Config(
+        vocab_size=VOCAB, d_model=64, d_kv=32, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0
+    )
+    inputs, _, _ = batch("left", device)
+    # As long as the encoder's, so the lengths cannot tell cross-attention from self-attention.
+    inputs["decoder_input_ids"] = torch.randint(1, VOCAB, (3, S), device=device)
+    check(build(config, device), inputs)
+
+
+@pytest.mark.parametrize("kind", ["right", "packed_with_cache"])
+def test_checkpointed_layers(kind):
+    def checkpointed(model):
+        model.gradient_checkpointing_enable()
+        return model.train()
+
+    check(build(DECODERS["gemma2"](), "cpu"), *batch(kind, "cpu"), prepare=checkpointed)
+
+
+@pytest.mark.parametrize("kind", ["left", "packed"])
+def test_a_compiled_model(kind):
+    def compiled(model):
+        torch.compiler.reset()
+        model.compile(backend="aot_eager")
+        return model
+
+    check(build(DECODERS["llama"](), "cpu"), *batch(kind, "cpu"), prepare=compiled)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_users_own_mask(additive, device):
+    inputs, _, _ = batch("plain", device)
+    shown = (torch.rand(3, 1, S, S, device=device) < 0.5) | torch.eye(S, device=device).bool()
+    bias = torch.zeros(shown.shape, device=device, dtype=torch.bfloat16)
+    bias.masked_fill_(~shown, torch.finfo(bias.dtype).min)
+    model = build(DECODERS["llama"](), device)
+    ours = inputs | {"attention_mask": bias if additive else shown}
+    check(model, ours, for_eager=(inputs | {"attention_mask": bias}, ...))
+
+
+def generated(model, inputs, cache, **options):
+    return model.generate(
+        **inputs,
+        **({"cache_implementation": "static"} if cache == "static" else {}),
+        **({"disable_compile": True} | options),
+        do_sample=False,
+        max_new_tokens=12,
+        min_new_tokens=12,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+
+
+def check_generation(model, inputs, cache, **options):
+    """Eager scores the same tokens in one pass, so that a near tie cannot part the two."""
+    dtype = working_dtype(model.device.type)
+    output = generated(variant(model, "cudnn_attn", dtype), inputs, cache, **options)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 11), value=1)
+    again = {"input_ids": output.sequences[:, :-1], "attention_mask": mask}
+    again["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)
+    with torch.no_grad():
+        exact, rough = (
+            variant(model, "eager", each)(**again).logits[:, -12:]
+            for each in (torch.float64, dtype)
+        )
+    formula.assert_close("logits", torch.stack(output.logits, 1), exact, rough, dtype)
+
+
+def prompts(lens, device):
+    mask = torch.arange(5, device=device) >= 5 - torch.tensor(lens, device=device)[:, None]
+    tokens = torch.randint(3, VOCAB, mask.shape, device=device)
+    return {"input_ids": tokens * mask, "attention_mask": mask.long()}
+
+
+@pytest.mark.parametrize("lens", sample([(5, 2, 1), (5,)], 1), ids=str)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", sample(DECODERS, 1))
+def test_generate(name, cache, lens, device, monkeypatch):
+    dense_masks_forbidden(monkeypatch)
+    model = build(DECODERS[name](), device, hf.AutoModelForCausalLM)
+    check_generation(model, prompts(lens, device), cache)
+    assert all(record.descriptor.bias_type == "no_bias" for record in ca.cached_plans())
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.thorough
+def test_generate_compiled_into_cuda_graphs():
+    model = build(DECODERS["llama"](), "cuda", hf.AutoModelForCausalLM)
+    compiling = {"disable_compile": False, "compile_config": hf.CompileConfig(fullgraph=True)}
+    check_generation(model, prompts((5, 2, 1), "cuda"), "static", **compiling)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_after_right_padding_gives_eagers_logits(cache):
+    model = build(DECODERS["llama"](), "cpu", hf.AutoModelForCausalLM)
+    inputs = {name: x.flip(1) for name, x in prompts((5, 2, 1), "cpu").items()}
+    got, wanted = (
+        generated(variant(model, name, torch.float32), inputs, cache).logits
+        for name in ("cudnn_attn", "eager")
+    )
+    torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("mask_inside", [False, True])
+def test_steps_over_a_static_cache_compile_once_with_no_break(mask_inside):
+    model = variant(build(DECODERS["llama"](), "cpu"), "cudnn_attn", torch.float32)
+    tokens, graphs = torch.randint(1, VOCAB, (2, 9)), []
+    real = torch.arange(32) >= torch.tensor([[0], [2]])
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    step = torch.compile(model, backend=count, fullgraph=True)
+    cache = hf.StaticCache(config=model.config, max_cache_len=32)
+    with torch.no_grad():
+        model(tokens[:, :5], attention_mask=real, past_key_values=cache)
+        for i in range(5, 9):
+            like = torch.empty(2, 1, 0)
+            mask = (
+                real
+                if mask_inside
+                else masking_utils.create_causal_mask(model.config, like, real, cache)
+            )
+            got = step(tokens[:, i : i + 1].clone(), attention_mask=mask, past_key_values=cache)
+        wanted = variant(model, "eager", torch.float32)(tokens, attention_mask=real[:, :9])
+    torch.testing.assert_close(got.last_hidden_state, wanted.last_hidden_state[:, -1:])
+    assert len(graphs) == 1
+
+
+attend = hf.AttentionInterface()["cudnn_attn"]
+make_mask = hf.AttentionMaskInterface()["cudnn_attn"]
+LAYER = torch.nn.Module()
+
+
+def random_mask(draw):
+    s_q, held, dropped = draw.choice([1, 7, 19]), draw.choice([0, 0, 6]), draw.choice([0, 0, 3])
+    spare, dropped = draw.choice([0, 0, 5]), min(dropped, held)
+    total, keys = held + s_q, None
+    if draw.random() < 0.7:
+        edges = torch.tensor([sorted(draw.choices(range(total + 1), k=2)) for _ in range(3)])
+        starts, ends = edges[:, :1] * draw.randint(0, 1), draw.choice([edges[:, 1:], total])
+        keys = (starts <= torch.arange(total)) & (torch.arange(total) < ends)
+        keys[:, total // 2] &= draw.random() < 0.8
+    ids = torch.randint(0, 2, (3, total + spare)).cumsum(-1)
+    functions = [
+        masking_utils.causal_mask_function,
+        masking_utils.bidirectional_mask_function,
+        masking_utils.sliding_window_causal_mask_function(4),
+        masking_utils.sliding_window_bidirectional_mask_function(2),
+        masking_utils.chunked_causal_mask_function(4, torch.tensor([0, 1, 6])),
+    ]
+    function = draw.choice(functions)
+    if draw.random() < 0.15:
+        function = masking_utils.and_masks(
+            function, masking_utils.packed_sequence_mask_function(ids)
+        )
+    if draw.random() < 0.1:
+        function = masking_utils.or_masks(function, masking_utils.blockwise_overlay(ids))
+    return {
+        "batch_size": 3,
+        "q_length": s_q,
+        "kv_length": total + spare - dropped,
+        "q_offset": torch.tensor(held) if spare else held,
+        "kv_offset": dropped,
+        "mask_function": function,
+        "attention_mask": keys,
+    }
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_random_masks_show_what_the_dense_ones_do(grad):
+    draw = random.Random(0)
+    for _ in range(300):
+        given = random_mask(draw)
+        shown = masking_utils.sdpa_mask(**given, allow_is_causal_skip=False)
+        s_q, s_kv = shown.shape[2:]
+        q, k, v = (
+            x.transpose(1, 2) for x in small("cpu", 3, s_q, s_kv=s_kv, d=8, dtype=torch.float64)
+        )
+        bias = torch.randn(1, 4, s_q, s_kv, dtype=q.dtype) if draw.random() < 0.2 else None
+        with torch.set_grad_enabled(grad):
+            got = attend(LAYER, q, k, v, make_mask(**given), position_bias=bias)[0]
+        wanted = ca.attention(q, k, v, mask=shown, bias=bias, layout="bhsd").transpose(1, 2)
+        real = ... if given["attention_mask"] is None else given["attention_mask"][:, -s_q:]
+        torch.testing.assert_close(got[real], wanted[real], msg=f"with {given}")
+
+
+def test_position_ids_of_three_axes_are_one_sequence():
+    q, k, v = small("cpu", 1, 256, dtype=torch.float32)
+    mask = make_mask(1, 256, 256, mask_function=masking_utils.causal_mask_function)
+    positions = (torch.arange(256) % 16).expand(3, 1, 256)
+    got = attend(LAYER, *(x.transpose(1, 2) for x in (q, k, v)), mask, position_ids=positions)[0]
+    torch.testing.assert_close(got, ca.attention(q, k, v, causal=True))
+
+
+def cut_by(rows, **extras):
+    """Checks two rows of 6 tokens. `rows` numbers the document that each token should be in."""
+    q, k, v = small("cpu", 2, 6, dtype=torch.float32)
+    mask = make_mask(2, 6, 6, mask_function=masking_utils.causal_mask_function)
+    got = attend(LAYER, *(x.transpose(1, 2) for x in (q, k, v)), mask, **extras)[0]
+    ids = torch.tensor(rows)
+    shown = (ids[:, None, :, None] == ids[:, None, None]).tril()
+    torch.testing.assert_close(got, ca.attention(q, k, v, mask=shown))
+    assert torch.equal(mask.visible(), shown)
+
+
+@pytest.mark.parametrize(
+    ("positions", "documents"),
+    [
+        ([0, 1, 2, 3, 4, 5], [0, 0, 0, 0, 0, 0]),
+        ([4, 5, 9, 10, 11, 30], [0, 0, 0, 0, 0, 0]),
+        ([0, 1, 1, 1, 2, 3], [0, 0, 0, 0, 0, 0]),
+        ([0, 0, 1, 2, 1, 2], [0, 1, 1, 1, 2, 2]),
+    ],
+)
+def test_positions_part_documents_where_they_fall_or_are_zero(positions, documents):
+    cut_by([documents] * 2, position_ids=torch.tensor([positions]))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "rows"),
+    [
+        ([0, 6, 12], [[0] * 6] * 2),
+        ([0, 2, 6, 6, 11, 12], [[0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1]]),
+        ([0, 4], [[0, 0, 0, 0, 1, 1], [0] * 6]),
+    ],
+)
+def test_bounds_count_through_the_rows(bounds, rows):
+    cut_by(rows, cu_seq_lens_q=torch.tensor(bounds, dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("of_q", "of_k", "message"),
+    [
+        ([0, 4, 8, 12], [0, 4, 8, 12], "^cu_seq_lens_q: .*one row of 6.*from 4 to 8"),
+        ([0, 6, 13], [0, 6, 13], "^cu_seq_lens_q: .*from 0 to 12"),
+        ([0, 6, 3], [0, 6, 3], "^cu_seq_lens_q: .*ascending"),
+        ([0, 6, 12], [0, 5, 12], "^cu_seq_lens_k: "),
+    ],
+)
+def test_bounds_that_cannot_be_honoured_are_refused(of_q, of_k, message):
+    with pytest.raises(ca.InvalidInputError, match=message):
+        cut_by(None, cu_seq_lens_q=torch.tensor(of_q), cu_seq_lens_k=torch.tensor(of_k))
+
+
+def test_with_no_mask_the_layers_arguments_hold():
+    q, k, v = small("cpu", 1, 20, dtype=torch.float32)
+    seqs = ca.Packed.from_lengths([8, 12])
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), seqs.cu_seqlens_q)
+    inputs = [x.transpose(1, 2) for x in (q, k, v)]
+    got = attend(LAYER, *inputs, None, is_causal=False, sliding_window=3, **bounds)[0]
+    torch.testing.assert_close(got[0], ca.attention(q[0], k[0], v[0], window=(2, 2), seqs=seqs))
+
+
+def test_a_model_that_computes_with_the_mask_gets_eagers():
+    given = {"batch_size": 2, "q_length": 4, "kv_length": 4, "dtype": torch.bfloat16}
+    given["mask_function"] = masking_utils.causal_mask_function
+    given["attention_mask"] = torch.tensor([[1, 1, 1, 0], [0, 1, 1, 1]]).bool()
+    mask, wanted = make_mask(**given), masking_utils.eager_mask(**given)
+    for use in (
+        lambda m: torch.zeros(4) + m,
+        lambda m: m[:, 0, :, :2] != 0,
+        lambda m: m.to(torch.float32).squeeze(1) == 0,
+        lambda m: torch.cat([m, m], -1),
+    ):
+        assert torch.equal(use(mask), use(wanted))
+
+
+@pytest.mark.parametrize(
+    "name", ["output_attentions", "head_mask", "indices", "block_indices", "sinks", "read_index"]
+)
+def test_what_cannot_be_honoured_is_refused(name):
+    value = True if name == "output_attentions" else torch.zeros(1)
+    with pytest.raises(ca.InvalidInputError, match=f"^{name}: .*eager"):
+        attend(LAYER, *(x.transpose(1, 2) for x in small("cpu")), None, **{name: value})
+
+
+def test_asking_a_model_for_its_weights_raises():
+    model = variant(build(DECODERS["llama"](), "cpu"), "cudnn_attn", torch.float32)
+    with pytest.raises(ca.InvalidInputError, match="output_attentions"):
+        model(**batch("plain", "cpu")[0], output_attentions=True)
+
+
+def test_the_gpt2_example_gives_eagers_tokens(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    try:
+        hf.AutoConfig.from_pretrained("openai-community/gpt2")
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    assert "60 of 60 tokens are eager's" in python(ROOT / "examples" / "gpt2.py")

@@ -1,0 +1,68 @@
+"""Keeps the table in docs/engines.md true."""
+
+import re
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from tests.support import patterns
+from tests.support.cases import small
+from tests.support.programs import ROOT
+
+S = 2048
+PAGE = (ROOT / "docs" / "engines.md").read_text()
+TABLE = {
+    call: tuple(engines) for call, *engines in re.findall(r"\| (.+) \| `(\w+)` \| `(\w+)` \|", PAGE)
+}
+SINKS = {"window": (99, 0), "sink_tokens": 4}
+PADDED = {"seqs": ca.Padded(torch.tensor([9]))}
+SCORES = {"softcap": 30.0, "alibi_slopes": True, "bias": torch.zeros(1, 1, 1, S), "dropout_p": 0.1}
+SINK_LOGITS = {"sink_logits": torch.zeros(4)}
+FEW = {"mask": ca.masks.global_window(S, 9, (40, 40))}
+
+
+def pattern(name):
+    return {"mask": patterns.make(name, (1, 1, S, S), "cpu")[0]}
+
+
+CALLS = {
+    "Causal or windowed": lambda: [{"causal": True}, {"window": (9, 9)}],
+    "Softcap, ALiBi, sink logits, bias and dropout, packed": lambda: [
+        SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])}
+    ],
+    "Sink tokens": lambda: [SINKS],
+    "Sink tokens with `seqs`": lambda: [SINKS | PADDED],
+    "A bool tensor or a `PackedMask`": lambda: [pattern("bool"), {"mask": ca.masks.pack([S], [S])}],
+    "A `Mask` with up to 64 ranges in a row": lambda: [FEW, pattern("three_ranges")],
+    "The same with a band, sink logits or `sm_margin`": lambda: [
+        FEW | SINKS | SINK_LOGITS | {"sm_margin": 8}
+    ],
+    "A `Mask` that drops scattered keys": lambda: [pattern("dropped"), pattern("dropped_causal")],
+    "A `Mask` with more ranges in a row, as in random eviction": lambda: [pattern("eviction")],
+    "A `Mask` with softcap, ALiBi, bias, dropout or `seqs`": lambda: [
+        FEW | {name: value} for name, value in (SCORES | PADDED).items()
+    ],
+    "A `Mask` with no structure": lambda: [pattern("noise")],
+    "The same with softcap": lambda: [pattern("noise") | {"softcap": 30.0}],
+    "Head size over 256": lambda: [{"d": 512}],
+    "fp32 or fp64": lambda: [FEW | {"dtype": torch.float32}, {"dtype": torch.float64}],
+}
+
+
+def test_every_row_has_a_call():
+    assert list(TABLE) == list(CALLS)
+
+
+@pytest.mark.parametrize("row", CALLS)
+def test_row(row, device):
+    for options in CALLS[row]():
+        shape = {name: options.pop(name) for name in options.keys() & ("d", "dtype")}
+        tensors = small("cpu", b=1, s=S, grad=True, **shape)
+        if isinstance(options.get("seqs"), ca.Packed):
+            tensors = [x[0] for x in tensors]
+        answer = ca.explain(
+            ca.describe(*tensors, **options), target="h100" if device == "cpu" else None
+        )
+        assert (answer.forward.engine, answer.backward.engine) == TABLE[row]
+        assert answer.backward.engine != "reference" or answer.backward.refusals["cudnn"]
