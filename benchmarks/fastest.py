@@ -18,7 +18,6 @@ STAGES = ("default", "tuned")
 
 
 def measure_all(names, chosen, repeats):
-    """Every default goes first, since some would gain from the kernels that tuning compiles."""
     rivals = [peer for peer in chosen if peer in ("fa3", "fa4", "fa2")]
     results = {name: {"title": ROWS[name].title} for name in names}
     for stage in STAGES:

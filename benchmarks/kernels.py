@@ -1,9 +1,8 @@
 """Times the forward and the backward of every contender on one row."""
 
-import random
 import statistics
 
-import torch
+from cudnn_attn.tuning.timing import race
 
 from . import peers
 from .rows import KERNEL_ROWS, Problem
@@ -45,27 +44,9 @@ def checked(problem, contender):
 
 
 def microseconds(calls, repeats, digits=None):
-    """Median GPU times, from a cold L2 cache.
-
-    A busy GPU lowers its clock, so the contenders take turns, in a new order on each round.
-    """
-    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
-    events, order, draw = {name: [] for name in calls}, list(calls), random.Random(0)
-    for _ in range(repeats + 2):
-        draw.shuffle(order)
-        for name in order:
-            began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(16):  # also keeps the host ahead of the GPU
-                flush.zero_()
-            began.record()
-            calls[name]()
-            ended.record()
-            events[name].append((began, ended))
-    torch.cuda.synchronize()
-    return {
-        name: round(1000 * statistics.median(a.elapsed_time(b) for a, b in pairs[2:]), digits)
-        for name, pairs in events.items()
-    }
+    """Median GPU times, from a cold L2 cache, by the timer that `tune` uses."""
+    race(calls, 2)
+    return {name: round(times.gpu, digits) for name, times in race(calls, repeats).items()}
 
 
 def summarise(rows):

@@ -6,6 +6,7 @@ from cudnn_attn import masks, padding
 from cudnn_attn.api.append_kv import append_kv
 from cudnn_attn.api.attention import attention, describe, plan_for
 from cudnn_attn.api.merge import merge, merge_
+from cudnn_attn.api.rope import rotate
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType
 from cudnn_attn.descriptor.layouts import Layout
@@ -17,7 +18,6 @@ from cudnn_attn.errors import (
     StoreWarning,
     UnsupportedError,
 )
-from cudnn_attn.kernels.rope import rotate
 from cudnn_attn.plans.alibi import usual_slopes
 from cudnn_attn.plans.explain import Explanation, PassExplanation, build_graph, explain
 from cudnn_attn.plans.inspection import CacheInfo, PlanRecord, cache_info, cached_plans

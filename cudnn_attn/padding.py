@@ -9,6 +9,7 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels import padding as kernels
+from cudnn_attn.runtime import settings
 from cudnn_attn.sequences import lengths
 from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
 
@@ -31,7 +32,7 @@ def offsets(lens: Lengths, max_len: int, *, total: int | None = None) -> tuple[T
     column = lengths.as_column("lens", lens, None)
     if column.shape[0] * max_len > INT32_MAX:
         raise invalid("max_len", max_len, f"at most {INT32_MAX} rows in the whole batch")
-    if total is None or lengths.are_known(lens):
+    if total is None or settings.reads_back(lens):
         needed = sum(lengths.on_host("lens", lens, max_len))
         total = needed if total is None else total
         if total < needed:

@@ -11,7 +11,7 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, E5M2, FLOATS
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels import casts
-from cudnn_attn.sequences import Paged, Seqs
+from cudnn_attn.sequences import Padded, Paged, Seqs
 
 SCALED = ("q", "k", "v", "out", "dout", "dp", "dq", "dk", "dv")
 AMAX = ("out", "dp", "dq", "dk", "dv")
@@ -64,11 +64,8 @@ def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None) -> Sca
             raise invalid("q", q.dtype, "dtype bfloat16, float16 or float32, to quantise")
         if isinstance(seqs, Paged):
             raise invalid("k", k.dtype, f"dtype {E4M3}, as a pool is not quantised at each call")
-        if (
-            seqs is not None
-            and seqs._sides().kv_batch_index is not None
-            and (scales.k is None or scales.v is None)
-        ):
+        indexed = isinstance(seqs, Padded) and seqs.kv_batch_index is not None
+        if indexed and (scales.k is None or scales.v is None):
             raise invalid("scales", "no k or no v", "both, with a kv_batch_index")
     on_device = {}
     for name in (*SCALED, "amax"):

@@ -69,7 +69,8 @@ def fresh_and_strict(monkeypatch, tmp_path):
     """Strict, so that on a GPU a fallback cannot pass for cuDNN."""
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "1")
     monkeypatch.setenv("CUDNN_ATTN_CACHE_DIR", str(tmp_path / "store"))
-    monkeypatch.delenv("CUDNN_ATTN_CHECK", raising=False)
+    for name in ("CUDNN_ATTN_CHECK", "CUDNN_ATTN_ENGINES"):
+        monkeypatch.delenv(name, raising=False)
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)
     torch.manual_seed(0)

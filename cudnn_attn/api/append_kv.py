@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.api import call as calls
+from cudnn_attn.api.rope import check_angles
 from cudnn_attn.api.seqs_schema import SEQS, flatten_seqs, unflatten_seqs
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
@@ -13,12 +14,13 @@ from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.append import Angles, Transfer, append
-from cudnn_attn.kernels.rope import check_angles
 from cudnn_attn.plans import call_checks
 from cudnn_attn.runtime import settings
 from cudnn_attn.scales import Scales, check_scales
-from cudnn_attn.sequences import Paged, Seqs, Sides
-from cudnn_attn.sequences.spans import Extent, check_values, refuse_checks_in_capture
+from cudnn_attn.sequences import Paged, Seqs
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.spans import Spans
+from cudnn_attn.sequences.value_checks import check_values
 
 
 def append_kv(
@@ -37,7 +39,7 @@ def append_kv(
 ) -> Tensor | None:
     """Writes each sequence's new tokens as the last ones of its cache, in place, in one kernel.
 
-    A token that has no slot within its own sequence's room is dropped. No gradient flows.
+    A token that has no slot among those of its own sequence is dropped. No gradient flows.
 
     Args:
         k_cache: The k of `attention`, in the dtype of `k` or in FP8.
@@ -45,8 +47,8 @@ def append_kv(
         k: The new keys, laid out like the queries, with `hg` heads.
         v: The new values.
         seqs: What `attention` is about to get, so its key lengths already count the new tokens.
-        q: Queries to turn by the same positions as the keys.
-        rotary_cos: `(positions, pairs)`. The first `2 * pairs` elements of a head are turned.
+        q: Queries that get RoPE at the same positions as the keys.
+        rotary_cos: `(positions, pairs)`. The first `2 * pairs` elements of a head are rotated.
         rotary_sin: Likewise.
         rotary_interleaved: Pairs neighbouring elements, as GPT-J does, and not those that are
             `pairs` apart, as Llama does.
@@ -54,7 +56,7 @@ def append_kv(
         layout: As for `attention`.
 
     Returns:
-        The turned queries, if `q` was given.
+        The rotated queries, if `q` was given.
     """
     if seqs is None:
         raise invalid("seqs", None, "a Padded, a Packed or a Paged")
@@ -71,11 +73,11 @@ def append_kv(
         *(k_cache, v_cache),
         *(x if x is None else x.detach() for x in (k, v, q, rotary_cos, rotary_sin)),
         *((None, None) if scales is None else (scales.k, scales.v)),
-        *(bool(rotary_interleaved), order, *flatten_seqs(seqs)),
+        *(bool(rotary_interleaved), order, *flatten_seqs(k, k_cache, seqs, order)),
         seqs.page_table if isinstance(seqs, Paged) else None,
     )
-    turned: Tensor = torch.ops.cudnn_attn.append_kv(*arguments)
-    return None if q is None else turned
+    rotated: Tensor = torch.ops.cudnn_attn.append_kv(*arguments)
+    return None if q is None else rotated
 
 
 def _check(
@@ -105,11 +107,9 @@ def _check(
     check_angles(cos, sin, k)
 
 
-def _check_values(sides: Sides, extent: Extent, cos: Tensor | None, device: torch.device) -> None:
-    refuse_checks_in_capture(device)
-    limits = extent.rows, extent.keys
-    check_values(sides, extent, limits)
-    new, held = (spans.lens.tolist() for spans in extent.spans(sides, limits, device))
+def _check_values(info: SeqlenInfo, cos: Tensor | None) -> None:
+    check_values(info)
+    new, held = Spans.of_queries(info).lens.tolist(), Spans.of_keys(info).lens.tolist()
     for i, (count, length) in enumerate(zip(new, held, strict=True)):
         if length < count:
             raise invalid(f"lens_kv[{i}]", length, f"a length that counts its {count} new tokens")
@@ -124,22 +124,24 @@ def _append(
     seqs = unflatten_seqs(*flat)
     assert seqs is not None
     _check(k_cache, v_cache, k, v, q, cos, sin, seqs, order)  # the operator can be called directly
-    sides, turned = seqs._sides(), _turned_shape(k_cache, v_cache, k, v, q)
-    extent = Extent.of(k, k_cache, sides, order)
+    info, rotated = (
+        SeqlenInfo.of(k, k_cache, seqs, order),
+        _rotated_shape(k_cache, v_cache, k, v, q),
+    )
     if settings.checking():
-        _check_values(sides, extent, cos, k.device)
-    if not (k.numel() and extent.count):
-        return turned.zero_()
+        _check_values(info, cos)
+    if not (k.numel() and info.b):
+        return rotated.zero_()
     transfers = [Transfer(k, k_cache, k_scale), Transfer(v, v_cache, v_scale)]
-    transfers += [] if q is None else [Transfer(q, turned)]
+    transfers += [] if q is None else [Transfer(q, rotated)]
     transfers = [
         t if t.new.stride(-1) == 1 else t._replace(new=t.new.contiguous()) for t in transfers
     ]
-    append(transfers, None if cos is None else Angles(cos, sin, interleaved), sides, order)
-    return turned
+    append(transfers, None if cos is None else Angles(cos, sin, interleaved), info, order)
+    return rotated
 
 
-def _turned_shape(
+def _rotated_shape(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, q: Tensor | None, *_: Any
 ) -> Tensor:
     return k.new_empty(0 if q is None else q.shape)
@@ -152,4 +154,4 @@ torch.library.custom_op(
     schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? q, Tensor? cos,"
     " Tensor? sin, Tensor? k_scale, Tensor? v_scale, bool interleaved, str order,"
     f" {SEQS}, Tensor? page_table) -> Tensor",
-).register_fake(_turned_shape)
+).register_fake(_rotated_shape)

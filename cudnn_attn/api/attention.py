@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from cudnn_attn.api import autograd as eager
+from cudnn_attn.api import autograd, custom_ops, dtensor, fast_path
 from cudnn_attn.api import call as calls
-from cudnn_attn.api import custom_ops as library
-from cudnn_attn.api import dtensor as dtensors
-from cudnn_attn.api import fast_path as shortcut
-from cudnn_attn.api.requesting import request_of
+from cudnn_attn.api.dropout import draw_rng
+from cudnn_attn.api.keys import key_of
 from cudnn_attn.checks import values
 from cudnn_attn.checks.values import Window
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.errors import invalid
 from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, Inputs
-from cudnn_attn.plans.plan import Plan
+from cudnn_attn.plans.plan import Plan, executor_of
+from cudnn_attn.runtime.torch_private import is_intercepted
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Paged, Seqs
 
@@ -48,6 +46,7 @@ def attention(
     sm_margin: int = 0,
     layout: str = "bshd",
     return_lse: bool = False,
+    engine: str | None = None,
 ) -> Any:
     """Scaled dot-product attention, with autograd and autocast.
 
@@ -81,6 +80,8 @@ def attention(
         sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
         layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".
         return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
+        engine: "cudnn", "cudnn_intervals" or "reference" runs both passes on that engine, or raises
+            `UnsupportedError`. By default each pass gets the fastest that takes it.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
@@ -98,40 +99,39 @@ def attention(
         deterministic,
         sm_margin,
         out_dtype,
+        engine,
     )
-    if not (type(q) is type(k) is type(v) is Tensor) and dtensors.is_among(q, k, v):
+    if not (type(q) is type(k) is type(v) is Tensor) and dtensor.is_among(q, k, v):
         extras: dict[str, Any] = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
         extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales}
-        rest = dict(zip(_PLAIN, (*plain, seqs), strict=True)) | {"return_lse": return_lse}
-        return dtensors.attend_locally(attention, q, k, v, rest | extras)
-    traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+        rest = dict(zip(_PLAIN, plain, strict=True)) | {"seqs": seqs, "return_lse": return_lse}
+        return dtensor.attend_locally(attention, q, k, v, rest | extras)
+    traced = torch.compiler.is_compiling() or is_intercepted()
     plan = fingerprint = None
     inputs = NO_INPUTS
     alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
     if not traced and alone:
-        plan, fingerprint = shortcut.recall(q, k, v, (*plain, return_lse))
+        plan, fingerprint = fast_path.recall(q, k, v, (*plain, return_lse))
     if plan is None:
-        options = calls.parse_options(*plain, seqs)
-        k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
-        call = calls.parse_call(
-            q, k, v, (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales), options
-        )
-        values.flag("return_lse", return_lse)
-        if options.dropout_p and rng is None:
-            # Drawn on the device, so that each replay of a captured graph draws anew.
-            rng = torch.randint(2**62, (2,), device=call.q.device)
+        given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales
+        call = _parse(q, k, v, plain, given, return_lse)
+        if call.options.dropout_p and rng is None:
+            rng = draw_rng(call.q.device)
             call = call._replace(inputs=call.inputs._replace(rng=rng))
         if traced or not all(map(_has_memory, call[:3])):
-            out, lse = library.run(call, *calls.needs_gradients(call))
+            out, lse = custom_ops.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
-        plan = eager.plan_for(call, *calls.needs_gradients(call), return_lse)
+        plan = autograd.plan_for(call, *calls.needs_gradients(call), return_lse)
         if fingerprint and call.q is q and call.k is k and call.v is v and rng is None:
-            shortcut.remember(fingerprint, plan)
+            fast_path.remember(fingerprint, plan)
         q, k, v, inputs, _ = call
-    if plan._desc.is_training:
-        results = eager.Attention.apply(q, k, v, inputs.bias, inputs.sink_logits, inputs, plan)
+    executor = executor_of(plan)
+    if executor.desc.is_training:
+        results = autograd.Attention.apply(
+            q, k, v, inputs.bias, inputs.sink_logits, inputs, executor
+        )
     else:
-        results = plan._forward(q, k, v, inputs, bool(return_lse))
+        results = executor.forward(q, k, v, inputs, bool(return_lse))
     return results if return_lse else results[0]
 
 
@@ -164,10 +164,11 @@ def describe(
     sm_margin: int = 0,
     layout: str = "bshd",
     return_lse: bool = False,
+    engine: str | None = None,
 ) -> FADescriptor:
     """The exact descriptor of `attention` with these arguments, in the current grad mode."""
-    call = _checked(locals())
-    return request_of(call, *calls.needs_gradients(call)).exact()
+    call = _parse_named(locals())
+    return key_of(call, *calls.needs_gradients(call)).exact()
 
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **options: Any) -> Plan:
@@ -183,20 +184,27 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **opt
     if training and isinstance(options.get("seqs"), Paged):
         raise invalid("is_training", True, "False with a Paged")
     with torch.no_grad():
-        call = _checked(defaults | options | {"q": q, "k": k, "v": v})
+        call = _parse_named(defaults | options | {"q": q, "k": k, "v": v})
     bias_grad = training and call.inputs.bias is not None and call.inputs.bias.requires_grad
-    return eager.plan_for(call, training, bias_grad, bool(options.get("return_lse")))
+    return autograd.plan_for(call, training, bias_grad, bool(options.get("return_lse")))
 
 
-def _checked(given: dict[str, Any]) -> calls.Call:
+def _parse(
+    q: Any, k: Any, v: Any, plain: tuple[Any, ...], given: tuple[Any, ...], return_lse: object
+) -> calls.Call:
+    """`plain` is in the order of `_PLAIN`, and `given` in that of `Inputs`."""
+    layout, seqs = plain[0], given[0]
+    options = calls.parse_options(*plain, seqs=seqs)
+    k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
+    values.flag("return_lse", return_lse)
+    return calls.parse_call(q, k, v, given, options)
+
+
+def _parse_named(given: dict[str, Any]) -> calls.Call:
     """From every argument of `attention`, by name."""
-    layout, seqs = given["layout"], given["seqs"]
-    options = calls.parse_options(*_plain(given))
-    k, v = (calls.in_key_order(given[name], layout, seqs) for name in "kv")
-    values.flag("return_lse", given["return_lse"])
-    return calls.parse_call(given["q"], k, v, _inputs(given), options)
+    q, k, v = given["q"], given["k"], given["v"]
+    return _parse(q, k, v, _plain(given), _inputs(given), given["return_lse"])
 
 
-_inputs = operator.itemgetter(*Inputs._fields)
-_PLAIN = tuple(inspect.signature(calls.parse_options).parameters)
-_plain = operator.itemgetter(*_PLAIN)
+_PLAIN = tuple(inspect.signature(calls.parse_options).parameters)[:-1]
+_plain, _inputs = operator.itemgetter(*_PLAIN), operator.itemgetter(*Inputs._fields)

@@ -7,17 +7,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from cudnn_attn.api.call import Call
-from cudnn_attn.api.requesting import request_of
+from cudnn_attn.api.keys import key_of
 from cudnn_attn.kernels.merge import sink_gradient
+from cudnn_attn.plans.cache import cache_for
+from cudnn_attn.plans.executor import Executor
 from cudnn_attn.plans.inputs import Inputs
-from cudnn_attn.plans.manager import manager_for
 from cudnn_attn.plans.plan import Plan
 from cudnn_attn.sequences import columns
 
 
 def plan_for(call: Call, training: bool, bias_grad: bool, with_lse: bool) -> Plan:
-    request = request_of(call, training, bias_grad)
-    return manager_for(request)._serve(request, with_lse)
+    key = key_of(call, training, bias_grad)
+    return cache_for(key).serve(key, with_lse)
 
 
 class Attention(torch.autograd.Function):
@@ -32,9 +33,9 @@ class Attention(torch.autograd.Function):
         bias: Tensor | None,
         sink_logits: Tensor | None,
         inputs: Inputs,
-        plan: Plan,
+        plan: Executor,
     ) -> tuple[Tensor, Tensor | None]:
-        out, lse = plan._forward(q, k, v, inputs, True)
+        out, lse = plan.forward(q, k, v, inputs, True)
         # Saving lengths and scales makes autograd object if they change before the backward.
         lengths = () if inputs.seqs is None else columns(inputs.seqs).values()
         scales = () if inputs.scales is None else inputs.scales._of_forward()
@@ -52,14 +53,12 @@ class Attention(torch.autograd.Function):
         q, k, v, out, lse, bias, rng, slopes, sinks, *_ = ctx.saved_tensors
         q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
-        tensors = ctx.plan._tensors(
-            q, k, v, Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
-        )
-        ctx.plan._backward(tensors, dout, out, lse, dlse, ctx.needs_input_grad[3])
+        inputs = Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
+        found = ctx.plan.backward(q, k, v, inputs, out, lse, dout, dlse, ctx.needs_input_grad[3])
         dsink = None
         if ctx.needs_input_grad[4]:
-            dsink = sink_gradient(tensors["dout"], dlse, out, lse, sinks, ctx.plan._desc.order)
-        return tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias"), dsink, None, None
+            dsink = sink_gradient(found.dout, dlse, out, lse, sinks, ctx.plan.desc.order)
+        return found.dq, found.dk, found.dv, found.dbias, dsink, None, None
 
 
 def _restrided(saved: Tensor, strides: tuple[int, ...]) -> Tensor:

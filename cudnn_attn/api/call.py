@@ -8,6 +8,7 @@ from torch import Tensor
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor
+from cudnn_attn.descriptor.enums import engine_name
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
@@ -39,6 +40,8 @@ def parse_options(
     deterministic: object,
     sm_margin: object,
     out_dtype: object,
+    engine: object,
+    *,
     seqs: object,
 ) -> Options:
     left, right = values.window("window", window)
@@ -58,6 +61,7 @@ def parse_options(
         None if softcap is None else values.positive("softcap", softcap),
         values.integer("sm_margin", sm_margin, 0),
         out_dtype,
+        None if engine is None else engine_name("engine", engine),
     )
 
 

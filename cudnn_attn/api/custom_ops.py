@@ -12,7 +12,7 @@ from torch import Tensor
 from cudnn_attn.api import call as calls
 from cudnn_attn.api.autograd import plan_for
 from cudnn_attn.api.call import Call
-from cudnn_attn.api.requesting import request_of
+from cudnn_attn.api.keys import key_of
 from cudnn_attn.api.seqs_schema import SEQS, flatten_seqs, unflatten_seqs
 from cudnn_attn.checks.tensors import E4M3, E5M2, tensor
 from cudnn_attn.descriptor import layouts
@@ -20,7 +20,8 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.merge import sink_gradient
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
-from cudnn_attn.plans.manager import manager_for
+from cudnn_attn.plans.cache import cache_for
+from cudnn_attn.plans.plan import executor_of
 from cudnn_attn.scales import SCALED, Scales
 from cudnn_attn.sequences import Paged
 
@@ -31,7 +32,9 @@ _CALL = (
     " Tensor? alibi_slopes=None, Tensor? sink_logits=None, SymInt sink_tokens=0,"
     " float? softcap=None, int sm_margin=0, Tensor? mask=None, SymInt mask_size=0,"
     " bool mask_by_row=True, bool mask_causal=False, Tensor? page_table=None, bool fp8=False,"
-    " ScalarType? out_dtype=None, " + ", ".join(f"Tensor? scale_{name}=None" for name in SCALED)
+    " ScalarType? out_dtype=None, "
+    + ", ".join(f"Tensor? scale_{name}=None" for name in SCALED)
+    + ", str? engine=None"
 )
 
 
@@ -82,6 +85,7 @@ class _Arguments(NamedTuple):
     scale_dq: Tensor | None = None
     scale_dk: Tensor | None = None
     scale_dv: Tensor | None = None
+    engine: str | None = None
 
 
 def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
@@ -97,7 +101,7 @@ def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
         ops.attention if inputs.mask is None else ops.masked_attention
     )(
         *(q, k, v, inputs.bias, inputs.rng),
-        *flatten_seqs(inputs.seqs),
+        *flatten_seqs(q, k, inputs.seqs, options.order),
         *(options.causal, left, right, offset, options.scale, options.dropout_p),
         *(options.deterministic, "bshd" if options.order == "thd" else options.order),
         *(training, bias_grad, inputs.alibi_slopes, inputs.sink_logits),
@@ -105,7 +109,8 @@ def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
         *((None, 0, True, False) if inputs.mask is None else inputs.mask),
         inputs.seqs.page_table if isinstance(inputs.seqs, Paged) else None,
         *(scales is not None, options.out_dtype),
-        *(() if scales is None else [getattr(scales, name) for name in SCALED]),
+        *[None if scales is None else getattr(scales, name) for name in SCALED],
+        options.engine,
     )
     return results
 
@@ -116,7 +121,8 @@ def _unflatten(a: _Arguments) -> Call:
     options = calls.parse_options(
         *(a.layout, a.causal, (a.left, a.right), a.sink_tokens),
         "bottom_right" if a.offset is None else a.offset,
-        *(a.softcap, a.scale, a.dropout_p, a.deterministic, a.sm_margin, a.out_dtype, seqs),
+        *(a.softcap, a.scale, a.dropout_p, a.deterministic, a.sm_margin, a.out_dtype, a.engine),
+        seqs=seqs,
     )
     if a.dropout_p and a.rng is None:
         raise invalid("rng", None, "a tensor, since there is dropout")
@@ -136,7 +142,7 @@ def _unflatten(a: _Arguments) -> Call:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     a = _Arguments(*arguments)
     call = _unflatten(a)
-    out, lse = plan_for(call, a.training, a.bias_grad, with_lse=True)._forward(*call[:4], True)
+    out, lse = executor_of(plan_for(call, a.training, a.bias_grad, True)).forward(*call[:4], True)
     assert lse is not None
     return out, lse
 
@@ -146,13 +152,12 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     a = _Arguments(*arguments)
     call = _unflatten(a)
-    request = request_of(call, True, a.bias_grad)
-    manager = manager_for(request)
-    plan = manager._router.find(request) or manager._serve(request, with_lse=True)
-    tensors = plan._tensors(*call[:4])
-    plan._backward(tensors, dout, out, lse, dlse, a.bias_grad)
-    dbias = tensors["dbias"] if a.bias_grad else dout.new_empty(0)
-    return tensors["dq"], tensors["dk"], tensors["dv"], dbias
+    key = key_of(call, True, a.bias_grad)
+    cache = cache_for(key)
+    plan = cache.router.find(key) or executor_of(cache.serve(key, with_lse=True))
+    found = plan.backward(*call[:4], out, lse, dout, dlse, a.bias_grad)
+    dbias = found["dbias"] if a.bias_grad else dout.new_empty(0)
+    return found["dq"], found["dk"], found["dv"], dbias
 
 
 @torch.library.custom_op("cudnn_attn::sink_gradient", mutates_args=())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.api import call as calls
+from cudnn_attn.api.dropout import draw_rng, for_share
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks import Mask, PackedMask
@@ -18,7 +19,6 @@ from cudnn_attn.sequences import Padded, Paged, columns
 
 # It is slow to import, and none of its tensors exists until it has been.
 _MODULE = "torch.distributed.tensor"
-_LARGE_ODD_NUMBER = 0x1B873593A4093823
 
 
 def is_among(*values: object) -> bool:
@@ -81,11 +81,9 @@ def _local_inputs(shares: "_Shares", given: dict[str, Any]) -> dict[str, Any]:
         local["seqs"] = dataclasses.replace(seqs, **parts)
     if given["dropout_p"]:
         rng = given["rng"]
-        rng = torch.randint(2**62, (2,), device=shares.device) if rng is None else rng
+        rng = draw_rng(shares.device) if rng is None else rng
         if isinstance(rng, Tensor):  # each share has its own mask, and replicas have the same
-            local["rng"] = (
-                shares.part("rng", rng, "-") + shares.number() * _LARGE_ODD_NUMBER % 2**62
-            )
+            local["rng"] = for_share(shares.part("rng", rng, "-"), shares.number())
     return local
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.plans import call_checks
-from cudnn_attn.plans.manager import plan_manager
-from cudnn_attn.plans.plan import Plan
+from cudnn_attn.plans.cache import thread_cache
+from cudnn_attn.plans.plan import Plan, executor_of
 
 Fingerprint = tuple[Any, ...]
 
@@ -21,8 +21,8 @@ def recall(
     q: Tensor, k: Tensor, v: Tensor, given: tuple[Any, ...]
 ) -> tuple[Plan | None, Fingerprint | None]:
     """The plan of an equal call, if any, and this one's fingerprint. `given` starts with layout."""
-    manager = plan_manager()
-    router = manager._router
+    cache = thread_cache()
+    router = cache.router
     try:
         training = torch.is_grad_enabled() and (
             q.requires_grad or k.requires_grad or v.requires_grad
@@ -40,7 +40,7 @@ def recall(
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             torch.are_deterministic_algorithms_enabled(),
         )
-        return manager._hit(router.recalled.get(fingerprint)), fingerprint
+        return cache.hit(router.recalled.get(fingerprint)), fingerprint
     except (AttributeError, IndexError, RuntimeError, TypeError):
         return None, None  # the checks will say what is wrong, if anything is
 
@@ -58,4 +58,4 @@ def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:
 
 def remember(fingerprint: Fingerprint, plan: Plan) -> None:
     if plan.descriptor.flexible or not fingerprint[0]:
-        plan_manager()._router.remember(fingerprint, plan)
+        thread_cache().router.remember(fingerprint, executor_of(plan))

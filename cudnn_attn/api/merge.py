@@ -9,7 +9,7 @@ from cudnn_attn.api.call import parse_order
 from cudnn_attn.checks.tensors import FLOATS, floats, plain_tensor, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.kernels.merge import join_parts
+from cudnn_attn.kernels.merge import merge_states
 from cudnn_attn.plans.call_checks import writable
 
 
@@ -73,7 +73,7 @@ def merge_(
         writable(name, given[name], ())
     fused = out_a.is_cuda and out_b.dtype in FLOATS[:2] and lse_a.dtype is torch.float32
     if fused and not compiling and layouts.is_plain(out_a):
-        join_parts(out_a, lse_a, layouts.as_plain(out_b), lse_b, order)
+        merge_states(out_a, lse_a, layouts.as_plain(out_b), lse_b, order)
         torch.autograd.graph.increment_version((out_a, lse_a))
     else:
         out, lse = merge(out_a, lse_a, out_b.to(out_a.dtype), lse_b, layout=layout)

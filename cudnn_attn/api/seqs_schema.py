@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 SEQS = (
     "Tensor? starts_q, Tensor? lens_q, Tensor? starts_kv, Tensor? lens_kv, Tensor? kv_batch_index,"
@@ -10,17 +13,17 @@ SEQS = (
 )
 
 
-def flatten_seqs(seqs: Seqs | None) -> tuple[Any, ...]:
-    """A compiler may copy a tensor, so a side that is the other's twin goes as None."""
+def flatten_seqs(q: Tensor, k: Tensor, seqs: Seqs | None, order: str) -> tuple[Any, ...]:
+    """A compiler may copy a tensor, so a key side that is the queries' own goes as None."""
     if seqs is None:
         return None, None, None, None, None, None, None, "dense"
-    q, kv, index, _ = sides = seqs._sides()
-    kind = (
-        "packed" if isinstance(seqs, Packed) else "paged" if isinstance(seqs, Paged) else "padded"
+    info = SeqlenInfo.of(q, k, seqs, order)
+    kind = "paged" if isinstance(seqs, Paged) else "packed" if info.packed_q else "padded"
+    starts, lens, longest = (
+        (None, None, None) if info.shared else (info.starts_kv, info.lens_kv, info.max_len_kv)
     )
-    if sides.shared:
-        return q.starts, q.lens, None, None, index, q.max_len, None, kind
-    return q.starts, q.lens, kv.starts, kv.lens, index, q.max_len, kv.max_len, kind
+    columns = info.starts_q, info.lens_q, starts, lens, info.kv_batch_index
+    return *columns, info.max_len_q, longest, kind
 
 
 def unflatten_seqs(*arguments: Any) -> Seqs | None:

@@ -103,7 +103,7 @@ def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f" (did you mean '{nearest[0]}'?)" if nearest else ""
 
 
-class Choice(StrEnum):
+class NamedEnum(StrEnum):
     """An enum of strings that accepts its names in any letter case."""
 
     @classmethod

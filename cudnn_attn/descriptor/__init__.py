@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from cudnn_attn.checks import values
-from cudnn_attn.descriptor import files as descriptor_file
-from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType
+from cudnn_attn.descriptor import files
+from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, engine_name
 from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
@@ -86,6 +86,7 @@ class FADescriptor:
     page_size: int | None = _field(values.power_of_two, None)
     kv_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
     out_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
+    engine: str | None = _field(engine_name, None)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -142,7 +143,7 @@ class FADescriptor:
 
     def to_file(self, path: str | os.PathLike[str]) -> None:
         """Writes the fields that differ from their defaults to a TOML file."""
-        descriptor_file.write(path, self._given())
+        files.write(path, self._given())
 
 
 _FIELDS = dataclasses.fields(FADescriptor)
@@ -150,7 +151,11 @@ _FIELDS = dataclasses.fields(FADescriptor)
 
 def read_descriptors(path: str | os.PathLike[str]) -> list[FADescriptor]:
     required = {field.name: field.default is dataclasses.MISSING for field in _FIELDS}
-    return descriptor_file.read(path, required, FADescriptor)
+    return files.read(path, required, FADescriptor)
+
+
+def write_descriptors(path: str | os.PathLike[str], descs: Iterable[FADescriptor]) -> None:
+    files.write_many(path, [desc._given() for desc in descs])
 
 
 def resolve(desc: object) -> Resolved:

@@ -13,13 +13,13 @@ class Band:
     """Query `i` sees key `j` when `low <= j - i <= high`; None is unbounded.
 
     `low` does not hold for the first `sinks` keys. With ALiBi, distances count from the diagonal
-    `j - i == origin`. When `floating`, each sequence adds its own `len_kv - len_q` to all three,
-    which only the device knows.
+    `j - i == origin`. With `per_sequence_offset`, the band is aligned bottom-right in a batch whose
+    lengths only the device knows: each sequence adds its own `len_kv - len_q` to all three.
     """
 
     low: int | None = None
     high: int | None = None
-    floating: bool = False
+    per_sequence_offset: bool = False
     sinks: int = 0
     origin: int | None = None
 
@@ -28,36 +28,42 @@ class Band:
         """The descriptor's band. `same_lengths` promises that `len_q == len_kv` throughout."""
         corner, offset = desc.align
         varying = desc.has_lengths or desc.flexible
-        floating = corner == "bottom_right" and varying and not same_lengths
+        per_sequence_offset = corner == "bottom_right" and varying and not same_lengths
         if corner == "bottom_right" and not varying:
             offset = desc.s_kv - desc.s_q
         low = None if desc.window_size_left < 0 else offset - desc.window_size_left
         high = None if desc.window_size_right < 0 else offset + desc.window_size_right
         origin = offset if desc.alibi_b else None
-        return Band(low, high, floating, desc.sink_tokens, origin).within(desc.s_q, desc.s_kv)
+        return Band(low, high, per_sequence_offset, desc.sink_tokens, origin).within(
+            desc.s_q, desc.s_kv
+        )
 
     def within(self, s_q: int, s_kv: int) -> "Band":
         """The same band for sequences of at most these lengths, less any bound that hides nothing.
 
         The bounds that remain are no larger than the lengths, so they fit a kernel's integers.
         """
-        above, below = (s_q, s_kv) if self.floating else (s_kv, s_q)
+        above, below = (s_q, s_kv) if self.per_sequence_offset else (s_kv, s_q)
         low = None if self.low is None or self.low <= 1 - below else min(self.low, above)
         low = None if self.sinks >= s_kv else low
         high = None if self.high is None or self.high >= above - 1 else max(self.high, -below)
-        floating = self.floating and (low, high, self.origin) != (None, None, None)
-        return Band(low, high, floating, 0 if low is None else self.sinks, self.origin)
+        per_sequence_offset = self.per_sequence_offset and (low, high, self.origin) != (
+            None,
+            None,
+            None,
+        )
+        return Band(low, high, per_sequence_offset, 0 if low is None else self.sinks, self.origin)
 
     def shifted(self, by: int) -> "Band":
         low, high, origin = (
             None if x is None else x + by for x in (self.low, self.high, self.origin)
         )
-        return Band(low, high, self.floating, self.sinks, origin)
+        return Band(low, high, self.per_sequence_offset, self.sinks, origin)
 
     def fixed(self, s_q: int, s_kv: int) -> "Band":
         """The band of a sequence with just these lengths."""
-        band = self.shifted(s_kv - s_q) if self.floating else self
-        return replace(band, floating=False).within(s_q, s_kv)
+        band = self.shifted(s_kv - s_q) if self.per_sequence_offset else self
+        return replace(band, per_sequence_offset=False).within(s_q, s_kv)
 
     @property
     def hull(self) -> "Band":
@@ -73,7 +79,7 @@ class Band:
         return (self.low or 0) <= 0 <= (self.high or 0)
 
     def live(self, s_q: int, s_kv: int) -> tuple[range, range]:
-        """The queries that see some key, and the keys up to the last that some query sees."""
+        """The queries that see some key, and the span of the keys that some query sees."""
         low = -s_q if self.low is None or self.sinks else self.low
         high = s_kv if self.high is None else self.high
         rows = range(max(0, -high), min(s_q, s_kv - low))

@@ -8,7 +8,7 @@ import torch
 from cudnn_attn.checks import values
 
 
-class MaskType(values.Choice):
+class MaskType(values.NamedEnum):
     """Which keys a query sees. The two plain causal types are aligned top-left."""
 
     NO_MASK = auto()
@@ -19,7 +19,7 @@ class MaskType(values.Choice):
     PADDING_CAUSAL_BOTTOM_RIGHT = auto()
 
 
-class BiasType(values.Choice):
+class BiasType(values.NamedEnum):
     """Whether a bias is added to the scores before or after they are scaled, or is ALiBi's."""
 
     NO_BIAS = auto()
@@ -28,7 +28,7 @@ class BiasType(values.Choice):
     ALIBI = auto()
 
 
-class TensorType(values.Choice):
+class TensorType(values.NamedEnum):
     """An element type, by PyTorch's name for it or a usual short one."""
 
     BFLOAT16 = BF16 = "bfloat16"
@@ -44,8 +44,21 @@ class TensorType(values.Choice):
 
     @property
     def dtype(self) -> torch.dtype:
+        """PyTorch's dtype of the same name."""
         dtype: torch.dtype = getattr(torch, self.value)
         return dtype
+
+
+class EngineName(values.NamedEnum):
+    """What `engine=` takes. Each is the `name` of one of `engines.registry.ENGINES`."""
+
+    CUDNN = auto()
+    CUDNN_INTERVALS = auto()
+    REFERENCE = auto()
+
+
+def engine_name(name: str, value: object) -> str:
+    return EngineName._parse(name, value).value
 
 
 def with_padding(mask_type: MaskType) -> MaskType:

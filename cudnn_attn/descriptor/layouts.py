@@ -9,12 +9,12 @@ from enum import auto
 import torch
 from torch import Tensor
 
-from cudnn_attn.checks.values import Choice
+from cudnn_attn.checks.values import NamedEnum
 
 Shape = tuple[int, ...]
 
 
-class Layout(Choice):
+class Layout(NamedEnum):
     """How q, k and v lie in memory. A digit marks the axis along which they are interleaved."""
 
     BSHD_BSHD_BSHD = auto()

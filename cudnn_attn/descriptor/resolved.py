@@ -26,6 +26,7 @@ class Resolved:
         self.is_training = desc.is_training
         self.dropout_probability = desc.dropout_probability
         self.deterministic = desc.deterministic
+        self.engine = desc.engine or ""
         self.attn_scale: float = desc.d**-0.5 if desc.attn_scale is None else desc.attn_scale
         self._resolve_types(desc)
         self._resolve_sizes(desc)

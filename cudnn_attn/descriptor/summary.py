@@ -32,6 +32,7 @@ def summary(desc: Resolved) -> str:
         "sink_logits": desc.has_sink_logits,
         f"sm_margin={desc.sm_margin}": desc.sm_margin,
         "deterministic": desc.deterministic,
+        f"engine={desc.engine}": desc.engine,
         "inference": not desc.is_training,
     }
     return " ".join(words + [word for word, shown in optional.items() if shown])

@@ -15,7 +15,7 @@ from ._ring import AroundRing, Ring
 from ._schedule import Band, Side, schedule
 
 _BAND = ("causal", "window", "align", "sink_tokens")
-_FOR_BLOCKS = ("softcap", "scale", "dropout_p", "rng", "deterministic", "sm_margin")
+_FOR_BLOCKS = ("softcap", "scale", "dropout_p", "rng", "deterministic", "sm_margin", "engine")
 
 
 def refused_by_ring(options: dict[str, Any], h: int) -> str | None:

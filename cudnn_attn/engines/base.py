@@ -1,59 +1,71 @@
-"""What every engine is asked for, and what it hands back."""
+"""What every engine is asked for, and what it hands back. docs/development.md has the steps."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from cudnn_attn.engines.spec import Pin, Spec
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.spec import Feature, Spec
+from cudnn_attn.runtime.target import Target
 
-# One call's values by name: q, k, v, out, lse, dout, dlse, dq, dk, dv, bias, dbias, rng, sides,
-# alibi_slopes, sink_logits, scales and mask, a `Structure`. Those that do not apply are absent.
-# Only the forward's inputs may be strided or misaligned. There is a sequence, a query and a key.
-Tensors = dict[str, Any]
+if TYPE_CHECKING:
+    from cudnn_attn.engines.rewrites.base import Quirk
+
+A = TypeVar("A", bound=Args)
 
 # Computes one pass into the result tensors that it is given, writing every element of them.
-Runner = Callable[[Tensors], None]
+Runner = Callable[[A], None]
 
 
-class Variant(NamedTuple):
-    """Which pass of a descriptor is wanted. A call decides these, not the descriptor."""
+class Config(NamedTuple):
+    """One of an engine's ways to run a pass. With nothing set, it is the engine's default.
 
-    backward: bool
-    lse: bool = True
-    dbias: bool = False
-    dlse: bool = False
-    same_lengths: bool = False
+    Configs of one `family` share a kernel, so `tune` times the rest only if the first is fast.
+    """
 
-    @property
-    def direction(self) -> str:
-        return "backward" if self.backward else "forward"
+    family: str = ""
+    knobs: tuple[tuple[str, int], ...] = ()
+
+
+DEFAULT = Config()
 
 
 class Choice(NamedTuple):
-    """One way to run a pass."""
-
     engine: str
-    composite: bool = False  # graphs of several queries are written as separate operations
-    pin: Pin | None = None
-    graph: int = 0  # which of the pass's graphs the pin is for
+    config: Config = DEFAULT
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pass:
+    """A forward or a backward, ready to run unless it came from a dry build."""
+
     engine: str
     kernel: str
-    run: Runner
+    run: Runner[Args]
     workspace_bytes: int = 0
-    shared: bool = False  # all its graphs were already in memory, so nothing was built
+    shared: bool = False  # all its kernels were already in memory, so nothing was built
     workarounds: tuple[str, ...] = ()
-    refusals: Mapping[str, str] = field(default_factory=dict)
-    graphs: tuple[Spec, ...] = ()
-    choice: Choice | None = None
-    reason: str = ""  # for that choice
+    launched: tuple[Spec, ...] = ()  # what the rewrites turned its spec into
+    can_capture: Callable[[], bool] | None = None  # given if a CUDA graph cannot always hold it
+
+    # Dispatch fills in the rest.
+    config: Config = DEFAULT
+    reason: str = ""  # for choosing this engine
+    refusals: Mapping[str, str] = field(default_factory=dict)  # of those ahead of it
+    build_seconds: float = 0.0
 
 
-def write_empty(tensors: Tensors, backward: bool) -> None:
-    """The results when no query sees any key."""
-    for name in tensors.keys() & (("dq", "dk", "dv", "dbias") if backward else ("out", "lse")):
-        tensors[name].fill_(-math.inf if name == "lse" else 0)
+class Engine(Protocol):
+    name: str
+    version: int  # keys its stored plans and tunings: raise it when what they describe changes
+    features: frozenset[Feature]  # dispatch refuses any other, so a new option is never ignored
+    rewrites: "Sequence[Quirk[Any, Any]]"  # shared rows, and its own
+
+    def refusals(self, spec: Spec, target: Target) -> list[str]:
+        """Why it cannot serve a pass whose features it has."""
+
+    def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
+        """The default first. `tune` times them all."""
+
+    def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
+        """A `dry` build compiles nothing. Either kind may raise `UnsupportedError`."""

@@ -1,168 +1,161 @@
-"""Chooses the engine for one pass: cuDNN where it can, and the reference where it cannot."""
+"""Chooses the engine for one pass, and builds it."""
 
-import contextlib
 import dataclasses
 import functools
+import time
 import warnings
+from collections.abc import Callable
 
 import torch
 
-from cudnn_attn.descriptor import FADescriptor, buckets, resolve
-from cudnn_attn.descriptor.resolved import Resolved
-from cudnn_attn.engines import reference, tunings
-from cudnn_attn.engines.base import Choice, Pass, Tensors, Variant
-from cudnn_attn.engines.cudnn import engine as cudnn
-from cudnn_attn.engines.cudnn import fp8
-from cudnn_attn.engines.flex import engine as intervals
-from cudnn_attn.engines.rewrites import sm_margin as margin
+from cudnn_attn.descriptor import FADescriptor, resolve
+from cudnn_attn.engines import tunings
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.base import DEFAULT, Choice, Engine, Pass, Runner
+from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE
+from cudnn_attn.engines.rewrites import sm_margin
 from cudnn_attn.engines.rules import RULES
+from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.errors import FallbackWarning, UnsupportedError
-from cudnn_attn.kernels import casts
-from cudnn_attn.kernels import merge as joins
 from cudnn_attn.runtime import settings
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.runtime.target import Target
+
+Candidates = dict[Choice, str]  # in order, each with the reason for its place
 
 _warned: set[str] = set()
 
 
-def usual_variant(desc: Resolved, backward: bool) -> Variant:
-    """The pass that a descriptor stands for, when no call says more."""
-    if backward:
-        return Variant(True, dbias=desc.bias_requires_grad)
-    return Variant(False, lse=desc.is_training)
+def defaults(spec: Spec, target: Target) -> Candidates:
+    """The engine that is asked for by name, or else those of the rules that hold."""
+    if spec.descriptor.engine:
+        return {Choice(spec.descriptor.engine): "it was asked for"}
+    found = Candidates()
+    for rule in RULES:
+        if rule.holds(spec, target):
+            found.setdefault(Choice(rule.engine.name), rule.reason)
+    return found
 
 
-def choose(
-    descriptor: FADescriptor,
-    variant: Variant,
-    where: torch.device | Site,
-    *,
-    dry: bool,
-    only: Choice | None = None,
-    tuned_as: FADescriptor | None = None,
-) -> Pass:
-    """The pass that serves this request, with the refusals of the engines ahead of its own.
+def candidates(spec: Spec, target: Target) -> Candidates:
+    tuned = tunings.find(spec.descriptor, spec.backward, target)
+    first = {tuned.choice: "tune chose it"} if tuned else {}
+    return first | defaults(spec, target) | first
 
-    A tuned choice comes first, and then those of the rules. With `only`, no other is tried.
-    `tuned_as` is the FP8 descriptor that this one stands in for.
-    """
-    desc = resolve(descriptor)
-    if desc.has_scales:
-        on_gpu = isinstance(where, Site) or where.type == "cuda"
-        widened = functools.partial(
-            choose, variant=variant, where=where, dry=dry, only=only, tuned_as=descriptor
-        )
-        return fp8.build(descriptor, variant, _site(where) if on_gpu else None, widened, dry)
-    try:
-        site = _site(where)
-        built_as = _with_dropout(descriptor, site) if desc.dropout_probability else desc
-    except UnsupportedError as error:
-        return _fall_back(desc, variant, error.reasons)
+
+def choose(spec: Spec, target: Target, *, dry: bool, among: Candidates | None = None) -> Pass:
+    """The pass of the first candidate that takes it, with the refusals of those ahead."""
     refusals: dict[str, str] = {}
-    choices = (
-        {only: "it was asked for"}
-        if only
-        else _in_order(desc, tuned_as or descriptor, variant, site)
-    )
-    for choice, reason in choices.items():
+    for (name, config), reason in (candidates(spec, target) if among is None else among).items():
+        engine, committed = ENGINES[name], False
         try:
-            if choice.engine == intervals.NAME:
-                chosen = intervals.build(desc, variant, site, dry=dry)
-            else:
-                chosen = cudnn.build(built_as, variant, site, choice, dry=dry)
+            check(engine, spec, target)
+            for other in _tied_passes(spec):
+                check(engine, other, target)
+                engine.build(other, target, DEFAULT, dry=True)
+            committed = spec.dropout > 0 and config == DEFAULT
+            chosen = engine.build(spec, target, config, dry=dry)
         except UnsupportedError as error:
             refusals |= error.reasons
+            if committed:  # no other engine draws the dropout mask that it draws in the other pass
+                break
         else:
-            refusals.pop(chosen.engine, None)
-            return dataclasses.replace(chosen, refusals=refusals, choice=choice, reason=reason)
-    if desc.dropout_probability:
-        reason = "would not draw the dropout mask that cuDNN draws in the other pass"
-        raise UnsupportedError(refusals | {reference.NAME: reason})
-    return _fall_back(desc, variant, refusals)
+            refusals.pop(name, None)
+            return dataclasses.replace(chosen, config=config, reason=reason, refusals=refusals)
+    raise UnsupportedError(refusals)
 
 
-def _in_order(
-    desc: Resolved, tuned_as: FADescriptor, variant: Variant, site: Site
-) -> dict[Choice, str]:
-    tuned, choices = tunings.find(tuned_as, variant.backward, site), {}
-    if tuned:
-        choices[tuned.choice] = "tune chose it"
-    for rule in RULES:
-        if rule.holds(desc, variant, site):
-            choices.setdefault(rule.choice, rule.reason)
-    return choices
+def check(engine: Engine, spec: Spec, target: Target) -> None:
+    """Raises unless the engine is permitted, has every feature of the pass, and does not object."""
+    if engine.name not in ([named] if (named := spec.descriptor.engine) else settings.engines()):
+        reasons = ["engine= or CUDNN_ATTN_ENGINES leaves it out"]
+    elif lacks := [feature for feature in spec.features if feature not in engine.features]:
+        reasons = ["takes no " + " and no ".join(lacks)]
+    else:
+        reasons = engine.refusals(spec, target)
+    if reasons:
+        raise UnsupportedError({engine.name: "; ".join(reasons)})
 
 
-def build(
-    desc: FADescriptor, variant: Variant, device: torch.device, only: Choice | None = None
-) -> Pass:
-    """A pass ready to run. On a GPU, the reference engine never goes unremarked."""
-    chosen = choose(desc, variant, device, dry=False, only=only)
-    if device.type != "cuda":
-        return chosen
-    if desc.has_sink_logits or desc.sink_tokens:
-        joins.load_kernels(device.index)
-    if resolve(desc).has_scales:
-        casts.load_kernels(device.index)
-    if desc.sm_margin:
-        confined = margin.confined(chosen.run, device.index, desc.sm_margin)
-        chosen = dataclasses.replace(chosen, run=confined)
-    if chosen.engine != reference.NAME:
-        return chosen
+def _tied_passes(spec: Spec) -> list[Spec]:
+    """The passes that must run on the same engine as this one.
 
+    Each engine draws its own dropout mask. That ties an inference forward to a backward too, since
+    a checkpointed layer runs first as inference and then as training.
+    """
+    desc = resolve(spec.descriptor)
+    tied = spec.dropout or (desc.engine and desc.is_training)
+    kinds = [PassKind.usual(desc, backward) for backward in (False, True)] if tied else []
+    return [Spec.of(spec.descriptor, kind) for kind in kinds]
+
+
+def build(spec: Spec, target: Target, among: Candidates | None = None) -> Pass:
+    """A pass ready to run, with what any engine gets around it on a GPU."""
+    began, descriptor = time.perf_counter(), spec.descriptor
+    chosen = choose(spec, target, dry=False, among=among)
+    run = chosen.run
+    if target.index is not None:
+        if descriptor.sm_margin:
+            run = sm_margin.confined(run, target.index, descriptor.sm_margin)
+        if chosen.can_capture:
+            run = _with_stand_in(run, chosen.can_capture, spec, target, chosen.engine)
+        if chosen.engine in FALLBACKS:
+            run = _unless_strict(run, chosen)
+        if chosen.engine == REFERENCE.name and not descriptor.engine:
+            _warn(spec, chosen)
+    return dataclasses.replace(chosen, run=run, build_seconds=time.perf_counter() - began)
+
+
+def _with_stand_in(
+    inner: Runner[Args], can_capture: Callable[[], bool], spec: Spec, target: Target, engine: str
+) -> Runner[Args]:
+    """In a capture that the engine cannot be part of, the next candidate runs the pass."""
+
+    @functools.cache
+    def stand_in() -> Pass:
+        if spec.descriptor.engine:
+            raise UnsupportedError({engine: "must read the GPU back, which a capture forbids"})
+        others = {c: why for c, why in candidates(spec, target).items() if c.engine != engine}
+        return build(spec, target, others)
+
+    def run(args: Args) -> None:
+        stands_in = torch.cuda.is_current_stream_capturing() and not can_capture()
+        (stand_in().run if stands_in else inner)(args)
+
+    return run
+
+
+def _unless_strict(inner: Runner[Args], chosen: Pass) -> Runner[Args]:
     def refuse_if_strict() -> None:
         if settings.strict():
             reason = "forbidden on a GPU by CUDNN_ATTN_STRICT=1"
-            raise UnsupportedError({**chosen.refusals, reference.NAME: reason})
+            raise UnsupportedError({**chosen.refusals, chosen.engine: reason})
 
-    def run(tensors: Tensors) -> None:
+    def run(args: Args) -> None:
         refuse_if_strict()
-        chosen.run(tensors)
+        inner(args)
 
     refuse_if_strict()
+    return run
+
+
+def _warn(spec: Spec, chosen: Pass) -> None:
     reasons = "; ".join(f"{engine}: {reason}" for engine, reason in chosen.refusals.items())
     if reasons not in _warned:
-        message = f"the {variant.direction} pass runs on the slow reference engine ({reasons})"
+        message = f"the {spec.kind.direction} pass runs on the slow reference engine ({reasons})"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         _warned.add(reasons)
-    return dataclasses.replace(chosen, run=run)
+
+
+def falls_back(descriptor: FADescriptor, target: Target) -> bool:
+    """Whether some pass would run on a safety net, or on no engine at all."""
+    return _falls_back(descriptor, target, settings.engines())
 
 
 @functools.lru_cache(maxsize=256)
-def stays_on_cudnn(desc: FADescriptor, device: torch.device) -> bool:
-    """Whether no pass of the descriptor would fall back on this device."""
-    if device.type != "cuda":
+def _falls_back(descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]) -> bool:
+    kinds = {PassKind.usual(resolve(descriptor), each) for each in (False, descriptor.is_training)}
+    try:
+        passes = [choose(Spec.of(descriptor, kind), target, dry=True) for kind in kinds]
+    except UnsupportedError:
         return True
-    variants = [usual_variant(resolve(desc), backward) for backward in {False, desc.is_training}]
-    return all(choose(desc, each, device, dry=True).engine != reference.NAME for each in variants)
-
-
-def _with_dropout(descriptor: FADescriptor, site: Site) -> Resolved:
-    """What cuDNN builds a descriptor with dropout as.
-
-    Each engine and graph draws its own mask, so one of them must serve both passes. That goes for
-    inference too: a checkpointed layer runs first as inference, then as training.
-    """
-    preferred = buckets.for_dropout(descriptor, free=buckets.spare_room_is_free(site.sm))
-    if preferred is not descriptor:
-        with contextlib.suppress(UnsupportedError):
-            return _check(resolve(preferred), site)
-    return _check(resolve(descriptor), site)
-
-
-def _check(desc: Resolved, site: Site) -> Resolved:
-    for backward in (False, True):
-        cudnn.build(desc, usual_variant(desc, backward), site, dry=True)
-    return desc
-
-
-def _site(where: torch.device | Site) -> Site:
-    if isinstance(where, Site):
-        return where
-    if where.type != "cuda":
-        raise UnsupportedError({cudnn.NAME: f"needs a CUDA device, not {where.type}"})
-    return Site.of_gpu(where.index)
-
-
-def _fall_back(desc: Resolved, variant: Variant, refusals: dict[str, str]) -> Pass:
-    return dataclasses.replace(reference.build(desc, variant), refusals=refusals)
+    return any(each.engine in FALLBACKS for each in passes)

@@ -1,19 +1,62 @@
-"""`Spec`: one pass of attention as the cuDNN engine sees it, ready to be rewritten or built."""
+"""`Spec`: one pass of attention as an engine sees it, ready to be rewritten or built."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import dataclasses
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor import FADescriptor, layouts, resolve
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.enums import BiasType
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.descriptor.resolved import Resolved
+from cudnn_attn.engines.args import GRADIENTS, KEY_SIDE, QUERY_SIDE, Name, Names
+from cudnn_attn.masks.info import MaskKey
 
-QUERY_SIDE = ("q", "out", "dout", "dq")
-KEY_SIDE = ("k", "v", "dk", "dv")
-PAGE_STRIDE = 8  # pages that overlap may start at any multiple of this many elements
+
+class PassKind(NamedTuple):
+    """Which pass of a descriptor is wanted. A call decides these, not the descriptor."""
+
+    backward: bool
+    lse: bool = True
+    dbias: bool = False
+    dlse: bool = False
+    same_lengths: bool = False  # each sequence has as many keys as queries
+
+    @staticmethod
+    def usual(desc: Resolved, backward: bool) -> "PassKind":
+        """The pass that a descriptor stands for, when no call says more."""
+        if backward:
+            return PassKind(True, dbias=desc.bias_requires_grad)
+        return PassKind(False, lse=desc.is_training)
+
+    @property
+    def direction(self) -> str:
+        return "backward" if self.backward else "forward"
+
+
+class Feature(StrEnum):
+    """What a pass may need beyond dense attention in a band. The values appear in refusals."""
+
+    BF16 = "bfloat16"
+    FP16 = "float16"
+    FP32 = "float32"
+    FP64 = "float64"
+    FP8 = "FP8"
+    VARLEN = "padded or packed batch"
+    SHARED_KEYS = "kv_batch_index"
+    PAGED = "paged KV cache"
+    SINK_TOKENS = "sink tokens"
+    SINK_LOGITS = "sink logits"
+    MASK = "Mask"
+    BIAS = "bias"
+    ALIBI = "ALiBi"
+    SOFTCAP = "softcap"
+    DROPOUT = "dropout"
+    DETERMINISTIC = "deterministic backward"
+    LSE_GRADIENT = "gradient for the LSE"
 
 
 class Stride(NamedTuple):
@@ -36,36 +79,6 @@ class Bias(NamedTuple):
     pre_scale: bool
 
 
-class Edges(NamedTuple):
-    """A mask as `count` vectors. By row, they are the start and end of its one range of keys.
-
-    By key, they are the rows at which it is hidden and shown again, in turn.
-    """
-
-    b: int
-    h: int
-    all_heads: int  # `h` may be only some of them
-    count: int  # type: ignore[assignment]
-    by_row: bool
-    causal: bool
-
-    @staticmethod
-    def of(desc: Resolved, band: Band) -> "Edges":
-        # A Hopper backward has room for two operands with a number for each row, or for each batch.
-        crowded = band.origin is not None or (band.sinks and band.floating)
-        by_row = desc.mask_row_ranges == 1 and not (crowded and desc.mask_key_edges)
-        h, count = desc.h if desc.mask_h > 1 else 1, 2 if by_row else desc.mask_key_edges
-        return Edges(desc.mask_b, h, h, count, by_row, desc.mask_causal)
-
-
-class Pin(NamedTuple):
-    """One of cuDNN's engines with the values of its knobs, by name."""
-
-    engine: int
-    knobs: tuple[tuple[str, int], ...]
-    frontend: bool  # it is the frontend's own, and not the backend's
-
-
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     backward: bool
@@ -82,9 +95,9 @@ class Spec:
     scale: float
     band: Band
     bias: Bias | None
-    mask: Edges | None
+    mask: MaskKey | None
     softcap: float  # 0 is none
-    slopes_b: int  # the batch of ALiBi's slopes; the band holds its diagonal
+    slopes_b: int  # the batch of ALiBi's slopes, or 0. Distances count from `band.origin`
     sink_logits: bool
     dropout: float
     deterministic: bool
@@ -97,37 +110,27 @@ class Spec:
     lse: bool  # a forward writes the LSE
     dbias: bool  # a backward writes the bias's gradient
     dlse: bool  # a backward receives the LSE's gradient
-    strided: tuple[tuple[str, Stride], ...] = ()  # the tensors that are not contiguous
+    strided: tuple[tuple[Name, Stride], ...] = ()  # the tensors that are not contiguous
 
-    # Ways to write the same graph, which workarounds choose between.
-    composite: bool = False  # separate operations, where cuDNN would pick its unified node
-    full_lengths: bool = False  # a dense graph that takes lengths all the same
-    shifts: bool = False  # a floating band's offsets come in a tensor, and not from the lengths
-    only_dbias: bool = False  # a backward leaves out softcap's derivative, so dq and dk are no use
-    bias_all_rows: bool = False  # a one-row bias is declared with every row, at stride 0
-    edges_all_rows: bool = False  # so are a mask's edges by key
-    scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
-    dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
-    spare_pages: bool = False  # each sequence's last page is read from a clean copy
-    longest_first: bool = False  # the offsets and lengths list the sequences in that order
-    two_queries: bool = False  # a ragged graph declares room for a second query
-
-    pin: Pin | None = None  # in place of the backend's first choice
+    # What it was derived from, before any rewrite.
+    descriptor: FADescriptor = field(compare=False, repr=False)
+    kind: PassKind = field(compare=False, repr=False)
 
     @staticmethod
-    def of(
-        desc: Resolved, *, backward: bool, lse: bool, dbias: bool, dlse: bool, same_lengths: bool
-    ) -> "Spec":
-        bias = None
+    def of(descriptor: FADescriptor, kind: PassKind) -> "Spec":
+        desc, bias, mask = resolve(descriptor), None, None
         if desc.has_bias:
             pre_scale = desc.bias_type is BiasType.PRE_SCALE_BIAS and desc.attn_scale != 1
             dtype = desc.bias_tensor_type.dtype
             bias = Bias(desc.bias_b, desc.bias_h, desc.bias_s_q == 1, dtype, pre_scale)
-        band = Band.of(desc, same_lengths)
-        if desc.mask_causal and not band.floating:
-            band = replace(band, high=min(band.high or 0, 0)).within(desc.s_q, desc.s_kv)
+        if desc.has_mask:
+            counts = desc.mask_row_ranges, desc.mask_key_edges
+            mask = MaskKey(desc.mask_b, desc.mask_h, *counts, desc.mask_causal)
+        band = Band.of(desc, kind.same_lengths)
+        if desc.mask_causal and not band.per_sequence_offset:
+            band = dataclasses.replace(band, high=min(band.high or 0, 0))
         spec = Spec(
-            backward=backward,
+            backward=kind.backward,
             order=desc.order,
             b=desc.b,
             h=desc.h,
@@ -139,26 +142,77 @@ class Spec:
             dtype=desc.dtype,
             kv_dtype=desc.kv_tensor_type.dtype,
             scale=desc.attn_scale,
-            band=band,
+            band=band.within(desc.s_q, desc.s_kv),
             bias=bias,
-            mask=Edges.of(desc, band) if desc.has_mask else None,
+            mask=mask,
             softcap=desc.softcap,
             slopes_b=desc.alibi_b,
             sink_logits=desc.has_sink_logits,
             dropout=desc.dropout_probability,
-            deterministic=desc.deterministic and backward,
+            deterministic=desc.deterministic and kind.backward,
             ragged=desc.has_lengths,
             flexible=desc.flexible,
             tokens_q=desc.tokens_q,
             tokens_kv=desc.tokens_kv,
             b_kv=desc.b_kv,
             page_size=desc.page_size,
-            lse=lse,
-            dbias=dbias,
-            dlse=dlse,
+            lse=kind.lse,
+            dbias=kind.dbias,
+            dlse=kind.dlse,
+            descriptor=descriptor,
+            kind=kind,
         )
-        given = {"q": desc.q_strides, "k": desc.k_strides, "v": desc.v_strides}
+        given: dict[Name, Shape] = {"q": desc.q_strides, "k": desc.k_strides, "v": desc.v_strides}
         return spec._with_strides({n: Stride.of(spec.order_of(n), s) for n, s in given.items()})
+
+    @property
+    def features(self) -> list[Feature]:
+        needs = {
+            Feature.FP8: self.has_scales,
+            Feature.VARLEN: self.ragged,
+            Feature.SHARED_KEYS: self.b_kv and not self.page_size,
+            Feature.PAGED: self.page_size,
+            Feature.SINK_TOKENS: self.band.sinks,
+            Feature.SINK_LOGITS: self.sink_logits,
+            Feature.MASK: self.mask,
+            Feature.BIAS: self.bias,
+            Feature.ALIBI: self.slopes_b,
+            Feature.SOFTCAP: self.softcap,
+            Feature.DROPOUT: self.dropout,
+            Feature.DETERMINISTIC: self.deterministic,
+            Feature.LSE_GRADIENT: self.dlse,
+        }
+        arithmetic = [] if self.fp8 else [Feature(str(self.dtype).removeprefix("torch."))]
+        return arithmetic + [feature for feature, needed in needs.items() if needed]
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether k and v are in FP8, with q or without it."""
+        return self.kv_dtype.itemsize == 1
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no query can see a key."""
+        if not self.b or (self.by_tokens and not (self.tokens_q and self.tokens_kv)):
+            return True
+        if self.band.per_sequence_offset:
+            return not (self.s_q and self.s_kv)
+        return not self.band.live(self.s_q, self.s_kv)[0]
+
+    @property
+    def scores(self) -> int:
+        return self.b * self.h * self.s_q * self.s_kv
+
+    @property
+    def most_elements(self) -> int:
+        """Of a backward's largest buffer, if key gradients have a row for each query head."""
+        tokens = self.b * max(self.s_q, self.s_kv)
+        tokens = max(self.tokens_q, self.tokens_kv) if self.by_tokens else tokens
+        return tokens * self.h * max(self.d, self.d_v)
 
     @property
     def packed(self) -> bool:
@@ -168,41 +222,8 @@ class Spec:
     def key_order(self) -> str:
         return layouts.key_order(self.order, self.page_size > 0)
 
-    def order_of(self, name: str) -> str:
+    def order_of(self, name: Name) -> str:
         return self.key_order if name in KEY_SIDE else self.order
-
-    @property
-    def has_lengths(self) -> bool:
-        return self.ragged or self.full_lengths or self.page_size > 0
-
-    @property
-    def written(self) -> bool:
-        """Whether the graph needs a `score_mod`."""
-        band = self.band
-        # Where a built-in band is refused, other graphs have their queries moved.
-        refused = not band.holds_diagonal or (band.floating and (self.bias or self.dropout))
-        scores = self.softcap or self.slopes_b or self.mask
-        return bool(scores or band.sinks or self.shifts or (self.page_size and refused))
-
-    @property
-    def reads_shifts(self) -> bool:
-        """Whether a `score_mod` needs each sequence's offset for more than plain bounds."""
-        band = self.band
-        return band.floating and bool(self.shifts or band.sinks or band.origin is not None)
-
-    @property
-    def movable(self) -> bool:
-        """Whether queries can move with their band. Over pages, they would take too much room."""
-        return not (self.mask or self.shifts or self.page_size)
-
-    @property
-    def reach(self) -> Band:
-        """A band that holds every visible pair, and follows from the lengths alone."""
-        return Band() if self.shifts else self.band.hull
-
-    @property
-    def declared_rows(self) -> int:
-        return max(self.s_q, 2) if self.two_queries else self.s_q
 
     @property
     def by_tokens(self) -> bool:
@@ -210,15 +231,15 @@ class Spec:
         return self.packed or self.flexible
 
     @property
-    def operands(self) -> tuple[str, ...]:
+    def operands(self) -> Names:
         """The names of the tensors that have a token axis and a head axis."""
         return QUERY_SIDE + KEY_SIDE if self.backward else ("q", "out", "k", "v")
 
     @property
-    def results(self) -> tuple[str, ...]:
-        return ("dq", "dk", "dv") if self.backward else ("out",)
+    def results(self) -> Names:
+        return GRADIENTS if self.backward else ("out",)
 
-    def dims(self, name: str) -> tuple[int, int, int, int]:
+    def dims(self, name: Name) -> tuple[int, int, int, int]:
         """An operand's sizes, in cuDNN's order: batch, heads, tokens, head size."""
         d = self.d if name in ("q", "k", "dq", "dk") else self.d_v
         if name in QUERY_SIDE:
@@ -230,25 +251,25 @@ class Spec:
             d,
         )
 
-    def stride(self, name: str) -> Stride:
+    def stride(self, name: Name) -> Stride:
         return dict(self.strided).get(name) or self._contiguous(name)
 
-    def but(self, **changes: Any) -> "Spec":
-        return replace(self, **changes)
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
-    def viewed(self, **changes: Any) -> "Spec":
+    def viewed(self, **changes: Any) -> Self:
         """With changed sizes, when the operands become views that keep their strides."""
-        return self.but(**changes)._with_strides({n: self.stride(n) for n in self.operands})
+        return self.replace(**changes)._with_strides({n: self.stride(n) for n in self.operands})
 
-    def copied(self, *names: str) -> "Spec":
+    def copied(self, *names: Name) -> Self:
         """With these operands contiguous."""
-        return self.but(strided=tuple(item for item in self.strided if item[0] not in names))
+        return self.replace(strided=tuple(item for item in self.strided if item[0] not in names))
 
-    def _contiguous(self, name: str) -> Stride:
+    def _contiguous(self, name: Name) -> Stride:
         b, h, s, d = self.dims(name)
         shape = layouts.shape_in(self.order_of(name), b=b, s=s, h=h, d=d)
         return Stride.of(self.order_of(name), layouts.contiguous_strides(shape))
 
-    def _with_strides(self, strides: dict[str, Stride]) -> "Spec":
+    def _with_strides(self, strides: dict[Name, Stride]) -> Self:
         unusual = sorted(item for item in strides.items() if item[1] != self._contiguous(item[0]))
-        return self.but(strided=tuple(unusual))
+        return self.replace(strided=tuple(unusual))

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudnn_attn.descriptor import FADescriptor, resolve
-from cudnn_attn.descriptor.buckets import Sizes
+from cudnn_attn.descriptor.buckets import Sizes, without_token_capacity
 from cudnn_attn.descriptor.summary import summary
-from cudnn_attn.engines.base import Choice
-from cudnn_attn.engines.cudnn.cache import setting
-from cudnn_attn.engines.spec import Pin
-from cudnn_attn.runtime import store
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.engines.base import Choice, Config
+from cudnn_attn.engines.registry import ENGINES
+from cudnn_attn.runtime import settings, store
+from cudnn_attn.runtime.target import Target
 
-_FORMAT = 1  # an entry of another is passed over
+_FORMAT = 2  # an entry of another is passed over
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,28 +44,29 @@ class _Known(NamedTuple):
     sizes: set[Sizes]
 
 
-_known: dict[tuple[Path | None, int], _Known] = {}
+_known: dict[tuple[Path | None, int | None], _Known] = {}
 
 
-def find(desc: FADescriptor, backward: bool, site: Site) -> Tuning | None:
-    known = None if site.index is None else _on(site.index).tunings
+def find(desc: FADescriptor, backward: bool, target: Target) -> Tuning | None:
+    known = None if target.index is None else _on(target).tunings
     return known.get(_name(desc, backward)) if known else None
 
 
-def sizes_on(index: int) -> set[Sizes]:
-    return _on(index).sizes
+def sizes_on(target: Target) -> set[Sizes]:
+    """Of every tuned descriptor. It is quicker to look in than a descriptor is to make."""
+    return _on(target).sizes
 
 
-def keep(desc: FADescriptor, backward: bool, site: Site, tuning: Tuning) -> None:
-    assert site.index is not None
-    name, sizes, known = _name(desc, backward), Sizes.of(resolve(desc)), _on(site.index)
+def keep(desc: FADescriptor, backward: bool, target: Target, tuning: Tuning) -> None:
+    name, sizes, known = _name(desc, backward), Sizes.of(resolve(desc)), _on(target)
     known.tunings[name] = tuning
     known.sizes.add(sizes)
     winner = next(timing for timing in tuning.timings if timing.chosen)
     about = {"problem": summary(resolve(desc)), "direction": "backward" if backward else "forward"}
-    about |= {"kernel": f"tuned: {winner.kernel}", "site": str(site), "setting": _setting(site)}
-    payload = json.dumps([name, sizes, tuning], default=dataclasses.asdict)
-    store.save(f"{_setting(site)}; {name}", about, payload.encode(), store.TUNING)
+    about |= {"kernel": f"tuned: {winner.kernel}", "site": str(target), "setting": _setting(target)}
+    version = ENGINES[tuning.choice.engine].version
+    payload = json.dumps([name, sizes, version, tuning], default=dataclasses.asdict)
+    store.save(f"{_setting(target)}; {name}", about, payload.encode(), store.TUNING)
 
 
 def forget() -> None:
@@ -74,25 +74,25 @@ def forget() -> None:
 
 
 def _name(desc: FADescriptor, backward: bool) -> str:
-    if desc.flexible:  # its room for tokens sizes only a workspace
-        desc = dataclasses.replace(desc, tokens_q=None, tokens_kv=None)
-    return repr((backward, desc.key()))
+    return repr((backward, without_token_capacity(desc).key()))
 
 
-def _setting(site: Site) -> str:
-    return f"tuning {_FORMAT}; {setting(site)}"
+def _setting(target: Target) -> str:
+    return f"tuning {_FORMAT}; {target.setting}"
 
 
-def _on(index: int) -> _Known:
-    key = store.folder(), index
-    if (known := _known.get(key)) is None:
-        known = _Known({}, set())
-        for entry, _ in store.entries(store.TUNING):
-            if entry.about.get("setting") == _setting(Site.of_gpu(index)):
-                name, sizes, ((engine, composite, pin, graph), timings) = json.loads(entry.payload)
-                pin = pin and Pin(pin[0], tuple(map(tuple, pin[1])), pin[2])
-                choice = Choice(engine, composite, pin, graph)
+def _on(target: Target) -> _Known:
+    key = settings.store_folder(), target.index
+    return _known.get(key) or _known.setdefault(key, _read(target))
+
+
+def _read(target: Target) -> _Known:
+    known = _Known({}, set())
+    for entry, _ in store.entries(store.TUNING):
+        if entry.about.get("setting") == _setting(target):
+            name, sizes, version, ((engine, (family, knobs)), timings) = json.loads(entry.payload)
+            if engine in ENGINES and ENGINES[engine].version == version:
+                choice = Choice(engine, Config(family, tuple(map(tuple, knobs))))
                 known.tunings[name] = Tuning(choice, tuple(Timing(**each) for each in timings))
                 known.sizes.add(Sizes(*sizes))
-        known = _known.setdefault(key, known)
     return known

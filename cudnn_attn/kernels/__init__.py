@@ -1,1 +1,1 @@
-"""Small CUDA kernels, compiled with NVRTC and launched through cuda-python."""
+"""Small CUDA kernels for any GPU. Each module launches those of its namesake in csrc/."""

@@ -1,17 +1,17 @@
-"""The kernel of append.cu, beside what it computes in PyTorch for other devices."""
+"""Writes new tokens into a KV cache, on a GPU in one kernel and elsewhere in PyTorch."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
-from cudnn_attn.kernels.rope import turned
-from cudnn_attn.kernels.structs import Rows, page_table_words, sides_words
-from cudnn_attn.runtime.jit import THREADS, launch
-from cudnn_attn.sequences import Sides
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.kernels.rope import apply_rope
+from cudnn_attn.kernels.structs import CSRC, Rows, SeqlenParams, address
+from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.spans import Spans
 
 
 class Transfer(NamedTuple):
@@ -26,63 +26,81 @@ class Angles(NamedTuple):
     interleaved: bool
 
 
-def append(transfers: list[Transfer], angles: Angles | None, sides: Sides, order: str) -> None:
+class _Operand(NamedTuple):
+    source: Rows
+    to: Rows
+    scale: int
+    heads: int
+    d: int
+    from_dtype: int
+    to_dtype: int
+
+
+class _Angles(NamedTuple):
+    cos: int = 0
+    sin: int = 0
+    positions: int = 1
+    pairs: int = 0
+    interleaved: bool = False
+    dtype: int = 0
+
+
+class _Append(NamedTuple):
+    operands: Annotated[tuple[_Operand, ...], 3]
+    angles: _Angles
+    seqs: SeqlenParams
+
+
+APPEND_KV = Kernel(CSRC / "append.cu", "append_kv", _Append)
+
+
+def append(transfers: list[Transfer], angles: Angles | None, info: SeqlenInfo, order: str) -> None:
     """`transfers` are those of k, v and perhaps q. Every last axis is contiguous."""
     new, cache, _ = transfers[0]
-    extent = Extent.of(new, cache, sides, order)
-    keys_in = layouts.key_order(order, extent.page_size > 0)
+    keys_in = layouts.key_order(order, info.page_size > 0)
     dtypes = (new.dtype, cache.dtype, *([angles.cos.dtype] if angles else []))
-    if not has_kernel(new.device, *dtypes):
-        return _in_pytorch(transfers, angles, sides, extent, order, keys_in)
-    words: list[int] = []
-    for (x, to, scale), axes in zip(transfers, (keys_in, keys_in, order), strict=False):
-        words += (*Rows(x, order).words(), *Rows(to, axes).words())
-        words += (0 if scale is None else scale.data_ptr(), x.shape[layouts.head_axis(order)])
-        words += (x.shape[-1], DTYPES.index(x.dtype), DTYPES.index(to.dtype))
-    words += [0] * (len(words) // 2 * (len(transfers) == 2))
+    if not has_kernel(info.device, *dtypes):
+        return _in_pytorch(transfers, angles, info, order, keys_in)
+    operands = tuple(
+        _Operand(
+            source=Rows.of(x, order),
+            to=Rows.of(to, axes),
+            scale=address(scale),
+            heads=x.shape[order.index("h")],
+            d=x.shape[-1],
+            from_dtype=DTYPES.index(x.dtype),
+            to_dtype=DTYPES.index(to.dtype),
+        )
+        for (x, to, scale), axes in zip(transfers, (keys_in, keys_in, order), strict=False)
+    )
+    rope = _Angles()
     if angles:
         cos, sin = angles.cos.contiguous(), angles.sin.contiguous()
-        words += (
-            cos.data_ptr(),
-            sin.data_ptr(),
-            *cos.shape,
-            angles.interleaved,
-            DTYPES.index(cos.dtype),
-        )
-    else:
-        words += (0, 0, 1, 0, 0, 0)
-    words += (extent.count, *sides_words(sides, extent, (extent.rows, extent.keys)))
-    words += page_table_words(sides, extent)
-    heads = sum(each.new.shape[layouts.head_axis(order)] for each in transfers)
-    grid = extent.rows * (1 if extent.packed_q else extent.count), -(-heads // (THREADS // 32))
-    with torch.cuda.device(new.device):
-        launch("append.cu", "append_kv", new.device.index, grid, words)
+        (positions, pairs), dtype = cos.shape, DTYPES.index(cos.dtype)
+        rope = _Angles(cos.data_ptr(), sin.data_ptr(), positions, pairs, angles.interleaved, dtype)
+    heads = sum(operand.heads for operand in operands)
+    grid = info.rows * (1 if info.packed_q else info.b), -(-heads // (THREADS // 32))
+    APPEND_KV.launch(info.device, _Append(operands, rope, SeqlenParams.of(info)), *grid)
 
 
 def _in_pytorch(
-    transfers: list[Transfer],
-    angles: Angles | None,
-    sides: Sides,
-    extent: Extent,
-    order: str,
-    keys_in: str,
+    transfers: list[Transfer], angles: Angles | None, info: SeqlenInfo, order: str, keys_in: str
 ) -> None:
-    whole = sides._replace(kv=sides.kv._replace(lens=None))
-    q, room = extent.spans(whole, (extent.rows, extent.keys), transfers[0].new.device)
-    sequence, position, real = q.locate(extent.rows, extent.packed_q)
-    lens = room.lens if sides.kv.lens is None else sides.kv.lens.long().clamp(-1, 2**40)
+    q, slots = Spans.of_queries(info), Spans.of_keys(info._replace(lens_kv=None))
+    sequence, position, real = q.locate()
+    lens = slots.lens if info.lens_kv is None else info.lens_kv.long().clamp(-1, 2**40)
     position = position + (lens - q.lens)[sequence]
-    fits = real & (position >= 0) & (position < room.lens[sequence])
-    entry, slot = sequence * (not extent.packed_kv), room.starts[sequence] + position
-    if sides.page_table is not None:
-        entry = sides.page_table[sequence, position.where(fits, 0) // extent.page_size]
-        slot = position % extent.page_size
-    elif sides.kv_batch_index is not None:
-        entry = sides.kv_batch_index[sequence]
-    fits &= (entry >= 0) & (entry < extent.batch_kv)
+    fits = real & (position >= 0) & (position < slots.lens[sequence])
+    entry, slot = sequence * (not info.packed_kv), slots.starts[sequence] + position
+    if info.page_table is not None:
+        entry = info.page_table[sequence, position.where(fits, 0) // info.page_size]
+        slot = position % info.page_size
+    elif info.kv_batch_index is not None:
+        entry = info.kv_batch_index[sequence]
+    fits &= (entry >= 0) & (entry < info.batch_kv)
     for which, (new, to, scale) in enumerate(transfers):
         new = layouts.as_bhsd(new, order).transpose(1, 2)
-        new = turned(new, position, *angles) if angles and which != 1 else new
+        new = apply_rope(new, position, *angles) if angles and which != 1 else new
         to = layouts.as_bhsd(to, order if which == 2 else keys_in).transpose(1, 2)
         if which == 2:
             to.copy_(new.where(real[..., None, None], 0))

@@ -1,21 +1,32 @@
-"""The kernel of casts.cu, beside what it computes in PyTorch for other devices."""
+"""Scaled casts to and from FP8, on a GPU in one kernel and elsewhere in PyTorch."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.checks.tensors import E4M3, E5M2
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.runtime.jit import THREADS, launch_on, load
+from cudnn_attn.kernels.structs import CSRC, address
+from cudnn_attn.runtime.jit import THREADS, Kernel
 
-_FILE = "casts.cu"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2)  # as in numbers.cuh
 _PER_BLOCK = THREADS * 16
 
 
-def load_kernels(index: int) -> None:
-    load(_FILE, "recast", index)
+class _Cast(NamedTuple):
+    to: int
+    source: int
+    to_scale: int
+    from_scale: int
+    amax: int
+    count: int  # type: ignore[assignment]
+    to_dtype: int
+    from_dtype: int
+
+
+RECAST = Kernel(CSRC / "casts.cu", "recast", _Cast)
 
 
 def has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
@@ -72,10 +83,14 @@ def _launch(
     amax: Tensor | None,
 ) -> None:
     x = layouts.as_plain(x)
-    pointers = [
-        0 if each is None else each.data_ptr() for each in (out, x, to_scale, from_scale, amax)
-    ]
-    dtypes = DTYPES.index(torch.bfloat16 if out is None else out.dtype), DTYPES.index(x.dtype)
-    launch_on(
-        x.device, _FILE, "recast", -(-x.numel() // _PER_BLOCK), (*pointers, x.numel(), *dtypes)
+    params = _Cast(
+        to=address(out),
+        source=x.data_ptr(),
+        to_scale=address(to_scale),
+        from_scale=address(from_scale),
+        amax=address(amax),
+        count=x.numel(),
+        to_dtype=DTYPES.index(torch.bfloat16 if out is None else out.dtype),
+        from_dtype=DTYPES.index(x.dtype),
     )
+    RECAST.launch(x.device, params, -(-x.numel() // _PER_BLOCK))

@@ -1,16 +1,55 @@
-"""Launches the kernels of masks.cu."""
+"""Transposing a mask's toggles, and packing a mask into bits."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.kernels.padding import running_sums
-from cudnn_attn.kernels.structs import column_words
-from cudnn_attn.runtime.jit import THREADS, launch_on
+from cudnn_attn.kernels.structs import CSRC, Column, address
+from cudnn_attn.runtime.jit import THREADS, Kernel
 
-_FILE = "masks.cu"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class _Transpose(NamedTuple):
+    to: int
+    most: int
+    source: int
+    lines: int
+    width: int
+    size: int
+    room: int
+    limit: int
+    causal: bool
+    by_row: bool
+
+
+class _Pack(NamedTuple):
+    words: int
+    cu_mask_rows: int
+    cu_tokens: int
+    lens_q: Column
+    lens_kv: Column
+    count: int  # type: ignore[assignment]
+    max_q: int
+    max_kv: int
+    strips: int
+    low: int
+    high: int
+    mask: int = 0
+    mask_rows: int = 0
+    batch_stride: int = 0
+    row_stride: int = 0
+    size: int = 0
+    aligned: bool = False
+    value: int = 0
+    significant: int = 0
+
+
+TRANSPOSE_TOGGLES = Kernel(CSRC / "masks.cu", "transpose_toggles", _Transpose)
+PACK_MASK = Kernel(CSRC / "masks.cu", "pack_mask", _Pack)
 
 
 def transpose_toggles(
@@ -19,11 +58,11 @@ def transpose_toggles(
     """The first `room` toggles of each new line, and the most that one has, if within `limit`."""
     b, h, lines, width = at.shape
     at = at.contiguous()
-    turned, most = at.new_empty((b, h, size, room)), at.new_zeros(())
-    words = (turned.data_ptr(), most.data_ptr(), at.data_ptr(), lines, width, size, room, limit)
-    blocks = b * h * -(-size // THREADS)
-    launch_on(at.device, _FILE, "transpose_toggles", blocks, (*words, causal, by_row))
-    return turned, int(most)
+    flipped, most = at.new_empty((b, h, size, room)), at.new_zeros(())
+    addresses = flipped.data_ptr(), most.data_ptr(), at.data_ptr()
+    params = _Transpose(*addresses, lines, width, size, room, limit, causal, by_row)
+    TRANSPOSE_TOGGLES.launch(at.device, params, b * h * -(-size // THREADS))
+    return flipped, int(most)
 
 
 def pack_mask(
@@ -36,26 +75,38 @@ def pack_mask(
     valid_value: float,
 ) -> None:
     """Fills `words`, from `mask` if there is one, and else from the bounds on `column - row`."""
-    cu_tokens, source = None, (0,) * 8
+    low, high = bounds if mask is None else (1, 0)  # an empty mask shows nothing
+    params = _Pack(
+        words=words.data_ptr(),
+        cu_mask_rows=cu_mask_rows.data_ptr(),
+        cu_tokens=0,
+        lens_q=Column.of(lens[0]),
+        lens_kv=Column.of(lens[1]),
+        count=len(lens[0]),
+        max_q=maxima[0],
+        max_kv=maxima[1],
+        strips=words.shape[1] // 8,
+        low=low,
+        high=high,
+    )
     if mask is not None and mask.numel():
         mask = mask if mask.stride(-1) == 1 else mask.contiguous()
-        size, strides = mask.element_size(), mask.stride()
-        steps = (strides[0] * size if mask.dim() == 3 else 0, strides[-2] * size)
-        if mask.dim() == 2:
-            cu_tokens = running_sums(lens[0], maxima[0], 1, len(mask))
+        size, packed = mask.element_size(), mask.dim() == 2
+        batch_stride, row_stride = 0 if packed else mask.stride(0) * size, mask.stride(-2) * size
+        cu_tokens = running_sums(lens[0], maxima[0], 1, len(mask)) if packed else None
         value, significant = _bit_pattern(valid_value, mask.dtype)
-        aligned = math.gcd(mask.data_ptr(), *steps) % 16 == 0
-        source = (mask.data_ptr(), mask.shape[-2], *steps, size, aligned, value, significant)
-    elif mask is not None:
-        bounds = (1, 0)
-    strips = words.shape[1] // 8
-    arguments = (
-        *(words.data_ptr(), cu_mask_rows.data_ptr()),
-        0 if cu_tokens is None else cu_tokens.data_ptr(),
-        *(*column_words(lens[0]), *column_words(lens[1]), len(lens[0]), *maxima, strips),
-        *(*bounds, *source),
-    )
-    launch_on(words.device, _FILE, "pack_mask", len(words) // 64 * strips, arguments)
+        params = params._replace(
+            cu_tokens=address(cu_tokens),
+            mask=mask.data_ptr(),
+            mask_rows=mask.shape[-2],
+            batch_stride=batch_stride,
+            row_stride=row_stride,
+            size=size,
+            aligned=math.gcd(mask.data_ptr(), batch_stride, row_stride) % 16 == 0,
+            value=value,
+            significant=significant,
+        )
+    PACK_MASK.launch(words.device, params, len(words) // 64 * params.strips)
 
 
 def _bit_pattern(number: float, dtype: torch.dtype) -> tuple[int, int]:

@@ -1,33 +1,84 @@
-"""Launches the kernels of merge.cu."""
+"""Merging two partial results by their LSEs, and the gradient of sink logits."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.runtime.jit import THREADS, launch_on, load
+from cudnn_attn.kernels.structs import CSRC, address
+from cudnn_attn.runtime.jit import THREADS, Kernel
 
-_FILE = "merge.cu"
 _ROWS_PER_BLOCK = THREADS // 8
 
 
-def load_kernels(index: int) -> None:
-    for name in ("join_parts", "sink_terms"):
-        load(_FILE, name, index)
+class _Output(NamedTuple):
+    rows: int
+    middle: int
+    inner: int
+    d: int
+    bf16: bool
+
+    @staticmethod
+    def of(out: Tensor) -> "_Output":
+        middle, inner, d = out.shape[-3:]
+        return _Output(math.prod(out.shape[:-1]), middle, inner, d, out.dtype is torch.bfloat16)
 
 
-def join_parts(
+class _Statistic(NamedTuple):
+    data: int = 0
+    outer: int = 0
+    middle: int = 0
+    inner: int = 0
+
+    @staticmethod
+    def of(x: Tensor | None, order: str) -> "_Statistic":
+        if x is None:
+            return _Statistic()
+        strides = dict(zip(layouts.lse_axes(order), x.stride(), strict=True))
+        return _Statistic(x.data_ptr(), *(strides.get(axis, 0) for axis in order[:-1].rjust(3)))
+
+
+class _Merge(NamedTuple):
+    o: _Output
+    wide: bool
+    out: int
+    other: int
+    lse: _Statistic
+    other_lse: _Statistic
+
+
+class _SinkTerms(NamedTuple):
+    o: _Output
+    out: int
+    dout: int
+    terms: _Statistic
+    lse: _Statistic
+    dlse: _Statistic
+    sinks: _Statistic
+
+
+MERGE_STATES = Kernel(CSRC / "merge.cu", "merge_states", _Merge)
+SINK_TERMS = Kernel(CSRC / "merge.cu", "sink_terms", _SinkTerms)
+
+
+def merge_states(
     out: Tensor, lse: Tensor, other: Tensor | None, other_lse: Tensor, order: str
 ) -> None:
     """Merges another part into `out` and `lse`. With no `other`, that part's values are 0.
 
     The outputs are contiguous and aligned, `out` may be fp32, and `other_lse` broadcasts.
     """
-    shape, wide = _output(out if other is None else other), out.dtype is torch.float32
-    words = (*shape, wide, out.data_ptr(), 0 if other is None else other.data_ptr())
-    words += _statistic(lse, order) + _statistic(other_lse.expand_as(lse), order)
-    launch_on(out.device, _FILE, "join_parts", -(-shape[0] // _ROWS_PER_BLOCK), words)
+    params = _Merge(
+        o=_Output.of(out if other is None else other),
+        wide=out.dtype is torch.float32,
+        out=out.data_ptr(),
+        other=address(other),
+        lse=_Statistic.of(lse, order),
+        other_lse=_Statistic.of(other_lse.expand_as(lse), order),
+    )
+    MERGE_STATES.launch(out.device, params, -(-params.o.rows // _ROWS_PER_BLOCK))
 
 
 def sink_gradient(
@@ -37,23 +88,13 @@ def sink_gradient(
     dout, out, lse, logits = (x.detach() for x in (dout, out, lse, sinks[:, None]))
     if out.is_cuda and out.element_size() == 2:
         dout, out = layouts.as_plain(dout), layouts.as_plain(out)
-        shape, terms, logits = _output(out), lse.new_empty(lse.shape), logits.float().expand_as(lse)
-        words = (*shape, out.data_ptr(), dout.data_ptr())
-        for statistic in (terms, lse, dlse, logits):
-            words += (0, 0, 0, 0) if statistic is None else _statistic(statistic, order)
-        launch_on(out.device, _FILE, "sink_terms", -(-shape[0] // _ROWS_PER_BLOCK), words)
+        terms, logits = lse.new_empty(lse.shape), logits.float().expand_as(lse)
+        statistics = (_Statistic.of(x, order) for x in (terms, lse, dlse, logits))
+        params = _SinkTerms(_Output.of(out), out.data_ptr(), dout.data_ptr(), *statistics)
+        SINK_TERMS.launch(out.device, params, -(-params.o.rows // _ROWS_PER_BLOCK))
     else:
         dtype = torch.promote_types(out.dtype, torch.float32)
-        pull = layouts.as_bhsd(out.to(dtype) * dout, order).sum(-1).view(lse.shape)
-        push = 0 if dlse is None else dlse.detach()
-        terms = ((logits.to(dtype) - lse).exp() * (push - pull)).where(lse != -math.inf, 0)
+        delta = layouts.as_bhsd(out.to(dtype) * dout, order).sum(-1).view(lse.shape)
+        delta = delta if dlse is None else delta - dlse.detach()
+        terms = ((logits.to(dtype) - lse).exp() * -delta).where(lse != -math.inf, 0)
     return terms.sum(1 if order == "thd" else (0, 2)).to(sinks.dtype)
-
-
-def _output(out: Tensor) -> tuple[int, ...]:
-    return math.prod(out.shape[:-1]), *out.shape[-3:], out.dtype is torch.bfloat16
-
-
-def _statistic(statistic: Tensor, order: str) -> tuple[int, ...]:
-    strides = dict(zip(layouts.lse_axes(order), statistic.stride(), strict=True))
-    return statistic.data_ptr(), *(strides.get(axis, 0) for axis in order[:-1].rjust(3))

@@ -1,16 +1,56 @@
-"""The kernels of padding.cu, each beside what it computes in PyTorch for other devices."""
+"""Moves between padded and packed rows, on a GPU in kernels and elsewhere in PyTorch."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cudnn_attn.kernels.structs import column_words
-from cudnn_attn.runtime.jit import THREADS, launch_on
+from cudnn_attn.kernels.structs import CSRC, Column
+from cudnn_attn.runtime.jit import THREADS, Kernel
 
-_FILE = "padding.cu"
 _PER_THREAD = 4
+
+
+class _Sums(NamedTuple):
+    sums: int
+    lens: Column
+    count: int  # type: ignore[assignment]
+    longest: int
+    multiple: int
+    most: int
+
+
+class _Offsets(NamedTuple):
+    offsets: int
+    sums: int
+    tokens: int
+    count: int  # type: ignore[assignment]
+    max_len: int
+
+
+class _Invert(NamedTuple):
+    inverse: int
+    offsets: Column
+    tokens: int
+    rows: int
+
+
+class _Gather(NamedTuple):
+    to: int
+    source: int
+    offsets: Column
+    rows: int
+    source_rows: int
+    unit: int
+    units: int
+
+
+RUNNING_SUMS = Kernel(CSRC / "padding.cu", "running_sums", _Sums)
+PADDING_OFFSETS = Kernel(CSRC / "padding.cu", "padding_offsets", _Offsets)
+INVERT_OFFSETS = Kernel(CSRC / "padding.cu", "invert_offsets", _Invert)
+GATHER_ROWS = Kernel(CSRC / "padding.cu", "gather_rows", _Gather)
 
 
 def running_sums(lens: Tensor, longest: int, multiple: int, most: int) -> Tensor:
@@ -19,8 +59,8 @@ def running_sums(lens: Tensor, longest: int, multiple: int, most: int) -> Tensor
         rounded = (lens.long().clamp(0, longest) + multiple - 1) // multiple * multiple
         return pad(rounded.cumsum(0).clamp(max=most), (1, 0)).int()
     sums = lens.new_empty(len(lens) + 1, dtype=torch.int32)
-    words = (sums.data_ptr(), *column_words(lens), len(lens), longest, multiple, most)
-    launch_on(lens.device, _FILE, "running_sums", 1, words)
+    params = _Sums(sums.data_ptr(), Column.of(lens), len(lens), longest, multiple, most)
+    RUNNING_SUMS.launch(lens.device, params, 1)
     return sums
 
 
@@ -30,8 +70,8 @@ def padding_offsets(sums: Tensor, max_len: int, tokens: int) -> Tensor:
         sequence = torch.searchsorted(sums, token, right=True) - 1
         return (sequence * max_len - sums[sequence]).int()
     offsets = sums.new_empty(tokens)
-    words = (offsets.data_ptr(), sums.data_ptr(), tokens, len(sums) - 1, max_len)
-    launch_on(sums.device, _FILE, "padding_offsets", -(-tokens // THREADS), words)
+    params = _Offsets(offsets.data_ptr(), sums.data_ptr(), tokens, len(sums) - 1, max_len)
+    PADDING_OFFSETS.launch(sums.device, params, -(-tokens // THREADS))
     return offsets
 
 
@@ -42,8 +82,8 @@ def invert_offsets(offsets: Tensor, rows: int) -> Tensor:
     if not offsets.is_cuda:
         token, row = _pairs(offsets, rows)
         return inverse.index_copy_(0, row, token - row)
-    words = (inverse.data_ptr(), *column_words(offsets), tokens, rows)
-    launch_on(offsets.device, _FILE, "invert_offsets", -(-tokens // THREADS), words)
+    params = _Invert(inverse.data_ptr(), Column.of(offsets), tokens, rows)
+    INVERT_OFFSETS.launch(offsets.device, params, -(-tokens // THREADS))
     return inverse
 
 
@@ -60,9 +100,10 @@ def gather_rows(source: Tensor, offsets: Tensor) -> Tensor:
         into.zero_()[to] = origin[from_]
         return result
     unit = math.gcd(16, size, source.data_ptr())
-    words = (result.data_ptr(), source.data_ptr(), *column_words(offsets), rows, len(source))
+    sizes = rows, len(source), unit, size // unit
+    params = _Gather(result.data_ptr(), source.data_ptr(), Column.of(offsets), *sizes)
     blocks = -(-rows * (size // unit) // (THREADS * _PER_THREAD))
-    launch_on(source.device, _FILE, "gather_rows", blocks, (*words, unit, size // unit))
+    GATHER_ROWS.launch(source.device, params, blocks)
     return result
 
 

@@ -1,30 +1,104 @@
-"""Launches the kernels of ragged.cu."""
+"""The two kernels around a ragged cuDNN launch."""
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.kernels.structs import Rows, band_words, sides_words
-from cudnn_attn.runtime.jit import launch, load
-from cudnn_attn.sequences import Sides
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.kernels.structs import (
+    CSRC,
+    BandParams,
+    Rows,
+    SeqlenParams,
+)
+from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
-_FILE = "ragged.cu"
-_MOST_TENSORS, _MOST_MOVES, _ROWS_PER_BLOCK = 9, 4, 64
+_ROWS_PER_BLOCK = 64
 
 
 class Follows(IntEnum):
+    """Which side's tokens a tensor has."""
+
     QUERIES = 0
     KEYS = 1
     INDEXED_KEYS = 2  # keys whose batch entry is picked by `kv_batch_index`
 
 
-class Table(NamedTuple):
+class Offsets(NamedTuple):
+    """How to work out one tensor's ragged offsets. The strides are in elements."""
+
+    follows: Follows
+    batch_stride: int
+    token_stride: int
+
+
+class _Prepare(NamedTuple):
+    spans: int
+    offsets: int
+    pitch: int
+    declared: int
+    skip_up_to: int
+    longest_first: bool
+    band: BandParams
+    seqs: SeqlenParams
+    tensor_count: int
+    tensors: Annotated[tuple[Offsets, ...], 9]
+
+
+class Move(NamedTuple):
+    """Fills the rows of a tensor that lie outside each sequence's `begin` and `end`."""
+
+    to: Rows
+    origin: Rows
+    packed: bool
+    batches: int
+    rows: int
+    heads: int
+    chunks: int
+    begin: int
+    end: int
+    source: int
+    count: int  # type: ignore[assignment]
+    hidden_lse: int
+
+    @staticmethod
+    def of(
+        to: Tensor,
+        axes: str,
+        count: int,
+        begin: int,
+        end: int,
+        origin: Rows = Rows(),  # noqa: B008
+        source: int = 0,
+        hidden_lse: int = -1,
+    ) -> "Move":
+        """`begin`, `end` and `source` are addresses of int32 arrays over `count` sequences.
+
+        With an `origin`, the rows inside are copied from it, starting at each sequence's `source`.
+        In an LSE, the rows outside and any -inf become infinity times `hidden_lse`.
+        """
+        shape, packed = to.shape, "t" in axes
+        batches = 1 if packed else shape[axes.index("b")]
+        rows, heads = shape[axes.index("t" if packed else "s")], shape[axes.index("h")]
+        chunks = shape[-1] * to.element_size() // 16 if "d" in axes else 0
+        sizes = packed, batches, rows, heads, chunks
+        return Move(Rows.of(to, axes), origin, *sizes, begin, end, source, count, hidden_lse)
+
+
+class _Moves(NamedTuple):
+    moves: Annotated[tuple[Move, ...], 4]
+
+
+PREPARE_RAGGED = Kernel(CSRC / "ragged.cu", "prepare_ragged", _Prepare)
+MOVE_ROWS = Kernel(CSRC / "ragged.cu", "move_rows", _Moves)
+
+
+class SpanTable(NamedTuple):
     """Device addresses of int32 arrays with an entry for each sequence.
 
     Rows from `begin` up to `end` take part in attention; the rest are padding or see nothing.
@@ -39,81 +113,52 @@ class Table(NamedTuple):
     end_kv: int
 
 
-class Prepared(NamedTuple):
+class RaggedOffsets(NamedTuple):
     sequences: int
-    table: Table
-    lens_q: Tensor  # cuDNN reads these two as int32; they also keep the table's memory alive
+    table: SpanTable
+    lens_q: Tensor  # these two hold int32, whatever their dtype, and keep the table's memory alive
     lens_kv: Tensor
     offsets: Sequence[Tensor]
 
 
-def load_kernels(index: int) -> None:
-    for name in ("prepare_ragged", "move_rows"):
-        load(_FILE, name, index)
-
-
 def prepare(
-    sides: Sides,
-    tensors: Sequence[tuple[Follows, int, int]],
-    *,
+    info: SeqlenInfo,
+    tensors: tuple[Offsets, ...],
     band: Band,
-    extent: Extent,
+    *,
     declared: int,
-    limits: tuple[int, int],
-    device: torch.device,
-    served: int = 0,
+    skip_up_to: int = 0,
     longest_first: bool = False,
-) -> Prepared:
-    """Clamped lengths, and ragged offsets for `tensors`: (side, batch stride, token stride) each.
+) -> RaggedOffsets:
+    """Clamped lengths, and ragged offsets for each of `tensors`, for `declared` sequences.
 
-    There are spare empty sequences up to `declared`. Those of at most `served` queries count as
-    empty too. `limits` are the plan's longest lengths. `longest_first` sorts the lengths and
-    offsets of up to 256 sequences, but not the rest of the table.
+    Those beyond the batch's own are empty, and so are those of at most `skip_up_to` queries.
+    `longest_first` sorts the lengths and offsets of up to 256 sequences, but not the other arrays.
     """
     pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
-    spans = len(Table._fields)
-    memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=device)
+    spans = len(SpanTable._fields)
+    memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=info.device)
     table = memory.data_ptr()
     offsets = table + 8 * pitch * spans
-    words = [table, offsets, pitch, extent.count, declared, extent.batch_kv, served, longest_first]
-    words += (*band_words(band), *sides_words(sides, extent, limits), len(tensors))
-    for tensor in tensors:
-        words += tensor
-    words += (0, 0, 0) * (_MOST_TENSORS - len(tensors))
-    launch(_FILE, "prepare_ragged", device.index, (1, 1), words)
+    params = _Prepare(
+        spans=table,
+        offsets=offsets,
+        pitch=pitch,
+        declared=declared,
+        skip_up_to=skip_up_to,
+        longest_first=longest_first,
+        band=BandParams.of(band),
+        seqs=SeqlenParams.of(info),
+        tensor_count=len(tensors),
+        tensors=tensors,
+    )
+    PREPARE_RAGGED.launch(info.device, params, 1)
     each = memory.unbind()
-    addresses = Table(*range(table, offsets, 8 * pitch))
-    return Prepared(extent.count, addresses, each[0], each[1], each[spans:])
+    addresses = SpanTable(*range(table, offsets, 8 * pitch))
+    return RaggedOffsets(info.b, addresses, each[0], each[1], each[spans:])
 
 
-class Move(NamedTuple):
-    """Fills the rows of `to` that lie outside each sequence's `begin` and `end`.
-
-    With an `origin`, the rows inside are copied from it, starting at each sequence's `source`.
-    The three are addresses of int32 arrays. In an LSE, the rows outside and any -inf become
-    infinity times `hidden_lse`.
-    """
-
-    to: Rows
-    begin: int
-    end: int
-    origin: Rows | None = None
-    source: int = 0
-    hidden_lse: int = -1
-
-
-def move_rows(moves: Sequence[Move], count: int) -> None:
-    """Carries out up to four moves over `count` sequences, in one launch."""
-    words: list[int] = []
-    most = 0
-    for to, begin, end, origin, source, hidden_lse in moves:
-        packed = "t" in to.axes
-        batches, rows = to.size("b", 1), to.size("t" if packed else "s", 0)
-        chunks = to.size("d", 0) * to.tensor.element_size() // 16
-        words += to.words() + (origin.words() if origin else (0, 0, 0, 0))
-        words += (packed, batches, rows, to.size("h", 0), chunks)
-        words += (begin, end, source, count, hidden_lse)
-        most = max(most, batches * rows)
-    words += [0] * (len(words) // len(moves) * (_MOST_MOVES - len(moves)))
-    grid = (-(-most // _ROWS_PER_BLOCK), len(moves))
-    launch(_FILE, "move_rows", moves[0].to.tensor.device.index, grid, words)
+def move_rows(device: torch.device, *moves: Move) -> None:
+    """Carries out up to four moves in one launch."""
+    most = max([move.batches * move.rows for move in moves])
+    MOVE_ROWS.launch(device, _Moves(moves), -(-most // _ROWS_PER_BLOCK), len(moves))

@@ -1,5 +1,6 @@
-"""Launches the kernels of split_kv.cu, which says what a slot is."""
+"""The two kernels of split-KV decoding. csrc/split_kv.cu says what a split is."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,36 +8,90 @@ from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.kernels.structs import Rows, band_words, page_table_words, sides_words
-from cudnn_attn.runtime.jit import THREADS, launch, load
-from cudnn_attn.sequences import Sides
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.kernels.structs import (
+    CSRC,
+    BandParams,
+    Rows,
+    SeqlenParams,
+)
+from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
-_FILE = "split_kv.cu"
+
+class _Extras(NamedTuple):
+    sinks: int
+    head: int
+    left: int
+    right: int
 
 
-class Slotting(NamedTuple):
-    """How a plan cuts its batches into slots."""
+class _Addresses(NamedTuple):
+    table: int
+    batch: int
+    token: int
 
-    b: int  # the most sequences
-    most: int  # queries in each
-    wave: int  # slots that fill the GPU once
-    width: int  # entries in a slot's page table
-    band: Band
-    extras: tuple[int, int, int, int]
+
+class _Plan(NamedTuple):
+    lens_q: int
+    lens_kv: int
+    seen_by: int
+    sequences: int
+    folded: int
+    k: _Addresses
+    v: _Addresses
+    queries: Rows
+    heads: int
+    most: int
+    chunks: int
+    width: int
+    wave: int
+    extras: _Extras
+    band: BandParams
+    seqs: SeqlenParams
+
+
+class _Merge(NamedTuple):
+    out: Rows
+    lse: Rows
+    parts: int
+    lses: int
+    seen_by: int
+    sequences: int
+    heads: int
+    most: int
+    chunks: int
+    count: int  # type: ignore[assignment]
+    splits: int
+    extras: int
+    ways: int
+    bf16: bool
+
+
+PLAN_SPLITS = Kernel(CSRC / "split_kv.cu", "plan_splits", _Plan)
+COMBINE_SPLITS = Kernel(CSRC / "split_kv.cu", "combine_splits", _Merge)
+
+
+class SplitKV(NamedTuple):
+    """How a plan cuts the keys of its batches into splits."""
+
+    most: int  # queries in a sequence
+    wave: int  # splits that fill the GPU once
+    width: int  # entries in a split's page table
+    band: BandParams
+    extras: _Extras
+    splits: int
 
     @staticmethod
-    def of(b: int, most: int, wave: int, width: int, band: Band, paged: bool) -> "Slotting":
+    def of(b: int, most: int, wave: int, width: int, band: Band, paged: bool) -> "SplitKV":
         left, right = band.low is not None, band.high is not None
-        extras = int(band.sinks > 0), int(left and paged), left * (most - 1), right * (most - 1)
-        return Slotting(b, most, wave, width, band, extras)
-
-    @property
-    def slots(self) -> int:
-        return (self.wave if self.b == 1 else 2 * self.wave + self.b) + self.b * sum(self.extras)
+        extras = _Extras(band.sinks > 0, left and paged, left * (most - 1), right * (most - 1))
+        splits = (wave if b == 1 else 2 * wave + b) + b * sum(extras)
+        return SplitKV(most, wave, width, BandParams.of(band), extras, splits)
 
 
-class Slots(NamedTuple):
+class Splits(NamedTuple):
+    """A batch with one query for each split, and what is needed to combine its results."""
+
     q: Tensor
     lens_q: Tensor
     lens_kv: Tensor
@@ -46,45 +101,58 @@ class Slots(NamedTuple):
     sequences: Tensor
 
 
-def load_kernels(index: int) -> None:
-    for name in ("plan_slots", "merge_slots"):
-        load(_FILE, name, index)
-
-
-def plan_slots(
-    how: Slotting,
-    q: Rows,
-    sides: Sides,
-    extent: Extent,
-    limits: tuple[int, int],
-    strides: tuple[int, ...],
-) -> Slots:
-    """`strides` are k's of batch and tokens, and then v's, in the units of the graph's pages."""
-    slots, heads, d = how.slots, q.size("h", 0), q.size("d", 0)
-    column, table = round_up(slots, 4), round_up(slots * how.width, 4)
-    sizes = column, column, table, table, column, 4 * extent.count
-    memory = q.tensor.new_empty(sum(sizes), dtype=torch.int32).split_with_sizes(sizes)
-    made = Slots(q.tensor.new_empty((slots, heads * how.most, d)), *memory)
-    words = [
-        x.data_ptr() for x in (made.lens_q, made.lens_kv, made.seen_by, made.sequences, made.q)
-    ]
-    words += (made.k_pages.data_ptr(), *strides[:2], made.v_pages.data_ptr(), *strides[2:])
-    words += (*q.words(), heads, how.most, d // 8, extent.count, how.width, how.wave)
-    words += (*how.extras, how.band.sinks, *band_words(how.band))
-    words += (*sides_words(sides, extent, limits), *page_table_words(sides, extent))
-    launch(_FILE, "plan_slots", q.tensor.get_device(), (slots, 1), words)
+def plan_splits(
+    how: SplitKV, q: Tensor, order: str, info: SeqlenInfo, strides: Sequence[tuple[int, int]]
+) -> Splits:
+    """`strides` are k's and v's over batch and tokens, in the units of the graph's pages."""
+    heads, d = q.shape[order.index("h")], q.shape[-1]
+    column, table = round_up(how.splits, 4), round_up(how.splits * how.width, 4)
+    sizes = column, column, table, table, column, 4 * info.b
+    memory = q.new_empty(sum(sizes), dtype=torch.int32).split_with_sizes(sizes)
+    made = Splits(q.new_empty((how.splits, heads * how.most, d)), *memory)
+    params = _Plan(
+        lens_q=made.lens_q.data_ptr(),
+        lens_kv=made.lens_kv.data_ptr(),
+        seen_by=made.seen_by.data_ptr(),
+        sequences=made.sequences.data_ptr(),
+        folded=made.q.data_ptr(),
+        k=_Addresses(made.k_pages.data_ptr(), *strides[0]),
+        v=_Addresses(made.v_pages.data_ptr(), *strides[1]),
+        queries=Rows.of(q, order),
+        heads=heads,
+        most=how.most,
+        chunks=d // 8,
+        width=how.width,
+        wave=how.wave,
+        extras=how.extras,
+        band=how.band,
+        seqs=SeqlenParams.of(info),
+    )
+    PLAN_SPLITS.launch(info.device, params, how.splits)
     return made
 
 
-def merge_slots(
-    how: Slotting, made: Slots, parts: Tensor, lses: Tensor, out: Rows, lse: Rows | None
+def combine_splits(
+    how: SplitKV, made: Splits, parts: Tensor, lses: Tensor, out: Rows, lse: Rows
 ) -> None:
-    count, heads, ways = len(made.sequences) // 4, out.size("h", 0), 1
+    """From each split's output and LSE, `(splits, heads * most, ...)`."""
+    count, (_, folded, d_v), ways = made.sequences.shape[0] // 4, parts.shape, 1
     while ways < THREADS // 16 and 2 * ways * count < how.wave:
         ways *= 2
-    words = [*out.words(), *(lse.words() if lse else (0, 0, 0, 0))]
-    words += (x.data_ptr() for x in (parts, lses, made.seen_by, made.sequences))
-    words += (heads, how.most, out.size("d", 0) // 8, count, how.slots, sum(how.extras), ways)
-    words.append(parts.dtype is torch.bfloat16)
-    blocks = -(-count * heads * how.most * ways * 16 // THREADS)
-    launch(_FILE, "merge_slots", parts.get_device(), (blocks, 1), words)
+    params = _Merge(
+        out=out,
+        lse=lse,
+        parts=parts.data_ptr(),
+        lses=lses.data_ptr(),
+        seen_by=made.seen_by.data_ptr(),
+        sequences=made.sequences.data_ptr(),
+        heads=folded // how.most,
+        most=how.most,
+        chunks=d_v // 8,
+        count=count,
+        splits=how.splits,
+        extras=sum(how.extras),
+        ways=ways,
+        bf16=parts.dtype is torch.bfloat16,
+    )
+    COMBINE_SPLITS.launch(parts.device, params, -(-count * folded * ways * 16 // THREADS))

@@ -1,66 +1,94 @@
-"""The words of the structs in common.cuh."""
+"""The structs of csrc/common.cuh, field for field."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.sequences import Side, Sides
-from cudnn_attn.sequences.spans import Extent, longest
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
+CSRC = Path(__file__).with_name("csrc")
 _UNBOUNDED = 1 << 40
 
 
-def column_words(column: Tensor | None) -> tuple[int, ...]:
-    if column is None:
-        return 0, 0, 0
-    return column.data_ptr(), column.stride(-1), column.dtype is torch.int64
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
-def sides_words(sides: Sides, extent: Extent, limits: tuple[int, int]) -> tuple[int, ...]:
-    """Two `Side`s, and the `Column` of `kv_batch_index`."""
+class Column(NamedTuple):
+    data: int = 0
+    stride: int = 0
+    wide: bool = False
 
-    def words(side: Side, packed: bool, rows: int, limit: int) -> tuple[int, ...]:
-        return (
-            *column_words(side.starts),
-            *column_words(side.lens),
-            packed,
-            rows,
-            longest(side, limit),
-        )
-
-    queries = words(sides.q, extent.packed_q, extent.rows, limits[0])
-    keys = words(sides.kv, extent.packed_kv, extent.keys, limits[1])
-    return *queries, *keys, *column_words(sides.kv_batch_index)
+    @staticmethod
+    def of(x: Tensor | None) -> "Column":
+        return _ABSENT if x is None else Column(x.data_ptr(), x.stride(-1), x.dtype is torch.int64)
 
 
-def page_table_words(sides: Sides, extent: Extent) -> tuple[int, ...]:
-    table = sides.page_table
-    return (
-        *column_words(table),
-        0 if table is None else table.stride(0),
-        extent.page_size,
-        extent.batch_kv,
-    )
+_ABSENT = Column()
 
 
-def band_words(band: Band) -> tuple[int, ...]:
-    low = -_UNBOUNDED if band.low is None else band.low
-    return low, _UNBOUNDED if band.high is None else band.high, band.floating
+class Side(NamedTuple):
+    starts: Column
+    lens: Column
+    packed: bool
+    rows: int
+    longest: int
+
+
+class PageTable(NamedTuple):
+    entries: Column
+    row_stride: int
+    size: int
+    pages: int
+
+    @staticmethod
+    def of(info: SeqlenInfo) -> "PageTable":
+        row_stride = 0 if info.page_table is None else info.page_table.stride(0)
+        return PageTable(Column.of(info.page_table), row_stride, info.page_size, info.batch_kv)
+
+
+class SeqlenParams(NamedTuple):
+    count: int  # type: ignore[assignment]
+    q: Side
+    kv: Side
+    kv_batch_index: Column
+    table: PageTable
+
+    @staticmethod
+    def of(info: SeqlenInfo) -> "SeqlenParams":
+        column = Column.of
+        q = column(info.starts_q), column(info.lens_q), info.packed_q, info.rows, info.longest_q
+        kv = column(info.starts_kv), column(info.lens_kv), info.packed_kv, info.keys
+        index, table = column(info.kv_batch_index), PageTable.of(info)
+        return SeqlenParams(info.b, Side(*q), Side(*kv, info.longest_kv), index, table)
+
+
+class BandParams(NamedTuple):
+    low: int
+    high: int
+    sinks: int
+    per_sequence_offset: bool
+
+    @staticmethod
+    def of(band: Band) -> "BandParams":
+        low = -_UNBOUNDED if band.low is None else band.low
+        high = _UNBOUNDED if band.high is None else band.high
+        return BandParams(low, high, band.sinks, band.per_sequence_offset)
 
 
 class Rows(NamedTuple):
-    """A tensor, and its axes: an order such as "bshd", or one with no "d" for an LSE."""
+    data: int = 0
+    batch_stride: int = 0
+    token_stride: int = 0
+    head_stride: int = 0
 
-    tensor: Tensor
-    axes: str
-
-    def size(self, axis: str, absent: int) -> int:
-        return self.tensor.shape[self.axes.index(axis)] if axis in self.axes else absent
-
-    def words(self) -> tuple[int, int, int, int]:
-        strides = dict(zip(self.axes.replace("t", "s"), self.tensor.stride(), strict=True))
-        size = self.tensor.element_size()
-        batch, token, head = strides.get("b", 0), strides["s"], strides["h"]
-        return self.tensor.data_ptr(), batch * size, token * size, head * size
+    @staticmethod
+    def of(x: Tensor, axes: str) -> "Rows":
+        """`axes` is an order such as "bshd", or one with no "d" for an LSE."""
+        strides, size, packed = x.stride(), x.element_size(), "t" in axes
+        batch = 0 if packed else strides[axes.index("b")]
+        token, head = strides[axes.index("t" if packed else "s")], strides[axes.index("h")]
+        return Rows(x.data_ptr(), batch * size, token * size, head * size)

@@ -11,6 +11,7 @@ from cudnn_attn.checks.values import round_up
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.masks import pack_mask
 from cudnn_attn.kernels.padding import running_sums
+from cudnn_attn.runtime import settings
 from cudnn_attn.sequences import lengths
 from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
 
@@ -162,7 +163,7 @@ def _maxima_of(
 def _longest(side: str, lens: Lengths, given: int | None) -> tuple[int, list[int] | None]:
     """The longest length, and all the lengths if they were read."""
     most = None if given is None else values.size(f"max_len_{side}", given)
-    if most is not None and not lengths.are_known(lens):
+    if most is not None and not settings.reads_back(lens):
         return most, None
     known = lengths.on_host(f"lens_{side}", lens, most)
     return max(known, default=0) if most is None else most, known

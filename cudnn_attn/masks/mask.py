@@ -34,6 +34,7 @@ class Mask:
 
     @property
     def device(self) -> torch.device:
+        """Where its ranges are held."""
         return self._toggles.at.device
 
     @property
@@ -43,6 +44,7 @@ class Mask:
         return int((bounds[..., 1::2] - bounds[..., ::2]).sum()) / max(self.shape.numel(), 1)
 
     def to(self, device: torch.device | str | int) -> "Mask":
+        """The mask on another device, or itself if it is there already."""
         at = self._toggles.at.to(device=device)
         return self if at is self._toggles.at else Mask(self._toggles._replace(at=at))
 
@@ -120,7 +122,7 @@ def _on_one_axis(masks: list[Mask], broadcast: tuple[int, ...]) -> list[Toggles]
     limit, given = USUAL_WIDTH, [mask._toggles for mask in masks]
     while True:
         for by_row in (given[0].by_row, not given[0].by_row):
-            turned = [x if x.by_row == by_row else transposed(x, limit) for x in given]
-            if all(turned):
-                return list(filter(None, turned))
+            flipped = [x if x.by_row == by_row else transposed(x, limit) for x in given]
+            if all(flipped):
+                return list(filter(None, flipped))
         limit *= 8

@@ -14,12 +14,12 @@ def transposed(toggles: Toggles, limit: int) -> Toggles | None:
         return _in_pytorch(toggles, limit)
     at, size, by_row, causal = toggles
     options = {"limit": limit, "causal": causal, "by_row": not by_row}
-    turned, most = transpose_toggles(at, size, room=USUAL_WIDTH, **options)  # type: ignore[arg-type]
+    flipped, most = transpose_toggles(at, size, room=USUAL_WIDTH, **options)  # type: ignore[arg-type]
     if most > limit:
         return None
     if most > USUAL_WIDTH:
-        turned, _ = transpose_toggles(at, size, room=most, **options)  # type: ignore[arg-type]
-    return Toggles(turned[..., : max(most, 1)], at.shape[2], not by_row, causal)
+        flipped, _ = transpose_toggles(at, size, room=most, **options)  # type: ignore[arg-type]
+    return Toggles(flipped[..., : max(most, 1)], at.shape[2], not by_row, causal)
 
 
 def _in_pytorch(toggles: Toggles, limit: int) -> Toggles | None:

@@ -38,7 +38,7 @@ class Buffers:
         buffer = self.given.get(name)
         if buffer is None or result is None:
             return result
-        if name not in self.direct:
+        if result is not self.direct.get(name):
             buffer.detach().copy_(result)
         torch.autograd.graph.increment_version(buffer)
         return buffer

@@ -9,8 +9,8 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.toggles import Toggles
-from cudnn_attn.sequences import WHOLE_BATCH, Paged, Seqs, columns, query_bounds
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.sequences import Paged, Seqs, columns, query_bounds
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 
 def agree(
@@ -79,15 +79,14 @@ def table_agrees(
     one_row: bool = True,
 ) -> None:
     """Checks the shape of a bias or a mask. Only a mask may have a head for each key head."""
-    sides, heads = WHOLE_BATCH if seqs is None else seqs._sides(), layouts.head_axis(order)
-    extent, h = Extent.of(q, k, sides, order), q.shape[heads]
-    b, s_q, s_kv = extent[:3]
+    info, heads = SeqlenInfo.of(q, k, seqs, order), layouts.head_axis(order)
+    b, h, s_q, s_kv = info.b, q.shape[heads], info.rows, info.keys
     # On a packed side it sets the longest length, and may exceed the maximum.
-    if extent.packed_q:
-        s_q = 0 if sides.q.max_len is None else min(s_q, sides.q.max_len)
+    if info.packed_q:
+        s_q = 0 if info.max_len_q is None else info.longest_q
         s_q = max(s_q, shape[2]) if len(shape) == 4 else s_q
-    if extent.packed_kv:
-        s_kv = 0 if sides.kv.max_len is None else min(s_kv, sides.kv.max_len)
+    if info.packed_kv:
+        s_kv = 0 if info.max_len_kv is None else info.longest_kv
         s_kv = max(s_kv, shape[3]) if len(shape) == 4 else s_kv
     hg = k.shape[heads] if name == "mask" else h
     allowed = ((b, 1), (h, 1, hg), (s_q, 1 if one_row else s_q), (s_kv,))

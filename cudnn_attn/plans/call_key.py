@@ -1,4 +1,4 @@
-"""`Request`: the facts of a call, which are quick to gather and to compare, unlike a descriptor."""
+"""`CallKey`: the facts of a call, which are quick to gather and to compare, unlike a descriptor."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from cudnn_attn.descriptor import FADescriptor, buckets, layouts
 from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_padding
 from cudnn_attn.descriptor.layouts import Layout, Shape
-from cudnn_attn.masks.structure import MaskForm
+from cudnn_attn.masks.info import MaskKey
+from cudnn_attn.runtime.target import Target
 
 
 class Options(NamedTuple):
@@ -27,16 +28,17 @@ class Options(NamedTuple):
     softcap: float | None
     sm_margin: int
     out_dtype: torch.dtype | None
+    engine: str | None
 
 
-class BiasForm(NamedTuple):
+class BiasKey(NamedTuple):
     per_sequence: bool
     heads: int
     per_row: bool
     dtype: torch.dtype
 
 
-class Form(NamedTuple):
+class LayerKey(NamedTuple):
     """What stays the same for one layer of a model, whatever the batch."""
 
     device: torch.device
@@ -48,16 +50,16 @@ class Form(NamedTuple):
     options: Options
     has_lengths: bool
     same_lengths: bool
-    bias: BiasForm | None
-    mask: MaskForm | None
+    bias: BiasKey | None
+    mask: MaskKey | None
     slope_axes: int  # of ALiBi's slopes: 2 when each sequence has its own, and 0 with none
     sink_logits: bool
     page_size: int
     fp8_cache: bool
 
 
-class Request(NamedTuple):
-    form: Form
+class CallKey(NamedTuple):
+    layer: LayerKey
     training: bool
     bias_grad: bool
     sizes: Sizes
@@ -66,100 +68,101 @@ class Request(NamedTuple):
 
     @property
     def must_be_exact(self) -> bool:
-        """Dropout masks and bitwise results follow the plan, so no history may pick theirs."""
-        options = self.form.options
+        """Dropout masks and exact bits follow the plan, so earlier calls must not affect it."""
+        options = self.layer.options
         return options.dropout_p > 0 or options.deterministic or not all(self.sizes[:3])
 
     def exact(self) -> FADescriptor:
         return _exact(self)
 
-    def general(self) -> FADescriptor:
+    def flexible(self) -> FADescriptor:
         """The flexible descriptor of its bucket, found without making the exact one."""
-        form, order = self.form, self.form.options.order
-        free = buckets.spare_room_is_free_on(form.device)
-        traits = buckets.Traits(
-            free,
-            max(form.d, form.d_v),
-            bool(form.bias or form.mask),
-            not self.training,
-            form.page_size,
-            form.fp8_cache,
+        layer, order = self.layer, self.layer.options.order
+        sm = Target.of(layer.device).sm
+        bucket = buckets.bucket(
+            self.sizes,
+            sm=sm,
+            d=max(layer.d, layer.d_v),
+            has_table=bool(layer.bias or layer.mask),
+            decodes=not self.training,
+            page=layer.page_size,
+            fp8_cache=layer.fp8_cache,
         )
-        bucket = buckets.bucket(self.sizes, traits)
-        steady = [
+        steps = [
             strides
-            if form.page_size and name != "q"
-            else buckets.steady_strides_in(order, shape, strides)
+            if layer.page_size and name != "q"
+            else buckets.token_major_strides_in(order, shape, strides)
             for name, shape, strides in zip("qkv", self.shapes, self.strides, strict=True)
         ]
-        key = (form, self.training, self.bias_grad, bucket, *steady)
-        general = _generals.get(key)
-        if general is None:
-            if len(_generals) >= _REMEMBERED:
-                _generals.clear()
-            general = _generals[key] = buckets.generalise(self.exact(), free=free)
-        return general
+        key = (layer, self.training, self.bias_grad, bucket, *steps)
+        flexible = _flexible.get(key)
+        if flexible is None:
+            if len(_flexible) >= _REMEMBERED:
+                _flexible.clear()
+            flexible = _flexible[key] = buckets.to_flexible(self.exact(), sm=sm)
+        return flexible
 
 
 _REMEMBERED = 1024
-_generals: dict[tuple[Any, ...], FADescriptor] = {}
+_flexible: dict[tuple[Any, ...], FADescriptor] = {}
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _exact(request: Request) -> FADescriptor:
+def _exact(call: CallKey) -> FADescriptor:
     """Leaves at its default every field that it can, so that the result reads well."""
-    form, sizes, options = request.form, request.sizes, request.form.options
-    fields = _band_fields(form)
-    fields |= _layout_fields(options.order, request.shapes, request.strides, form.page_size > 0)
+    layer, sizes, options = call.layer, call.sizes, call.layer.options
+    fields = _band_fields(layer)
+    fields |= _layout_fields(options.order, call.shapes, call.strides, layer.page_size > 0)
     if options.order == "thd":
         fields |= {
             "tokens_q": sizes.tokens_q,
-            "tokens_kv": None if form.page_size else sizes.tokens_kv,
+            "tokens_kv": None if layer.page_size else sizes.tokens_kv,
         }
-    if form.bias:
+    if layer.bias:
         fields |= {
             "bias_type": BiasType.POST_SCALE_BIAS,
-            "bias_b": sizes.b if form.bias.per_sequence else 1,
-            "bias_h": form.bias.heads,
-            "bias_s_q": None if form.bias.per_row or sizes.s_q == 1 else 1,
-            "bias_tensor_type": None if form.bias.dtype == form.dtype else form.bias.dtype,
-            "bias_requires_grad": None if request.bias_grad == request.training else False,
+            "bias_b": sizes.b if layer.bias.per_sequence else 1,
+            "bias_h": layer.bias.heads,
+            "bias_s_q": None if layer.bias.per_row or sizes.s_q == 1 else 1,
+            "bias_tensor_type": None if layer.bias.dtype == layer.dtype else layer.bias.dtype,
+            "bias_requires_grad": None if call.bias_grad == call.training else False,
         }
-    if form.mask:
-        fields |= {f"mask_{name}": value for name, value in form.mask._asdict().items()}
-    if form.slope_axes:
+    if layer.mask:
+        fields |= {f"mask_{name}": value for name, value in layer.mask._asdict().items()}
+    if layer.slope_axes:
         fields.setdefault("bias_type", BiasType.ALIBI)
-        fields["alibi_b"] = sizes.b if form.slope_axes == 2 else 1 if form.bias else None
+        fields["alibi_b"] = sizes.b if layer.slope_axes == 2 else 1 if layer.bias else None
     return FADescriptor(
         b=sizes.b,
-        h=form.h,
-        hg=None if form.hg == form.h else form.hg,
+        h=layer.h,
+        hg=None if layer.hg == layer.h else layer.hg,
         s_q=sizes.s_q,
         s_kv=sizes.s_kv,
-        d=form.d,
-        d_v=None if form.d_v == form.d else form.d_v,
+        d=layer.d,
+        d_v=None if layer.d_v == layer.d else layer.d_v,
         b_kv=sizes.b_kv or None,
         attn_scale=options.scale,
-        is_training=request.training,
+        is_training=call.training,
         dropout_probability=options.dropout_p,
         deterministic=options.deterministic,
-        fwd_tensor_type=form.dtype,
+        fwd_tensor_type=layer.dtype,
         sink_tokens=options.sink_tokens,
         softcap=options.softcap,
-        has_sink_logits=form.sink_logits,
+        has_sink_logits=layer.sink_logits,
         sm_margin=options.sm_margin,
-        page_size=form.page_size or None,
-        kv_tensor_type=TensorType.E4M3 if form.fp8_cache else None,
+        page_size=layer.page_size or None,
+        kv_tensor_type=TensorType.E4M3 if layer.fp8_cache else None,
         out_tensor_type=options.out_dtype,
+        engine=options.engine,
         **fields,
     )
 
 
-def _band_fields(form: Form) -> dict[str, Any]:
-    options, padded = form.options, form.has_lengths
+def _band_fields(layer: LayerKey) -> dict[str, Any]:
+    options, padded = layer.options, layer.has_lengths
     align = "top_left" if options.align == 0 else options.align
     # With equal lengths the two corners agree, and only the top-left one is fast.
-    if form.same_lengths and align == "bottom_right" and (options.causal or padded):
+    if layer.same_lengths and align == "bottom_right" and (options.causal or padded):
         align = "top_left"
     fields: dict[str, Any] = {"window_size_left": options.left}
     if options.causal:
@@ -168,7 +171,7 @@ def _band_fields(form: Form) -> dict[str, Any]:
     else:
         mask_type = MaskType.NO_MASK
         fields["window_size_right"] = options.right
-        if (form.slope_axes or max(options.left, options.right) >= 0) and align != "bottom_right":
+        if (layer.slope_axes or max(options.left, options.right) >= 0) and align != "bottom_right":
             fields["align"] = align
     return fields | {"mask_type": with_padding(mask_type) if padded else mask_type}
 

@@ -1,25 +1,29 @@
 """What a descriptor would run on, found without compiling anything."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import cudnn
-import torch
+from typing import TYPE_CHECKING
 
 from cudnn_attn.checks import values
 from cudnn_attn.descriptor import FADescriptor, resolve
-from cudnn_attn.engines import dispatch as selection
-from cudnn_attn.engines import tunings
-from cudnn_attn.engines.cudnn.engine import single_graph
+from cudnn_attn.engines import dispatch, tunings
+from cudnn_attn.engines.registry import CUDNN
+from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.engines.tunings import Timing
 from cudnn_attn.errors import invalid
 from cudnn_attn.plans.manager import as_device
 from cudnn_attn.plans.tables import table
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.runtime.target import Target
+
+if TYPE_CHECKING:
+    import cudnn
 
 
 @dataclass(frozen=True, kw_only=True)
 class PassExplanation:
+    """What one pass would run on, and why."""
+
     engine: str
     kernel: str  # the first that cuDNN offers; several launches are joined by " + "
     workarounds: tuple[str, ...]
@@ -30,6 +34,8 @@ class PassExplanation:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Explanation:
+    """What `explain` and `tune` return. It prints as a table."""
+
     descriptor: FADescriptor
     device: str
     forward: PassExplanation
@@ -55,13 +61,13 @@ def explain(desc: FADescriptor, *, target: str | None = None) -> Explanation:
     return explain_on(desc, _where(target))
 
 
-def explain_on(desc: FADescriptor, where: Site | torch.device) -> Explanation:
+def explain_on(desc: FADescriptor, target: Target) -> Explanation:
     resolved = resolve(desc)
 
     def one(backward: bool) -> PassExplanation:
-        variant = selection.usual_variant(resolved, backward)
-        chosen = selection.choose(desc, variant, where, dry=True)
-        tuned = tunings.find(desc, backward, where) if isinstance(where, Site) else None
+        spec = Spec.of(desc, PassKind.usual(resolved, backward))
+        chosen = dispatch.choose(spec, target, dry=True)
+        tuned = tunings.find(desc, backward, target)
         return PassExplanation(
             engine=chosen.engine,
             kernel=chosen.kernel,
@@ -73,7 +79,7 @@ def explain_on(desc: FADescriptor, where: Site | torch.device) -> Explanation:
 
     return Explanation(
         descriptor=desc,
-        device=str(where),
+        device=str(target),
         forward=one(False),
         backward=one(True) if resolved.is_training else None,
     )
@@ -81,22 +87,24 @@ def explain_on(desc: FADescriptor, where: Site | torch.device) -> Explanation:
 
 def build_graph(
     desc: FADescriptor, *, backward: bool = False, target: str | None = None
-) -> cudnn.pygraph:
+) -> "cudnn.pygraph":
     """One pass of a descriptor as a validated, unbuilt graph, for the current GPU or a `target`.
 
     Its tensors are named q, k, v, out, lse, dout, dq and so on; docs/graphs.md lists them all.
+    A flexible descriptor gives the ragged graph at its bounds.
     Raises `UnsupportedError` where one graph cannot express the descriptor.
     """
     resolved, where = resolve(desc), _where(target)
     if values.flag("backward", backward) and not resolved.is_training:
         raise invalid("backward", True, "False, since the descriptor's is_training is False")
-    if not isinstance(where, Site):
+    if not where.sm:
         raise invalid("target", None, "a GPU's name, such as 'h100', on a machine with no GPU")
-    return single_graph(resolved, selection.usual_variant(resolved, backward), where)
+    if resolved.engine not in ("", CUDNN.name):
+        raise invalid("desc.engine", repr(resolved.engine), "None or 'cudnn', for a cuDNN graph")
+    spec = Spec.of(dataclasses.replace(desc, engine=CUDNN.name), PassKind.usual(resolved, backward))
+    dispatch.check(CUDNN, spec, where)
+    return CUDNN.single_graph(spec, where)
 
 
-def _where(target: str | None) -> Site | torch.device:
-    if target is not None:
-        return Site.of_target(target)
-    device = as_device(None)
-    return Site.of_gpu(device.index) if device.type == "cuda" else device
+def _where(target: str | None) -> Target:
+    return Target.of(as_device(None)) if target is None else Target.named(target)

@@ -8,8 +8,7 @@ import torch
 
 from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.descriptor.summary import summary
-from cudnn_attn.engines.base import Variant
-from cudnn_attn.plans.manager import capacity, managers
+from cudnn_attn.plans.cache import PlanCache, caches
 from cudnn_attn.plans.tables import byte_size, table
 
 
@@ -62,22 +61,22 @@ class CacheInfo(NamedTuple):
 def cached_plans(all_threads: bool = False) -> list[PlanRecord]:
     """A record for each built pass, in the order of the descriptors' keys."""
     records = PlanRecords()
-    for manager in managers(all_threads):
-        for plan in manager._snapshot()[0]:
+    for cache in caches(all_threads):
+        for plan in cache.snapshot()[0]:
             records += (
                 PlanRecord(
                     descriptor=plan.descriptor,
-                    direction=Variant(*variant).direction,
-                    engine=built.ready.engine,
-                    kernel=built.ready.kernel,
-                    hits=built.reuses if Variant(*variant).backward else plan._hits,
+                    direction=kind.direction,
+                    engine=built.engine,
+                    kernel=built.kernel,
+                    hits=plan.backward_hits[kind] if kind.backward else plan.hits,
                     build_seconds=built.build_seconds,
-                    workspace_bytes=built.ready.workspace_bytes,
+                    workspace_bytes=built.workspace_bytes,
                     device=plan.device,
-                    thread=manager._thread,
-                    workarounds=built.ready.workarounds,
+                    thread=cache.thread,
+                    workarounds=built.workarounds,
                 )
-                for variant, built in plan._passes.copy().items()
+                for kind, built in plan.passes.copy().items()
             )
     records.sort(key=lambda r: (r.descriptor, str(r.device), r.thread, r.direction == "backward"))
     return records
@@ -86,8 +85,8 @@ def cached_plans(all_threads: bool = False) -> list[PlanRecord]:
 def cache_info(all_threads: bool = False) -> CacheInfo:
     """The cache's counters, summed over the living threads if asked. Capacity is per thread."""
     total: Counter[str] = Counter()
-    for manager in managers(all_threads):
-        plans, counts = manager._snapshot()
+    for cache in caches(all_threads):
+        plans, counts = cache.snapshot()
         total += counts + Counter(size=len(plans))
-    total["capacity"] = capacity()
+    total["capacity"] = PlanCache.capacity
     return CacheInfo(*(total[name] for name in CacheInfo._fields))

@@ -10,14 +10,14 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks import Mask
-from cudnn_attn.masks.structure import structure_of
+from cudnn_attn.masks.info import mask_info
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.call_checks import agree, batch_of, mask_agrees, per_head, table_agrees
 from cudnn_attn.plans.inputs import Inputs, as_dense, hide
 from cudnn_attn.scales import check_scales
-from cudnn_attn.sequences import WHOLE_BATCH, Packed, Padded, Paged, Seqs, Sides
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 
 def fit_plan(
@@ -34,7 +34,7 @@ def fit_plan(
     batch = _seqs(desc, seqs) if _wanted("seqs", seqs, desc.has_lengths, "padding") else None
     agree(q, k, v, batch, desc.order)
     if batch is not None or desc.flexible:
-        _batch_fits(desc, q, k, WHOLE_BATCH if batch is None else batch._sides())
+        _batch_fits(desc, SeqlenInfo.of(q, k, batch, desc.order))
     if _wanted("scales", scales, desc.has_scales, "an FP8 type"):
         scales = check_scales(scales, q, k, batch)
     if _wanted("rng", rng, desc.dropout_probability > 0, "dropout"):
@@ -91,14 +91,14 @@ def _mask_fits(desc: Resolved, mask: Toggles) -> None:
     smaller = desc.flexible and mask.shape[2] <= shape[2] and mask.shape[3] <= shape[3]
     if mask.shape[:2] != shape[:2] or not (smaller or mask.shape == shape):
         raise invalid("mask", f"shape {mask.shape}", f"shape {shape}, as in the descriptor")
-    form = structure_of(mask).form
-    for name, has in (("row_ranges", form.row_ranges), ("key_edges", form.key_edges)):
+    key = mask_info(mask).key
+    for name, has in (("row_ranges", key.row_ranges), ("key_edges", key.key_edges)):
         most = getattr(desc, f"mask_{name}")
         if most and not 0 < has <= most:
             raise invalid("mask", has or "many", f"at most the descriptor's mask_{name} = {most}")
     # The edges of a causal mask's keys leave out its diagonal, so then the graph must have it.
-    if form.causal != desc.mask_causal and (desc.mask_causal or desc.mask_key_edges):
-        got = f"one that is {'' if form.causal else 'not '}causal"
+    if key.causal != desc.mask_causal and (desc.mask_causal or desc.mask_key_edges):
+        got = f"one that is {'' if key.causal else 'not '}causal"
         raise invalid("mask", got, f"one that agrees with mask_causal = {desc.mask_causal}")
 
 
@@ -137,28 +137,27 @@ def _seqs(desc: Resolved, seqs: object) -> Seqs:
         raise invalid("seqs", type(seqs).__name__, f"a {kind.__name__}, for this descriptor")
     if isinstance(seqs, Paged):
         _wanted("seqs.cu_seqlens_q", seqs.cu_seqlens_q, desc.packed, "a packed layout")
-    else:
-        _wanted("seqs.kv_batch_index", seqs._sides().kv_batch_index, desc.b_kv > 0, "b_kv")
+    elif isinstance(seqs, Padded):
+        _wanted("seqs.kv_batch_index", seqs.kv_batch_index, desc.b_kv > 0, "b_kv")
     return seqs
 
 
-def _batch_fits(desc: Resolved, q: Tensor, k: Tensor, sides: Sides) -> None:
-    extent = Extent.of(q, k, sides, desc.order)
-    count, spare_allowed = extent.count, not desc.has_table
-    if desc.page_size and extent.keys > desc.s_kv:
+def _batch_fits(desc: Resolved, info: SeqlenInfo) -> None:
+    count, spare_allowed = info.b, not desc.has_table
+    if desc.page_size and info.keys > desc.s_kv:
         expected = f"at most {desc.s_kv // desc.page_size} entries in a row, for s_kv = {desc.s_kv}"
-        raise invalid("seqs.page_table", extent.keys // desc.page_size, expected)
+        raise invalid("seqs.page_table", info.keys // desc.page_size, expected)
     if desc.packed and (count > desc.b or (count < desc.b and not spare_allowed)):
         expected = f"{'at most ' * spare_allowed}{desc.b} sequences, as in the descriptor"
         raise invalid("seqs.cu_seqlens_q", count, expected)
-    for name, which, side, rows in (
-        ("q", "q", sides.q, extent.rows),
-        ("k", "kv", sides.kv, extent.keys),
+    for name, which, max_len, rows in (
+        ("q", "q", info.max_len_q, info.rows),
+        ("k", "kv", info.max_len_kv, info.keys),
     ):
-        limit, room = getattr(desc, f"s_{which}"), getattr(desc, f"tokens_{which}")
-        if side.max_len is not None and min(side.max_len, rows) > limit:
+        limit, capacity = getattr(desc, f"s_{which}"), getattr(desc, f"tokens_{which}")
+        if max_len is not None and min(max_len, rows) > limit:
             expected = f"at most the descriptor's s_{which} = {limit}"
-            raise invalid(f"seqs.max_len_{which}", side.max_len, expected)
-        if desc.flexible and not desc.packed and count * rows > room:
-            expected = f"at most {room} tokens in the batch, as in the descriptor"
+            raise invalid(f"seqs.max_len_{which}", max_len, expected)
+        if desc.flexible and not desc.packed and count * rows > capacity:
+            expected = f"at most {capacity} tokens in the batch, as in the descriptor"
             raise invalid(name, count * rows, expected)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from cudnn_attn.engines import tunings
 from cudnn_attn.plans.tables import byte_size, table
-from cudnn_attn.runtime import store
+from cudnn_attn.runtime import settings, store
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredPlan:
+    """One entry of the disk store: a built plan, a compiled kernel or a tuning result."""
+
     problem: str  # a summary of the descriptor that it was first built for
     direction: str
     kernel: str
@@ -34,7 +36,7 @@ class StoredPlans(list[StoredPlan]):
 
 def store_path() -> Path | None:
     """The folder that holds the disk store's entries, or None when the store is off."""
-    return store.folder()
+    return settings.store_folder()
 
 
 def stored_plans() -> list[StoredPlan]:

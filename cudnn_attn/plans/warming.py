@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterable
 
 from cudnn_attn.checks.values import Device
-from cudnn_attn.descriptor import FADescriptor, read_descriptors, resolve
-from cudnn_attn.descriptor import files as descriptor_file
-from cudnn_attn.engines.dispatch import usual_variant
+from cudnn_attn.descriptor import FADescriptor, read_descriptors, resolve, write_descriptors
+from cudnn_attn.engines.spec import PassKind
 from cudnn_attn.errors import invalid
 from cudnn_attn.plans.inspection import cached_plans
 from cudnn_attn.plans.manager import plan_manager
-from cudnn_attn.plans.plan import Plan
+from cudnn_attn.plans.plan import Plan, executor_of
 
 
 def warm(descs: FADescriptor | Iterable[FADescriptor], *, device: Device = None) -> list[Plan]:
@@ -28,14 +27,14 @@ def warm(descs: FADescriptor | Iterable[FADescriptor], *, device: Device = None)
     for desc in descs:
         plans.append(plan_manager().get(desc, device))
         if desc.is_training:
-            plans[-1]._build(usual_variant(resolve(desc), backward=True))
+            executor_of(plans[-1]).build(PassKind.usual(resolve(desc), backward=True))
     return plans
 
 
 def save_descriptors(path: str | os.PathLike[str]) -> None:
     """Writes the descriptors of every thread's cached plans to a file."""
     descs = dict.fromkeys(record.descriptor for record in cached_plans(all_threads=True))
-    descriptor_file.write_many(path, [desc._given() for desc in descs])
+    write_descriptors(path, descs)
 
 
 def load_descriptors(path: str | os.PathLike[str]) -> list[FADescriptor]:

@@ -1,121 +1,160 @@
-"""Compiles the `.cu` files of this folder, and launches their kernels on PyTorch's stream."""
+"""Compiles CUDA C++ with NVRTC at first use, and launches it on PyTorch's current stream."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
-from array import array
-from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
-from typing import Any
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import torch
 from cuda.bindings import driver, nvrtc
 
 from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime import store
+from cudnn_attn.runtime.driver import checked, setting_up
+from cudnn_attn.runtime.params import assertions, c_type
+from cudnn_attn.runtime.torch_private import current_device, current_stream
 
-THREADS = 256
+THREADS = 256  # in a block, unless a kernel asks for another number
 
-# Device memory is kept between calls only for this stream. On any other, a graph capture or its
-# warm-up may be under way, and then the memory belongs to that graph's pool.
-DEFAULT_STREAM = 0
+P = TypeVar("P", bound=tuple[Any, ...])
 
-# The public way to the current stream builds a Python object, which takes several microseconds.
-current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
-)
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if int(status):
-        raise AttentionError(f"a CUDA call failed with {status.name}")
-    return values[0] if values else None
+# Each source's entry points and their parameters. A source is compiled once for them all.
+_entries: dict[Path, dict[str, type]] = {}
 
 
-def _source(file: str) -> bytes:
-    folder = resources.files("cudnn_attn.kernels") / "csrc"
-    names = "common.cuh", "numbers.cuh", file
-    return b"#line 1\n".join(folder.joinpath(name).read_bytes() for name in names)
+class Kernel(Generic[P]):
+    """An `extern "C"` entry point, whose one argument is a struct that matches `params`.
+
+    Args:
+        source: A `.cu` file. Its `#include "..."` lines are looked up from its own folder.
+        params: A `NamedTuple`, as `runtime.params` describes. A mismatch fails the compile.
+        arch: Such as "sm_90a". By default, that of the GPU that it is launched on.
+        defines: Macros. `THREADS` is always one.
+        shared_bytes: Of dynamic shared memory.
+        cluster: How many blocks along the grid's first axis form a cluster.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        entry: str,
+        params: type[P],
+        *,
+        arch: str | None = None,
+        defines: Mapping[str, int | str] | None = None,
+        threads: int = THREADS,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        self.source, self.entry, self.arch = source, entry, arch
+        self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
+        macros = {"THREADS": threads, **(defines or {})}
+        self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
+        self.struct = c_type(params)
+        self._functions: dict[int, Any] = {}
+        _entries.setdefault(source, {})[entry] = params
+
+    def cubin(self, sm: int) -> bytes:
+        """The machine code, from the disk store or else compiled. It needs no GPU."""
+        return _cubin(self.source, self.arch or f"sm_{sm}", self.macros, self._assertions())
+
+    def load(self, index: int) -> Any:
+        """Gets it ready on a GPU, so that its first launch does not wait for the compiler."""
+        if index not in self._functions:
+            major, minor = torch.cuda.get_device_capability(index)
+            with setting_up(index):
+                library = _library(self.cubin(10 * major + minor))
+                kernel = checked(driver.cuLibraryGetKernel(library, self.entry.encode()))
+                if self.shared_bytes:
+                    kinds, gpu = driver.CUfunction_attribute, checked(driver.cuDeviceGet(index))
+                    limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    checked(driver.cuKernelSetAttribute(limit, self.shared_bytes, kernel, gpu))
+            self._functions[index] = driver.CUfunction(int(kernel))
+        return self._functions[index]
+
+    def launch(self, device: torch.device, params: P, blocks: int, blocks_y: int = 1) -> None:
+        """An empty grid launches nothing."""
+        if not blocks:
+            return
+        index = device.index
+        if index != current_device():
+            with torch.cuda.device(index):
+                return self.launch(device, params, blocks, blocks_y)
+        argument = self.struct(*params)
+        pointer = ctypes.c_void_p(ctypes.addressof(argument))
+        call = self.load(index), blocks, blocks_y, current_stream(index), ctypes.addressof(pointer)
+        result = self._enqueue(*call)
+        if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+            # A new thread has no context until its first call into the CUDA runtime.
+            checked(driver.cuCtxSetCurrent(_primary_context(index)))
+            result = self._enqueue(*call)
+        checked(result)
+
+    def _enqueue(self, function: Any, x: int, y: int, stream: int, arguments: int) -> Any:
+        if self.cluster == 1:
+            sizes = x, y, 1, self.threads, 1, 1, self.shared_bytes
+            return driver.cuLaunchKernel(function, *sizes, stream, arguments, 0)
+        cluster, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = self.cluster, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = x, y, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
+        config.attrs, config.numAttrs = [cluster], 1
+        return driver.cuLaunchKernelEx(config, function, arguments, 0)
+
+    def _assertions(self) -> str:
+        return "\n".join(assertions(*each) for each in _entries[self.source].items())
 
 
-def compile_cubin(file: str, sm: int) -> bytes:
-    """Machine code for one compute capability. This needs no GPU."""
-    program = checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), 0, [], []))
+@functools.cache
+def _cubin(source: Path, arch: str, macros: tuple[str, ...], checks: str) -> bytes:
+    code = f"{source.read_text()}\n{checks}\n"
+    flags = {"std": "c++17", "device_as_default_execution_space": True, "arch": arch}
+    texts = [code, *(path.read_text() for path in _included(source))]
+    digest = hashlib.sha256(repr(texts).encode()).hexdigest()
+    key = f"{source.name} {digest}; {flags} {macros}; NVRTC {nvrtc.nvrtcVersion()[1:]}"
+    if entry := store.load(key):
+        return entry.payload
+    with store.locked(key):
+        if entry := store.load(key):  # another process has compiled it meanwhile
+            return entry.payload
+        cubin = _compile(source, code, flags | {"define_macro": list(macros)})
+        about = {"problem": "helper kernels", "direction": "both", "kernel": source.name}
+        store.save(key, about | {"site": arch}, cubin)
+    return cubin
+
+
+def _included(source: Path) -> list[Path]:
+    """Every header that a source reads, directly or through another."""
+    found = [source]
+    for file in found:
+        for name in re.findall(r'^\s*#\s*include\s+"(.+)"', file.read_text(), re.MULTILINE):
+            beside = file.parent / name
+            header = (beside if beside.exists() else source.parent / name).resolve()
+            found += [header] * (header not in found)
+    return found[1:]
+
+
+def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
+    from cuda.core import Program, ProgramOptions  # slow to import, and a warm store needs none
+
+    options = ProgramOptions(name=source.name, include_path=str(source.parent), **flags)
     try:
-        flags = b"-arch=sm_%d -std=c++17 -default-device -DTHREADS=%d" % (sm, THREADS)
-        options = flags.split()
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if int(status):
-            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise AttentionError(f"{file} did not compile for sm_{sm}:\n{log.decode()}")
-        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-@contextlib.contextmanager
-def setting_up(index: int) -> Iterator[None]:
-    """Makes a GPU current, and permits the calls that load code even during a graph capture."""
-    exchange = driver.cuThreadExchangeStreamCaptureMode
-    with torch.cuda.device(index):
-        mode = checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            yield
-        finally:
-            checked(exchange(mode))
+        return bytes(Program(code, "c++", options).compile("cubin").code)
+    except Exception as error:  # cuda.core exports no class for them
+        raise AttentionError(
+            f"{source.name} did not compile for {flags['arch']}: {error}"
+        ) from None
 
 
 @functools.cache
-def _library(file: str, sm: int) -> Any:
-    code = hashlib.sha256(_source(file)).hexdigest()
-    key = f"{file} {code}, {THREADS} threads, sm_{sm}, CUDA {torch.version.cuda}"
-    entry = store.load(key)
-    cubin = entry.payload if entry else compile_cubin(file, sm)
-    if not entry:
-        about = {"problem": "helper kernels", "direction": "both", "kernel": file}
-        store.save(key, about | {"site": f"sm_{sm}"}, cubin)
+def _library(cubin: bytes) -> Any:
     return checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
-
-
-@functools.cache
-def _function(file: str, name: str, index: int) -> Any:
-    major, minor = torch.cuda.get_device_capability(index)
-    with setting_up(index):
-        library = _library(file, 10 * major + minor)
-        return driver.CUfunction(int(checked(driver.cuLibraryGetKernel(library, name.encode()))))
-
-
-def load(file: str, name: str, index: int) -> None:
-    """Gets a kernel ready, so that its first launch does not wait for the compiler."""
-    _function(file, name, index)
-
-
-def launch(file: str, name: str, index: int, grid: tuple[int, int], words: Sequence[int]) -> None:
-    """Runs a kernel, whose one argument is a struct of 64-bit `words`, on the current GPU."""
-    argument = array("q", words)
-    pointer = ctypes.c_void_p(argument.buffer_info()[0])
-    function, stream = _function(file, name, index), current_stream(index)
-    call = (function, *grid, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
-    result = driver.cuLaunchKernel(*call)
-    if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-        # A new thread has no context until its first call into the CUDA runtime.
-        checked(driver.cuCtxSetCurrent(_primary_context(index)))
-        result = driver.cuLaunchKernel(*call)
-    checked(result)
-
-
-def launch_on(
-    device: torch.device, file: str, name: str, blocks: int, words: Sequence[int]
-) -> None:
-    """The same for a row of blocks, which may be empty, on a GPU that need not be current."""
-    if blocks:
-        with torch.cuda.device(device):
-            launch(file, name, device.index, (blocks, 1), words)
 
 
 @functools.cache

@@ -1,8 +1,13 @@
 """Environment variables. They are read when needed, so a running program may change them."""
 
+import functools
 import os
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from cudnn_attn.descriptor.enums import EngineName, engine_name
 from cudnn_attn.errors import invalid
 
 _OFF = ("", "0", "false", "no", "off", "none")
@@ -27,14 +32,33 @@ def checking() -> bool:
     return _flag("CUDNN_ATTN_CHECK")
 
 
-def cache_dir() -> Path | None:
-    """The disk store's folder, or None when it is off. It relies on POSIX file ownership."""
-    value = os.environ.get("CUDNN_ATTN_CACHE_DIR")
-    if os.name != "posix" or (value is not None and value.strip().lower() in _OFF):
+def engines() -> tuple[str, ...]:
+    """The engines that the automatic choice may take."""
+    names = os.environ.get("CUDNN_ATTN_ENGINES", "").replace(",", " ").split() or EngineName
+    return tuple(engine_name("CUDNN_ATTN_ENGINES", name) for name in names)
+
+
+def reads_back(lengths: object) -> bool:
+    """Whether to read these lengths on the host: it is free, or `CUDNN_ATTN_CHECK` asks for it."""
+    if not isinstance(lengths, Tensor):
+        return True
+    if torch.compiler.is_compiling() or lengths.is_meta:
+        return False
+    return lengths.is_cpu or checking()
+
+
+def store_folder() -> Path | None:
+    """Where the disk store's entries go, or None when it is off."""
+    return _store_folder(os.environ.get("CUDNN_ATTN_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME"))
+
+
+@functools.lru_cache(maxsize=8)
+def _store_folder(configured: str | None, cache_home: str | None) -> Path | None:
+    """The store relies on POSIX file ownership. The configured folder may hold other things."""
+    if os.name != "posix" or (configured is not None and configured.strip().lower() in _OFF):
         return None
-    if value is None:
-        value = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cudnn_attn")
-    return Path(os.path.expanduser(value))
+    root = configured or os.path.join(cache_home or "~/.cache", "cudnn_attn")
+    return Path(os.path.expanduser(root), "plans")
 
 
 def cache_bytes() -> int:

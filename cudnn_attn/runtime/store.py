@@ -17,13 +17,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
+
 from cudnn_attn.errors import StoreWarning
 from cudnn_attn.runtime import settings
 
 _MAGIC = b"cudnn_attn store 1\n"
 # The kinds of entries, by the suffix of their files.
 PLAN, INTERVAL_KERNEL, TUNING = KINDS = ".plan", ".intervals", ".tuning"
-_DRAFT = ".draft"
+_DRAFT, _LOCK = ".draft", ".lock"
 _ABANDONED_AFTER_SECONDS = 3600
 _warned: set[str] = set()
 
@@ -33,10 +35,15 @@ class Entry(NamedTuple):
     payload: bytes
 
 
-def folder() -> Path | None:
-    """Where entries go. It lies inside the configured folder, which may hold other things."""
-    root = settings.cache_dir()
-    return None if root is None else root / "plans"
+@contextlib.contextmanager
+def locked(key: str) -> Iterator[None]:
+    """Makes processes take turns at one entry, so that the first builds it and the rest load it."""
+    path = settings.store_folder()
+    with contextlib.ExitStack() as held:
+        with _opened(create=True) as directory:
+            if path is not None and directory is not None:
+                held.enter_context(FileLock(path / _name(key, _LOCK), mode=0o600))
+        yield
 
 
 def load(key: str) -> Entry | None:
@@ -81,7 +88,7 @@ def clear() -> int:
     """Removes every entry, sound or not, and returns how many there were."""
     with _opened(create=False) as directory:
         if directory is not None:
-            names = [name for name, _ in _files(directory, *KINDS, _DRAFT)]
+            names = [name for name, _ in _files(directory, *KINDS, _DRAFT, _LOCK)]
             return sum(_remove(directory, name) and name.endswith(KINDS) for name in names)
     return 0
 
@@ -89,7 +96,7 @@ def clear() -> int:
 @contextlib.contextmanager
 def _opened(*, create: bool) -> Iterator[int | None]:
     """The folder's file descriptor, or None. Turns an `OSError` in the block into a warning."""
-    path, directory = folder(), None
+    path, directory = settings.store_folder(), None
     try:
         if path is not None and (create or path.exists()):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -160,11 +167,14 @@ def _remove(directory: int, name: str) -> bool:
 
 
 def _shrink(directory: int, limit: int) -> None:
-    """Removes the least recently used entries beyond the limit, and drafts of killed writers."""
+    """Removes the least recently used entries beyond the limit, and what writers left behind.
+
+    Tuning results stay, since no build would bring them back.
+    """
     total = 0
-    files = _files(directory, PLAN, INTERVAL_KERNEL, _DRAFT)  # no build brings a tuning back
+    files = _files(directory, PLAN, INTERVAL_KERNEL, _DRAFT, _LOCK)
     for name, status in sorted(files, key=lambda file: -file[1].st_mtime):
-        if name.endswith(_DRAFT):
+        if name.endswith((_DRAFT, _LOCK)):
             stale = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
         else:
             total += status.st_size

@@ -1,18 +1,16 @@
-"""Where a graph is meant to run: a GPU of this machine, or a named GPU that need not be here."""
+"""`Target`: the device that a pass is built for. It may be a named GPU that is not here."""
 
 import functools
-import json
 from dataclasses import dataclass
 from typing import Any
 
 import cudnn
 import torch
 
-from cudnn_attn.engines.cudnn import handles
-from cudnn_attn.errors import UnsupportedError, invalid
+from cudnn_attn.errors import invalid
 
 # What cuDNN's heuristics ask about a device. These are an H100 80GB HBM3's.
-_TARGETS: dict[str, dict[str, Any]] = {
+PROFILES: dict[str, dict[str, Any]] = {
     "h100": {
         "deviceName": "NVIDIA H100 80GB HBM3",
         "deviceVer": 900,
@@ -44,43 +42,50 @@ _TARGETS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Site:
-    """Exactly one of `index` and `target` is set."""
-
+class Target:
     name: str
-    sm: int  # the compute capability, as in 90
-    version: int  # cuDNN's, as in 92400
-    index: int | None = None
-    target: str | None = None
+    sm: int = 0  # the compute capability, as in 90; 0 unless it is an NVIDIA GPU
+    multiprocessors: int = 0
+    cudnn_version: int = 0  # as in 92400; 0 if the library does not load
+    index: int | None = None  # of a GPU of this machine
+    profile: str | None = None  # its key in `PROFILES`, for a GPU that need not be here
 
     @staticmethod
     @functools.cache
-    def of_gpu(index: int) -> "Site":
-        gpu = torch.cuda.get_device_properties(index)
-        return Site(gpu.name, 10 * gpu.major + gpu.minor, _version(), index=index)
+    def of(device: torch.device) -> "Target":
+        if device.type != "cuda":
+            return Target(str(device))
+        gpu = torch.cuda.get_device_properties(device)
+        sm = 10 * gpu.major + gpu.minor
+        return Target(gpu.name, sm, gpu.multi_processor_count, _cudnn_version(), device.index)
 
     @staticmethod
-    def of_target(target: object) -> "Site":
-        if not isinstance(target, str) or target.lower() not in _TARGETS:
-            raise invalid("target", repr(target), "None or one of " + ", ".join(_TARGETS))
-        gpu = _TARGETS[target.lower()]
-        return Site(gpu["deviceName"], gpu["deviceVer"] // 10, _version(), target=target.lower())
+    def named(name: object) -> "Target":
+        if not isinstance(name, str) or name.lower() not in PROFILES:
+            raise invalid("target", repr(name), "None or one of " + ", ".join(PROFILES))
+        gpu = PROFILES[name.lower()]
+        facts = gpu["deviceName"], gpu["deviceVer"] // 10, gpu["multiProcessorCount"]
+        return Target(*facts, _cudnn_version(), profile=name.lower())
 
-    def graph_arguments(self) -> dict[str, Any]:
-        if self.target is not None:
-            properties = cudnn.create_device_properties(json.dumps(_TARGETS[self.target]))
-            return {"device_property": properties, "sm_version": self.sm}
-        assert self.index is not None
-        return {"handle": handles.of_this_thread().get(self.index)}
+    @property
+    def frontend_version(self) -> str:
+        return str(cudnn.__version__)
+
+    @property
+    def setting(self) -> str:
+        """The hardware and the software that a stored plan or tuning holds for."""
+        software = f"frontend {self.frontend_version}, CUDA {torch.version.cuda}"
+        return f"{self} sm_{self.sm} x{self.multiprocessors}; {software}"
 
     def __str__(self) -> str:
-        major, minor, patch = self.version // 10000, self.version // 100 % 100, self.version % 100
-        return f"{self.name}, cuDNN {major}.{minor}.{patch}"
+        if not self.sm:
+            return self.name
+        major, rest = divmod(self.cudnn_version, 10000)
+        return f"{self.name}, cuDNN {major}.{rest // 100}.{rest % 100}"
 
 
-def _version() -> int:
+def _cudnn_version() -> int:
     try:
         return int(cudnn.backend_version())
-    except RuntimeError as error:
-        reason = f"the cuDNN library did not load ({error}); install a CUDA build of torch"
-        raise UnsupportedError({"cudnn": reason}) from None
+    except RuntimeError:
+        return 0

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,33 +16,6 @@ from torch.utils import _pytree as pytree
 from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
 from cudnn_attn.sequences.lengths import on_host
-
-
-class Side(NamedTuple):
-    """The queries' or the keys' half of a batch, with every default filled in.
-
-    When packed, `starts` is `cu_seqlens` and has one entry more than there are sequences.
-    """
-
-    starts: Tensor | None
-    lens: Tensor | None
-    max_len: int | None = None
-
-
-class Sides(NamedTuple):
-    q: Side
-    kv: Side
-    kv_batch_index: Tensor | None = None
-    page_table: Tensor | None = None
-
-    @property
-    def shared(self) -> bool:
-        """Whether both sides read the very same tensors, as in self-attention."""
-        q, kv = self.q, self.kv
-        return q.starts is kv.starts and q.lens is kv.lens and q.max_len == kv.max_len
-
-
-WHOLE_BATCH = Sides(Side(None, None), Side(None, None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +41,6 @@ class Padded:
 
     def __post_init__(self) -> None:
         _check(self)
-
-    def _sides(self) -> Sides:
-        lens_kv, starts_kv = self.lens_kv, self.starts_kv
-        if lens_kv is None:
-            lens_kv = self.lens_q
-            starts_kv = self.starts_q if starts_kv is None else starts_kv
-        queries = Side(self.starts_q, self.lens_q)
-        return Sides(queries, Side(starts_kv, lens_kv), self.kv_batch_index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,16 +81,6 @@ class Packed:
         bounds = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device)
         return cls(bounds, max_len_q=max(sizes, default=0))
 
-    def _sides(self) -> Sides:
-        cu_kv, used_kv, max_kv = self.cu_seqlens_kv, self.used_kv, self.max_len_kv
-        if cu_kv is None:
-            cu_kv = self.cu_seqlens_q
-            used_kv = self.used_q if used_kv is None else used_kv
-        if max_kv is None and cu_kv is self.cu_seqlens_q and used_kv is self.used_q:
-            max_kv = self.max_len_q
-        queries = Side(self.cu_seqlens_q, self.used_q, self.max_len_q)
-        return Sides(queries, Side(cu_kv, used_kv, max_kv))
-
 
 @dataclass(frozen=True, eq=False)
 class Paged:
@@ -153,10 +108,6 @@ class Paged:
         if self.max_len_q is not None and self.cu_seqlens_q is None:
             raise invalid("max_len_q", self.max_len_q, "None, unless cu_seqlens_q is given")
         _check(self)
-
-    def _sides(self) -> Sides:
-        queries = Side(self.cu_seqlens_q, None, self.max_len_q)
-        return Sides(queries, Side(None, self.lens_kv), page_table=self.page_table)
 
 
 Seqs = Padded | Packed | Paged

@@ -8,7 +8,6 @@ from torch import Tensor
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
-from cudnn_attn.runtime import settings
 
 Lengths = Sequence[int] | Tensor
 INT32_MAX = 2**31 - 1
@@ -29,15 +28,6 @@ def on_host(name: str, lengths: object, most: int | None = None) -> list[int]:
     return sizes
 
 
-def are_known(lengths: object) -> bool:
-    """Whether to read the values anyway: it is free, or `CUDNN_ATTN_CHECK` asks for it."""
-    if not isinstance(lengths, Tensor):
-        return True
-    if torch.compiler.is_compiling() or lengths.is_meta:
-        return False
-    return lengths.is_cpu or settings.checking()
-
-
 def as_column(name: str, lengths: object, device: torch.device | None) -> Tensor:
     """A checked tensor. With no `device`, a tensor may be anywhere, and a list goes to the CPU."""
     if not isinstance(lengths, Tensor):
@@ -46,7 +36,11 @@ def as_column(name: str, lengths: object, device: torch.device | None) -> Tensor
     return tensor_checks.column(name, lengths)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_capture(name: str, device: torch.device, expected: str) -> None:
     """Raises ahead of a read-back, which would break the capture of a CUDA graph."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         raise invalid(name, "a call during a CUDA graph capture", expected)

@@ -1,6 +1,7 @@
-"""What the values in `Padded`, `Packed` and `Paged` mean, in PyTorch: clamped, or checked.
+"""Where each sequence's tokens are, and which keys each row sees, in PyTorch.
 
-kernels/common.cuh clamps in the same way.
+Whatever the caller's values are, the results lie inside the tensors. `Side::span` in
+kernels/csrc/common.cuh clamps in the same way.
 """
 
 from typing import NamedTuple
@@ -8,44 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cudnn_attn.descriptor import layouts
-from cudnn_attn.errors import invalid
-from cudnn_attn.sequences import Side, Sides
-
-
-class Extent(NamedTuple):
-    """What the shapes of a call say about its batch."""
-
-    count: int  # type: ignore[assignment]  # of sequences
-    rows: int  # the size of q's token axis
-    keys: int  # that of k's, or the room in a row of the page table
-    batch_kv: int  # k's batch entries or pages
-    page_size: int  # 0 unless paged
-    packed_q: bool
-    packed_kv: bool
-
-    @staticmethod
-    def of(q: Tensor, k: Tensor, sides: Sides, order: str) -> "Extent":
-        table, packed = sides.page_table, order == "thd"
-        keys_in = layouts.key_order(order, table is not None)
-        count = sides.q.starts.shape[0] - 1 if packed else q.shape[order.index("b")]  # type: ignore[union-attr]
-        rows, keys = q.shape[layouts.token_axis(order)], k.shape[layouts.token_axis(keys_in)]
-        batch_kv = 1 if keys_in == "thd" else k.shape[keys_in.index("b")]
-        if table is None:
-            return Extent(count, rows, keys, batch_kv, 0, packed, packed)
-        return Extent(count, rows, keys * table.shape[1], batch_kv, keys, packed, False)
-
-    def spans(
-        self, sides: Sides, limits: tuple[int, int], device: torch.device
-    ) -> "tuple[Spans, Spans]":
-        b = self.count
-        q = Spans.of(
-            sides.q, packed=self.packed_q, b=b, rows=self.rows, limit=limits[0], device=device
-        )
-        kv = Spans.of(
-            sides.kv, packed=self.packed_kv, b=b, rows=self.keys, limit=limits[1], device=device
-        )
-        return q, kv
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 
 class Spans(NamedTuple):
@@ -53,94 +18,81 @@ class Spans(NamedTuple):
 
     starts: Tensor
     lens: Tensor
+    rows: int  # the size of the tensor's token axis
+    packed: bool
 
     @staticmethod
-    def of(
-        side: Side, *, packed: bool, b: int, rows: int, limit: int, device: torch.device
-    ) -> "Spans":
-        """`rows` is the size of the tensor's token axis, and `limit` the plan's longest length."""
-        if side.starts is None:
-            starts = torch.zeros(b, dtype=torch.int64, device=device)
-        else:
-            starts = side.starts.long().clamp(0, rows)
-        if packed:
-            bounds = starts.cummax(0).values
-            starts, lens = bounds[:-1], bounds.diff()
-        else:
-            lens = rows - starts
-        if side.lens is not None:
-            lens = torch.minimum(lens, side.lens.long().clamp(min=0))
-        return Spans(starts, lens.clamp(max=longest(side, limit)))
+    def of_queries(info: SeqlenInfo) -> "Spans":
+        return _clamped(info, info.starts_q, info.lens_q, info.longest_q, info.rows, info.packed_q)
 
-    def locate(self, rows: int, packed: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row of a tensor: its sequence, its position there, and whether it is real.
+    @staticmethod
+    def of_keys(info: SeqlenInfo) -> "Spans":
+        columns = info.starts_kv, info.lens_kv
+        return _clamped(info, *columns, info.longest_kv, info.keys, info.packed_kv)
+
+    def locate(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row of the tensor: its sequence, its position there, and whether it is real.
 
         Each has shape `(b, rows)`, or `(1, rows)` when packed.
         """
-        row = torch.arange(rows, device=self.starts.device)[None]
-        if packed:
+        row = torch.arange(self.rows, device=self.starts.device)[None]
+        if self.packed:
             sequence = (torch.searchsorted(self.starts, row, right=True) - 1).clamp(min=0)
         else:
-            sequence = torch.arange(len(self.starts), device=row.device)[:, None].expand(-1, rows)
+            sequence = torch.arange(len(self.starts), device=row.device)
+            sequence = sequence[:, None].expand(-1, self.rows)
         position = row - self.starts[sequence]
         return sequence, position, (position >= 0) & (position < self.lens[sequence])
 
-
-def longest(side: Side, limit: int) -> int:
-    return limit if side.max_len is None else min(limit, side.max_len)
-
-
-def refuse_checks_in_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise invalid("CUDNN_ATTN_CHECK", 1, "0 while a CUDA graph is captured")
+    def real(self) -> Tensor:
+        return self.locate()[2]
 
 
-def check_values(sides: Sides, extent: Extent, limits: tuple[int, int]) -> None:
-    """Reads the values back, and names the first that would be clamped."""
-    (_check_packed if extent.packed_q else _check_padded)("q", sides.q, extent.rows, limits[0])
-    if sides.page_table is not None:
-        return _check_pages(sides, extent)
-    (_check_packed if extent.packed_kv else _check_padded)("kv", sides.kv, extent.keys, limits[1])
-    if sides.kv_batch_index is not None:
-        for i, entry in enumerate(sides.kv_batch_index.tolist()):
-            _within(f"kv_batch_index[{i}]", entry, 0, extent.batch_kv - 1, "a batch entry of k")
+def _clamped(
+    info: SeqlenInfo,
+    starts: Tensor | None,
+    lens: Tensor | None,
+    longest: int,
+    rows: int,
+    packed: bool,
+) -> Spans:
+    if starts is None:
+        starts = torch.zeros(info.b, dtype=torch.int64, device=info.device)
+    else:
+        starts = starts.long().clamp(0, rows)
+    if packed:
+        bounds = starts.cummax(0).values
+        starts, most = bounds[:-1], bounds.diff()
+    else:
+        most = rows - starts
+    lens = most if lens is None else torch.minimum(most, lens.long().clamp(min=0))
+    return Spans(starts, lens.clamp(max=longest), rows, packed)
 
 
-def _check_pages(sides: Sides, extent: Extent) -> None:
-    assert sides.page_table is not None and sides.kv.lens is not None
-    for i, (length, pages) in enumerate(
-        zip(sides.kv.lens.tolist(), sides.page_table.tolist(), strict=True)
-    ):
-        _within(f"lens_kv[{i}]", length, 0, extent.keys, "the room in a row of page_table")
-        for j, page in enumerate(pages[: -(-length // extent.page_size)]):
-            _within(f"page_table[{i}, {j}]", page, 0, extent.batch_kv - 1, "a page of the pool")
+class KeyRanges(NamedTuple):
+    """What a band shows each row of q. Each field is shaped like the results of `Spans.locate`.
 
+    Keys are counted along k's token axis. A row sees those from `first` up to `past`, and its sink
+    tokens from `origin` up to `past_sinks`. Both ranges of a padding row are empty.
+    """
 
-def _check_packed(which: str, side: Side, rows: int, limit: int) -> None:
-    assert side.starts is not None
-    name, bounds = f"cu_seqlens_{which}", side.starts.tolist()
-    for i, bound in enumerate(bounds):
-        meaning = "no less than the entry before, and within the tokens"
-        _within(f"{name}[{i}]", bound, bounds[i - 1] if i else 0, rows, meaning)
-    used = None if side.lens is None else side.lens.tolist()
-    for i in range(len(bounds) - 1):
-        source, length = f"{name}[{i + 1}] - {name}[{i}]", bounds[i + 1] - bounds[i]
-        if used is not None:
-            _within(f"used_{which}[{i}]", used[i], 0, length, f"the room in {name}")
-            source, length = f"used_{which}[{i}]", used[i]
-        meaning = f"max_len_{which}, or the longest length that the plan or the bias holds"
-        _within(source, length, 0, longest(side, limit), meaning)
+    sequence: Tensor
+    position: Tensor  # within its sequence
+    real: Tensor
+    diagonal: Tensor  # the position of the key from which the band's bounds count
+    origin: Tensor  # its sequence's first key
+    first: Tensor
+    past: Tensor
+    past_sinks: Tensor
 
-
-def _check_padded(which: str, side: Side, rows: int, limit: int) -> None:
-    starts = None if side.starts is None else side.starts.tolist()
-    for i, start in enumerate(starts or []):
-        _within(f"starts_{which}[{i}]", start, 0, rows, "the padded length")
-    for i, length in enumerate([] if side.lens is None else side.lens.tolist()):
-        room = min(limit, rows - (starts[i] if starts else 0))
-        _within(f"lens_{which}[{i}]", length, 0, room, "the rows from its start on")
-
-
-def _within(name: str, value: int, least: int, most: int, meaning: str) -> None:
-    if not least <= value <= most:
-        raise invalid(name, value, f"a value from {least} to {most} ({meaning})")
+    @staticmethod
+    def of(q: Spans, kv: Spans, band: Band) -> "KeyRanges":
+        sequence, position, real = q.locate()
+        origin, count = kv.starts[sequence], kv.lens[sequence].where(real, 0)
+        diagonal = position + (kv.lens - q.lens)[sequence] if band.per_sequence_offset else position
+        past = (
+            count if band.high is None else (diagonal + band.high + 1).clamp(min=0).minimum(count)
+        )
+        first = torch.zeros_like(past) if band.low is None else (diagonal + band.low).clamp(min=0)
+        ends = (origin + x for x in (first.minimum(past), past, past.clamp(max=band.sinks)))
+        return KeyRanges(sequence, position, real, diagonal, origin, *ends)

@@ -15,9 +15,9 @@ def unpaged(k: Tensor, v: Tensor, seqs: Paged, order: str) -> tuple[Tensor, Tens
     k, v = (x.movedim(axes, (0, 1))[table].flatten(1, 2) for x in (k, v))
     if seqs.cu_seqlens_q is None:
         return k.movedim((0, 1), axes), v.movedim((0, 1), axes), Padded(None, seqs.lens_kv)
-    b, room = k.shape[:2]
-    bounds = torch.arange(b + 1, device=k.device) * room
+    b, keys = k.shape[:2]
+    bounds = torch.arange(b + 1, device=k.device) * keys
     packed = Packed(
-        seqs.cu_seqlens_q, bounds, used_kv=seqs.lens_kv, max_len_q=seqs.max_len_q, max_len_kv=room
+        seqs.cu_seqlens_q, bounds, used_kv=seqs.lens_kv, max_len_q=seqs.max_len_q, max_len_kv=keys
     )
     return k.flatten(0, 1), v.flatten(0, 1), packed

@@ -58,7 +58,7 @@ class Sample:
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         return self.noise((span,), dtype).as_strided(shape, strides)
 
-    def sink_scores(self) -> None:
+    def lower_scores(self) -> None:
         """Moves every score near -120, where some kernels give NaN."""
         size = math.sqrt(120 / (self.desc.d * (abs(self.desc.attn_scale) or 1)))
         for x, mean in ((self.q, -size), (self.k, size)):

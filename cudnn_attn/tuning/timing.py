@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 K = TypeVar("K", bound=Hashable)
-_FLUSHES = 12  # of the L2 cache before each call, which also keep the host ahead of the GPU
+_FLUSHES = 16  # of the L2 cache before each call, which also keep the host ahead of the GPU
 
 
 class Times(NamedTuple):
@@ -20,13 +20,13 @@ class Times(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """The host can hide behind the call and, say, as much again of a layer's other kernels."""
+        """Host time counts by half, since it also overlaps with a layer's other kernels."""
         return max(self.gpu, self.host / 2)
 
 
 def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]:
     """A busy GPU lowers its clock, so the calls take turns, in a new order on each round."""
-    flush = torch.empty(256 * 2**20, dtype=torch.uint8, device="cuda")
+    flush = torch.zeros(64 * 2**20, device="cuda")  # read, since a write would leave dirty lines
     order, draw = list(calls), random.Random(0)
     runs: dict[K, list[tuple[torch.cuda.Event, torch.cuda.Event, float]]] = {
         key: [] for key in calls
@@ -34,11 +34,11 @@ def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]
     for _ in range(rounds):
         draw.shuffle(order)
         for _ in range(_FLUSHES):  # the host is slow to wake from a wait
-            flush.zero_()
+            flush.sum()
         for key in order:
             began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             for _ in range(_FLUSHES):
-                flush.zero_()
+                flush.sum()
             began.record()
             clock = time.perf_counter()
             calls[key]()

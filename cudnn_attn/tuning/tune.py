@@ -5,17 +5,19 @@ import torch
 from cudnn_attn.checks.values import Device
 from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.engines import tunings
-from cudnn_attn.engines.dispatch import usual_variant
+from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks import Mask
+from cudnn_attn.plans.cache import caches
 from cudnn_attn.plans.explain import Explanation, explain_on
-from cudnn_attn.plans.manager import as_device, managers
+from cudnn_attn.plans.manager import as_device
+from cudnn_attn.plans.plan import executor_of
 from cudnn_attn.plans.warming import warm
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.runtime.target import Target
 from cudnn_attn.sequences import Seqs
 from cudnn_attn.sequences.lengths import refuse_capture
 from cudnn_attn.tuning.samples import Sample
-from cudnn_attn.tuning.search import Trial
+from cudnn_attn.tuning.search import Search
 
 
 def tune(
@@ -41,23 +43,23 @@ def tune(
         raise invalid("mask", type(mask).__name__, expected)
     if not all((*resolved.q_shape, *resolved.k_shape, resolved.b, resolved.s_q, resolved.s_kv)):
         raise invalid("desc", desc, "a problem with some queries and keys, to time")
-    if where.type != "cuda":
-        return explain_on(desc, where)
+    target = Target.of(where)
+    if target.index is None:
+        return explain_on(desc, target)
     refuse_capture("desc", where, "a call before the capture")
     given = {name: x for name, x in (("seqs", seqs), ("mask", mask)) if x is not None}
-    site = Site.of_gpu(where.index)
     with torch.cuda.device(where), torch.no_grad():
         samples = [Sample(resolved, where, given) for _ in range(2)]
-        samples[1].sink_scores()
+        samples[1].lower_scores()
         found = [
-            Trial(desc, usual_variant(resolved, backward), site, samples).run()
+            Search(Spec.of(desc, PassKind.usual(resolved, backward)), target, samples).run()
             for backward in (False, True)[: 1 + resolved.is_training]
         ]
     for backward, tuning in enumerate(found):
-        tunings.keep(desc, bool(backward), site, tuning)
-    for manager in managers(all_threads=True):
-        if plan := manager._router.exact(desc, where):
-            plan._passes = {}
+        tunings.keep(desc, bool(backward), target, tuning)
+    for cache in caches(all_threads=True):
+        if executor := cache.router.exact(desc, where):
+            executor.passes = {}
     (plan,) = warm(desc, device=where)
-    plan._build(usual_variant(resolved, backward=False))
-    return explain_on(desc, site)
+    executor_of(plan).build(PassKind.usual(resolved, backward=False))
+    return explain_on(desc, target)

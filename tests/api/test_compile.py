@@ -149,7 +149,14 @@ def test_opcheck(name, device):
     inputs = Inputs(CASES[name], device)
     q, k, v, *bias = (x.detach().nan_to_num().requires_grad_() for x in inputs.leaves().values())
     layout = inputs.options["layout"]
-    arguments = (q, k, v, bias[0] if bias else None, inputs.rng, *flatten_seqs(inputs.seqs))
+    arguments = (
+        q,
+        k,
+        v,
+        bias[0] if bias else None,
+        inputs.rng,
+        *flatten_seqs(q, k, inputs.seqs, inputs.order),
+    )
     arguments += (
         True,
         None,

@@ -9,8 +9,8 @@ import torch
 from cuda.bindings import driver
 
 import cudnn_attn as ca
-from cudnn_attn.engines.rewrites import heads
-from cudnn_attn.engines.rewrites import sm_margin as margin
+from cudnn_attn.engines.cudnn.remedies import heads
+from cudnn_attn.engines.rewrites import sm_margin
 from tests.api.test_attention import random_case
 from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
 
@@ -214,7 +214,7 @@ def test_sm_margin_changes_no_result(case, device):
 @pytest.mark.parametrize("free", [1, 8, 60])
 def test_sm_margin_confines_the_kernels(free):
     streams = []
-    margin.confined(lambda _: streams.append(torch.cuda.current_stream()), 0, free)({})
+    sm_margin.confined(lambda _: streams.append(torch.cuda.current_stream()), 0, free)({})
     context = driver.cuStreamGetGreenCtx(streams[0].cuda_stream)[1]
     part = driver.cuGreenCtxGetDevResource(
         context, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM

@@ -97,6 +97,7 @@ print(torch.cuda.is_initialized(), started)
     [
         ("build_graph.py", "lse"),
         ("combine_masks.py", "the same: True"),
+        ("execute_graph.py", "relative error" if ENGINE == "cudnn" else "q k v"),
         ("execute_plan.py", "the same: True"),
         ("inspect_cache.py", "evictions"),
     ],

@@ -8,6 +8,7 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.compat import flash_attn as fa
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from tests.support import formula
 from tests.support.cases import Case, Inputs, packed, sample, small
 from tests.support.programs import python
@@ -75,8 +76,8 @@ def test_random_training_calls(seed, device):
     operands = {"": [q, k, v], "kvpacked_": [q, torch.stack([k, v], -3)]}.get(joined)
     operands = operands or [torch.stack([q, k, v], -3)]
     if varlen:
-        queries, keys = inputs.seqs._sides()[:2]
-        both = [queries.starts, keys.starts, queries.max_len, keys.max_len]
+        info = SeqlenInfo.of(q, k, inputs.seqs, "thd")
+        both = [info.starts_q, info.starts_kv, info.max_len_q, info.max_len_kv]
         operands += both if own_keys else both[::2]
     options = flash_options(case.mask, case.scale, case.softcap, inputs.slopes)
     options |= {"deterministic": case.deterministic, "dropout_p": case.dropout_p}

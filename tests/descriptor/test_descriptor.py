@@ -50,6 +50,7 @@ CHANGES = {
     "d_v": 16,
     "align": 3,
     "b_kv": 5,
+    "engine": "cudnn",
     "bias_s_q": 1,
     "bias_tensor_type": "fp32",
     "bias_requires_grad": False,

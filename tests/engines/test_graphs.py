@@ -2,17 +2,16 @@
 
 import ctypes
 import dataclasses
-import re
-from pathlib import Path
+import hashlib
 
 import cudnn
 import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.runtime.jit import compile_cubin
+from cudnn_attn.engines.registry import CUDNN
 from tests.support.cases import check_forward, small
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, python
 
 FILES = sorted(ROOT.glob("graphs/*.toml"))
 DESC = ca.FADescriptor(b=2, h=4, hg=2, s_q=128, s_kv=128, d=64, mask_type="causal")
@@ -36,9 +35,8 @@ def test_cudnn_takes_each_model(path):
     for part in [answer.forward] + [answer.backward] * desc.is_training:
         assert part.engine == "cudnn"
         assert part.kernel.startswith("eng" if has_driver() else "unknown")
-    if not desc.flexible:
-        for backward in (False, True):
-            assert isinstance(ca.build_graph(desc, backward=backward, target="h100"), cudnn.pygraph)
+    for backward in {False, desc.is_training}:
+        assert isinstance(ca.build_graph(desc, backward=backward, target="h100"), cudnn.pygraph)
 
 
 @pytest.mark.parametrize("layout", list(ca.Layout))
@@ -81,12 +79,11 @@ def test_score_options_are_named():
     [
         ({"d": 60}, "multiple of 8"),
         ({"d": 512}, "256"),
-        ({"fwd_tensor_type": "fp32"}, "not float32"),
+        ({"fwd_tensor_type": "fp32"}, "takes no float32"),
         ({"bias_type": "pre_scale_bias"}, "post-scale"),
         ({"align": -5}, "diagonal"),
         ({"softcap": 5.0, "bias_type": "post_scale_bias"}, "gradient"),
         ({"mask_b": 1}, "one range"),
-        ({"flexible": True}, "fixed sizes"),
     ],
 )
 def test_what_one_graph_cannot_express(changes, reason):
@@ -116,14 +113,22 @@ def test_bad_arguments():
         ca.explain({"b": 1})
 
 
-@pytest.mark.parametrize("sm", [80, 90, 100])
-def test_our_kernels_compile(sm):
-    for file in Path(ca.__file__).parent.glob("kernels/csrc/*.cu"):
-        cubin, kernels = (
-            compile_cubin(file.name, sm),
-            re.findall(r"__global__ .* (\w+)\(const", file.read_text()),
-        )
-        assert kernels and all(name.encode() in cubin for name in kernels)
+def test_a_flexible_descriptor_gives_the_ragged_graph_at_its_bounds():
+    graph = ca.build_graph(dataclasses.replace(DESC, flexible=True), backward=True, target="h100")
+    assert {"lens_q", "lens_kv", "q_offsets", "dk_offsets"} <= names(graph)
+    assert list(graph.tensors["q"].dim) == [2, 4, 128, 64]
+
+
+def test_stored_plans_are_of_todays_graphs():
+    """If a change to these files alters what a graph computes, raise the version as well."""
+    folder = ROOT / "cudnn_attn" / "engines" / "cudnn" / "graph"
+    code = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "7818f0bbb8c8")
+
+
+@pytest.mark.gpu
+def test_the_example_builds_and_runs_a_graph():
+    assert "relative error" in python(ROOT / "examples" / "execute_graph.py")
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 
 import cudnn_attn as ca
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.masks.structure import structure_of
+from cudnn_attn.masks.info import mask_info
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
 from tests.support import formula, patterns
@@ -99,7 +99,7 @@ def test_band(seed):
 
 def test_from_dense_finds_the_structure(device):
     def form(visible):
-        return structure_of(ca.masks.from_dense(visible)._toggles).form[2:]
+        return mask_info(ca.masks.from_dense(visible)._toggles).key[2:]
 
     documents = ca.masks.documents([300, 400], causal=True, device=device).to_dense()
     assert form(documents) == (1, 1, True)
@@ -113,8 +113,8 @@ def test_from_dense_finds_the_structure(device):
 @pytest.mark.parametrize("band", [Band(), Band(-200, 30), Band(-200, sinks=9), Band(high=-900)])
 def test_dropped_keys_are_sorted_into_few_ranges(kind, band, device):
     mask, expected = patterns.make(kind, (2, 1, 700, 700), device)
-    structure = structure_of(mask._toggles)
-    assert structure.rows is None and structure.form.row_ranges == 64
+    structure = mask_info(mask._toggles)
+    assert structure.rows is None and structure.key.row_ranges == 64
     bounds = structure.bounds_within(band)
     assert bounds.shape[3] <= 8
     expected &= Toggles.of_bounds(band.bounds(700, 700, device), 700, True).parity(
@@ -128,7 +128,7 @@ def test_a_mask_is_prepared_once_and_owns_its_values(device):
     indices = patterns.flashmask_indices("between", (1, 1, 64, 64)).to(device)
     mask, expected = ca.masks.from_flashmask(indices), formula.flashmask_visible(indices, False, 64)
     indices.zero_()
-    assert structure_of(mask._toggles) is structure_of(mask._toggles)
+    assert mask_info(mask._toggles) is mask_info(mask._toggles)
     for same in (mask, mask.to("cpu"), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
         assert_shows(same, expected)
 

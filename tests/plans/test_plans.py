@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines import dispatch as selection
+from cudnn_attn.engines import dispatch
 from tests.support.cases import Case, Inputs, check_forward, packed, padded, poison, small
 
 DESC = ca.FADescriptor(b=2, h=4, hg=2, s_q=64, s_kv=64, d=64, mask_type="causal")
@@ -152,14 +152,14 @@ def test_threads_share_one_built_graph():
 
 
 def test_no_lock_is_held_across_a_build(monkeypatch):
-    build, seen = selection.build, []
+    build, seen = dispatch.build, []
 
     def watched(*arguments):
         with ThreadPoolExecutor(1) as other:
             seen.append(other.submit(ca.cache_info, all_threads=True).result(timeout=30).misses)
         return build(*arguments)
 
-    monkeypatch.setattr(selection, "build", watched)
+    monkeypatch.setattr(dispatch, "build", watched)
     ca.warm(DESC, device="cpu")
     assert seen == [1, 1]
 
@@ -182,7 +182,7 @@ def test_fallback_is_an_error_when_strict_and_else_warns_once(monkeypatch):
     assert ca.cached_plans() == []  # and the failed build has left the cache usable
 
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
-    monkeypatch.setattr(selection, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warned", set())
     with pytest.warns(ca.FallbackWarning, match="float32") as warned:
         for causal in (False, True):
             check_forward(ca.attention(q, k, v, causal=causal), q, k, v, causal=causal)

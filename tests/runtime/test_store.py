@@ -9,7 +9,7 @@ import time
 import pytest
 
 import cudnn_attn as ca
-from cudnn_attn.engines.cudnn import cache as building
+from cudnn_attn.engines.cudnn import cache
 from cudnn_attn.runtime import store
 from tests.support.cases import Case, Inputs, check, check_forward, packed, small
 
@@ -178,7 +178,7 @@ def test_a_stored_dropout_plan_draws_the_same_mask(caplog):
 
 @pytest.mark.gpu
 def test_the_frontends_own_kernels_are_stored_too(caplog, monkeypatch):
-    monkeypatch.setattr(building, "PLAN_PREFIX", "sdpa")
+    monkeypatch.setattr(cache, "PLAN_PREFIX", "sdpa")
     q, k, v = small("cuda", s=384, d=128)
 
     def step():

@@ -62,11 +62,13 @@ class Case:
     sm_margin: int = 0
     page_size: int | None = None  # makes it inference over a paged copy of k and v
     fp8_cache: bool = False
+    fp8: bool = False  # the call quantises q, k and v. api/test_fp8.py has the rule for its results
     scale: float | None = None
     dropout_p: float = 0.0
     deterministic: bool = False
     dlse: bool = False
     logit: float | None = None  # every score lies near this
+    engine: str | None = None
     spare_columns: int = 0  # the inputs are cut from wider tensors
 
     @property
@@ -115,6 +117,7 @@ class Inputs:
         lse_shape = (case.h, case.s_q) if self.is_packed else (case.b, case.h, case.s_q)
         self.dlse = self.random(*lse_shape, dtype=torch.float32) if case.dlse else None
         self.scales = ca.Scales(k=2.0**-5, v=2.0**-4) if case.fp8_cache else None
+        self.scales = ca.Scales() if case.fp8 else self.scales
         if case.fp8_cache:  # values that it holds exactly
             for x, scale in ((self.k, self.scales.k), (self.v, self.scales.v)):
                 x.copy_((x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale)
@@ -215,18 +218,23 @@ class Inputs:
     @property
     def options(self):
         case = self.case
-        return case.mask | {
-            "seqs": self.seqs,
-            "mask": self.mask,
-            "softcap": case.softcap,
-            "alibi_slopes": True if case.alibi == "usual" else self.slopes,
-            "sm_margin": case.sm_margin,
-            "scale": case.scale,
-            "dropout_p": case.dropout_p,
-            "rng": self.rng,
-            "deterministic": case.deterministic,
-            "layout": "bshd" if self.is_packed else self.order,
-        }
+        return (
+            case.mask
+            | {
+                "seqs": self.seqs,
+                "mask": self.mask,
+                "softcap": case.softcap,
+                "alibi_slopes": True if case.alibi == "usual" else self.slopes,
+                "sm_margin": case.sm_margin,
+                "engine": case.engine,
+                "scale": case.scale,
+                "dropout_p": case.dropout_p,
+                "rng": self.rng,
+                "deterministic": case.deterministic,
+                "layout": "bshd" if self.is_packed else self.order,
+            }
+            | ({} if self.scales is None else {"scales": self.scales})
+        )
 
     def leaves(self, dtype=None):
         given = {"q": self.q, "k": self.k, "v": self.v, "bias": self.bias}
@@ -276,7 +284,7 @@ class Inputs:
         if self.case.fp8_cache:
             for name in "kv":
                 given[name] = (given[name] / getattr(self.scales, name)).to(torch.float8_e4m3fn)
-        return given | {"scales": self.scales}
+        return given
 
     def run(self):
         if self.case.page_size or self.case.fp8_cache:

@@ -53,3 +53,10 @@ CASES = {
     "fp8_cache": packed([1, 130, 3], [700, 333, 290], page_size=16, fp8_cache=True, mask=CAUSAL),
     "no_keys": packed([4, 4], [0, 8]),
 }
+
+# api/test_fp8.py compares such results by a rule of their own.
+FP8_CASES = {
+    "fp8": Case(s_q=256, d=128, fp8=True),
+    "fp8_causal": Case(s_q=256, d=128, fp8=True, mask=CAUSAL),
+    "fp8_packed": packed([70, 200, 1], fp8=True, mask=CAUSAL),
+}

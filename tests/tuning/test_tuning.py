@@ -9,10 +9,11 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.cli import main
 from cudnn_attn.descriptor import buckets
-from cudnn_attn.engines import dispatch as selection
-from cudnn_attn.engines import rules, tunings
-from cudnn_attn.engines.base import Choice, Variant
-from cudnn_attn.tuning import search as trials
+from cudnn_attn.engines import dispatch, rules, tunings
+from cudnn_attn.engines.base import Choice, Config
+from cudnn_attn.plans.plan import executor_of
+from cudnn_attn.runtime.target import Target
+from cudnn_attn.tuning import search
 from cudnn_attn.tuning.samples import Sample
 from tests.support.cases import (
     CAUSAL,
@@ -27,6 +28,8 @@ from tests.support.cases import (
 )
 from tests.support.programs import ROOT, python
 from tests.support.workaround_cases import CASES
+
+GPU = torch.device("cuda", 0)
 
 
 def descriptor_of(inputs):
@@ -47,9 +50,9 @@ def test_made_up_inputs_fit_any_descriptor(name, flexible, monkeypatch):
     desc, state = descriptor_of(inputs), torch.get_rng_state()
     if flexible:
         sizes = buckets.Sizes.of(desc._resolved)
-        desc = buckets.with_room(buckets.generalise(desc, free=False), *sizes[4:])
+        desc = buckets.with_token_capacity(buckets.to_flexible(desc, sm=80), *sizes[4:])
     made = Sample(desc._resolved, torch.device("cpu"), {"mask": inputs.mask} if desc.mask_b else {})
-    made.sink_scores()
+    made.lower_scores()
     out, _ = ca.plan_manager().get(desc, "cpu").forward(made.q, made.k, made.v, **made.inputs)
     assert out.shape == made.dout.shape and out.isfinite().all()
     assert torch.equal(torch.get_rng_state(), state)
@@ -124,28 +127,28 @@ def test_the_command_leaves_a_winner_for_other_processes(tmp_path, capsys):
 @pytest.mark.parametrize("d", sample([64, 128], 0))
 def test_attention_is_right_on_each_sound_candidate(d, monkeypatch):
     case = Case(s_q=384, d=d, mask=CAUSAL)
-    desc, seen, run = descriptor_of(Inputs(case, "cuda")), {}, trials.Trial.run
+    desc, seen, run = descriptor_of(Inputs(case, "cuda")), {}, search.Search.run
 
     def recording(trial):
         found = run(trial)
-        seen[trial.variant.backward] = found, trial.sound()
+        seen[trial.spec.backward] = found, trial.sound()
         return found
 
-    monkeypatch.setattr(trials.Trial, "run", recording)
+    monkeypatch.setattr(search.Search, "run", recording)
     ca.tune(desc)
     for backward, (found, sound) in seen.items():
         assert len(sound) >= 3
         for choice in sound:
-            site = selection.Site.of_gpu(0)
-            tunings.keep(desc, backward, site, found._replace(choice=choice))
+            target = Target.of(GPU)
+            tunings.keep(desc, backward, target, found._replace(choice=choice))
             tunings.forget()  # so it comes back from the disk
             ca.clear_cache()
             for s in range(16, 21):  # even after the layer has gone over to a flexible plan
                 ca.plan_for(*small("cuda", s=s, d=d), causal=True)
             inputs = Inputs(case, "cuda")
             inputs.compare(inputs.run())
-            passes = ca.plan_manager().get(desc)._passes
-            assert [x.ready.choice for v, x in passes.items() if v[0] == backward] == [choice]
+            passes = executor_of(ca.plan_manager().get(desc)).passes
+            assert [(x.engine, x.config) for v, x in passes.items() if v[0] == backward] == [choice]
 
 
 @pytest.mark.gpu
@@ -170,21 +173,20 @@ def test_other_kinds_of_calls_stay_right(case):
 @pytest.mark.gpu
 def test_a_candidate_that_is_wrong_is_not_chosen(monkeypatch):
     """Every kernel but the default's is followed by a fault, on one sample or the other."""
-    build = selection.build
+    build = dispatch.build
 
-    def faulty(desc, variant, device, only=None):
-        ready = build(desc, variant, device, only)
+    def faulty(spec, target, among=None):
+        ready = build(spec, target, among)
 
-        def run(tensors):
-            ready.run(tensors)
-            hard = tensors["q"].float().mean() < -1
-            tensors["out"].mul_(torch.where(hard, torch.nan, 1) if only.pin else 1.1)
+        def run(args):
+            ready.run(args)
+            hard = args.q.float().mean() < -1
+            args.out.mul_(torch.where(hard, torch.nan, 1) if ready.config.knobs else 1.1)
 
-        return ready if only in (None, default) else dataclasses.replace(ready, run=run)
+        return ready if ready.config == Config() else dataclasses.replace(ready, run=run)
 
     desc = ca.describe(*small("cuda"), seqs=ca.Padded(torch.tensor([9, 64], device="cuda")))
-    default = build(desc, Variant(False, lse=False), torch.device("cuda", 0)).choice
-    monkeypatch.setattr(selection, "build", faulty)
+    monkeypatch.setattr(dispatch, "build", faulty)
     first, *others = ca.tune(desc).forward.timings
     assert first.chosen and others
     assert all(each.failure and each.microseconds is None for each in others)
@@ -195,8 +197,11 @@ def test_a_candidate_that_is_wrong_is_not_chosen(monkeypatch):
 def test_a_stored_winner_that_cudnn_now_refuses_is_passed_over():
     q, k, v = small("cuda")
     desc, timing = ca.describe(q, k, v), ca.Timing(engine="cudnn", kernel="gone", chosen=True)
-    wanted, choice = ca.attention(q, k, v), Choice("cudnn", pin=tunings.Pin(9999, (), False))
-    tunings.keep(desc, False, selection.Site.of_gpu(0), tunings.Tuning(choice, (timing,)))
+    wanted, choice = (
+        ca.attention(q, k, v),
+        Choice("cudnn", Config("gone", (("graph", 0), ("engine", 9999)))),
+    )
+    tunings.keep(desc, False, Target.of(GPU), tunings.Tuning(choice, (timing,)))
     ca.clear_cache()
     assert torch.equal(ca.attention(q, k, v), wanted)
 
@@ -259,8 +264,8 @@ def test_a_winner_on_intervals_is_first_built_inside_inductors_cuda_graphs():
     desc = ca.describe(*tensors, causal=True)
     timings = (ca.Timing(engine="cudnn_intervals", kernel="any", chosen=True),)
     for backward in (False, True):
-        tuning = tunings.Tuning(rules.INTERVALS, timings)
-        tunings.keep(desc, backward, selection.Site.of_gpu(0), tuning)
+        tuning = tunings.Tuning(Choice("cudnn_intervals"), timings)
+        tunings.keep(desc, backward, Target.of(GPU), tuning)
     torch.compiler.reset()
     compiled = torch.compile(ca.attention, mode="reduce-overhead", fullgraph=True)
     for _ in range(4):
@@ -275,7 +280,7 @@ def test_a_winner_on_intervals_is_first_built_inside_inductors_cuda_graphs():
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.thorough
-def test_interval_kernels_outlive_the_process_and_then_serve_large_batches(monkeypatch):
+def test_interval_kernels_outlive_the_process_and_change_no_default(monkeypatch):
     for name in ("ENABLED", "DIR"):
         monkeypatch.delenv(f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}")
     script = """
@@ -283,8 +288,8 @@ import torch, cudnn_attn as ca
 q = torch.randn(1, 8192, 4, 64, device="cuda", dtype=torch.bfloat16)
 print("engine", ca.explain(ca.describe(q, q, q, causal=True)).forward.engine)
 masked = ca.attention(q, q, q, mask=ca.masks.band(8192, causal=True, device="cuda"))
-assert torch.equal(ca.attention(q, q, q, causal=True), masked)
-print("engines", {record.engine for record in ca.cached_plans()})
+assert torch.equal(ca.attention(q, q, q, causal=True, engine="cudnn_intervals"), masked)
+print("engine", ca.explain(ca.describe(q, q, q, causal=True)).forward.engine)
 """
     first, second = (python("-c", script) for _ in range(2))
-    assert "Compiled" in first and second == "engine cudnn\nengines {'cudnn_intervals'}\n"
+    assert "Compiled" in first and second == "engine cudnn\nengine cudnn\n"

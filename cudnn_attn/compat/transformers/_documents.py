@@ -12,11 +12,10 @@ from .._arguments import invalid
 from ._visibility import Visibility
 
 
-def packed_at(restarts: Tensor) -> ca.Packed | None:
-    """`restarts`, `(b, s - 1)`, marks the tokens after each row's first that begin a document."""
-    begins = pad(restarts, (1, 0), value=True).flatten()
-    bounds = pad(begins.nonzero()[:, 0], (0, 1), value=len(begins))
-    return ca.Packed(bounds) if len(bounds) > len(restarts) + 1 else None
+def packed_at(begins: Tensor) -> ca.Packed | None:
+    """`begins`, `(b, s)`, marks the first token of each document, and so of each row."""
+    bounds = pad(begins.flatten().nonzero()[:, 0], (0, 1), value=begins.numel())
+    return ca.Packed(bounds) if len(bounds) > len(begins) + 1 else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -26,11 +25,11 @@ def add_documents(mask: Visibility, given: ca.Packed | None, positions: Tensor |
     transformers itself looks at positions only when there is no cache, yet makes one by default.
     """
     b, _, s, _ = mask.shape
-    restarts = _at_bounds(given, b, s) if given is not None else _at_positions(positions, s)
+    begins = _at_bounds(given, b, s) if given is not None else _at_positions(positions, s)
     mask.has_documents = True
-    if restarts is None:
+    if begins is None:
         return
-    begins = pad(restarts.to(mask.device).expand(b, -1), (1, 0)).contiguous()
+    begins = begins.to(mask.device).expand(b, -1).contiguous()
     if (known := mask.options["seqs"]) is not None:
         begins.view(-1)[known.cu_seqlens_q[:-1]] = True
 
@@ -38,7 +37,7 @@ def add_documents(mask: Visibility, given: ca.Packed | None, positions: Tensor |
         ids = begins.cumsum(-1)
         return ids[:, None, :, None] == ids[:, None, None, :]
 
-    mask.narrow_to(mask.options | {"seqs": packed_at(begins[:, 1:])}, same_document)
+    mask.narrow_to(mask.options | {"seqs": packed_at(begins)}, same_document)
 
 
 def _at_bounds(given: ca.Packed, b: int, s: int) -> Tensor:
@@ -53,13 +52,13 @@ def _at_bounds(given: ca.Packed, b: int, s: int) -> Tensor:
             expected = f"documents that each lie in one row of {s} tokens"
             raise invalid("cu_seq_lens_q", f"one from {first} to {end}", expected)
     begins = torch.zeros(b * s + 1, dtype=torch.bool, device=bounds.device)
-    begins[bounds] = True
-    return begins[:-1].view(b, s)[:, 1:]
+    begins[bounds] = begins[::s] = True
+    return begins[:-1].view(b, s)
 
 
 def _at_positions(positions: Tensor | None, s: int) -> Tensor | None:
-    """The GPU is idle until the answer is in, so the usual one takes only two launches."""
     if positions is None or positions.dim() != 2 or positions.shape[1] != s:
         return None
     earlier, later = positions[:, :-1], positions[:, 1:]
-    return None if (later > earlier).all() else (later < earlier) | (later == 0)
+    restarts = (later < earlier) | (later == 0)
+    return pad(restarts, (1, 0), value=True) if restarts.any() else None

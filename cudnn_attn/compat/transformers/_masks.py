@@ -78,10 +78,10 @@ def _analyse(
     if pattern is not None and square and not in_cache and (keys is None or bool(keys.all())):
         seqs = None
         if pattern.groups:
-            restarts = like.new_zeros((b, s_q - 1), dtype=torch.bool)
+            begins = like.new_zeros((b, s_q), dtype=torch.bool)
             for ids in pattern.groups:
-                restarts |= ids.diff() != 0
-            seqs = packed_at(restarts)
+                begins |= ids.diff(prepend=ids[:, :1] - 1) != 0
+            seqs = packed_at(begins)
         mask = Visibility(pattern.band | {"seqs": seqs}, like, visible)
         mask.takes_documents = True
         mask.by_positions = pattern.causal and keys is None

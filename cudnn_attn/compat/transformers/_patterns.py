@@ -1,5 +1,6 @@
 """Recognises the mask functions that transformers composes, from their names and closures."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,8 +35,7 @@ def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern
         function, positions = parts.pop()
         if getattr(function, "__module__", None) != "transformers.masking_utils":
             return None
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        held = {name: cell.cell_contents for name, cell in cells}
+        held = inspect.getclosurevars(function).nonlocals
         match function.__qualname__.partition(".")[0], held:
             case "and_masks", {"mask_functions": functions}:
                 parts += [(each, positions) for each in functions]

@@ -2,23 +2,23 @@
 
 import atexit
 import functools
-import hashlib
 import logging
 import re
 import weakref
-from importlib import resources
 
 import cudnn
-import torch
 
+from cudnn_attn.descriptor import resolve
+from cudnn_attn.descriptor.summary import summary
 from cudnn_attn.engines.cudnn import handles
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
-from cudnn_attn.engines.cudnn.launch import Launch
-from cudnn_attn.engines.spec import Pin, Spec
+from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
+from cudnn_attn.engines.cudnn.launch import BuiltGraph
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.runtime import store
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.runtime.target import Target
 
+VERSION = 1  # of the graphs that a `GraphSpec` stands for. A test notices when they change
 UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to choose a kernel"
 
 # The prefix of the plans that a default takes. The frontend's own, "sdpa_…", share a list with the
@@ -31,54 +31,56 @@ CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
 _log = logging.getLogger("cudnn_attn")
 
 # Plans that come down to the same graph share it, across threads, for as long as one holds it.
-_built: weakref.WeakValueDictionary[tuple[Spec, Site], Launch] = weakref.WeakValueDictionary()
+_built: weakref.WeakValueDictionary[tuple[GraphSpec, Target], BuiltGraph] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def get_launch(spec: Spec, site: Site, label: str) -> tuple[Launch, bool]:
-    """The built graph, and whether it was already in memory. `label` names it in the store."""
+def built_graph(spec: GraphSpec, target: Target) -> tuple[BuiltGraph, bool]:
+    """The built graph, and whether it was already in memory."""
     spec = _as_built(spec)
-    launch = _built.get((spec, site))
-    if launch is not None:
-        return launch, True
-    launch = _load(spec, site) or _compile(spec, site, label)
-    return _built.setdefault((spec, site), launch), False
+    built = _built.get((spec, target))
+    if built is not None:
+        return built, True
+    built = _load(spec, target) or _compile(spec, target)
+    return _built.setdefault((spec, target), built), False
 
 
-def first_kernel(spec: Spec, site: Site) -> str:
-    """The kernel that `get_launch` would try first. Nothing is compiled."""
-    return _first_kernel(_as_built(spec), site)
+def first_kernel(spec: GraphSpec, target: Target) -> str:
+    """The kernel that `built_graph` would try first. Nothing is compiled."""
+    return _first_kernel(_as_built(spec), target)
 
 
 @functools.lru_cache(maxsize=1024)
-def _first_kernel(spec: Spec, site: Site) -> str:
-    if site.target and spec.kv_dtype != spec.dtype:  # the frontend's plans need a real GPU
+def _first_kernel(spec: GraphSpec, target: Target) -> str:
+    if target.profile and spec.kv_dtype != spec.dtype:  # the frontend's plans need a real GPU
         return _FP8_CACHE_PLAN
-    if site.index is not None and (entry := store.load(_key(spec, site))):
+    if target.index is not None and (entry := store.load(_key(spec, target))):
         return str(entry.about["kernel"])
-    return next(iter(_candidates(spec, site)[1].values()), UNKNOWN_KERNEL)
+    return next(iter(_candidates(spec, target)[1].values()), UNKNOWN_KERNEL)
 
 
-def _as_built(spec: Spec) -> Spec:
+def _as_built(spec: GraphSpec) -> GraphSpec:
     """Less what the graph does not depend on."""
     tokens = {} if spec.backward else {"tokens_q": 0, "tokens_kv": 0}
-    return spec.viewed(b_kv=0, **tokens)
+    return spec.viewed(b_kv=0, skip_up_to=0, **tokens)
 
 
-def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
+def _candidates(spec: GraphSpec, target: Target) -> tuple[cudnn.pygraph, dict[int, str]]:
     """A graph and its plans by index, best first.
 
     There are none, rather than an error, only when a machine with no driver cannot tell.
     """
-    graph = make_graph(spec, **site.graph_arguments())
-    modes = [cudnn.heur_mode.A] if site.target else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
+    graph = make_graph(spec, **handles.graph_arguments(target))
+    modes = [cudnn.heur_mode.A] if target.profile else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
     try:
         graph.build_operation_graph()
-        if spec.pin:
-            add_plan(graph, spec.pin)
+        if spec.config:
+            add_plan(graph, spec.config)
             return graph, {0: graph.get_plan_name_at_index(0)}
         graph.create_execution_plans(modes)
     except _refusals(spec) as error:
-        if site.target and "libcuda" in _reason(error):
+        if target.profile and "libcuda" in _reason(error):
             return graph, {}
         raise UnsupportedError({"cudnn": _reason(error)}) from None
     names = map(graph.get_plan_name_at_index, range(graph.get_execution_plan_count()))
@@ -89,19 +91,19 @@ def _candidates(spec: Spec, site: Site) -> tuple[cudnn.pygraph, dict[int, str]]:
     return graph, plans
 
 
-def _refusals(spec: Spec) -> tuple[type[Exception], ...]:
+def _refusals(spec: GraphSpec) -> tuple[type[Exception], ...]:
     """An engine that cuDNN did not itself offer declines in more ways."""
-    return CUDNN_ERRORS if spec.pin else (cudnn.cudnnGraphNotSupportedError,)
+    return CUDNN_ERRORS if spec.config else (cudnn.cudnnGraphNotSupportedError,)
 
 
-def planned_graph(spec: Spec, site: Site) -> cudnn.pygraph:
+def planned_graph(spec: GraphSpec, target: Target) -> cudnn.pygraph:
     """With cuDNN's list of plans, none of them built."""
-    return _candidates(_as_built(spec), site)[0]
+    return _candidates(_as_built(spec), target)[0]
 
 
-def add_plan(graph: cudnn.pygraph, pin: Pin) -> None:
-    knobs = {getattr(cudnn.knob_type, name): value for name, value in pin.knobs}
-    graph.create_execution_plan(pin.engine, knobs)
+def add_plan(graph: cudnn.pygraph, config: EngineConfig) -> None:
+    knobs = {getattr(cudnn.knob_type, name): value for name, value in config.knobs}
+    graph.create_execution_plan(config.engine, knobs)
 
 
 def _reason(error: Exception) -> str:
@@ -112,9 +114,9 @@ def _reason(error: Exception) -> str:
     return str(error)
 
 
-def _compile(spec: Spec, site: Site, label: str) -> Launch:
-    assert site.index is not None
-    graph, plans = _candidates(spec, site)
+def _compile(spec: GraphSpec, target: Target) -> BuiltGraph:
+    assert target.index is not None
+    graph, plans = _candidates(spec, target)
     failures = []
     for index, kernel in plans.items():
         try:
@@ -126,36 +128,41 @@ def _compile(spec: Spec, site: Site, label: str) -> Launch:
         raise UnsupportedError({"cudnn": "; ".join(failures)})
     uids = {t.name: t.uid for t in graph.tensors.values() if not t.is_virtual}
     direction = "backward" if spec.backward else "forward"
-    about = {"problem": label, "direction": direction, "kernel": kernel, "site": str(site)}
+    about = {
+        "problem": summary(resolve(spec.descriptor)),
+        "direction": direction,
+        "kernel": kernel,
+        "site": str(target),
+    }
     try:
         entry = store.Entry(about | {"uids": uids}, graph.serialize(as_bytes=True))
-        launch = _deserialize(spec, site, entry)  # it launches 3 microseconds sooner than `graph`
+        built = _deserialize(target, entry)  # it launches 3 microseconds sooner than `graph`
     except CUDNN_ERRORS as error:
         _log.info("cuDNN cannot serialize %s, so it is not stored: %s", kernel, str(error))
-        return Launch(spec, site.index, graph, kernel, uids)
-    store.save(_key(spec, site), *entry)
-    return launch
+        return BuiltGraph(graph, kernel, uids, target.index)
+    store.save(_key(spec, target), *entry)
+    return built
 
 
-def _load(spec: Spec, site: Site) -> Launch | None:
-    entry = store.load(_key(spec, site))
+def _load(spec: GraphSpec, target: Target) -> BuiltGraph | None:
+    entry = store.load(_key(spec, target))
     if entry is None:
         return None
     try:
-        launch = _deserialize(spec, site, entry)
+        built = _deserialize(target, entry)
     except CUDNN_ERRORS as error:
         _log.info("cuDNN refuses a stored plan, so it is rebuilt: %s", str(error))
         return None
-    _log.info("loaded %s from the disk store", launch.kernel)
-    return launch
+    _log.info("loaded %s from the disk store", built.kernel)
+    return built
 
 
-def _deserialize(spec: Spec, site: Site, entry: store.Entry) -> Launch:
-    assert site.index is not None
-    handle = handles.of_this_thread().get(site.index)
+def _deserialize(target: Target, entry: store.Entry) -> BuiltGraph:
+    assert target.index is not None
+    handle = handles.of_this_thread().get(target.index)
     graph = cudnn.pygraph(handle=handle)
     graph.deserialize(handle, entry.payload, run_warmup=False)
-    return Launch(spec, site.index, graph, entry.about["kernel"], entry.about["uids"])
+    return BuiltGraph(graph, entry.about["kernel"], entry.about["uids"], target.index)
 
 
 @atexit.register
@@ -165,22 +172,5 @@ def _release_all() -> None:
         _built.popitem()[1].release()
 
 
-def _key(spec: Spec, site: Site) -> str:
-    return f"{setting(site)}; {spec}"
-
-
-def setting(site: Site) -> str:
-    """The hardware and software that whatever is stored holds for."""
-    gpu = torch.cuda.get_device_properties(site.index)
-    return f"{site} sm_{site.sm} x{gpu.multi_processor_count}; {_software()}"
-
-
-@functools.cache
-def _software() -> str:
-    """The versions that a plan depends on, with the code that writes our graphs as ours."""
-    files = resources.files("cudnn_attn.engines.cudnn.graph")
-    code = b"".join(
-        files.joinpath(name).read_bytes() for name in ("fp8.py", "score_mod.py", "sdpa.py")
-    )
-    ours = hashlib.sha256(code).hexdigest()[:16]
-    return f"frontend {cudnn.__version__}, CUDA {torch.version.cuda}, graphs {ours}"
+def _key(spec: GraphSpec, target: Target) -> str:
+    return f"{target.setting}; cudnn engine {VERSION}; {spec}"

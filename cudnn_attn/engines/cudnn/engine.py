@@ -1,140 +1,140 @@
-"""The cudnn engine: applies the table of workarounds, and builds the graphs that come out."""
+"""The `cudnn` engine: applies the table of workarounds, and builds the graphs that come out."""
 
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import cudnn
 import torch
 
-from cudnn_attn.descriptor.resolved import Resolved
-from cudnn_attn.descriptor.summary import summary
-from cudnn_attn.engines.base import Choice, Pass, Runner, Tensors, Variant, write_empty
-from cudnn_attn.engines.cudnn.cache import first_kernel, get_launch
-from cudnn_attn.engines.cudnn.graph import fp8
+from cudnn_attn.descriptor import buckets, resolve
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.base import DEFAULT, Config, Pass
+from cudnn_attn.engines.cudnn import cache, handles
+from cudnn_attn.engines.cudnn.graph import fp8_support
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
-from cudnn_attn.engines.cudnn.quirks import AMPERE_STYLE, QUIRKS, Quirk
-from cudnn_attn.engines.rewrites.base import Switch
+from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
+from cudnn_attn.engines.cudnn.knobs import offered_configs
+from cudnn_attn.engines.cudnn.quirks import AMPERE_STYLE, COMPOSITE_FORWARD, QUIRKS
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Switch
+from cudnn_attn.engines.cudnn.remedies.dense import with_full_lengths
+from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.operands import aligned
-from cudnn_attn.engines.spec import Spec
-from cudnn_attn.errors import AttentionError, UnsupportedError
-from cudnn_attn.kernels import dense_decode as decode
-from cudnn_attn.kernels import pages, ragged
-from cudnn_attn.kernels import split_kv as slots
-from cudnn_attn.runtime.jit import setting_up
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.engines.spec import Feature, PassKind, Spec
+from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.runtime.driver import setting_up
+from cudnn_attn.runtime.target import Target
+from cudnn_attn.runtime.torch_private import current_device
 
-NAME = "cudnn"
-PLAIN = Choice(NAME)
+_UNIFIED, _COMPOSITE = Config("unified"), Config("composite")
 
 
-def build(
-    desc: Resolved, variant: Variant, site: Site, choice: Choice = PLAIN, *, dry: bool = False
-) -> Pass:
-    """One pass on cuDNN. A `dry` build compiles nothing, and its result cannot run."""
-    spec = _spec(desc, variant)
-    lowering = _Lowering(site, choice, dry, summary(desc))
-    with contextlib.nullcontext() if site.index is None else setting_up(site.index):
-        inner = lowering.lower(spec, QUIRKS)
+class CudnnEngine:
+    """Besides the two forms of a graph, a config can pin one graph of a pass to an `EngineConfig`.
 
-    only_gpu = site.index is not None and torch.cuda.device_count() == 1
+    Its knobs are then "graph", that graph's number, "engine", and cuDNN's own.
+    """
 
-    def run(tensors: Tensors) -> None:
-        q, k, v = tensors["q"], tensors["k"], tensors["v"]
-        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
-            tensors = tensors | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
-        if only_gpu or torch.cuda.current_device() == site.index:
-            return inner(tensors)
-        with torch.cuda.device(site.index):
-            return inner(tensors)
+    name = "cudnn"
+    version = cache.VERSION
+    features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
+    rewrites = QUIRKS
 
-    return Pass(
-        NAME,
-        " + ".join(lowering.kernels) or "none: no query sees a key",
-        run,
-        lowering.workspace_bytes,
-        bool(lowering.shared) and all(lowering.shared),
-        tuple(dict.fromkeys(lowering.applied)),
-        graphs=tuple(lowering.graphs),
-    )
+    def refusals(self, spec: Spec, target: Target) -> list[str]:
+        if not target.sm:
+            return [f"needs a CUDA device, not {target.name}"]
+        if not target.cudnn_version:
+            return ["the cuDNN library did not load; install a CUDA build of torch"]
+        return []
+
+    def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
+        configs = [DEFAULT, _UNIFIED, _COMPOSITE]
+        graphs = () if spec.has_scales else self.build(spec, target, _UNIFIED, dry=True).launched
+        for i, graph in enumerate(graphs):
+            assert isinstance(graph, GraphSpec)
+            for engine, knobs in offered_configs(graph, target):
+                family = f"graph {i} on engine {engine}"
+                configs.append(Config(family, (("graph", i), ("engine", engine), *knobs)))
+        return configs
+
+    def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
+        with contextlib.nullcontext() if target.index is None else setting_up(target.index):
+            spec = self._for_dropout(spec, target) if spec.dropout else spec
+            return self._build(spec, target, config, dry)
+
+    def single_graph(self, spec: Spec, target: Target) -> cudnn.pygraph:
+        """A pass as one graph, with those workarounds that live inside a graph.
+
+        A flexible one is ragged, and declares its bounds as its sizes.
+        """
+        graph = GraphSpec.from_spec(spec.replace(ragged=True) if spec.flexible else spec)
+        if graph.is_empty:
+            raise UnsupportedError({self.name: "no query sees a key, so there is no graph"})
+        if graph.has_scales and (reason := fp8_support.refusal(graph)):
+            raise UnsupportedError({self.name: reason})
+        for quirk in self.rewrites:
+            if isinstance(quirk.remedy, Switch) and quirk.holds(graph, target):
+                graph = quirk.remedy.apply(graph)
+        cache.first_kernel(graph, target)  # validation alone leaves out the backend's limits
+        return make_graph(graph, **handles.graph_arguments(target))
+
+    def _for_dropout(self, spec: Spec, target: Target) -> Spec:
+        """On its bucket's graphs, if cuDNN takes those in both passes."""
+        bucket = buckets.for_dropout(spec.descriptor, sm=target.sm)
+        try:
+            for backward in (False, True):
+                kind = PassKind.usual(resolve(bucket), backward)
+                self._build(Spec.of(bucket, kind), target, DEFAULT, dry=True)
+        except UnsupportedError:
+            return spec
+        return Spec.of(bucket, spec.kind)
+
+    def _build(self, spec: Spec, target: Target, config: Config, dry: bool) -> Pass:
+        try:
+            return _lower(spec, self.rewrites, target, config, dry)
+        except UnsupportedError as error:
+            if not spec.has_scales:
+                raise
+            widen = dataclasses.replace(WIDEN_FP8, reason=error.reasons[self.name])
+        return _lower(spec, (widen, *self.rewrites), target, config, dry)
 
 
-def single_graph(desc: Resolved, variant: Variant, site: Site) -> cudnn.pygraph:
-    """The descriptor as one graph, with those workarounds that live inside a graph."""
-    spec = _spec(desc, variant)
-    if spec.flexible:
-        raise UnsupportedError({NAME: "one graph has fixed sizes, so it cannot be flexible"})
-    if _is_empty(spec):
-        raise UnsupportedError({NAME: "no query sees a key, so there is nothing to compute"})
-    for quirk in QUIRKS:
-        if isinstance(quirk.remedy, Switch) and quirk.holds(spec, site):
-            spec = quirk.remedy.apply(spec)
-    first_kernel(spec, site)  # the frontend's validation alone leaves out the backend's limits
-    return make_graph(spec, **site.graph_arguments())
-
-
-@functools.cache
-def sizes_by_declared_lengths(index: int) -> bool:
+def sizes_by_declared_lengths(target: Target) -> bool:
     """Whether every packed backward on this GPU takes a workspace of `b * s_q` rows."""
-    return torch.cuda.get_device_capability(index)[0] in AMPERE_STYLE
+    return target.sm // 10 in AMPERE_STYLE
 
 
-def _spec(desc: Resolved, variant: Variant) -> Spec:
-    if desc.dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
-        raise UnsupportedError({NAME: f"takes bfloat16 and float16, not {desc.fwd_tensor_type}"})
-    spec = Spec.of(desc, **variant._asdict())
-    if desc.has_scales and (reason := fp8.refusal(spec)):
-        raise UnsupportedError({NAME: reason})
-    return spec
+def _lower(
+    spec: Spec, rows: Sequence[Quirk[Any, Any]], target: Target, config: Config, dry: bool
+) -> Pass:
+    knobs = dict(config.knobs)
+    pinned, engine = knobs.pop("graph", None), knobs.pop("engine", 0)
 
+    def bottom(graph: GraphSpec, number: int) -> Launch[GraphArgs]:
+        by_default = config == DEFAULT and COMPOSITE_FORWARD.holds(graph, target)
+        if (by_default or config == _COMPOSITE) and graph.s_q > 1 and not graph.backward:
+            graph = graph.replace(composite=True)
+        if number == pinned:
+            graph = graph.replace(config=EngineConfig(engine, tuple(knobs.items())))
+        plain = graph.replace(config=None)
+        if dry:
+            return Launch(plain, cache.first_kernel(graph, target))
+        built, shared = cache.built_graph(graph, target)
+        run = with_full_lengths(graph, built) if graph.full_lengths else built
+        return Launch(plain, built.kernel, run, built.workspace_bytes, shared)
 
-def _is_empty(spec: Spec) -> bool:
-    if not spec.b or (spec.by_tokens and not (spec.tokens_q and spec.tokens_kv)):
-        return True
-    if spec.band.floating:
-        return not (spec.s_q and spec.s_kv)
-    return not spec.band.live(spec.s_q, spec.s_kv)[0]
+    lowering = Lowering(target, bottom, dry=dry)
+    inner, index = lowering.lower(GraphSpec.from_spec(spec), rows), target.index
 
+    def run(args: Args) -> None:
+        staged, q, k, v = GraphArgs.of(args), args.q, args.k, args.v
+        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+            staged.q, staged.k, staged.v = aligned(q), aligned(k), aligned(v)
+        if index is None or index == current_device():
+            return inner(staged)
+        with torch.cuda.device(index):
+            return inner(staged)
 
-class _Lowering:
-    """Takes a spec down the table. Each remedy sees only the rows below its own."""
-
-    def __init__(self, site: Site, choice: Choice, dry: bool, label: str) -> None:
-        self.site, self.choice, self.dry, self.label = site, choice, dry, label
-        self.graphs: list[Spec] = []
-        self.shared: list[bool] = []
-        self.applied: list[str] = []
-        self.kernels: list[str] = []
-        self.workspace_bytes = 0
-
-    def lower(self, spec: Spec, quirks: Sequence[Quirk]) -> Runner:
-        if _is_empty(spec) and not spec.sink_logits:
-            return lambda tensors: write_empty(tensors, spec.backward)
-        for position, quirk in enumerate(quirks):
-            if quirk.holds(spec, self.site):
-                self.applied.append(str(quirk))
-                below = quirks[position + 1 :]
-                return quirk.remedy(spec, lambda inner: self.lower(inner, below))  # noqa: B023
-        if self.choice.composite and spec.s_q > 1 and not spec.backward:
-            spec = spec.but(composite=True)
-        self.graphs.append(spec)
-        if len(self.graphs) == self.choice.graph + 1:
-            spec = spec.but(pin=self.choice.pin)
-        if self.dry:
-            self.kernels.append(first_kernel(spec, self.site))
-            return _not_built
-        launch, shared = get_launch(spec, self.site, self.label)
-        self.shared.append(shared)
-        if self.site.index is not None:
-            helpers = [ragged] if spec.ragged else []
-            if spec.page_size:
-                helpers += [pages] if spec.ragged else [decode, slots]
-            for module in helpers:
-                module.load_kernels(self.site.index)
-        self.kernels.append(launch.kernel)
-        self.workspace_bytes = max(self.workspace_bytes, launch.workspace_bytes)
-        return launch
-
-
-def _not_built(tensors: Tensors) -> None:
-    raise AttentionError("a pass that was only checked cannot run")
+    return lowering.finish(CudnnEngine.name, run)

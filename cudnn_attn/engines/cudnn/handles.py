@@ -1,13 +1,16 @@
 """cuDNN handles. No two threads may use one at once, so each thread has its own for each GPU."""
 
+import json
 import threading
 import weakref
 from collections import defaultdict
+from typing import Any
 
 import cudnn
 import torch
 
-from cudnn_attn.runtime.jit import setting_up
+from cudnn_attn.runtime.driver import setting_up
+from cudnn_attn.runtime.target import PROFILES, Target
 
 # A graph keeps a pointer to the handle that built it and may outlive that thread. So a handle is
 # never destroyed: when its thread ends, it waits here for the next one.
@@ -32,6 +35,11 @@ class Handles:
                     self._held[index] = cudnn.create_handle()
         return self._held[index]
 
+    def on_stream(self, index: int, stream: int) -> cudnn.Handle:
+        handle = self.get(index)
+        cudnn.set_stream(handle, stream)
+        return handle
+
     def scratch(self, index: int) -> torch.Tensor:
         """A small workspace, kept because allocating it is a tenth of a call's host time.
 
@@ -48,6 +56,15 @@ def of_this_thread() -> Handles:
     except AttributeError:
         handles = _local.handles = Handles()
     return handles
+
+
+def graph_arguments(target: Target) -> dict[str, Any]:
+    """What tells a `pygraph` its device."""
+    if target.profile is not None:
+        properties = cudnn.create_device_properties(json.dumps(PROFILES[target.profile]))
+        return {"device_property": properties, "sm_version": target.sm}
+    assert target.index is not None
+    return {"handle": of_this_thread().get(target.index)}
 
 
 def _give_back(held: dict[int, cudnn.Handle]) -> None:

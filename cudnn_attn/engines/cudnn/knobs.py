@@ -5,36 +5,37 @@ import contextlib
 import cudnn
 
 from cudnn_attn.engines.cudnn.cache import CUDNN_ERRORS, PLAN_PREFIX, add_plan, planned_graph
-from cudnn_attn.engines.spec import Pin, Spec
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
+from cudnn_attn.runtime.target import Target
 
 # The frontend lists no ranges. Each of its kernels has one tile size, but several orders of tiles.
 _FRONTEND_KNOBS = {"SCHED_POLICY": range(3)}
 
 
-def offered_pins(spec: Spec, site: Site) -> list[Pin]:
-    """Every plan that cuDNN offers for the graph, in its order."""
-    graph, pins = planned_graph(spec, site), []
+def offered_configs(spec: GraphSpec, target: Target) -> list[EngineConfig]:
+    """Each plan that cuDNN offers for a graph, and then those that differ from one in one knob."""
+    graph, offered = planned_graph(spec, target), {}
+    # The workarounds are for the backend, so the frontend's own kernels get only plain graphs.
+    plain = not (spec.has_lengths or spec.needs_score_mod or spec.bias or spec.dropout)
     for index in range(graph.get_execution_plan_count()):
         with contextlib.suppress(NotImplementedError):  # an entry that stands for a choice
             engine, knobs = graph.get_engine_and_knobs_at_index(index)
-            frontend = not graph.get_plan_name_at_index(index).startswith(PLAN_PREFIX)
+            backend = graph.get_plan_name_at_index(index).startswith(PLAN_PREFIX)
             named = sorted((knob.name, int(value)) for knob, value in knobs.items())
-            pins.append(Pin(int(engine), tuple(named), frontend))
-    return list(dict.fromkeys(pins))
-
-
-def turned_pins(spec: Spec, site: Site, pin: Pin) -> list[Pin]:
-    """The pins that differ from this one in a single knob, and that cuDNN takes."""
-    graph, knobs, pins = planned_graph(spec, site), dict(pin.knobs), []
-    domains = _FRONTEND_KNOBS if pin.frontend else _backend_knobs(graph, pin.engine)
-    for name in sorted(domains.keys() & knobs.keys()):
-        for value in (value for value in domains[name] if value != knobs[name]):
-            turned = pin._replace(knobs=tuple((knobs | {name: value}).items()))
-            with contextlib.suppress(*CUDNN_ERRORS):
-                add_plan(graph, turned)
-                pins.append(turned)
-    return pins
+            if backend or plain:
+                domains = _backend_knobs(graph, int(engine)) if backend else _FRONTEND_KNOBS
+                offered[EngineConfig(int(engine), tuple(named))] = domains
+    configs = list(offered)
+    for config, domains in offered.items():
+        knobs = dict(config.knobs)
+        for name in sorted(domains.keys() & knobs.keys()):
+            for value in domains[name]:
+                other = config._replace(knobs=tuple((knobs | {name: value}).items()))
+                if other not in configs:
+                    with contextlib.suppress(*CUDNN_ERRORS):
+                        add_plan(graph, other)
+                        configs.append(other)
+    return configs
 
 
 def _backend_knobs(graph: cudnn.pygraph, engine: int) -> dict[str, range]:

@@ -4,49 +4,41 @@ Rows apply from the top down, and each sees the problem as the rows above it hav
 docs/workarounds.md lists them, and a test keeps that list true.
 """
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from enum import StrEnum
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from cudnn_attn.engines.cudnn.remedies import dense, flexible, ragged, realign
-from cudnn_attn.engines.cudnn.remedies import dense_decode as decode
-from cudnn_attn.engines.cudnn.remedies import paged as pages
-from cudnn_attn.engines.cudnn.remedies import score_mod as scores
-from cudnn_attn.engines.cudnn.remedies import split_kv as slots
-from cudnn_attn.engines.rewrites import gradients, heads, operands, sinks
-from cudnn_attn.engines.rewrites.base import Remedy, Switch
-from cudnn_attn.engines.spec import Spec
-from cudnn_attn.runtime.target import Site
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.remedies import (
+    GraphArgs,
+    Switch,
+    dense,
+    dense_decode,
+    flexible,
+    fp8,
+    heads,
+    operands,
+    paged,
+    ragged,
+    realign,
+    score_mod,
+    sink_tokens,
+    split_kv,
+)
+from cudnn_attn.engines.rewrites import base
+from cudnn_attn.engines.rewrites.base import Kind
+from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
+from cudnn_attn.engines.rewrites.gradients import LSE_GRADIENT, SHARED_KEYS
+from cudnn_attn.engines.rewrites.operands import SCALE_SIGN
+from cudnn_attn.engines.rewrites.sinks import SINK_LOGITS
+from cudnn_attn.kernels.casts import RECAST
+from cudnn_attn.kernels.dense_decode import DENSE_PAGES
+from cudnn_attn.kernels.merge import MERGE_STATES
+from cudnn_attn.kernels.pages import STAGE_PAGES
+from cudnn_attn.kernels.ragged import MOVE_ROWS, PREPARE_RAGGED
+from cudnn_attn.kernels.split_kv import COMBINE_SPLITS, PLAN_SPLITS
 
-
-class Kind(StrEnum):
-    WRONG = "wrong result"
-    REFUSED = "refused"
-    SLOW = "slow"
-
-
-@dataclass(frozen=True)
-class Quirk:
-    reason: str
-    fix: str
-    _: KW_ONLY
-    kind: Kind
-    applies: Callable[[Spec], object]
-    remedy: Remedy
-    test: str  # the case in tests/workaround_cases.py that shows it
-    since: tuple[int, int] | None = None  # the first cuDNN version that may need it
-    below: tuple[int, int] | None = None  # the first cuDNN version known not to need it
-    gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
-
-    def holds(self, spec: Spec, site: Site) -> bool:
-        version = divmod(site.version // 100, 100)
-        if (self.since and version < self.since) or (self.below and version >= self.below):
-            return False
-        return (not self.gpus or site.sm // 10 in self.gpus) and bool(self.applies(spec))
-
-    def __str__(self) -> str:
-        return f"{self.reason}: {self.fix}"
-
+Quirk = base.Quirk[GraphSpec, GraphArgs]
 
 HOPPER = (9,)
 
@@ -54,56 +46,68 @@ HOPPER = (9,)
 AMPERE_STYLE = (8, 12)
 
 
-def _moves_with_backward(spec: Spec) -> bool:
+def _moves_with_backward(spec: GraphSpec) -> bool:
     """A dropout mask follows the graph's rows, so a forward with one must move as well."""
     return spec.movable and (spec.backward or spec.dropout > 0)
 
 
-# The cudnn_intervals engine shares these two rows.
-SINK_LOGITS = Quirk(
-    "sink logits are refused with one query and in a ragged backward",
-    "a small kernel joins them to the result",
-    kind=Kind.REFUSED,
-    applies=lambda s: s.sink_logits,
-    remedy=sinks.join_sink_logits,
-    test="sink_logits",
-)
-SCALE_SIGN = Quirk(
-    "a scale that is not positive gives NaN",
-    "its sign moves into q",
-    kind=Kind.WRONG,
-    applies=lambda s: s.scale <= 0,
-    remedy=operands.move_sign_into_queries,
-    test="negative_scale",
+# The default form of a graph. It is not among the rows below, since `tune` tries both forms.
+COMPOSITE_FORWARD = Quirk(
+    "a unified forward is up to 8% slower",
+    "the graph is composite",
+    kind=Kind.SLOW,
+    below=(9, 25),
+    gpus=HOPPER,
+    applies=lambda s: not (s.backward or s.bias or s.has_scales) and max(s.d, s.d_v) <= 256,
+    remedy=Switch("composite"),
+    test="packed_causal",
 )
 
-QUIRKS = (
+QUIRKS: Sequence[base.Quirk[Any, Any]] = (
+    replace(
+        WIDEN_FP8,
+        reason="FP8 crashes on an empty sequence, and gives an inexact dq",
+        kind=Kind.WRONG,
+        below=(9, 24),
+        applies=lambda s: s.fp8 and (s.backward or s.ragged or s.flexible),
+        test="fp8_packed",
+    ),
+    replace(
+        WIDEN_FP8,
+        reason="an FP8 backward skips no tiles, which makes it slower than bf16",
+        kind=Kind.SLOW,
+        applies=lambda s: s.fp8 and s.backward and s.band.bounded,
+        test="fp8_causal",
+    ),
+    Quirk(
+        "the FP8 kernels read and write only FP8",
+        "wider tensors are cast, and the scales are passed on",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.has_scales,
+        remedy=fp8.run_in_fp8,
+        kernels=(RECAST,),
+        test="fp8",
+    ),
     SINK_LOGITS,
     Quirk(
         "a ragged forward with one query splits no keys",
         "each head's keys become one page of a paged graph",
         kind=Kind.SLOW,
         gpus=HOPPER,
-        applies=decode.is_dense_decode,
-        remedy=decode.run_as_pages,
+        applies=dense_decode.is_dense_decode,
+        remedy=dense_decode.run_as_pages,
+        kernels=(DENSE_PAGES,),
         test="growing_cache",
     ),
     Quirk(
         "a dense graph serves one shape",
-        "a ragged one with room to spare serves them all",
+        "a ragged graph that declares larger sizes serves many",
         kind=Kind.REFUSED,
         applies=lambda s: s.flexible,
         remedy=flexible.run_as_ragged,
         test="any_length",
     ),
-    Quirk(
-        "a backward takes no gradient for the LSE",
-        "a second, narrow backward adds it",
-        kind=Kind.REFUSED,
-        applies=lambda s: s.dlse,
-        remedy=gradients.second_backward,
-        test="lse_gradient",
-    ),
+    LSE_GRADIENT,
     Quirk(
         "head sizes must be multiples of 8, and of 16 in a backward sized by tokens",
         "they are padded with zeros",
@@ -132,11 +136,12 @@ QUIRKS = (
     ),
     Quirk(
         "a decode step splits no keys when it is ragged or windowed, or has several queries",
-        "its keys are cut into even slots on the device, and the results merged",
+        "split-KV: its keys are cut evenly on the device, and the results merged",
         kind=Kind.SLOW,
         gpus=HOPPER,
-        applies=slots.is_decode,
-        remedy=slots.run_in_slots,
+        applies=split_kv.is_decode,
+        remedy=split_kv.split_keys,
+        kernels=(PLAN_SPLITS, COMBINE_SPLITS),
         test="speculative_decode",
     ),
     Quirk(
@@ -144,28 +149,23 @@ QUIRKS = (
         "they get a launch of their own",
         kind=Kind.SLOW,
         gpus=HOPPER,
-        applies=slots.may_hold_decodes,
-        remedy=slots.split_off_decodes,
+        applies=split_kv.may_hold_decodes,
+        remedy=split_kv.split_off_decodes,
+        kernels=(PLAN_SPLITS, COMBINE_SPLITS),
         test="mixed_batch",
     ),
     Quirk(
         "a window with sink tokens skips no tiles on its left",
         "the window and the sinks run apart, and are merged",
         kind=Kind.SLOW,
-        applies=sinks.can_split,
-        remedy=sinks.split_off_sink_tokens,
+        applies=sink_tokens.can_split,
+        remedy=sink_tokens.split_off_sink_tokens,
+        kernels=(MERGE_STATES,),
         test="sink_tokens",
     ),
+    SHARED_KEYS,
     Quirk(
-        "sequences that share keys overwrite one another's key gradients",
-        "each gets its own, and they are added",
-        kind=Kind.WRONG,
-        applies=lambda s: s.backward and s.b_kv,
-        remedy=gradients.sum_shared_keys,
-        test="shared_keys",
-    ),
-    Quirk(
-        "a band may not leave queries or keys idle at the edges",
+        "a band may not hide its first or last queries or keys altogether",
         "they are cut off, and their results zeroed",
         kind=Kind.REFUSED,
         applies=lambda s: not s.ragged and s.movable and dense.has_idle_rows(s),
@@ -173,7 +173,7 @@ QUIRKS = (
         test="idle_rows",
     ),
     Quirk(
-        "the band beside a mask may not leave any idle either",
+        "a band beside a mask may not hide them either",
         "the graph is ragged, and a small kernel fills them",
         kind=Kind.REFUSED,
         applies=lambda s: not s.ragged and dense.has_idle_rows(s),
@@ -191,7 +191,7 @@ QUIRKS = (
     ),
     Quirk(
         "a windowed backward skips no tiles unless its right edge is the top-left diagonal",
-        "idle queries go in front",
+        "queries of zeros are prepended until it is",
         kind=Kind.SLOW,
         gpus=HOPPER,
         applies=lambda s: (
@@ -205,7 +205,7 @@ QUIRKS = (
     ),
     Quirk(
         "a dense backward refuses one query with one key",
-        "an idle query goes in front",
+        "a query of zeros is prepended, and its result dropped",
         kind=Kind.REFUSED,
         applies=lambda s: _moves_with_backward(s) and not s.ragged and s.s_q == s.s_kv == 1,
         remedy=dense.prepend_queries,
@@ -213,7 +213,7 @@ QUIRKS = (
     ),
     Quirk(
         "a dense forward with one query gets ALiBi wrong",
-        "an idle query goes in front",
+        "a query of zeros is prepended, and its result dropped",
         kind=Kind.WRONG,
         applies=lambda s: not s.ragged and s.s_q == 1 and s.slopes_b,
         remedy=dense.prepend_queries,
@@ -228,7 +228,9 @@ QUIRKS = (
             and s.movable
             and (
                 not s.band.holds_diagonal
-                or (s.band.floating and s.band.high is not None and (s.bias or s.dropout))
+                or (
+                    s.band.per_sequence_offset and s.band.high is not None and (s.bias or s.dropout)
+                )
             )
         ),
         remedy=realign.realign_queries,
@@ -236,7 +238,7 @@ QUIRKS = (
     ),
     Quirk(
         "a ragged backward skips no tiles unless its right edge is the top-left diagonal",
-        "each sequence's queries move there",
+        "each sequence's queries are shifted until it is",
         kind=Kind.SLOW,
         gpus=HOPPER,
         applies=lambda s: _moves_with_backward(s) and s.ragged and realign.worth_realigning(s),
@@ -261,7 +263,7 @@ QUIRKS = (
     ),
     Quirk(
         "a ragged graph with one query writes the LSE of only each group's first head",
-        "it is declared with two",
+        "the graph declares two queries",
         kind=Kind.WRONG,
         below=(9, 27),
         applies=lambda s: (
@@ -275,7 +277,7 @@ QUIRKS = (
     ),
     Quirk(
         "a ragged backward refuses one query with one key",
-        "it is declared with two queries",
+        "the graph declares two queries",
         kind=Kind.REFUSED,
         applies=lambda s: _moves_with_backward(s) and s.ragged and s.s_q == s.s_kv == 1,
         remedy=Switch("two_queries"),
@@ -283,15 +285,17 @@ QUIRKS = (
     ),
     Quirk(
         "a ragged score_mod with one query may get positions wrong",
-        "it is declared with two",
+        "the graph declares two queries",
         kind=Kind.WRONG,
-        applies=lambda s: s.ragged and s.s_q == 1 and s.written and (s.slopes_b or s.band.bounded),
+        applies=lambda s: (
+            s.ragged and s.s_q == 1 and s.needs_score_mod and (s.slopes_b or s.band.bounded)
+        ),
         remedy=Switch("two_queries"),
         test="alibi_padded_decode",
     ),
     Quirk(
         "a ragged graph over pages refuses one query",
-        "it is declared with two",
+        "the graph declares two queries",
         kind=Kind.REFUSED,
         applies=lambda s: s.ragged and s.page_size and s.s_q == 1 and s.kv_dtype == s.dtype,
         remedy=Switch("two_queries"),
@@ -310,7 +314,7 @@ QUIRKS = (
         "a second backward computes it",
         kind=Kind.WRONG,
         applies=lambda s: s.dbias and s.softcap,
-        remedy=gradients.bias_gradient_apart,
+        remedy=score_mod.bias_gradient_apart,
         test="softcap_bias_padding",
     ),
     Quirk(
@@ -334,7 +338,7 @@ QUIRKS = (
         "a score_mod reads them from a tensor",
         kind=Kind.REFUSED,
         applies=lambda s: s.slopes_b,
-        remedy=scores.stage_slopes,
+        remedy=score_mod.stage_slopes,
         test="alibi",
     ),
     Quirk(
@@ -342,14 +346,14 @@ QUIRKS = (
         "a score_mod compares positions with the mask's edges",
         kind=Kind.REFUSED,
         applies=lambda s: s.mask,
-        remedy=scores.stage_edges,
+        remedy=score_mod.stage_edges,
         test="mask_by_key",
     ),
     Quirk(
         "a backward misreads a score_mod's operand of one row",
         "every row is declared, at stride 0",
         kind=Kind.WRONG,
-        applies=lambda s: s.backward and s.mask and not s.mask.by_row,
+        applies=lambda s: s.backward and s.edges and not s.edges.by_row,
         remedy=Switch("edges_all_rows"),
         test="mask_by_key",
     ),
@@ -365,7 +369,7 @@ QUIRKS = (
         "a forward with a score_mod skips no tiles",
         "the graph is composite",
         kind=Kind.SLOW,
-        applies=lambda s: not s.backward and s.written,
+        applies=lambda s: not s.backward and s.needs_score_mod,
         remedy=Switch("composite"),
         test="softcap",
     ),
@@ -425,8 +429,8 @@ QUIRKS = (
         test="packed_causal",
     ),
     Quirk(
-        "a ragged backward ends on whichever sequence comes last",
-        "the longest go first",
+        "a ragged backward can start its longest sequence last, and then waits for it",
+        "the sequences are sorted, longest first",
         kind=Kind.SLOW,
         gpus=HOPPER,
         applies=ragged.can_reorder,
@@ -472,7 +476,8 @@ QUIRKS = (
         "the table is clamped, in a copy",
         kind=Kind.WRONG,
         applies=lambda s: s.ragged and s.page_size,
-        remedy=pages.check_pages,
+        remedy=paged.check_pages,
+        kernels=(STAGE_PAGES,),
         test="paged_prefill",
     ),
     Quirk(
@@ -480,7 +485,7 @@ QUIRKS = (
         "their difference is one more operand",
         kind=Kind.WRONG,
         applies=lambda s: s.reads_shifts and not s.shifts,
-        remedy=scores.stage_shifts,
+        remedy=score_mod.stage_shifts,
         test="alibi_for_each_sequence",
     ),
     Quirk(
@@ -497,7 +502,7 @@ QUIRKS = (
         "that padding is zeroed, in a copy",
         kind=Kind.WRONG,
         below=(9, 25),
-        applies=lambda s: s.ragged and s.bias and s.written,
+        applies=lambda s: s.ragged and s.bias and s.needs_score_mod,
         remedy=ragged.clear_bias_padding,
         test="softcap_bias_padding",
     ),
@@ -507,6 +512,7 @@ QUIRKS = (
         kind=Kind.WRONG,
         applies=lambda s: s.ragged,
         remedy=ragged.fill_idle_rows,
+        kernels=(PREPARE_RAGGED, MOVE_ROWS),
         test="no_keys",
     ),
     Quirk(
@@ -514,16 +520,17 @@ QUIRKS = (
         "it gets views of those shapes",
         kind=Kind.REFUSED,
         applies=lambda s: s.kv_dtype != s.dtype,
-        remedy=pages.shape_for_frontend,
+        remedy=paged.shape_for_frontend,
         test="fp8_cache",
     ),
     Quirk(
-        "frontend 1.35 takes twice the room that a packed backward's grouped heads need",
-        "it is told of half the keys",
+        "frontend 1.35 takes twice the workspace that a packed GQA backward needs",
+        "the workspace is declared for half the key tokens",
         kind=Kind.SLOW,
         below=(9, 28),
         gpus=HOPPER,
-        applies=ragged.has_idle_workspace,
+        frontend="1.35",
+        applies=lambda s: s.backward and s.by_tokens and s.h > s.hg,
         remedy=ragged.declare_half_the_keys,
         test="packed_causal",
     ),

@@ -17,7 +17,7 @@ from typing import Any
 import cudnn
 import torch
 
-from cudnn_attn.runtime import store
+from cudnn_attn.runtime import settings, store
 
 NAME = "cudnn.flex_attention"
 _ENABLED, _FOLDER = (f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}" for name in ("ENABLED", "DIR"))
@@ -32,7 +32,11 @@ def is_installed() -> bool:
 @functools.cache
 def module() -> Any:
     """It reads its variables at import. A user who has set them, or imported it, is left alone."""
-    if store.folder() is None or NAME in sys.modules or {_ENABLED, _FOLDER} & os.environ.keys():
+    if (
+        settings.store_folder() is None
+        or NAME in sys.modules
+        or {_ENABLED, _FOLDER} & os.environ.keys()
+    ):
         return importlib.import_module(NAME)
     try:
         os.environ.update({_ENABLED: "1", _FOLDER: _filled_folder()})
@@ -49,10 +53,10 @@ def keep_kernels() -> None:
         for file in Path(folder.name).rglob("*.o"):
             if (path := file.relative_to(folder.name).as_posix()) not in _stored:
                 about = {"problem": "interval kernels", "direction": "both", "path": path}
-                about |= {"kernel": file.parent.name, "site": _site()}
+                about |= {"kernel": file.parent.name, "site": _setting()}
                 with contextlib.suppress(OSError):
                     store.save(
-                        f"{_site()}; {path}", about, file.read_bytes(), store.INTERVAL_KERNEL
+                        f"{_setting()}; {path}", about, file.read_bytes(), store.INTERVAL_KERNEL
                     )
                 _stored.add(path)
 
@@ -60,7 +64,7 @@ def keep_kernels() -> None:
 def _filled_folder() -> str:
     folder = tempfile.TemporaryDirectory(prefix="cudnn_attn-", ignore_cleanup_errors=True)
     for entry, _ in store.entries(store.INTERVAL_KERNEL):
-        if entry.about["site"] == _site():
+        if entry.about["site"] == _setting():
             file = Path(folder.name, entry.about["path"])
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(entry.payload)
@@ -69,7 +73,7 @@ def _filled_folder() -> str:
     return folder.name
 
 
-def _site() -> str:
+def _setting() -> str:
     """The paths hold a hash of the compiler's version, but not all of them one of the GPU."""
     major, minor = torch.cuda.get_device_capability()
     return f"sm_{major}{minor}, {os.uname().machine}, frontend {cudnn.__version__}"

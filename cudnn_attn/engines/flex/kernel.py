@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.engines.base import Tensors
+from cudnn_attn.engines.args import KEY_SIDE, Args, Tensors
 from cudnn_attn.engines.flex import frontend
-from cudnn_attn.engines.spec import KEY_SIDE, Spec
+from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.padding import gather_rows
-from cudnn_attn.masks.structure import UNPREPARED, Structure, keep_for_replays
+from cudnn_attn.masks.info import UNPREPARED, MaskInfo, keep_for_replays
 from cudnn_attn.sequences.lengths import refuse_capture
 
 NAME = "cudnn_intervals"
@@ -25,55 +25,56 @@ _lock = threading.RLock()  # the compiler is not safe across threads
 _compiled: set[Hashable] = set()
 
 
-class Prepared(NamedTuple):
+class BlockMaskPlan(NamedTuple):
+    """The frontend's list of the tiles that a mask leaves."""
+
     plan: Any
-    there: Any = None  # the offsets that put keys in the mask's order, if it has one
-    back: Any = None
+    to_mask_order: Any = None  # the offsets that sort the keys as the mask has, if it has
+    to_call_order: Any = None
 
 
 def _reorder(keys: Tensor, offsets: Tensor) -> Tensor:
     return gather_rows(keys.flatten(0, 1), offsets).view(keys.shape)
 
 
-class Kernel:
+class FlexKernel:
     """One pass. It reads the sizes from each call's tensors."""
 
-    def __init__(self, spec: Spec, training: bool, mask_heads: int) -> None:
-        self.spec, self.training, self.mask_heads = spec, training, mask_heads
-        self.geometry = (spec.h, spec.hg, spec.d, spec.d_v, spec.dtype, training, mask_heads)
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.spec, self.device, self.training = spec, device, spec.descriptor.is_training
+        self.mask_heads = spec.h if spec.mask and spec.mask.h > 1 else 1
+        heads = spec.h, spec.hg, spec.d, spec.d_v, self.mask_heads
+        self.geometry = (*heads, spec.dtype, self.training)
+        self.key = device, self.geometry, spec.backward, spec.deterministic, spec.dlse
         self.axes = None if spec.packed else [spec.order.index(axis) for axis in "bshd"]
         self.alignment = 128 if spec.d == 256 else 16
-        self.own: Prepared | None = None  # when there is only the band
+        self.band_plan: BlockMaskPlan | None = None  # with no mask and no lengths
         self.last: tuple[object, Any] = (None, None)  # a call's layout, and its launcher
 
-    def key(self, device: torch.device) -> Hashable:
-        return device, self.geometry, self.spec.backward, self.spec.deterministic, self.spec.dlse
+    @property
+    def is_compiled(self) -> bool:
+        return self.key in _compiled
 
-    def is_compiled(self, device: torch.device) -> bool:
-        return self.key(device) in _compiled
-
-    def set_up(self, device: torch.device, only_band: bool) -> bool:
-        """Compiles, unless that has been done. Returns whether it had."""
+    def set_up(self) -> None:
+        """Compiles, unless that has been done, and plans the tiles of a plain band."""
         spec = self.spec
         with _lock:
-            done = self.is_compiled(device)
-            if not done:
-                refuse_capture("mask", device, UNPREPARED)
-                self.run_sample(device)
-                _compiled.add(self.key(device))
+            if not self.is_compiled:
+                refuse_capture("mask", self.device, UNPREPARED)
+                self.run_sample()
+                _compiled.add(self.key)
                 frontend.keep_kernels()
-        if only_band:
-            bounds = functools.partial(spec.band.bounds, spec.s_q, spec.s_kv, device)
-            self.own = self.lasting_plan(lambda: bounds()[None, None], spec.b, spec.s_kv)
-        return done
+        if not (spec.mask or spec.ragged):
+            bounds = functools.partial(spec.band.bounds, spec.s_q, spec.s_kv, self.device)
+            self.band_plan = self.lasting_plan(lambda: bounds()[None, None], spec.b, spec.s_kv)
 
-    def lasting_plan(self, bounds: Callable[[], Tensor], b: int, s_kv: int) -> Prepared:
+    def lasting_plan(self, bounds: Callable[[], Tensor], b: int, s_kv: int) -> BlockMaskPlan:
         """Made on another thread, as this one may be allocating from a CUDA graph's pool."""
         with ThreadPoolExecutor(1) as apart:
-            return Prepared(apart.submit(lambda: self.make_plan(bounds(), b, s_kv)).result())
+            return BlockMaskPlan(apart.submit(lambda: self.make_plan(bounds(), b, s_kv)).result())
 
-    def run_sample(self, device: torch.device) -> None:
-        spec, views = self.spec, {}
+    def run_sample(self) -> None:
+        spec, device, views = self.spec, self.device, Tensors()
         for name in spec.operands:
             _, heads, _, d = spec.dims(name)
             views[name] = torch.zeros((1, _SAMPLE, heads, d), dtype=spec.dtype, device=device)
@@ -87,31 +88,39 @@ class Kernel:
             reason = f"{frontend.NAME} failed: {type(error).__name__}: {str(error)[:200]}"
             raise UnsupportedError({NAME: reason}) from error
 
-    def __call__(self, tensors: Tensors) -> None:
+    def __call__(self, args: Args) -> None:
+        if args.mask is not None:
+            (b, s_q, _, _), s_kv = self.as_bshd(args.q).shape, self.as_bshd(args.k).shape[1]
+            return self.run(args, self.prepare(args.mask, b, s_q, s_kv))
+        if self.band_plan is None:  # it was built during a capture
+            self.set_up()
+        assert self.band_plan is not None
+        self.run(args, self.band_plan)
+
+    def run(self, args: Args, prepared: BlockMaskPlan) -> None:
         spec = self.spec
-        given = {name: self.as_bshd(tensors[name]) for name in spec.operands}
-        (b, s_q, h, _), s_kv = given["q"].shape, given["k"].shape[1]
-        prepared = (
-            tensors.get("prepared") or self.own or self.prepare(tensors["mask"], b, s_q, s_kv)
-        )
+        given = {name: self.as_bshd(args[name]) for name in spec.operands}
+        b, s_q, h, _ = given["q"].shape
         keep_for_replays(prepared)
-        views, reordered = dict(given), KEY_SIDE if prepared.there is not None else ()
+        views, reordered = dict(given), KEY_SIDE if prepared.to_mask_order is not None else ()
         for name, view in given.items():
             if name in spec.results and (name in reordered or not self.can_address(view)):
                 views[name] = view.new_empty(view.shape)
             elif name in reordered:
-                views[name] = _reorder(view, prepared.there)
+                views[name] = _reorder(view, prepared.to_mask_order)
             elif not self.can_address(view):
                 views[name] = view.new_empty(view.shape).copy_(view)
-        lse = tensors.get("lse")
+        lse = args.lse
         if lse is None:  # a kernel without one would be another compile
             lse = given["q"].new_empty((b, h, s_q), dtype=torch.float32)
-        dlse = tensors.get("dlse")
+        dlse = args.dlse
         if spec.packed:
             lse, dlse = lse.view(b, h, s_q), dlse if dlse is None else dlse[None]
         self.launch(views, prepared.plan, lse, dlse)
         for name in spec.results:
-            result = _reorder(views[name], prepared.back) if name in reordered else views[name]
+            result = (
+                _reorder(views[name], prepared.to_call_order) if name in reordered else views[name]
+            )
             if result is not given[name]:
                 given[name].copy_(result)
 
@@ -125,7 +134,7 @@ class Kernel:
         steps = [view.data_ptr(), *(2 * stride for stride in outer)]
         return element == 1 and all(step and step % self.alignment == 0 for step in steps)
 
-    def prepare(self, mask: Structure, b: int, s_q: int, s_kv: int) -> Prepared:
+    def prepare(self, mask: MaskInfo, b: int, s_q: int, s_kv: int) -> BlockMaskPlan:
         band = self.spec.band.fixed(s_q, s_kv)
         key = (NAME, self.geometry, band, b)
         if key not in mask.prepared:
@@ -134,8 +143,10 @@ class Kernel:
             if mask.order is not None:
                 position = torch.arange(s_kv, device=mask.device).expand(b, -1)
                 moves = [(x - position).flatten() for x in (mask.order, mask.order.argsort())]
-            mask.prepared[key] = Prepared(self.make_plan(mask.bounds_within(band), b, s_kv), *moves)
-        prepared: Prepared = mask.prepared[key]
+            mask.prepared[key] = BlockMaskPlan(
+                self.make_plan(mask.bounds_within(band), b, s_kv), *moves
+            )
+        prepared: BlockMaskPlan = mask.prepared[key]
         return prepared
 
     def make_plan(self, bounds: Tensor, b: int, s_kv: int) -> Any:
@@ -156,7 +167,7 @@ class Kernel:
 
     def launch(self, views: Tensors, plan: Any, lse: Tensor, dlse: Tensor | None) -> None:
         spec, library = self.spec, frontend.module()
-        operands = [views[name] for name in ("q", "k", "v", "out")]
+        operands: list[Any] = [views["q"], views["k"], views["v"], views["out"]]
         if spec.backward:
             operands += [views["dout"], lse, views["dq"], views["dk"], views["dv"], plan, dlse]
             make = functools.partial(library.FlexAttentionBwd, deterministic=spec.deterministic)

@@ -7,44 +7,43 @@ from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.engines.base import Runner, Tensors
-from cudnn_attn.engines.flex.kernel import Kernel, Prepared
-from cudnn_attn.engines.spec import KEY_SIDE
-from cudnn_attn.sequences.spans import Extent, Spans
+from cudnn_attn.engines.args import KEY_SIDE, Args, Names, Tensors
+from cudnn_attn.engines.base import Runner
+from cudnn_attn.engines.flex.kernel import BlockMaskPlan, FlexKernel
+from cudnn_attn.sequences.spans import KeyRanges, Spans
+
+_INPUTS: Names = ("q", "k", "v", "out", "dout")
 
 
-def with_lengths(kernel: Kernel) -> Runner:
+def with_lengths(kernel: FlexKernel) -> Runner[Args]:
     """Every layer of a step has the same lengths, so the last plan of tiles is kept."""
     spec = kernel.spec
-    last: list[tuple[object, Prepared]] = []
+    last: list[tuple[object, BlockMaskPlan]] = []
 
-    def run(tensors: Tensors) -> None:
-        extent = Extent.of(tensors["q"], tensors["k"], tensors["sides"], spec.order)
-        q, kv = extent.spans(tensors["sides"], (spec.s_q, spec.s_kv), tensors["q"].device)
-        values, batch = torch.stack([*q, *kv]).tolist(), 1 if spec.packed else extent.count
+    def run(args: Args) -> None:
+        info = args.batch(spec.order)
+        q, kv, batch = Spans.of_queries(info), Spans.of_keys(info), 1 if spec.packed else info.b
+        values = torch.stack([q.starts, kv.starts, q.lens, kv.lens]).tolist()
         held = next(iter(last), None)
-        if held is None or held[0] != (extent, values):
-            bounds = functools.partial(_bounds, q, kv, extent, spec.band)
-            held = (extent, values), kernel.lasting_plan(bounds, batch, extent.keys)
+        if held is None or held[0] != (info.rows, info.keys, values):
+            kernel.set_up()
+            bounds = functools.partial(_bounds, q, kv, spec.band)
+            held = (info.rows, info.keys, values), kernel.lasting_plan(bounds, batch, info.keys)
             last[:] = [held]
-        staged: Tensors = {"prepared": held[1]}
-        for keys, spans, rows in ((False, q, extent.rows), (True, kv, extent.keys)):
-            if sum(values[1 + 2 * keys]) < batch * rows:  # whole tiles are read, padding and all
-                real = spans.locate(rows, spec.packed)[2][:, None, :, None]
-                for name in ("q", "k", "v", "out", "dout"):
-                    if (name in KEY_SIDE) == keys:
-                        staged[name] = tensors[name].clone()
-                        layouts.as_bhsd(staged[name], spec.order).masked_fill_(~real, 0)
-        kernel(tensors | staged)
+        staged: Tensors = {}
+        for spans, lens in ((q, values[2]), (kv, values[3])):
+            if sum(lens) < batch * spans.rows:  # whole tiles are read, padding and all
+                padding = ~spans.real()[:, None, :, None]
+                for name in _INPUTS:
+                    if (name in KEY_SIDE) == (spans is kv):
+                        staged[name] = args[name].clone()
+                        layouts.as_bhsd(staged[name], spec.order).masked_fill_(padding, 0)
+        kernel.run(args | staged, held[1])
 
     return run
 
 
-def _bounds(q: Spans, kv: Spans, extent: Extent, band: Band) -> Tensor:
-    sequence, position, real = q.locate(extent.rows, extent.packed_q)
-    lens = kv.lens[sequence]
-    diagonal = position + (lens - q.lens[sequence] if band.floating else 0)
-    first = torch.zeros_like(lens) if band.low is None else diagonal + band.low
-    past = lens if band.high is None else diagonal + band.high + 1
-    within = torch.stack([first, past], -1).clamp(min=0).minimum(lens[..., None])
-    return (within + kv.starts[sequence][..., None]).where(real[..., None], 0).int()[:, None]
+def _bounds(q: Spans, kv: Spans, band: Band) -> Tensor:
+    ranges = KeyRanges.of(q, kv, band)
+    bounds = torch.stack([ranges.first, ranges.past], -1)
+    return bounds.where(ranges.real[..., None], 0).int()[:, None]

@@ -1,4 +1,4 @@
-"""`sm_margin`. cuDNN takes no count of multiprocessors, so a pass runs in a green context."""
+"""`sm_margin`. The kernels take no count of multiprocessors, so they run in a green context."""
 
 import functools
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from cudnn_attn.engines.base import Runner, Tensors
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.base import Runner
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
-from cudnn_attn.runtime.jit import checked, setting_up
+from cudnn_attn.runtime.driver import checked, setting_up
 
 
-def confined(inner: Runner, index: int, margin: int) -> Runner:
+def confined(inner: Runner[Args], index: int, margin: int) -> Runner[Args]:
     """Runs on a stream that may use only some multiprocessors, in order with the current one."""
     _context(index, margin)
 
-    def run(tensors: Tensors) -> None:
+    def run(args: Args) -> None:
         outer = torch.cuda.current_stream(index)
         stream = _stream(index, margin, outer.cuda_stream)
         stream.wait_stream(outer)
         try:
             with torch.cuda.stream(stream):
-                inner(tensors)
+                inner(args)
         finally:
             outer.wait_stream(stream)
 

@@ -1,14 +1,16 @@
-// Writes new keys and values into a cache, and turns keys and queries by their positions.
+// Writes new keys and values into a cache, and applies RoPE to keys and queries.
+
+#include "numbers.cuh"
 
 struct Operand {
-  Rows from, to;
+  Rows source, to;
   const float *scale;  // of an FP8 `to`; may be null
   i64 heads, d;
   Dtype from_dtype, to_dtype;
 };
 
 struct Angles {
-  const void *cos, *sin;  // contiguous (positions, pairs); null when nothing turns
+  const void *cos, *sin;  // contiguous (positions, pairs); null with no RoPE
   i64 positions, pairs, interleaved;
   Dtype dtype;
 };
@@ -16,28 +18,25 @@ struct Angles {
 struct Append {
   Operand operands[3];  // k, v and q
   Angles angles;
-  i64 count;
-  Side q, kv;
-  Column kv_batch_index;
-  PageTable table;
+  SeqlenInfo seqs;
 };
 
 // A block finds where one new token goes, and each of its warps moves one head.
 extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_constant__ Append p) {
   __shared__ i64 found[4];  // the sequence, the position, and the cache's row and room
-  const i64 batch = blockIdx.x / p.q.rows, row = blockIdx.x % p.q.rows;
+  const i64 batch = blockIdx.x / p.seqs.q.rows, row = blockIdx.x % p.seqs.q.rows;
   if (threadIdx.x == 0) found[0] = -1;
   __syncthreads();
-  Side whole = p.kv;  // with the room for a length
+  Side whole = p.seqs.kv;  // its spans are all the slots that a sequence has
   whole.lens.data = nullptr;
-  const i64 past = p.q.packed ? p.count : batch + 1;
+  const i64 past = p.seqs.q.packed ? p.seqs.count : batch + 1;
   int carry_q = 0, carry_kv = 0;
-  for (i64 base = p.q.packed ? 0 : batch; base < past; base += THREADS) {
+  for (i64 base = p.seqs.q.packed ? 0 : batch; base < past; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    const Span q = p.q.span(i, past, carry_q), room = whole.span(i, past, carry_kv);
+    const Span q = p.seqs.q.span(i, past, carry_q), room = whole.span(i, past, carry_kv);
     if (q.start <= row && row < q.start + q.len) {
       // An unclamped length, so that what overflows is dropped and moves onto no other slot.
-      const i64 length = clamp(p.kv.lens.at(i, room.len), -1, 1LL << 40);
+      const i64 length = clamp(p.seqs.kv.lens.at(i, room.len), -1, 1LL << 40);
       found[0] = i, found[1] = length - q.len + row - q.start;
       found[2] = room.start, found[3] = room.len;
     }
@@ -54,15 +53,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
   i64 entry = batch, slot = row;
   if (which < 2) {
     if (!real || position < 0 || position >= found[3]) return;
-    if (p.table.size) {
-      entry = p.table.given(found[0], position / p.table.size), slot = position % p.table.size;
+    if (p.seqs.table.size) {
+      entry = p.seqs.table.given(found[0], position / p.seqs.table.size), slot = position % p.seqs.table.size;
     } else {
-      entry = p.kv.packed ? 0 : p.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
+      entry = p.seqs.kv.packed ? 0 : p.seqs.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
     }
-    if (entry < 0 || entry >= p.table.pages) return;
+    if (entry < 0 || entry >= p.seqs.table.pages) return;
   }
   const char *const from =
-      x.from.data + batch * x.from.batch_stride + row * x.from.token_stride + head * x.from.head_stride;
+      x.source.data + batch * x.source.batch_stride + row * x.source.token_stride + head * x.source.head_stride;
   char *const to = x.to.data + entry * x.to.batch_stride + slot * x.to.token_stride + head * x.to.head_stride;
 
   const Angles &a = p.angles;

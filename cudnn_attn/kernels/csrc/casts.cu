@@ -1,8 +1,10 @@
 // Scaled casts to and from FP8, and the largest magnitude in a tensor.
 
+#include "numbers.cuh"
+
 struct Cast {
   void *to;  // null when only `amax` is wanted
-  const void *from;
+  const void *source;
   const float *to_scale, *from_scale;  // each may be null
   int *amax;                           // the bits of a float that starts at 0; may be null
   i64 count;
@@ -30,7 +32,7 @@ __device__ void cast(const Cast &p) {
   Run<From> from[ROUNDS];
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
-    if (first + n * THREADS < runs) from[n] = ((const Run<From> *)p.from)[first + n * THREADS];
+    if (first + n * THREADS < runs) from[n] = ((const Run<From> *)p.source)[first + n * THREADS];
   }
 #pragma unroll
   for (int n = 0; n < ROUNDS; ++n) {
@@ -45,7 +47,7 @@ __device__ void cast(const Cast &p) {
     if (p.to) ((Run<To> *)p.to)[first + n * THREADS] = to;
   }
   if (const i64 i = runs * PER_THREAD + threadIdx.x; blockIdx.x == 0 && i < p.count) {
-    const float x = convert(read(p.from, i, From));
+    const float x = convert(read(p.source, i, From));
     if (p.to) write(p.to, i, To, x);
   }
   if (!p.amax) return;

@@ -1,5 +1,7 @@
-// What every kernel file starts with. A kernel takes one struct, which Python fills word by word,
-// so every field is 64 bits wide and the two files list them in the same order.
+// What the small kernels share. Each takes one struct, which kernels/structs.py and the kernel's own
+// Python module declare again. The JIT checks that the two declarations agree.
+
+#pragma once
 
 using i64 = long long;
 
@@ -27,8 +29,8 @@ __device__ i64 last_at_most(const int *values, i64 count, i64 x) {
 }
 
 // `join` of the values of this thread and all before it, with `carry`, which then takes them all in.
-template <typename T, typename Join>
-__device__ T scan(T value, T &carry, Join join) {
+template <typename T, typename Combine>
+__device__ T scan(T value, T &carry, Combine join) {
   __shared__ T warps[THREADS / 32];
   for (int step = 1; step < 32; step *= 2) {
     const T before = __shfl_up_sync(~0u, value, step);
@@ -92,6 +94,20 @@ struct PageTable {
   __device__ i64 at(i64 sequence, i64 entry) const {
     return clamp(given(sequence, entry), 0, pages - 1);
   }
+};
+
+// sequences/seqlen_info.py's, for `count` sequences.
+struct SeqlenInfo {
+  i64 count;
+  Side q, kv;
+  Column kv_batch_index;
+  PageTable table;  // with no pages, `table.pages` counts the batch entries of k
+};
+
+// Query `i` sees key `j` when `low <= j - i <= high`, and the first `sinks` keys need only `high`.
+struct Band {
+  i64 low, high, sinks;
+  i64 per_sequence_offset;  // each sequence adds its `len_kv - len_q` to both bounds
 };
 
 // A tensor as rows of heads. Strides are in bytes; a packed tensor has a batch stride of 0.

@@ -1,5 +1,7 @@
 // The page tables of a decode step over a dense cache.
 
+#include "common.cuh"
+
 struct Pages {
   int *table;  // rows of `pitch`: k's pages, v's pages, ones, and then one for each length
   i64 pitch, batch, heads, first_length;

@@ -1,9 +1,11 @@
 // Turning a mask's toggles to the other axis, and packing a mask into bits.
 
+#include "common.cuh"
+
 struct Transpose {
   int *to;         // (planes, size, room)
   int *most;       // the most toggles that a line needs, or some number over `limit`
-  const int *from; // (planes, lines, width)
+  const int *source;  // (planes, lines, width)
   i64 lines, width, size, room, limit;
   i64 causal, by_row;  // of `to`
 };
@@ -16,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose_toggles(const Tr
   const int first = blockIdx.x % blocks * THREADS, past = first + THREADS;
   const int mine = first + threadIdx.x;
   const i64 plane = blockIdx.x / blocks;
-  const int *const from = p.from + plane * lines * width;
+  const int *const from = p.source + plane * lines * width;
   int *const to = p.to + (plane * p.size + mine) * p.room;
 
   // What lies above a causal diagonal is taken to be like the diagonal itself.

@@ -1,5 +1,7 @@
 // Row-wise passes over an attention output and its LSE. Eight lanes share each head of each row.
 
+#include "common.cuh"
+
 #define LANES 8
 
 // A contiguous output, as rows of `d` elements over three outer axes.
@@ -18,7 +20,7 @@ struct Statistic {
   }
 };
 
-struct Join {
+struct Merge {
   Output o;
   i64 wide;  // `out` is in fp32
   void *out;
@@ -35,7 +37,7 @@ struct alignas(4 * N) Floats {
 
 // A part with no share reaches nothing, whatever it holds.
 template <template <int> typename Sums, int N>
-__device__ void mix(const Join &p, i64 row, float mine, float theirs) {
+__device__ void mix(const Merge &p, i64 row, float mine, float theirs) {
   Sums<N> *const out = (Sums<N> *)p.out + row * (p.o.d / N);
   for (int i = threadIdx.x % LANES; i < p.o.d / N; i += LANES) {
     Sums<N> x = {};
@@ -51,7 +53,7 @@ __device__ void mix(const Join &p, i64 row, float mine, float theirs) {
 }
 
 // Merges another part's output and LSE into these.
-extern "C" __global__ void __launch_bounds__(THREADS) join_parts(const Join p) {
+extern "C" __global__ void __launch_bounds__(THREADS) merge_states(const Merge p) {
   const i64 row = ((i64)blockIdx.x * THREADS + threadIdx.x) / LANES;
   float *const lse = row < p.o.rows ? &p.lse.at(p.o, row) : nullptr;
   const float a = lse ? *lse : HIDDEN, b = lse ? p.other_lse.at(p.o, row) : HIDDEN;
@@ -90,9 +92,9 @@ __device__ float dot(const SinkTerms &p, i64 row) {
 // Each row's part of the gradient of its head's sink logit.
 extern "C" __global__ void __launch_bounds__(THREADS) sink_terms(const SinkTerms p) {
   const i64 row = ((i64)blockIdx.x * THREADS + threadIdx.x) / LANES;
-  float pull = row >= p.o.rows ? 0 : p.o.d % 8 ? dot<1>(p, row) : dot<8>(p, row);
-  for (int step = 1; step < LANES; step *= 2) pull += __shfl_xor_sync(~0u, pull, step);
+  float delta = row >= p.o.rows ? 0 : p.o.d % 8 ? dot<1>(p, row) : dot<8>(p, row);
+  for (int step = 1; step < LANES; step *= 2) delta += __shfl_xor_sync(~0u, delta, step);
   if (row >= p.o.rows || threadIdx.x % LANES) return;
-  const float lse = p.lse.at(p.o, row), push = p.dlse.data ? p.dlse.at(p.o, row) : 0;
-  p.terms.at(p.o, row) = lse == HIDDEN ? 0 : expf(p.sinks.at(p.o, row) - lse) * (push - pull);
+  const float lse = p.lse.at(p.o, row), dlse = p.dlse.data ? p.dlse.at(p.o, row) : 0;
+  p.terms.at(p.o, row) = lse == HIDDEN ? 0 : expf(p.sinks.at(p.o, row) - lse) * (dlse - delta);
 }

@@ -1,5 +1,9 @@
 // Elements of any of the dtypes that casts.py numbers. FP8 needs sm_89 or later.
 
+#pragma once
+
+#include "common.cuh"
+
 enum Dtype : i64 { BF16, FP16, FP32, E4M3, E5M2 };
 
 __device__ int size_of(Dtype dtype) { return dtype == FP32 ? 4 : dtype < FP32 ? 2 : 1; }

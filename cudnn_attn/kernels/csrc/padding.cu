@@ -1,5 +1,7 @@
 // Where padded rows go when they are packed, and the copy that takes them there and back.
 
+#include "common.cuh"
+
 struct Sums {
   int *sums;  // `count + 1` of them, from 0
   Column lens;
@@ -47,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) invert_offsets(const Inver
 
 struct Gather {
   void *to;
-  const void *from;
+  const void *source;
   Column offsets;
   i64 rows, source_rows;
   i64 unit, units;  // a row is `units` pieces of `unit` bytes
@@ -65,7 +67,7 @@ __device__ void gather(const Gather &p) {
     if (i >= all) break;
     const i64 row = i / p.units, offset = p.offsets.at(row, 0);
     if (-row <= offset && offset < p.source_rows - row) {
-      held[n] = __ldg((const Unit *)p.from + i + offset * p.units);
+      held[n] = __ldg((const Unit *)p.source + i + offset * p.units);
     }
   }
 #pragma unroll
@@ -74,7 +76,7 @@ __device__ void gather(const Gather &p) {
   }
 }
 
-// Row `r` of `to` becomes row `r + offsets[r]` of `from`, or zeros if there is none.
+// Row `r` of `to` becomes row `r + offsets[r]` of `source`, or zeros if there is none.
 extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const Gather p) {
   switch (p.unit) {
     case 16: return gather<uint4>(p);

@@ -1,5 +1,7 @@
 // The page tables of a prefill over a paged cache.
 
+#include "common.cuh"
+
 struct Pool {
   int *table;        // (declared, width)
   Rows pages, spare;  // `spare.data` may be null

@@ -1,5 +1,7 @@
 // The two kernels around a ragged cuDNN launch.
 
+#include "common.cuh"
+
 enum Follows : i64 { QUERIES, KEYS, INDEXED_KEYS };
 
 struct Offsets {
@@ -13,12 +15,11 @@ struct Prepare {
   int *spans;    // a row for each SpanRow
   i64 *offsets;  // a row for each tensor
   i64 pitch;     // the length of a row of either, in 64-bit words
-  i64 count, declared, batch_kv;
-  i64 served;  // sequences with no more queries than this are left to another launch
+  i64 declared;  // the graph's sequences, of which those past `seqs.count` are empty
+  i64 skip_up_to;  // sequences with no more queries than this are left to another launch
   i64 longest_first;
-  i64 low, high, floating;
-  Side q, kv;
-  Column kv_batch_index;
+  Band band;
+  SeqlenInfo seqs;
   i64 tensor_count;
   Offsets tensors[9];
 };
@@ -29,22 +30,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
   int carry_q = 0, carry_kv = 0;
   for (i64 base = 0; base <= p.declared; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    Span q = p.q.span(i, p.count, carry_q), kv = p.kv.span(i, p.count, carry_kv);
+    Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv);
 
-    const i64 shift = p.floating ? kv.len - q.len : 0, low = p.low + shift, high = p.high + shift;
+    const i64 shift = p.band.per_sequence_offset ? kv.len - q.len : 0, low = p.band.low + shift, high = p.band.high + shift;
     i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
     i64 begin_kv = max(0LL, low), end_kv = min(kv.len, q.len + high);
-    if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.served) {
+    if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.skip_up_to) {
       q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
     }
     i64 slot = i;
-    if (p.longest_first && p.count <= THREADS && base == 0) {
+    if (p.longest_first && p.seqs.count <= THREADS && base == 0) {
       __shared__ i64 sizes[THREADS];
       const i64 size = sizes[i] = q.len + kv.len;
       __syncthreads();
-      if (i < p.count) {
+      if (i < p.seqs.count) {
         slot = 0;
-        for (int j = 0; j < p.count; ++j) slot += sizes[j] > size || (sizes[j] == size && j < i);
+        for (int j = 0; j < p.seqs.count; ++j) slot += sizes[j] > size || (sizes[j] == size && j < i);
       }
     }
     if (i > p.declared) continue;
@@ -58,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     spans[BEGIN_KV * pitch] = kv.start + begin_kv;
     spans[END_KV * pitch] = kv.start + end_kv;
 
-    const i64 batch = min(i, p.count);
-    const i64 indexed = i < p.count ? clamp(p.kv_batch_index.at(i, i), 0, p.batch_kv - 1) : p.batch_kv;
+    const i64 batch = min(i, p.seqs.count);
+    const i64 indexed = i < p.seqs.count ? clamp(p.seqs.kv_batch_index.at(i, i), 0, p.seqs.table.pages - 1) : p.seqs.table.pages;
 #pragma unroll
     for (int t = 0; t < 9; ++t) {
       if (t >= p.tensor_count) break;
@@ -72,11 +73,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
 }
 
 struct Move {
-  Rows to, from;
+  Rows to, origin;
   i64 packed, batches, rows, heads;  // of `to`
   i64 chunks;                        // 16-byte pieces in a head, or 0 for an LSE's one float
   const int *begin, *end;            // each sequence's rows in `to`; a null `begin` means 0
-  const int *source;                 // the row of `from` that goes to `begin`
+  const int *source;                 // the row of `origin` that goes to `begin`
   i64 count, hidden_lse;
 };
 
@@ -86,7 +87,7 @@ struct Moves {
 
 constexpr int ROWS_PER_BLOCK = 64;
 
-// Writes the rows outside every sequence: zeros, or `hidden_lse` infinities. With a `from`, it also
+// Writes the rows outside every sequence: zeros, or `hidden_lse` infinities. With an `origin`, it also
 // copies the rows inside; without one it leaves them as they are.
 extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_constant__ Moves all) {
   const Move &m = all.moves[blockIdx.y];
@@ -102,9 +103,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_con
     const i64 begin = m.begin ? m.begin[sequence] : 0;
     const bool inside = begin <= row && row < m.end[sequence];
     const char *origin = nullptr;
-    if (inside && m.from.data) {
-      origin = m.from.data + sequence * m.from.batch_stride +
-               (m.source[sequence] + row - begin) * m.from.token_stride;
+    if (inside && m.origin.data) {
+      origin = m.origin.data + sequence * m.origin.batch_stride +
+               (m.source[sequence] + row - begin) * m.origin.token_stride;
     }
     if (origin || !inside) target = m.to.data + batch * m.to.batch_stride + row * m.to.token_stride;
     to[threadIdx.x] = target;
@@ -119,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_con
     for (int i = threadIdx.x; i < rows * heads; i += THREADS) {
       const int row = by_row ? i % rows : i / heads, head = by_row ? i / rows : i % heads;
       if (!to[row]) continue;
-      const float lse = from[row] ? *(const float *)(from[row] + head * m.from.head_stride) : hidden;
+      const float lse = from[row] ? *(const float *)(from[row] + head * m.origin.head_stride) : hidden;
       *(float *)(to[row] + head * m.to.head_stride) = lse == -infinity ? hidden : lse;
     }
     return;
@@ -132,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_rows(const __grid_con
     for (int i = threadIdx.x % 32; i < heads * chunks; i += 32) {
       const int head = i / chunks, chunk = i % chunks;
       into[head * (m.to.head_stride / 16) + chunk] =
-          origin ? __ldg(origin + head * (m.from.head_stride / 16) + chunk) : uint4{};
+          origin ? __ldg(origin + head * (m.origin.head_stride / 16) + chunk) : uint4{};
     }
   }
 }

@@ -1,9 +1,11 @@
-// The two kernels around a decode step. The first cuts the visible keys into slots of like size,
-// which cuDNN takes as a batch with one query each. The second merges the slots' results.
+// Split-KV around a decode step. The first cuts the visible keys into splits of about one size,
+// which cuDNN takes as a batch with one query each. The second merges the splits' results.
 //
-// Every query of a sequence sees all of a slot's keys or none. Most slots are "pieces" of the keys
+// Every query of a sequence sees all of a split's keys or none. Most splits are "pieces" of the keys
 // that they all see. Each sequence also has a fixed number of "extras": its sink tokens, its keys
 // up to the first page boundary, and one for each key at the edges of the band.
+
+#include "common.cuh"
 
 struct Extras {
   i64 sinks, head, left, right;
@@ -16,26 +18,24 @@ struct Sequence {
 };
 
 struct Addresses {
-  int *table;            // (slots, width)
+  int *table;            // (splits, width)
   i64 batch, token;      // strides, in the units of the graph's pages
 };
 
 struct Plan {
-  int *lens_q, *lens_kv, *seen_by;  // for each slot; the last has a bit for each query
+  int *lens_q, *lens_kv, *seen_by;  // for each split; the last has a bit for each query
   Sequence *sequences;
-  uint4 *folded;  // (slots, heads, most, chunks): the queries of each slot
+  uint4 *folded;  // (splits, heads, most, chunks): the queries of each split
   Addresses k, v;
   Rows queries;
   i64 heads, most, chunks;  // `most` queries; a longer sequence is left out
-  i64 count, width, wave;   // `wave` slots fill the GPU once
+  i64 width, wave;          // `wave` splits fill the GPU once
   Extras extras;
-  i64 sink_tokens, low, high, floating;
-  Side q, kv;
-  Column kv_batch_index;
-  PageTable table;
+  Band band;
+  SeqlenInfo seqs;
 };
 
-// Few instructions matter more here than fast ones, because each step fetches them anew.
+// Code size matters more here than speed: each decode step fetches the instructions anew.
 struct Keys {
   int q_start, queries, kv_start, length;
   int left, right;          // the first query's first key, and the one past its last
@@ -46,32 +46,32 @@ struct Keys {
 };
 
 __device__ Keys keys_of(const Plan &p, int i, int &carry_q, int &carry_kv) {
-  const Span q = p.q.span(i, p.count, carry_q), kv = p.kv.span(i, p.count, carry_kv);
+  const Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv);
   const int queries = q.len > p.most ? 0 : q.len, length = queries ? kv.len : 0;
-  const i64 shift = p.floating ? length - queries : 0;
+  const i64 shift = p.band.per_sequence_offset ? length - queries : 0;
   Keys s = {(int)q.start, queries, (int)kv.start, length};
-  s.left = clamp(shift + p.low, -queries, length);
-  s.right = clamp(shift + p.high + 1, -queries, length);
+  s.left = clamp(shift + p.band.low, -queries, length);
+  s.right = clamp(shift + p.band.high + 1, -queries, length);
   s.begin = s.first(queries - 1), s.end = max(s.past(0), s.begin);
-  const int page = max((int)p.table.size, 1);
+  const int page = max((int)p.seqs.table.size, 1);
   s.aligned = min((s.begin + page - 1) & -page, s.end);
   return s;
 }
 
 constexpr int TILE = 64, SHORTEST_PIECE = 256;
 
-// Each block works out the whole plan, and then fills in one slot of it.
-extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_constant__ Plan p) {
+// Each block works out the whole plan, and then fills in one split of it.
+extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_constant__ Plan p) {
   __shared__ struct {
     int sequence, q_start, queries, kv_start, begin, length, seen_by;
-  } slot;
+  } split;
   __shared__ struct {
     int sequences, tiles, longest;
   } all;
-  if (threadIdx.x == 0) slot = {}, all = {};
+  if (threadIdx.x == 0) split = {}, all = {};
   __syncthreads();
 
-  const int mine = blockIdx.x, count = p.count, page = p.table.size, extras = p.extras.count();
+  const int mine = blockIdx.x, count = p.seqs.count, page = p.seqs.table.size, extras = p.extras.count();
   const int extra = mine - (gridDim.x - count * extras);
   int used = 0;
   Keys s;
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_co
       }
       int size = 0, pieces = 0;
       if (body) {
-        // Like lengths run as one wave. Unlike ones are cut finer, so that none runs on alone.
+        // Similar lengths fill the GPU once. Uneven ones are cut finer, so no split lags behind.
         const bool alike = (float)all.longest * all.sequences <= 1.25f * all.tiles;
         const float share = __fdividef(tiles * (float)p.wave, all.tiles);
         pieces = alike ? share * 1.000001f : ceilf(share * 1.99999f);
@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_co
       } else if (e < 0 || e >= extras) {
         continue;
       } else if (e < p.extras.sinks) {
-        end = min((int)p.sink_tokens, s.first(0));
+        end = min((int)p.band.sinks, s.first(0));
       } else if ((e -= p.extras.sinks) < p.extras.head) {
         begin = s.begin, end = s.aligned;
       } else if ((e -= p.extras.head) < p.extras.left) {
@@ -118,43 +118,43 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_co
       if (begin >= end) continue;
       // The queries that see it lie side by side.
       const int from = max(begin - s.right + 1, 0);
-      const int to = begin < p.sink_tokens ? s.queries : min(begin - s.left + 1, s.queries);
+      const int to = begin < p.band.sinks ? s.queries : min(begin - s.left + 1, s.queries);
       const int seen_by = from < to ? (1 << to) - (1 << from) : 0;
-      slot = {i, s.q_start, s.queries, s.kv_start, begin, end - begin, seen_by};
+      split = {i, s.q_start, s.queries, s.kv_start, begin, end - begin, seen_by};
     }
     __syncthreads();
   }
 
   if (threadIdx.x == 0) {
-    p.lens_q[mine] = slot.length > 0, p.lens_kv[mine] = slot.length, p.seen_by[mine] = slot.seen_by;
+    p.lens_q[mine] = split.length > 0, p.lens_kv[mine] = split.length, p.seen_by[mine] = split.seen_by;
   }
   // Half of the warps write the tables while the others copy the queries, so their reads overlap.
   constexpr int HALF = THREADS / 2;
   if (threadIdx.x < HALF) {
-    // The graph's pages overlap, so one can start at any key. A slot that starts inside a real
+    // The graph's pages overlap, so one can start at any key. A split that starts inside a real
     // page ends there too. cuDNN reads entries a little ahead, so those repeat the last.
-    const int bits = __ffs(page) - 1, last = page ? max(slot.length - 1, 0) >> bits : 0;
+    const int bits = __ffs(page) - 1, last = page ? max(split.length - 1, 0) >> bits : 0;
     const int entries = page ? min((int)p.width, last + 2 + (256 >> bits)) : 1;
 #pragma unroll 2
     for (int j = threadIdx.x; j < entries; j += HALF) {
       int entry = 0, key = 0;
-      if (slot.length && page) {
-        entry = p.table.at(slot.sequence, (slot.begin >> bits) + min(j, last));
-        key = slot.begin & (page - 1);
-      } else if (slot.length) {
-        entry = clamp(p.kv_batch_index.at(slot.sequence, slot.sequence), 0, p.table.pages - 1);
-        key = slot.kv_start + slot.begin;
+      if (split.length && page) {
+        entry = p.seqs.table.at(split.sequence, (split.begin >> bits) + min(j, last));
+        key = split.begin & (page - 1);
+      } else if (split.length) {
+        entry = clamp(p.seqs.kv_batch_index.at(split.sequence, split.sequence), 0, p.seqs.table.pages - 1);
+        key = split.kv_start + split.begin;
       }
       p.k.table[mine * p.width + j] = entry * (int)p.k.batch + key * (int)p.k.token;
       p.v.table[mine * p.width + j] = entry * (int)p.v.batch + key * (int)p.v.token;
     }
-  } else if (slot.length) {
+  } else if (split.length) {
     // Sixteen lanes span a head, and each thread has four reads under way at once.
     const int chunks = p.chunks, heads = p.heads, most = p.most;
-    const char *const queries = p.queries.data + slot.sequence * p.queries.batch_stride;
+    const char *const queries = p.queries.data + split.sequence * p.queries.batch_stride;
 #pragma unroll 1
     for (int t = 0; t < most; ++t) {
-      const char *const row = queries + (slot.q_start + t) * p.queries.token_stride;
+      const char *const row = queries + (split.q_start + t) * p.queries.token_stride;
 #pragma unroll 1
       for (int chunk = threadIdx.x % 16; chunk < chunks; chunk += 16) {
 #pragma unroll 1
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_slots(const __grid_co
           uint4 held[4] = {};
           for (int n = 0; n < 4; ++n) {
             const char *const from = row + (base + n) * p.queries.head_stride;
-            if (t < slot.queries && base + n < heads) held[n] = __ldg((const uint4 *)from + chunk);
+            if (t < split.queries && base + n < heads) held[n] = __ldg((const uint4 *)from + chunk);
           }
           uint4 *const to = p.folded + (((i64)mine * heads + base) * most + t) * chunks + chunk;
           for (int n = 0; n < 4; ++n) {
@@ -180,7 +180,7 @@ struct Merge {
   const float *lses;
   const int *seen_by;
   const Sequence *sequences;
-  i64 heads, most, chunks, count, slots, extras, ways, bf16;
+  i64 heads, most, chunks, count, splits, extras, ways, bf16;
 };
 
 struct Sum {
@@ -196,15 +196,15 @@ struct Sum {
   }
 };
 
-// Sixteen lanes span a head, and `ways` such groups share its slots.
-extern "C" __global__ void __launch_bounds__(THREADS) merge_slots(const __grid_constant__ Merge p) {
+// Sixteen lanes span a head, and `ways` such groups share its splits.
+extern "C" __global__ void __launch_bounds__(THREADS) combine_splits(const __grid_constant__ Merge p) {
   __shared__ Sum sums[THREADS];
   const int ways = p.ways, heads = p.heads, most = p.most;
   const int lane = threadIdx.x % 16, way = threadIdx.x / 16 % ways;
   const int row = (blockIdx.x * (THREADS / 16) + threadIdx.x / 16) / ways;
   const int i = row / (heads * most), head = row / most % heads, t = row % most;
   const Sequence s = i < p.count ? p.sequences[i] : Sequence{};
-  const int first_extra = p.slots - (p.count - i) * p.extras;
+  const int first_extra = p.splits - (p.count - i) * p.extras;
   const bool real = t < s.queries;
 #pragma unroll 1
   for (int base = 0; base < p.chunks; base += 16) {
@@ -212,11 +212,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_slots(const __grid_c
     Sum sum = {HIDDEN};
 #pragma unroll 3
     for (int n = way; n < parts; n += ways) {
-      const int slot = n < s.pieces ? s.first_piece + n : first_extra + n - s.pieces;
-      const i64 at = ((i64)slot * heads + head) * most + t;
+      const int split = n < s.pieces ? s.first_piece + n : first_extra + n - s.pieces;
+      const i64 at = ((i64)split * heads + head) * most + t;
       const Elements<8> x = p.parts[at * p.chunks + chunk];
       const float lse = p.lses[at];
-      Sum part = {p.seen_by[slot] >> t & 1 ? lse : HIDDEN, 1};
+      Sum part = {p.seen_by[split] >> t & 1 ? lse : HIDDEN, 1};
 #pragma unroll
       for (int e = 0; e < 8; ++e) part.values[e] = x.get(e, p.bf16);
       sum.add(part);

@@ -12,7 +12,7 @@ from typing import Any
 import cudnn
 import numpy as np
 
-from cudnn_attn.engines.spec import Spec
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 
 _INT, _BOOL = cudnn.data_type.INT32, cudnn.data_type.BOOLEAN
 
@@ -21,7 +21,13 @@ class ScoreMod:
     """The callbacks of one graph. Each operation's first operand must be a computed tensor."""
 
     def __init__(
-        self, spec: Spec, *, lens: Sequence[Any], shifts: Any, slopes: Any, edges: Sequence[Any]
+        self,
+        spec: GraphSpec,
+        *,
+        lens: Sequence[Any],
+        shifts: Any,
+        slopes: Any,
+        edges: Sequence[Any],
     ) -> None:
         self.spec, self.lens, self.shifts, self.slopes, self.edges = (
             spec,
@@ -45,8 +51,8 @@ class ScoreMod:
             self.scores = graph.mul(graph.tanh(scores), self.constant(spec.softcap))
         if spec.band.origin is not None:
             self.add_alibi(spec.band.origin)
-        if spec.mask:
-            self.hide_by_rows() if spec.mask.by_row else self.hide_by_keys()
+        if spec.edges:
+            self.hide_by_rows() if spec.edges.by_row else self.hide_by_keys()
         if self.lens:
             rows = self.compare("cmp_lt", self.row(), self.lens[0])
             keys = self.compare("cmp_lt", self.key(), self.lens[1])
@@ -82,7 +88,7 @@ class ScoreMod:
             if end:  # there is no "or", so the rows after the hidden range count as before it
                 row = self.choose(self.compare("cmp_lt", self.row(), *end), row, -1)
             self.keep(self.compare("cmp_lt", row, start))
-        if self.spec.mask and self.spec.mask.causal and self.spec.band.floating:
+        if self.spec.edges and self.spec.edges.causal and self.spec.band.per_sequence_offset:
             self.keep(self.compare("cmp_le", self.integer("sub", self.key(), self.row()), 0))
 
     def hide_right(self, high: int) -> None:
@@ -90,7 +96,7 @@ class ScoreMod:
             self.keep(self.compare("cmp_le", self.distance, high))
         else:
             edge = self.row()
-            if self.spec.band.floating:
+            if self.spec.band.per_sequence_offset:
                 edge = self.integer("sub", self.integer("add", edge, self.lens[1]), self.lens[0])
             edge = self.integer("add", edge, high) if high else edge
             self.keep(self.compare("cmp_ge", edge, self.key()))
@@ -105,7 +111,7 @@ class ScoreMod:
                 )
             return self.keep(self.compare("cmp_ge", distance, low))
         key = self.integer("add", self.key(), 1 - low)
-        if band.floating:
+        if band.per_sequence_offset:
             key = self.integer("add", self.integer("sub", key, self.lens[1]), self.lens[0])
         self.keep(self.compare("cmp_gt", key, self.row()))
 
@@ -113,7 +119,7 @@ class ScoreMod:
     def distance(self) -> Any:
         """How far to the right of its row's diagonal each key is."""
         diagonal = self.row()
-        if self.spec.band.floating:
+        if self.spec.band.per_sequence_offset:
             diagonal = self.integer("add", diagonal, self.shifts)
         return self.integer("sub", self.key(), diagonal)
 

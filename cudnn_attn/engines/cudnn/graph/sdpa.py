@@ -1,4 +1,4 @@
-"""Writes a `Spec` as one cuDNN SDPA node with named tensors."""
+"""Writes a `GraphSpec` as one cuDNN SDPA node with named tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,10 @@ import torch
 
 from cudnn_attn.descriptor.layouts import contiguous_strides
 from cudnn_attn.descriptor.resolved import MOST_KEY_EDGES
-from cudnn_attn.engines.cudnn.graph import fp8
+from cudnn_attn.engines.args import INPUTS, KEY_SIDE, QUERY_SIDE, Name
+from cudnn_attn.engines.cudnn.graph import fp8_support
 from cudnn_attn.engines.cudnn.graph.score_mod import ScoreMod
-from cudnn_attn.engines.spec import KEY_SIDE, QUERY_SIDE, Edges, Spec
+from cudnn_attn.engines.cudnn.graph.spec import Edges, GraphSpec
 from cudnn_attn.errors import UnsupportedError
 
 _TYPES = {
@@ -22,9 +23,10 @@ _TYPES = {
     torch.int32: cudnn.data_type.INT32,
     torch.int64: cudnn.data_type.INT64,
 }
+_BACKWARD_INPUTS: tuple[Name, ...] = (*INPUTS, "out", "dout", "lse")
 
 
-def make_graph(spec: Spec, **where: Any) -> cudnn.pygraph:
+def make_graph(spec: GraphSpec, **where: Any) -> cudnn.pygraph:
     """A validated graph. `where` holds the `pygraph` arguments that name its device."""
     graph = cudnn.pygraph(
         name="attention_backward" if spec.backward else "attention_forward",
@@ -56,7 +58,7 @@ def edge_name(number: int) -> str:
 
 
 class _Writer:
-    def __init__(self, graph: cudnn.pygraph, spec: Spec) -> None:
+    def __init__(self, graph: cudnn.pygraph, spec: GraphSpec) -> None:
         self.graph = graph
         self.spec = spec
         self.s_q = spec.declared_rows
@@ -66,7 +68,7 @@ class _Writer:
     def forward(self) -> None:
         spec = self.spec
         out, lse = self.graph.sdpa(
-            *(self.operand(name) for name in ("q", "k", "v")),
+            *(self.operand(name) for name in INPUTS),
             generate_stats=spec.lse,
             implementation=self.implementation,
             **self.options(),
@@ -77,7 +79,7 @@ class _Writer:
 
     def backward(self) -> None:
         spec = self.spec
-        operands = [self.operand(name) for name in ("q", "k", "v", "out", "dout", "lse")]
+        operands = [self.operand(name) for name in _BACKWARD_INPUTS]
         options = self.options()
         if spec.dbias:
             assert spec.bias
@@ -127,7 +129,7 @@ class _Writer:
             options["seq_len_kv"] = self.column("lens_kv", spec.b, torch.int32)
         if spec.sink_logits:
             options["sink_token"] = self.per_sequence("sink_logits", 1, spec.h, torch.float32)
-        if not spec.written:
+        if not spec.needs_score_mod:
             return options | self.mask()
         if abs(spec.band.origin or 0) > 2**30:
             raise UnsupportedError({"cudnn": "ALiBi's distances must fit in 32 bits"})
@@ -140,7 +142,7 @@ class _Writer:
             slopes=self.per_sequence("alibi_slopes", spec.slopes_b, spec.h, torch.float32)
             if spec.slopes_b
             else None,
-            edges=self.edges(spec.mask) if spec.mask else [],
+            edges=self.edges(spec.edges) if spec.edges else [],
         )
         return options | score_mod.options()
 
@@ -164,7 +166,7 @@ class _Writer:
     def mask(self) -> dict[str, Any]:
         """The band, as bounds that count outward from the diagonal of a corner."""
         spec = self.spec
-        band, bottom_right = spec.band, spec.band.floating
+        band, bottom_right = spec.band, spec.band.per_sequence_offset
         offset = spec.s_kv - spec.s_q
         if not spec.ragged and offset > 0 and not spec.bias and not spec.dropout:
             bottom_right = band.high == offset or not band.holds_diagonal
@@ -179,7 +181,7 @@ class _Writer:
             "diagonal_band_right_bound": band.high,
         }
 
-    def placement(self, name: str) -> tuple[list[int], list[int], Any]:
+    def placement(self, name: Name) -> tuple[list[int], list[int], Any]:
         """A tensor's dimensions, strides and ragged offsets."""
         spec = self.spec
         ragged = spec.ragged
@@ -209,11 +211,11 @@ class _Writer:
             else self.spec.dtype
         )
 
-    def operand(self, name: str) -> Any:
+    def operand(self, name: Name) -> Any:
         dims, strides, offsets = self.placement(name)
         return self.tensor(name, dims, self.dtype_of(name), strides, offsets)
 
-    def result(self, name: str, tensor: Any) -> None:
+    def result(self, name: Name, tensor: Any) -> None:
         dims, strides, offsets = self.placement(name)
         tensor.set_name(name).set_output(True).set_dim(dims).set_stride(strides)
         tensor.set_data_type(_TYPES[self.dtype_of(name)])
@@ -243,8 +245,8 @@ class _Writer:
 class _FP8Writer(_Writer):
     def forward(self) -> None:
         out, lse, *amax = self.graph.sdpa_fp8(
-            *(self.operand(name) for name in ("q", "k", "v")),
-            *(self.column(name, 1, torch.float32) for name in fp8.FORWARD_SCALES),
+            *(self.operand(name) for name in INPUTS),
+            *(self.column(name, 1, torch.float32) for name in fp8_support.FORWARD_SCALES),
             generate_stats=self.spec.lse,
             implementation=self.implementation,
             **self.options(),
@@ -256,14 +258,14 @@ class _FP8Writer(_Writer):
 
     def backward(self) -> None:
         results = self.graph.sdpa_fp8_backward(
-            *(self.operand(name) for name in ("q", "k", "v", "out", "dout", "lse")),
-            *(self.column(name, 1, torch.float32) for name in fp8.BACKWARD_SCALES),
+            *(self.operand(name) for name in _BACKWARD_INPUTS),
+            *(self.column(name, 1, torch.float32) for name in fp8_support.BACKWARD_SCALES),
             use_deterministic_algorithm=self.spec.deterministic,
             **self.options(),
         )
         for name, gradient in zip(self.spec.results, results, strict=False):
             self.result(name, gradient)
-        self.maxima(fp8.BACKWARD_AMAX, results[3:])
+        self.maxima(fp8_support.BACKWARD_AMAX, results[3:])
 
     def mask(self) -> dict[str, Any]:
         return {name.removeprefix("diagonal_band_"): x for name, x in super().mask().items()}

@@ -12,30 +12,36 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.engines.base import Runner, Tensors, write_empty
-from cudnn_attn.engines.rewrites.base import Lower
-from cudnn_attn.engines.spec import PAGE_STRIDE, Spec, Stride
+from cudnn_attn.engines.args import (
+    Names,
+    Tensors,
+)
+from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
+from cudnn_attn.engines.spec import Stride
 from cudnn_attn.kernels.dense_decode import LENGTHS, dense_pages
-from cudnn_attn.runtime.jit import DEFAULT_STREAM, current_stream
+from cudnn_attn.runtime.driver import DEFAULT_STREAM
+from cudnn_attn.runtime.torch_private import current_stream
 
+_CACHES: Names = ("k", "v")
 _kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 
-def is_dense_decode(spec: Spec) -> bool:
-    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout or spec.written)
+def is_dense_decode(spec: GraphSpec) -> bool:
+    plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout or spec.needs_score_mod)
     plain = plain and spec.scale > 0 and spec.dtype.itemsize == 2
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
     sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
-    sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in "kv")
+    sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in _CACHES)
     sizes_fit = sizes_fit and spec.s_kv.bit_count() == 1  # as a page's size must be
     return spec.flexible and spec.s_q == 1 and plain and sizes_fit and spec.order != "sbhd"
 
 
-def run_as_pages(spec: Spec, lower: Lower) -> Runner:
+def run_as_pages(spec: GraphSpec, lower: Lower) -> Runner:
     """One query sees one range of keys, so its band is a slice and the graph needs no mask."""
     count, tokens = spec.b * spec.hg, spec.order.index("s")
-    steps = {name: spec.stride(name).token for name in "kv"}
-    paged = spec.but(
+    steps = {name: spec.stride(name).token for name in _CACHES}
+    paged = spec.replace(
         order="bhsd",
         b=count,
         h=spec.h // spec.hg,
@@ -44,45 +50,40 @@ def run_as_pages(spec: Spec, lower: Lower) -> Runner:
         flexible=False,
         page_size=spec.s_kv,
         strided=tuple(
-            (name, Stride(PAGE_STRIDE, spec.dims(name)[3], steps[name], 1)) for name in "kv"
+            (name, Stride(PAGE_STRIDE, spec.dims(name)[3], steps[name], 1)) for name in _CACHES
         ),
     )
     inner, band = lower(paged), spec.band if spec.band.bounded else None
 
-    def run(tensors: Tensors) -> None:
-        q, k, v = tensors["q"], tensors["k"], tensors["v"]
-        b, length, index = q.shape[0], k.shape[tokens], q.get_device()
+    def run(args: GraphArgs) -> None:
+        q, k, v = args.q, args.k, args.v
+        b, length, device = q.shape[0], k.shape[tokens], q.device
         if band:
-            keys = band.shifted(length - 1 if band.floating else 0).live(1, length)[1]
+            keys = band.shifted(length - 1 if band.per_sequence_offset else 0).live(1, length)[1]
             if not keys:
-                return write_empty(tensors, backward=False)
+                return args.write_empty(backward=False)
             if len(keys) < length:
                 length = len(keys)
                 k, v = k.narrow(tokens, keys.start, length), v.narrow(tokens, keys.start, length)
         k, k_batch, k_head = _paged(k, tokens, steps["k"])
         v, v_batch, v_head = _paged(v, tokens, steps["v"])
         row, strides = length % LENGTHS, (k_batch, k_head, v_batch, v_head)
-        tables = _kept_pages if current_stream(index) == DEFAULT_STREAM else dense_pages
-        k_pages, v_pages, ones, lengths = tables(index, count, b, spec.hg, length - row, strides)
-        staged = tensors | {
-            "q": q.contiguous(),
-            "k": k,
-            "v": v,
-            "k_pages": k_pages,
-            "v_pages": v_pages,
-            "lens_q": ones,
-            "lens_kv": lengths[row],
-        }
+        tables = _kept_pages if current_stream(device.index) == DEFAULT_STREAM else dense_pages
+        k_pages, v_pages, ones, lengths = tables(device, count, b, spec.hg, length - row, strides)
+        columns = {"k_pages": k_pages, "v_pages": v_pages, "lens_q": ones, "lens_kv": lengths[row]}
+        staged = args.bind(columns)
+        staged.q, staged.k, staged.v = q.contiguous(), k, v
         if b == spec.b:
             return inner(staged)
         # The results of the spare batch entries are dropped.
-        staged["q"] = pad(staged["q"], (0, 0, 0, 0, 0, 0, 0, spec.b - b)).contiguous()
-        results = tensors.keys() & ("out", "lse")
-        for name in results:
-            staged[name] = tensors[name].new_empty((spec.b, *tensors[name].shape[1:]))
-        inner(staged)
-        for name in results:
-            tensors[name].copy_(staged[name][:b])
+        staged.q = pad(staged.q, (0, 0, 0, 0, 0, 0, 0, spec.b - b)).contiguous()
+        results: Tensors = {
+            name: args[name].new_empty((spec.b, *args[name].shape[1:]))
+            for name in args.present(("out", "lse"))
+        }
+        inner(staged | results)
+        for name, result in results.items():
+            args[name].copy_(result[:b])
 
     return run
 

@@ -5,64 +5,65 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.descriptor.buckets import steady_strides
-from cudnn_attn.engines.base import Runner, Tensors
-from cudnn_attn.engines.rewrites.base import Lower
-from cudnn_attn.engines.spec import Spec, Stride
-from cudnn_attn.sequences import WHOLE_BATCH
+from cudnn_attn.descriptor.buckets import token_major_strides
+from cudnn_attn.engines.args import INPUTS, Names, Tensors
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
+from cudnn_attn.engines.spec import Stride
 
 
-def run_as_ragged(spec: Spec, lower: Lower) -> Runner:
+def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
     """A ragged graph fixes the strides of heads and tokens, but not of batch entries.
 
     So it reads token-major tensors in place, whatever their sizes. Others go through a copy.
     """
     order = "thd" if spec.packed else "bshd"
     axes = [spec.order.index(axis) for axis in order]
-    ragged = spec.but(order=order, ragged=True, strided=())
-    pools = ("k", "v") if spec.page_size else ()  # they stay as they are
+    ragged = spec.replace(order=order, ragged=True, strided=())
+    pools: Names = ("k", "v") if spec.page_size else ()  # they stay as they are
     strided = [(name, spec.stride(name)) for name in pools]
-    for name in ("k", "v") if spec.backward else ("k", "q", "v"):  # a backward's q must be like dq
+    in_place = INPUTS[1:] if spec.backward else INPUTS  # a backward's q must have dq's strides
+    for name in in_place:
         if name in pools:
             continue
         _, heads, tokens, d = spec.dims(name)
         given, usual = spec.stride(name), ragged.stride(name)
-        steady = steady_strides(
+        steps = token_major_strides(
             (tokens, heads, d), given.batch, (given.token, given.head, given.element)
         )
-        if steady and steady[:2] != (usual.token, usual.head):
-            strided.append((name, Stride(usual.batch, steady[1], steady[0], 1)))
-    ragged = ragged.but(strided=tuple(sorted(strided)))
+        if steps and steps[:2] != (usual.token, usual.head):
+            strided.append((name, Stride(usual.batch, steps[1], steps[0], 1)))
+    ragged = ragged.replace(strided=tuple(sorted(strided)))
     inner = lower(ragged)
-    wanted = {name: (ragged.stride(name).token, ragged.stride(name).head, 1) for name in "qkv"}
+    wanted = {name: (ragged.stride(name).token, ragged.stride(name).head, 1) for name in INPUTS}
 
-    def run(tensors: Tensors) -> None:
-        views = {name: tensors[name] for name in spec.operands}
+    def run(args: GraphArgs) -> None:
+        views = {name: args[name] for name in spec.operands}
         if spec.order != order:
             views = {name: view.permute(axes) for name, view in views.items()}
-        staged: Tensors = {"sides": tensors.get("sides", WHOLE_BATCH)}
+        staged: Tensors = {}
         for name, view in views.items():
             if name in pools:
                 staged[name] = view
             elif name in spec.results:
                 staged[name] = view if view.is_contiguous() else view.new_empty(view.shape)
-            elif name in ("k", "v") or (name == "q" and not spec.backward):
+            elif name in in_place:
                 staged[name] = _with_strides(view, wanted[name])
             else:
                 staged[name] = view.contiguous()
         if spec.bias:
-            rows, keys = tensors["bias"].shape[2:]
+            rows, keys = args["bias"].shape[2:]
             margins = (0, spec.s_kv - keys, 0, 0 if spec.bias.one_row else spec.s_q - rows)
-            bias = tensors["bias"]
+            bias = args["bias"]
             staged["bias"] = pad(bias, margins) if any(margins) else bias
             if spec.dbias:
                 staged["dbias"] = bias.new_empty(staged["bias"].shape)
-        inner(tensors | staged)
+        inner(args | staged)
         for name in spec.results:
             if staged[name] is not views[name]:
                 views[name].copy_(staged[name])
         if spec.dbias:
-            tensors["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
+            args["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
 
     return run
 

@@ -6,19 +6,18 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.engines.base import Runner, Tensors
+from cudnn_attn.engines.args import QUERY_SIDE, Name, Tensors
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.cudnn.remedies.dense import worth_prepending
-from cudnn_attn.engines.rewrites.base import Lower
-from cudnn_attn.engines.spec import QUERY_SIDE, Spec
 from cudnn_attn.kernels.ragged import Move, move_rows
 from cudnn_attn.kernels.structs import Rows
-from cudnn_attn.sequences import Side, Sides
-from cudnn_attn.sequences.spans import Extent
+from cudnn_attn.sequences.spans import Spans
 
 
-def worth_realigning(spec: Spec) -> bool:
-    """Judged by the mean length that the tensors have room for."""
-    if not spec.band.floating and not spec.band.high:
+def worth_realigning(spec: GraphSpec) -> bool:
+    """Judged by the mean length, if the sequences fill their tensors."""
+    if not spec.band.per_sequence_offset and not spec.band.high:
         return False
     s_q, s_kv = spec.s_q, spec.s_kv
     if spec.by_tokens and not spec.dropout:  # a dropout mask must not follow the token counts
@@ -26,73 +25,68 @@ def worth_realigning(spec: Spec) -> bool:
     return worth_prepending(spec.band.hull, s_q, s_kv)
 
 
-def realign_queries(spec: Spec, lower: Lower) -> Runner:
+def realign_queries(spec: GraphSpec, lower: Lower) -> Runner:
     """Copies each sequence's queries to where the band's edge is its top-left diagonal.
 
-    A shift down puts idle rows in front. A shift up drops rows, and only those that see no key.
+    A shift down prepends rows of zeros. A shift up drops rows, and only those that see no key.
     """
-    band = spec.band
+    band, by_sequence = spec.band, spec.band.per_sequence_offset
     edge = band.low if band.high is None else band.high
     assert edge is not None
     growth = max(edge, 0)
-    # With a floating band, the moved queries number `len_kv + edge`, so they take the keys' room.
-    s_q = (spec.s_kv if band.floating else spec.s_q) + growth
-    tokens = (spec.tokens_kv if band.floating else spec.tokens_q) + spec.b * growth
+    # Under bottom-right alignment a sequence ends up with `len_kv + edge` queries.
+    s_q = (spec.s_kv if by_sequence else spec.s_q) + growth
+    tokens = (spec.tokens_kv if by_sequence else spec.tokens_q) + spec.b * growth
     by_row = spec.bias is not None and not spec.bias.one_row
-    moved = spec.but(
+    moved = spec.replace(
         s_q=s_q,
         tokens_q=tokens if spec.by_tokens else 0,
-        band=replace(band.shifted(-edge), floating=False),
+        band=replace(band.shifted(-edge), per_sequence_offset=False),
         bias=spec.bias._replace(b=spec.b) if spec.bias and by_row else spec.bias,
     )
     inner = lower(moved.copied(*QUERY_SIDE))
-    axes = {name: spec.order for name in spec.operands if name in QUERY_SIDE}
+    axes: dict[Name, str] = {name: spec.order for name in spec.operands if name in QUERY_SIDE}
     if spec.lse:
         axes["lse"] = layouts.lse_axes(spec.order)
-    results = axes.keys() & (("dq",) if spec.backward else ("out", "lse"))
+    results = ("dq",) if spec.backward else ("out", "lse")
 
-    def run(tensors: Tensors) -> None:
-        sides = tensors["sides"]
-        extent = Extent.of(tensors["q"], tensors["k"], sides, spec.order)
-        q, kv = extent.spans(sides, (spec.s_q, spec.s_kv), tensors["q"].device)
-        rows, keys = extent.rows, extent.keys
-        count = len(q.lens)
-        shift = kv.lens - q.lens + edge if band.floating else torch.full_like(q.lens, edge)
+    def run(args: GraphArgs) -> None:
+        info = args.batch(spec.order)
+        q, kv, count = Spans.of_queries(info), Spans.of_keys(info), info.b
+        shift = kv.lens - q.lens + edge if by_sequence else torch.full_like(q.lens, edge)
         lens = (q.lens + shift).clamp(min=0)
-        starts, bounds, room = (
-            torch.zeros_like(lens),
-            None,
-            (keys if band.floating else rows) + growth,
-        )
+        starts, bounds = torch.zeros_like(lens), None
+        rows = info.keys if by_sequence else info.rows
+        rows += (count if spec.packed else 1) * growth
         if spec.packed:
             bounds = torch.cat([starts[:1], lens.cumsum(0)])
-            starts, room = bounds[:-1], (keys if band.floating else rows) + count * growth
+            starts = bounds[:-1]
         # Each sequence's copied rows: where they begin and end after the move, and before it.
         after, before = torch.minimum(shift.clamp(min=0), lens), (-shift).clamp(min=0)
         before = q.starts + torch.minimum(before, q.lens)
         table = torch.stack([starts + after, starts + lens, before, q.starts + q.lens]).int()
         new_begin, new_end, old_begin, old_end = (row.data_ptr() for row in table)
 
-        grown, going, coming = {}, [], []
+        grown, going, coming = Tensors(), [], []
         for name, order in axes.items():
-            sizes = zip(order, tensors[name].shape, strict=True)
-            grown[name] = tensors[name].new_empty([room if a in "st" else n for a, n in sizes])
-            old, new = Rows(tensors[name], order), Rows(grown[name], order)
+            sizes = zip(order, args[name].shape, strict=True)
+            grown[name] = args[name].new_empty([rows if a in "st" else n for a, n in sizes])
+            old, new = (args[name], order), (grown[name], order)
             if name in results:
-                coming.append(Move(old, old_begin, old_end, new, new_begin))
+                coming.append(Move.of(*old, count, old_begin, old_end, Rows.of(*new), new_begin))
             else:
-                going.append(Move(new, new_begin, new_end, old, old_begin))
+                going.append(Move.of(*new, count, new_begin, new_end, Rows.of(*old), old_begin))
         if by_row:
-            grown["bias"] = _shift_rows(tensors["bias"], shift, s_q)
+            grown["bias"] = _shift_rows(args["bias"], shift, s_q)
             if spec.dbias:
                 grown["dbias"] = torch.empty_like(grown["bias"])
-        move_rows(going, count)
-        moved_sides = Sides(Side(bounds, lens), sides.kv, sides.kv_batch_index)
-        inner(tensors | grown | {"sides": moved_sides})
-        move_rows(coming, count)
+        move_rows(info.device, *going)
+        after_move = info._replace(rows=rows, starts_q=bounds, lens_q=lens, max_len_q=s_q)
+        inner((args | grown).with_seqlens(after_move))
+        move_rows(info.device, *coming)
         if by_row and spec.dbias:
             dbias = _shift_rows(grown["dbias"], -shift, spec.s_q)
-            tensors["dbias"].copy_(dbias.sum_to_size(tensors["dbias"].shape))
+            args["dbias"].copy_(dbias.sum_to_size(args["dbias"].shape))
 
     return run
 

@@ -1,56 +1,66 @@
-"""Remedies that lay out the operands of a `score_mod` at the sizes that its graph declares."""
+"""Remedies for a graph with a `score_mod`: its operands at the declared sizes, and its dbias."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.engines.base import Runner, Tensors
 from cudnn_attn.engines.cudnn.graph.sdpa import edge_name
-from cudnn_attn.engines.rewrites.base import Lower
-from cudnn_attn.engines.spec import Spec
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 
 
-def stage_slopes(spec: Spec, lower: Lower) -> Runner:
+def stage_slopes(spec: GraphSpec, lower: Lower) -> Runner:
     inner = lower(spec)
 
-    def run(tensors: Tensors) -> None:
-        given = tensors["alibi_slopes"][..., tensors.get("heads", slice(None))].float()
+    def run(args: GraphArgs) -> None:
+        given = args["alibi_slopes"].narrow(-1, args.first_head, spec.h).float()
         if given.numel() == spec.h:
             given = given.expand(spec.slopes_b, spec.h)
         elif len(given) < spec.slopes_b:
             given = pad(given, (0, 0, 0, spec.slopes_b - len(given)))
-        inner(tensors | {"alibi_slopes": layouts.as_plain(given)})
+        inner(args | {"alibi_slopes": layouts.as_plain(given)})
 
     return run
 
 
-def stage_shifts(spec: Spec, lower: Lower) -> Runner:
+def stage_shifts(spec: GraphSpec, lower: Lower) -> Runner:
     inner = lower(spec)
 
-    def run(tensors: Tensors) -> None:
-        lens_q, lens_kv = (tensors[name].view(torch.int32) for name in ("lens_q", "lens_kv"))
-        inner(tensors | {"shifts": lens_kv - lens_q})
+    def run(args: GraphArgs) -> None:
+        lens_q, lens_kv = (x.view(torch.int32) for x in (args.ragged.lens_q, args.ragged.lens_kv))
+        inner(args.bind({"shifts": lens_kv - lens_q}))
 
     return run
 
 
-def stage_edges(spec: Spec, lower: Lower) -> Runner:
-    edges, inner = spec.mask, lower(spec)
+def stage_edges(spec: GraphSpec, lower: Lower) -> Runner:
+    edges, inner = spec.edges, lower(spec)
     assert edges
     lines = spec.s_q if edges.by_row else spec.s_kv
 
-    def laid_out(vector: Tensor, tensors: Tensors) -> Tensor:
+    def laid_out(vector: Tensor, args: GraphArgs) -> Tensor:
         if vector.shape[1] > 1:
-            every_head = vector.repeat_interleave(edges.all_heads // vector.shape[1], 1)
-            vector = every_head[:, tensors.get("heads", slice(None))]
+            every_head = vector.repeat_interleave(spec.descriptor.h // vector.shape[1], 1)
+            vector = every_head.narrow(1, args.first_head, edges.h)
         staged = vector.new_zeros((edges.b, edges.h, lines), dtype=torch.int32)
         staged[..., : vector.shape[2]] = vector
         return staged
 
-    def run(tensors: Tensors) -> None:
-        mask = tensors["mask"]
-        vectors = mask.row_hull() if edges.by_row else mask.keys.widened(edges.count).at.unbind(-1)
-        inner(tensors | {edge_name(i): laid_out(x, tensors) for i, x in enumerate(vectors)})
+    def run(args: GraphArgs) -> None:
+        assert args.mask is not None
+        vectors = args.mask.row_hull() if edges.by_row else args.mask.key_edges(edges.count)
+        inner(args.bind({edge_name(i): laid_out(x, args) for i, x in enumerate(vectors)}))
+
+    return run
+
+
+def bias_gradient_apart(spec: GraphSpec, lower: Lower) -> Runner:
+    """cuDNN takes a bias's gradient after all of a `score_mod`'s backward, not before it."""
+    for_bias, main = lower(spec.replace(only_dbias=True)), lower(spec.replace(dbias=False))
+
+    def run(args: GraphArgs) -> None:
+        for_bias(args)
+        main(args)
 
     return run

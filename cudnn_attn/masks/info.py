@@ -12,13 +12,14 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
+from cudnn_attn.runtime.torch_private import version_of
 from cudnn_attn.sequences.lengths import refuse_capture
 
 UNPREPARED = "a mask that an earlier call of the same kind has prepared"
 _FEW_TOGGLES = 2 * FEW_RANGES - 1
 
 
-class MaskForm(NamedTuple):
+class MaskKey(NamedTuple):
     """A descriptor's mask fields. The counts are coarse, so that like masks share a plan."""
 
     b: int
@@ -28,7 +29,7 @@ class MaskForm(NamedTuple):
     causal: bool
 
 
-class Structure:
+class MaskInfo:
     """A mask along each axis on which it is compact, and along at least one.
 
     Attention does not care about the order of its keys. Where rows see many ranges only because
@@ -40,6 +41,7 @@ class Structure:
 
     def __init__(self, given: Toggles) -> None:
         refuse_capture("mask", given.at.device, UNPREPARED)
+        self.shape = given.shape
         self.device, own = given.at.device, given.narrowed()
         other = transposed(own, MOST_KEY_EDGES if own.by_row else _FEW_TOGGLES)
         self.rows, self.keys = (own, other) if own.by_row else (other, own)
@@ -48,12 +50,12 @@ class Structure:
         key_edges = key_edges if key_edges <= MOST_KEY_EDGES else 0
         self.order: Tensor | None = None  # (b, s_kv)
         if self.keys and key_edges and given.shape[1] == 1 and not 0 < row_ranges <= FEW_RANGES:
-            self.order = _like_beside_like(self.keys.at[:, 0])
+            self.order = _sorted_order(self.keys.at[:, 0])
             if self.rows_in_order(self.keys.bounds(), _FEW_TOGGLES):
                 row_ranges = FEW_RANGES
             else:
                 self.order = None
-        self.form = MaskForm(*given.shape[:2], row_ranges, key_edges, given.causal)
+        self.key = MaskKey(*given.shape[:2], row_ranges, key_edges, given.causal)
         self.prepared: dict[Hashable, Any] = {}  # what an engine has made of it
         if given.at.is_cuda:  # other streams may use it next
             torch.cuda.current_stream(given.at.device).synchronize()
@@ -87,6 +89,11 @@ class Structure:
         filled = starts < ends
         return starts.where(filled, self.rows.size).amin(-1), ends.where(filled, 0).amax(-1)
 
+    def key_edges(self, count: int) -> tuple[Tensor, ...]:
+        """`count` vectors `(b, h, s_kv)`: the rows where each key is hidden and shown in turn."""
+        assert self.keys is not None
+        return self.keys.widened(count).at.unbind(-1)
+
     def shows(self, sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Whether each key is visible, by indices that are in bounds and broadcast together."""
         held = min(filter(None, (self.rows, self.keys)), key=lambda toggles: toggles.at.shape[3])
@@ -99,8 +106,8 @@ class Structure:
         return seen & (flips % 2 == 0)
 
 
-def _like_beside_like(at: Tensor) -> Tensor:
-    """A stable order of `(b, lines, width)` toggles."""
+def _sorted_order(at: Tensor) -> Tensor:
+    """The stable order that sorts `(b, lines, width)` toggles, so equal lines become neighbours."""
     order = at[..., -1].argsort(dim=1, stable=True)
     for column in reversed(at.unbind(-1)[:-1]):
         order = order.gather(1, column.gather(1, order).argsort(dim=1, stable=True))
@@ -123,18 +130,17 @@ _lock = threading.Lock()
 _captured: dict[int, object] = {}
 
 
-def structure_of(toggles: Toggles) -> Structure:
+def mask_info(toggles: Toggles) -> MaskInfo:
     at = toggles.at
-    version = None if at.is_inference() else at._version
-    identity = (version, at.storage_offset(), at.shape, toggles[1:])
+    identity = (version_of(at), at.storage_offset(), at.shape, toggles[1:])
     with _lock:
         held = _known.get(at.untyped_storage())
     if held is None or held[0] != identity:
-        held = identity, Structure(toggles)
+        held = identity, MaskInfo(toggles)
         with _lock:
             _known[at.untyped_storage()] = held
-    structure: Structure = held[1]
-    return structure
+    info: MaskInfo = held[1]
+    return info
 
 
 def keep_for_replays(prepared: object) -> None:

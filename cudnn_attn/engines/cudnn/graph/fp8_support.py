@@ -1,6 +1,7 @@
 """Which specs an FP8 graph takes, and the names of its scalars."""
 
-from cudnn_attn.engines.spec import Spec
+from cudnn_attn.engines.args import INPUTS
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 
 FORWARD_SCALES = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
 BACKWARD_SCALES = (
@@ -10,7 +11,7 @@ BACKWARD_SCALES = (
 BACKWARD_AMAX = ("amax_dq", "amax_dk", "amax_dv", "amax_dp")
 
 
-def refusal(spec: Spec) -> str | None:
+def refusal(spec: GraphSpec) -> str | None:
     """Why no FP8 kernel serves it, or none whose faults the table of workarounds covers."""
     band, cache = spec.band, spec.kv_dtype != spec.dtype
     lacks: dict[str, object] = {
@@ -20,7 +21,7 @@ def refusal(spec: Spec) -> str | None:
         "diagonal with an offset": not band.holds_diagonal,
     }
     if cache:
-        steps = [step for name in "kv" for step in spec.stride(name)[:3]]
+        steps = [step for name in INPUTS[1:] for step in spec.stride(name)[:3]]
         lacks |= {
             "layout but bshd over a cache": spec.order not in ("bshd", "thd") and not spec.flexible,
             "cache but pages of 8 or more": spec.page_size < 8,
@@ -31,7 +32,7 @@ def refusal(spec: Spec) -> str | None:
     else:
         whole = range(spec.s_q), range(spec.s_kv)
         lacks |= {
-            "diagonal but the top-left one": band.floating or band.high,
+            "diagonal but the top-left one": band.per_sequence_offset or band.high,
             "idle rows or keys": not (spec.ragged or spec.flexible)
             and band.live(spec.s_q, spec.s_kv) != whole,
             "sink logits": spec.sink_logits,
@@ -44,7 +45,7 @@ def refusal(spec: Spec) -> str | None:
             "ragged or flexible backward": spec.ragged or spec.flexible,
             "head size but 128 in a backward": (spec.d, spec.d_v) != (128, 128),
             "gradient for the LSE": spec.dlse,
-            "backward of 2**31 elements": spec.b * max(spec.s_q, spec.s_kv) * spec.h * 128 >= 2**31,
+            "backward of 2**31 elements": spec.most_elements >= 2**31,
         }
     reason = next((name for name, present in lacks.items() if present), None)
     return reason and f"its FP8 kernels take no {reason}"

@@ -1,0 +1,79 @@
+"""Sums up a checked call as the key that finds its plan."""
+
+from cudnn_attn.api.call import Call
+from cudnn_attn.checks import values
+from cudnn_attn.checks.tensors import E4M3
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.buckets import Sizes
+from cudnn_attn.engines.cudnn.engine import sizes_by_declared_lengths
+from cudnn_attn.errors import invalid
+from cudnn_attn.masks.info import mask_info
+from cudnn_attn.plans.call_key import BiasKey, CallKey, LayerKey
+from cudnn_attn.runtime.target import Target
+from cudnn_attn.sequences.lengths import is_capturing
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.spans import Spans
+
+
+def key_of(call: Call, training: bool, bias_grad: bool) -> CallKey:
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales), options = call
+    shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
+    info = SeqlenInfo.of(q, k, seqs, options.order)
+    b, rows, keys, page_size = info.b, info.rows, info.keys, info.page_size
+    same = rows == keys and info.shared
+    b_kv = info.batch_kv if page_size or info.kv_batch_index is not None else 0
+    if info.packed_q:
+        s_q, s_kv = _longest(call, info, same, training, bias_grad)
+        sizes = Sizes(b, s_q, s_kv, b_kv, rows, keys if info.packed_kv else b * keys)
+        same = same and s_q == s_kv
+    else:
+        sizes = Sizes(b, rows, keys, b_kv, b * rows, b * keys)
+    dtype = E4M3 if scales is not None and k.dtype == q.dtype else q.dtype
+    bias_key = None
+    if bias is not None:
+        bias_key = BiasKey(bias.shape[0] != 1, bias.shape[1], bias.shape[2] != 1, bias.dtype)
+    h, hg, d, d_v = shapes[0][heads], shapes[1][heads], shapes[0][-1], shapes[2][-1]
+    layer = LayerKey(
+        *(q.device, dtype, h, hg, d, d_v, options, seqs is not None, same, bias_key),
+        mask=None if mask is None else mask_info(mask).key,
+        slope_axes=0 if slopes is None else 2 if slopes.numel() > h else 1,
+        sink_logits=sinks is not None,
+        page_size=page_size,
+        fp8_cache=k.dtype != q.dtype,
+    )
+    return CallKey(layer, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
+
+
+def _longest(
+    call: Call, info: SeqlenInfo, same: bool, training: bool, bias_grad: bool
+) -> tuple[int, int]:
+    """The longest lengths to declare for packed queries."""
+    bias, mask, options = call.inputs.bias, call.inputs.mask, call.options
+    # Where memory grows with the declared lengths, the token count is too loose a bound. A dropout
+    # mask depends on them, so with dropout the choice must not depend on the grad mode.
+    tight = (training or options.dropout_p > 0) and (
+        options.deterministic
+        or bias_grad
+        or (bias is not None and options.dropout_p > 0)
+        or sizes_by_declared_lengths(Target.of(info.device))
+    )
+
+    def declared(keys: bool) -> int:
+        given, most = (
+            (info.max_len_kv, info.longest_kv) if keys else (info.max_len_q, info.longest_q)
+        )
+        if given is not None or not tight or not info.b:
+            return most
+        if is_capturing(info.device):
+            expected = "a length, as none can be read back during a graph capture"
+            raise invalid("max_len_kv" if keys else "max_len_q", None, expected)
+        lens = (Spans.of_keys if keys else Spans.of_queries)(info).lens
+        return min(values.round_up(int(lens.max()), 128), most)
+
+    if mask is not None:
+        return mask.shape[2:]
+    if bias is not None:
+        s_q, s_kv = bias.shape[2:]
+        return (s_q if s_q != 1 else s_kv if same else declared(False)), s_kv
+    s_q = declared(False)
+    return s_q, s_q if same else declared(True) if info.packed_kv else info.keys

@@ -1,0 +1,88 @@
+"""`Args`: the tensors of one call to one pass."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Literal, Self
+
+from torch import Tensor
+
+from cudnn_attn.masks.info import MaskInfo
+from cudnn_attn.scales import Scales
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+
+Name = Literal[
+    "q", "k", "v", "out", "lse", "dout", "dlse", "dq", "dk", "dv",
+    "bias", "dbias", "rng", "alibi_slopes", "sink_logits",
+]  # fmt: skip
+Names = tuple[Name, ...]
+Tensors = dict[Name, Tensor]
+
+INPUTS: Names = ("q", "k", "v")
+GRADIENTS: Names = ("dq", "dk", "dv")
+QUERY_SIDE: Names = ("q", "out", "dout", "dq")
+KEY_SIDE: Names = ("k", "v", "dk", "dv")
+
+
+class Args:
+    """The inputs, and the buffers for the results. There is a sequence, a query and a key.
+
+    Only q, k, v and the bias may be strided or misaligned. A rewrite never changes the `Args`
+    that it gets: it hands on `args | {"q": other}`, or a `copy()`.
+    """
+
+    lse: Tensor | None = None
+    dout: Tensor | None = None
+    dlse: Tensor | None = None
+    dq: Tensor | None = None
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+    bias: Tensor | None = None
+    dbias: Tensor | None = None
+    rng: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sink_logits: Tensor | None = None
+    seqlens: SeqlenInfo | None = None  # None for a dense batch
+    mask: MaskInfo | None = None
+    scales: Scales | None = None
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        self.q, self.k, self.v, self.out = q, k, v, out
+
+    def __getitem__(self, name: Name) -> Tensor:
+        """A tensor that the pass is known to have."""
+        tensor: Tensor | None = getattr(self, name)
+        assert tensor is not None, name
+        return tensor
+
+    def __or__(self, tensors: Mapping[Name, Tensor]) -> Self:
+        changed = self.copy()
+        vars(changed).update(tensors.items())
+        return changed
+
+    @classmethod
+    def of(cls, args: "Args") -> Self:
+        """A shallow copy as this class, made in a fifth of the time that `copy.copy` takes."""
+        made = object.__new__(cls)
+        vars(made).update(vars(args))
+        return made
+
+    def copy(self) -> Self:
+        return self.of(self)
+
+    def with_seqlens(self, seqlens: SeqlenInfo) -> Self:
+        changed = self.copy()
+        changed.seqlens = seqlens
+        return changed
+
+    def present(self, names: Iterable[Name]) -> list[Name]:
+        return [name for name in names if getattr(self, name) is not None]
+
+    def batch(self, order: str) -> SeqlenInfo:
+        """`seqlens`, or for a dense batch what the shapes of q and k say."""
+        return self.seqlens or SeqlenInfo.of(self.q, self.k, None, order)
+
+    def write_empty(self, backward: bool) -> None:
+        """The results when no query sees any key."""
+        results: Names = (*GRADIENTS, "dbias") if backward else ("out", "lse")
+        for name in self.present(results):
+            self[name].fill_(-math.inf if name == "lse" else 0)

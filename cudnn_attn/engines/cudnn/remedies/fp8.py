@@ -1,0 +1,89 @@
+"""The remedy that runs a pass on cuDNN's FP8 kernels, which read and write only FP8."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.checks.tensors import E4M3, E5M2
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.args import GRADIENTS, INPUTS, Tensors
+from cudnn_attn.engines.cudnn.graph import fp8_support
+from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
+from cudnn_attn.engines.rewrites.fp8 import Quantised
+from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.kernels.casts import recast
+
+_WEIGHT_SCALE = 256.0  # attention weights are at most 1
+_MOST_ADDED = 4096  # a key's gradient is taken to be at most this many of its largest term
+
+
+def run_in_fp8(spec: GraphSpec, lower: Lower) -> Runner:
+    """Every copy is contiguous, and only a pool is read in place."""
+    spec = spec.copied(*INPUTS) if spec.fp8 else spec.copied("q")
+    if reason := fp8_support.refusal(spec):
+        raise UnsupportedError({"cudnn": reason})
+    adapt = _over_cache if not spec.fp8 else _backward if spec.backward else _forward
+    return functools.partial(adapt, spec, lower(spec))
+
+
+def _over_cache(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:
+    """That kernel takes its scales only from the host, so they go into q and the output."""
+    assert args.scales is not None
+    q, for_k, for_v = args.q, args.scales.k, args.scales.v
+    scaled = recast(q, q.dtype, from_scale=for_k) if isinstance(for_k, Tensor) else q.contiguous()
+    inner(args | {"q": scaled})
+    if isinstance(for_v, Tensor):
+        recast(args.out, q.dtype, from_scale=for_v, out=args.out)
+
+
+def _forward(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:
+    found, out = Quantised.of(spec, args), args.out
+    amax = _zeros(out, ("amax_s", "amax_out"))
+    stored = out if out.dtype is E4M3 else out.new_empty(out.shape, dtype=E4M3)
+    scalars = _input_scalars(found.scale) | {"scale_o": found.scale["out"].reciprocal()}
+    inner((args | found.stored | {"out": stored}).bind(amax | scalars))
+    if stored is not out:
+        recast(stored, out.dtype, from_scale=found.scale["out"], out=out)
+    found.report({"out": amax["amax_out"]})
+
+
+def _backward(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:
+    stored, scale, _ = found = Quantised.of(spec, args)
+    amax, out = _zeros(args.q, fp8_support.BACKWARD_AMAX), args.out
+    stored["out"] = out if out.dtype is E4M3 else recast(out, E4M3, to_scale=scale["out"])
+
+    def chosen(name: str, otherwise: Tensor) -> Tensor:
+        given = found.given_for(name)
+        return otherwise.clamp(min=2.0**-120) if given is None else given
+
+    # Bounds on each gradient, in units of its scale. e5m2's range is wide enough for loose ones.
+    most, added = torch.finfo(E4M3).max, min(spec.s_q * spec.h // spec.hg, _MOST_ADDED)
+    dp = scale["dout"] * scale["v"] * (most * spec.d_v * spec.scale)
+    bounds = dp * scale["k"] * most, dp * scale["q"] * (most * added**0.5), scale["dout"] * added
+    for name, bound in zip(GRADIENTS, bounds, strict=True):
+        x = args[name]
+        scale[name] = chosen(name, torch.ones_like(bound) if x.dtype is E5M2 else bound)
+        stored[name] = x if x.dtype is E5M2 else x.new_empty(x.shape, dtype=E5M2)
+    dp = chosen("dp", dp)
+    scalars = _input_scalars(scale) | {f"scale_{n}": scale[n].reciprocal() for n in GRADIENTS}
+    scalars |= {"scale_dp": dp.reciprocal(), "descale_dp": layouts.as_plain(dp)}
+    scalars["descale_o"] = layouts.as_plain(scale["out"])
+    scalars["descale_do"] = layouts.as_plain(scale["dout"])
+    inner((args | stored).bind(amax | scalars))
+    for name in GRADIENTS:
+        if stored[name] is not args[name]:
+            recast(stored[name], args[name].dtype, from_scale=scale[name], out=args[name])
+    found.report({name.removeprefix("amax_"): x for name, x in amax.items()})
+
+
+def _input_scalars(scale: Tensors) -> dict[str, Tensor]:
+    scalars = {f"descale_{name}": layouts.as_plain(scale[name]) for name in INPUTS}
+    weights = torch.full_like(scale["q"], _WEIGHT_SCALE)
+    return scalars | {"scale_s": weights, "descale_s": weights.reciprocal()}
+
+
+def _zeros(like: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
+    """An fp32 number for each name, 16 bytes apart."""
+    return dict(zip(names, like.new_zeros((len(names), 4), dtype=torch.float32)[:, 0], strict=True))

@@ -1,0 +1,101 @@
+"""FP8 for an engine whose kernels take none: it runs on copies that are widened again.
+
+The inputs are quantised first, so both passes see the same values on any engine.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.checks.tensors import E4M3, E5M2
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.args import INPUTS, KEY_SIDE, Args, Name, Names, Tensors
+from cudnn_attn.engines.base import A, Runner
+from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.casts import RECAST, fitting_scale, largest, recast
+from cudnn_attn.scales import AMAX, Scales
+from cudnn_attn.sequences.spans import Spans
+
+
+class Quantised(NamedTuple):
+    """A pass's inputs, contiguous and in FP8, but for the q over an FP8 cache."""
+
+    stored: Tensors
+    scale: Tensors  # of each of those, and of the output
+    given: Scales
+
+    @staticmethod
+    def of(spec: Spec, args: Args) -> "Quantised":
+        assert args.scales is not None
+        found = Quantised({}, {}, args.scales)
+        names: Names = (*INPUTS, "dout") if spec.backward else INPUTS
+        for name in names:
+            x, scale, dtype = args[name], found.given_for(name), E5M2 if name == "dout" else E4M3
+            if x.dtype is dtype or not spec.fp8:
+                found.stored[name] = x.contiguous()
+                scale = x.new_ones((), dtype=torch.float32) if scale is None else scale
+            else:
+                if scale is None:
+                    scale = fitting_scale(_without_padding(spec, args, name), dtype)
+                found.stored[name] = recast(x, dtype, to_scale=scale)
+            found.scale[name] = scale
+        # An output is a weighted mean of values, so their scale holds it.
+        for_out = found.given_for("out")
+        found.scale["out"] = found.scale["v"] if for_out is None else for_out
+        return found
+
+    def given_for(self, name: str) -> Tensor | None:
+        scale: Tensor | None = getattr(self.given, name)
+        return scale
+
+    def report(self, largest: dict[str, Tensor]) -> None:
+        """Writes each largest magnitude that the pass has found, if the caller wants them."""
+        for i, name in enumerate(AMAX):
+            if self.given.amax is not None and name in largest:
+                self.given.amax[i].copy_(largest[name])
+
+
+def _without_padding(spec: Spec, args: Args, name: Name) -> Tensor:
+    """With zeros for padding, whose values must not set a scale."""
+    if args.seqlens is None:
+        return args[name]
+    spans = (Spans.of_keys if name in KEY_SIDE else Spans.of_queries)(args.seqlens)
+    return layouts.as_bhsd(args[name], spec.order).where(spans.real()[:, None, :, None], 0)
+
+
+def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
+    dtype = torch.bfloat16 if spec.fp8 else spec.dtype
+    inner = lower(spec.replace(dtype=dtype, kv_dtype=dtype).copied(*INPUTS))
+
+    def run(args: A) -> None:
+        found, wide = Quantised.of(spec, args), Tensors()
+        if spec.backward:
+            found.stored["out"] = args.out
+        for name, x in found.stored.items():
+            scale = found.scale[name] if x.element_size() == 1 else None
+            wide[name] = x if x.dtype == dtype else recast(x, dtype, from_scale=scale)
+        for name in spec.results:
+            x = args[name]
+            wide[name] = x if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype)
+        inner(args | wide)
+        for name in spec.results:
+            if wide[name] is not args[name]:
+                to_scale = found.scale.get(name, found.given_for(name))
+                recast(wide[name], args[name].dtype, to_scale=to_scale, out=args[name])
+        if found.given.amax is not None:
+            found.report({name: largest(wide[name]) for name in spec.results})
+
+    return run
+
+
+WIDEN_FP8: Quirk[Spec, Args] = Quirk(
+    "it has no FP8 kernels",
+    "it runs on widened copies",
+    kind=Kind.REFUSED,
+    applies=lambda s: s.has_scales,
+    remedy=widen,
+    kernels=(RECAST,),
+    test="fp8",
+)

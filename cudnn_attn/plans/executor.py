@@ -1,0 +1,167 @@
+"""`Executor`: the inside of a `Plan`. It builds passes, and runs them on arguments that fit."""
+
+import logging
+import threading
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.checks.tensors import E4M3
+from cudnn_attn.descriptor import FADescriptor, layouts, resolve
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.descriptor.summary import summary
+from cudnn_attn.engines import dispatch
+from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name, Tensors
+from cudnn_attn.engines.base import Pass
+from cudnn_attn.engines.rewrites.sinks import hide_padding
+from cudnn_attn.engines.spec import PassKind, Spec
+from cudnn_attn.masks.info import keep_for_replays, mask_info
+from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
+from cudnn_attn.runtime import settings
+from cudnn_attn.runtime.target import Target
+from cudnn_attn.runtime.torch_private import is_profiling
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.value_checks import check_values
+
+log = logging.getLogger("cudnn_attn")
+
+_GRADIENT_OF: list[tuple[Name, Name]] = [*zip(GRADIENTS, INPUTS, strict=True), ("dbias", "bias")]
+_FORWARDS = [
+    [PassKind(False, lse, same_lengths=same) for same in (False, True)] for lse in (False, True)
+]
+
+
+class Executor:
+    def __init__(
+        self, descriptor: FADescriptor, device: torch.device, counts: Counter[str]
+    ) -> None:
+        """`counts` are those of the cache that holds it."""
+        self.descriptor, self.device, self._counts = descriptor, device, counts
+        self.desc = desc = resolve(descriptor)
+        self.passes: dict[PassKind, Pass] = {}
+        self.hits = 0  # how often its cache has found it
+        self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
+        self._lock = threading.Lock()
+        self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: Inputs,
+        with_lse: bool,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        desc = self.desc
+        if out is None:
+            if desc.d == desc.d_v and not desc.fp8:  # the quickest way to allocate
+                out = torch.empty_like(q, memory_format=torch.contiguous_format)
+            else:
+                out = q.new_empty((*q.shape[:-1], desc.d_v), dtype=desc.out_dtype)
+        args, same = self._args(q, k, v, out, inputs)
+        if with_lse:
+            if lse is None:
+                lse = q.new_empty(layouts.lse_shape(desc.order, q.shape), dtype=torch.float32)
+            args.lse = lse
+        self._run(_FORWARDS[with_lse][same], args)
+        return out, lse
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: Inputs,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+        with_dbias: bool,
+        buffers: Tensors | None = None,
+    ) -> Args:
+        """Returns the arguments that it ran on, with the gradients among them."""
+        args, same = self._args(q, k, v, _plain(out), inputs)
+        args.lse, args.dout = _plain(lse), _plain(dout)
+        args.dlse = None if dlse is None else _plain(dlse)
+        gradients = dict(buffers or {})
+        for name, of in _GRADIENT_OF[: 3 + with_dbias]:
+            if name not in gradients:
+                x = args[of]
+                gradients[name] = x.new_empty(x.shape, dtype=self.gradient_dtype(x))
+        args, kind = args | gradients, PassKind(True, True, with_dbias, dlse is not None, same)
+        self.backward_hits[kind] += kind in self.passes
+        self._run(kind, args)
+        return args
+
+    def gradient_dtype(self, x: Tensor) -> torch.dtype:
+        return self.desc.bwd_tensor_type.dtype if x.dtype is E4M3 else x.dtype
+
+    def build(self, kind: PassKind) -> Pass:
+        if kind in self.passes:
+            return self.passes[kind]
+        built = dispatch.build(Spec.of(self.descriptor, kind), Target.of(self.device))
+        with self._lock:  # another thread may have built it meanwhile
+            kept = self.passes.setdefault(kind, built)
+            self._counts["builds"] += kept is built and not built.shared
+        if not built.shared:
+            problem, took = summary(self.desc), 1000 * built.build_seconds
+            message = "built the %s of [%s] in %.0f ms: %s, %s"
+            log.info(message, kind.direction, problem, took, built.engine, built.kernel)
+        return kept
+
+    def _args(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, inputs: Inputs
+    ) -> tuple[Args, bool]:
+        """The arguments, and whether each sequence has as many keys as queries."""
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            q, k, v = q.detach(), k.detach(), v.detach()
+        args = Args(q, k, v, out)
+        if inputs is NO_INPUTS:
+            return args, False
+        args.bias, args.sink_logits = _detached(inputs.bias), _detached(inputs.sink_logits)
+        args.alibi_slopes = _detached(inputs.alibi_slopes)
+        args.rng, args.scales = inputs.rng, inputs.scales
+        if inputs.mask is not None:
+            args.mask = mask_info(inputs.mask)
+            if q.is_cuda:
+                keep_for_replays(args.mask)
+        if inputs.seqs is None:
+            return args, False
+        info = SeqlenInfo.of(q, k, inputs.seqs, self.desc.order)
+        args.seqlens = info = info.cut_to(*self._longest(inputs))
+        if settings.checking():
+            check_values(info)
+        return args, self._can_be_same and info.shared and info.rows == info.keys
+
+    def _longest(self, inputs: Inputs) -> tuple[int, int]:
+        """On a flexible plan, a packed batch's mask or bias may be a tighter bound than its own."""
+        desc, table = self.desc, inputs.mask or inputs.bias
+        if table is None or not desc.packed:
+            return desc.s_q, desc.s_kv
+        rows, keys = table.shape[2:]
+        return rows if inputs.mask or desc.bias_s_q > 1 else desc.s_q, keys
+
+    def _run(self, kind: PassKind, args: Args) -> None:
+        built = self.passes.get(kind) or self.build(kind)
+        no_sequence = args.seqlens is not None and not args.seqlens.b
+        if no_sequence or not args.q.numel() or not args.k.numel():
+            args.write_empty(kind.backward)
+            if args.sink_logits is not None and kind.lse and not (kind.backward or no_sequence):
+                args["lse"].copy_(args.sink_logits[:, None])
+                hide_padding(args, self.desc.order)
+        elif is_profiling():
+            with torch.profiler.record_function(f"cudnn_attn.{kind.direction}[{built.engine}]"):
+                built.run(args)
+        else:
+            built.run(args)
+
+
+def _plain(x: Tensor) -> Tensor:
+    return layouts.as_plain(x.detach())
+
+
+def _detached(x: Tensor | None) -> Tensor | None:
+    return x.detach() if x is not None and x.requires_grad else x

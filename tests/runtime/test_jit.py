@@ -1,0 +1,130 @@
+"""The JIT. Only the last test needs a GPU."""
+
+import importlib
+import multiprocessing
+import pkgutil
+import re
+import time
+from typing import Annotated, NamedTuple
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn import kernels
+from cudnn_attn.kernels.structs import CSRC
+from cudnn_attn.runtime import jit
+from cudnn_attn.runtime.params import Int32
+
+KERNELS = {
+    value.entry: value
+    for module in pkgutil.iter_modules(kernels.__path__)
+    for value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).values()
+    if isinstance(value, jit.Kernel)
+}
+HEADER = "struct Pair { int first; float second; };\n"
+SOURCE = """
+#include "parts/outer.cuh"
+struct Params { float *out; Pair pairs[2]; };
+extern __shared__ float memory[];
+
+// The two blocks of a cluster write the far end of each other's shared memory.
+extern "C" __global__ void __launch_bounds__(THREADS) swap(const Params p) {
+  asm volatile("wgmma.fence.sync.aligned;");  // only sm_90a has it
+  const Pair mine = p.pairs[blockIdx.x % 2];
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  *(float *)__cluster_map_shared_rank(memory + LAST, 1 - blockIdx.x % 2) = mine.first + mine.second;
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  p.out[blockIdx.x] = memory[LAST];
+}
+"""
+
+
+class Pair(NamedTuple):
+    first: Int32
+    second: float
+
+
+class Params(NamedTuple):
+    out: int
+    pairs: Annotated[tuple[Pair, ...], 2]
+
+
+def hopper_kernel(folder, header=HEADER, params=Params, last=40_000):
+    (folder / "parts").mkdir(exist_ok=True)
+    (folder / "parts" / "outer.cuh").write_text('#include "inner.cuh"\n')
+    (folder / "parts" / "inner.cuh").write_text(header)
+    (folder / "swap.cu").write_text(SOURCE)
+    sizes = {"threads": 128, "shared_bytes": 4 * last + 4, "cluster": 2}
+    return jit.Kernel(
+        folder / "swap.cu", "swap", params, arch="sm_90a", defines={"LAST": last}, **sizes
+    )
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+def test_our_kernels_compile_and_match_their_structs(sm):
+    sources = "".join(file.read_text() for file in CSRC.glob("*.cu"))
+    assert sources and set(re.findall(r"__global__ .* (\w+)\(const", sources)) == set(KERNELS)
+    for name, kernel in KERNELS.items():
+        assert name.encode() in kernel.cubin(sm)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("struct Pair { float second; int first; };", r"puts pairs\[0\].first elsewhere"),
+        ("struct Pair { short first; float second; };", r"puts pairs\[0\].first elsewhere"),
+        ("struct Pair { int first; float second; long long third; };", "sizes differ"),
+    ],
+)
+def test_a_struct_that_differs_does_not_compile(header, message, tmp_path):
+    with pytest.raises(ca.AttentionError, match=message):
+        hopper_kernel(tmp_path, header).cubin(90)
+
+
+def test_the_key_holds_every_header_and_define(tmp_path):
+    counts = []
+    for options in ({}, {}, {"header": HEADER + "// more"}, {"last": 9}):
+        jit._cubin.cache_clear()
+        assert b"swap" in hopper_kernel(tmp_path, **options).cubin(90)
+        counts.append(len(ca.stored_plans()))
+    assert counts == [1, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_eight_ranks_compile_once(tmp_path, monkeypatch):
+    fork, kernel, compile_ = (
+        multiprocessing.get_context("fork"),
+        hopper_kernel(tmp_path),
+        jit._compile,
+    )
+    together, compiles, results = fork.Barrier(8), fork.Value("i"), fork.Queue()
+
+    def counted(*arguments):
+        with compiles.get_lock():
+            compiles.value += 1
+        time.sleep(0.2)  # so that every other rank has found the store empty by now
+        return compile_(*arguments)
+
+    def rank():
+        together.wait(60)
+        results.put(kernel.cubin(90))
+
+    monkeypatch.setattr(jit, "_compile", counted)
+    ranks = [fork.Process(target=rank, daemon=True) for _ in range(8)]
+    for each in ranks:
+        each.start()
+    cubins = {results.get(timeout=120) for _ in ranks}
+    for each in ranks:
+        each.join()
+    assert len(cubins) == compiles.value == 1
+
+
+@pytest.mark.gpu
+def test_clusters_and_dynamic_shared_memory(tmp_path):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    out = torch.zeros(4, device="cuda")
+    params = Params(out.data_ptr(), (Pair(1, 0.5), Pair(7, 0.25)))
+    hopper_kernel(tmp_path).launch(out.device, params, 4)
+    assert out.tolist() == [7.25, 1.5, 7.25, 1.5]
