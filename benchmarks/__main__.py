@@ -14,6 +14,7 @@ import cudnn_attn as ca
 
 from . import (
     chart,
+    fallbacks,
     fastest,
     kernels,
     llama,
@@ -32,6 +33,7 @@ GROUPS = {
     "deterministic": list(fastest.DETERMINISTIC_ROWS),
     "kernels": list(KERNEL_ROWS),
     "diagonals": list(DIAGONAL_ROWS),
+    "fallbacks": list(fallbacks.ROWS),
     "masks": list(masks.ROWS),
     "mask_costs": list(mask_costs.ROWS),
     "serving": list(serving.ROWS),
@@ -39,7 +41,7 @@ GROUPS = {
     "ranks": list(ranks.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
-TIMED = mask_costs.ROWS | serving.ROWS | llama.ROWS | ranks.ROWS
+TIMED = fallbacks.ROWS | mask_costs.ROWS | serving.ROWS | llama.ROWS | ranks.ROWS
 TIMED |= {
     name: functools.partial(fastest.deterministic, row)
     for name, row in fastest.DETERMINISTIC_ROWS.items()

@@ -141,7 +141,7 @@ def fp8_prefill(repeats):
         {"forward": forward, "backward": backward}, repeats
     )
     for name in ("bf16 output", "FP8 output") if fa3 else ():
-        result[f"{name} over {FA3} (target: at most 1.05)"] = round(times[name] / times[FA3], 3)
+        result[f"{name} over {FA3}"] = round(times[name] / times[FA3], 3)
     return result
 
 

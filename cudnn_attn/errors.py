@@ -27,7 +27,7 @@ class UnsupportedError(AttentionError):
 
 
 class FallbackWarning(UserWarning):
-    """cuDNN refused a request on a GPU, so the slow reference engine runs it."""
+    """Every fast engine refused a request on a GPU, so the slow reference engine runs it."""
 
 
 class StoreWarning(UserWarning):

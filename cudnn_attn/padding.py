@@ -10,6 +10,7 @@ from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels import padding as kernels
 from cudnn_attn.runtime import settings
+from cudnn_attn.runtime.torch_private import is_transformed
 from cudnn_attn.sequences import lengths
 from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
 
@@ -43,6 +44,10 @@ def offsets(lens: Lengths, max_len: int, *, total: int | None = None) -> tuple[T
 def remove(padded: Tensor, padding_offset: Tensor) -> Tensor:
     """The real tokens of `(b, max_len, ...)`, as `(tokens, ...)`. Differentiable, in any dtype."""
     _check("padded", padded, "(b, max_len, ...)", 2, padding_offset)
+    if is_transformed():
+        rows = padded.flatten(0, 1)
+        rows = torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))])
+        return rows[_rows_of(padding_offset, len(rows) - 1)]
     return _remove(padded.flatten(0, 1), padding_offset)  # type: ignore[no-any-return]
 
 
@@ -53,8 +58,18 @@ def rebuild(packed: Tensor, padding_offset: Tensor, batch: int, max_len: int) ->
     if packed.shape[0] != padding_offset.shape[0]:
         expected = f"{padding_offset.shape[0]} tokens, like padding_offset"
         raise invalid("packed", f"shape {tuple(packed.shape)}", expected)
-    rows: Tensor = _rebuild(packed, padding_offset, batch * max_len)
+    if is_transformed():
+        rows = packed.new_zeros((batch * max_len + 1, *packed.shape[1:]))
+        rows = rows.index_put((_rows_of(padding_offset, batch * max_len),), packed)[:-1]
+    else:
+        rows = _rebuild(packed, padding_offset, batch * max_len)
     return rows.view(batch, max_len, *packed.shape[1:])
+
+
+def _rows_of(padding_offset: Tensor, rows: int) -> Tensor:
+    """Each token's padded row, or `rows` if it has none. Transforms can see through indexing."""
+    row = torch.arange(len(padding_offset), device=padding_offset.device) + padding_offset
+    return row.where((row >= 0) & (row < rows), rows)
 
 
 def _check(name: str, tokens: Tensor, axes: str, least: int, padding_offset: Tensor) -> None:

@@ -45,7 +45,7 @@ class Scales:
 
     def __post_init__(self) -> None:
         for name in SCALED:
-            _check_scale(name, getattr(self, name))
+            _check_scale(f"scales.{name}", getattr(self, name))
         if self.amax is not None:
             amax = tensor_checks.plain_tensor("amax", self.amax)
             tensor_checks.tensor("amax", amax, (len(AMAX),), torch.float32, amax.device)
@@ -108,7 +108,7 @@ def _check_scale(name: str, scale: object) -> None:
 
 def _as_tensor(scale: Any, device: torch.device) -> Tensor | None:
     if isinstance(scale, Tensor):
-        return scale.detach().view(())
+        return scale.detach().view(()).resolve_neg()
     return None if scale is None else torch.full((), scale, dtype=torch.float32, device=device)
 
 

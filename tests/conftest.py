@@ -54,6 +54,12 @@ def flexible_only(monkeypatch):
 
 
 @pytest.fixture
+def lenient(fresh_and_strict, monkeypatch):
+    """Permits the `torch` and `reference` engines on a GPU."""
+    monkeypatch.delenv("CUDNN_ATTN_STRICT")
+
+
+@pytest.fixture
 def much_memory():
     """Lets one worker at a time take tens of gigabytes."""
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:

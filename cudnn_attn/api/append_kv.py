@@ -89,6 +89,8 @@ def _check(
         steps = zip(cache.shape, cache.stride(), strict=True)
         if cache.dim() and (cache.stride(-1) != 1 or any(n > 1 and step == 0 for n, step in steps)):
             raise invalid(name, f"strides {cache.stride()}", "contiguous rows that do not overlap")
+        if not torch.compiler.is_compiling() and cache.is_neg():
+            raise invalid(name, "a negated view", "a tensor whose memory holds its values")
         if cache.requires_grad:
             raise invalid(name, "one that requires a gradient", "a tensor outside autograd")
     call_checks.agree(k, k_cache, v_cache, seqs, order, names=("k", "k_cache", "v_cache"))

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudnn_attn.api import autograd, custom_ops, dtensor, fast_path
+from cudnn_attn.api import autograd, custom_ops, derivatives, dtensor, fast_path
 from cudnn_attn.api import call as calls
 from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.api.keys import key_of
 from cudnn_attn.checks import values
+from cudnn_attn.checks.tensors import has_memory
 from cudnn_attn.checks.values import Window
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.errors import invalid
 from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, Inputs
 from cudnn_attn.plans.plan import Plan, executor_of
-from cudnn_attn.runtime.torch_private import is_intercepted
+from cudnn_attn.runtime.torch_private import is_in_forward_mode, is_intercepted
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Paged, Seqs
 
@@ -80,12 +81,12 @@ def attention(
         sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
         layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".
         return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
-        engine: "cudnn", "cudnn_intervals" or "reference" runs both passes on that engine, or raises
-            `UnsupportedError`. By default each pass gets the fastest that takes it.
+        engine: "cudnn", "cudnn_intervals", "torch" or "reference" runs both passes on that engine,
+            or raises `UnsupportedError`. By default each pass gets the fastest that takes it.
 
     Returns:
-        The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable.
-        A row that sees no key has output 0 and LSE -inf, or its sink logit.
+        The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
+        once. A row that sees no key has output 0 and LSE -inf, or its sink logit.
     """
     plain = (
         layout,
@@ -116,9 +117,11 @@ def attention(
         given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales
         call = _parse(q, k, v, plain, given, return_lse)
         if call.options.dropout_p and rng is None:
-            rng = draw_rng(call.q.device)
+            rng = draw_rng(call.q.device, calls.needs_gradients(call)[0])
             call = call._replace(inputs=call.inputs._replace(rng=rng))
-        if traced or not all(map(_has_memory, call[:3])):
+        if traced and not torch.compiler.is_compiling() and is_in_forward_mode():
+            call = derivatives.carrying_tangents(call)
+        elif traced or not all(map(has_memory, call[:3])):
             out, lse = custom_ops.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
         plan = autograd.plan_for(call, *calls.needs_gradients(call), return_lse)
@@ -133,11 +136,6 @@ def attention(
     else:
         results = executor.forward(q, k, v, inputs, bool(return_lse))
     return results if return_lse else results[0]
-
-
-def _has_memory(x: Tensor) -> bool:
-    """Meta tensors and subclasses that handle their own operators must go by the dispatcher."""
-    return not x.is_meta and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def describe(

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cudnn_attn.api.call import Call
+from cudnn_attn.api.derivatives import differentiable_once
 from cudnn_attn.api.keys import key_of
 from cudnn_attn.kernels.merge import sink_gradient
 from cudnn_attn.plans.cache import cache_for
@@ -48,9 +48,9 @@ class Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, bias, rng, slopes, sinks, *_ = ctx.saved_tensors
+    @differentiable_once
+    def backward(ctx: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
+        dout, dlse, q, k, v, out, lse, bias, rng, slopes, sinks, *_ = tensors
         q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
         inputs = Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)

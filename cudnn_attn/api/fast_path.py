@@ -20,7 +20,10 @@ _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
 def recall(
     q: Tensor, k: Tensor, v: Tensor, given: tuple[Any, ...]
 ) -> tuple[Plan | None, Fingerprint | None]:
-    """The plan of an equal call, if any, and this one's fingerprint. `given` starts with layout."""
+    """The plan of an equal call, if any, and this one's fingerprint.
+
+    `given` starts with layout, causal and window.
+    """
     cache = thread_cache()
     router = cache.router
     try:
@@ -35,6 +38,7 @@ def recall(
             growing,
             _less_key_count(q, k, v, axis) if growing else call_checks.fingerprint(q, k, v),
             given,
+            _types(given),
             (type(q), type(k), type(v)),
             training,
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
@@ -43,6 +47,12 @@ def recall(
         return cache.hit(router.recalled.get(fingerprint)), fingerprint
     except (AttributeError, IndexError, RuntimeError, TypeError):
         return None, None  # the checks will say what is wrong, if anything is
+
+
+def _types(given: tuple[Any, ...]) -> tuple[type, ...]:
+    """1 equals True and 5.0 equals 5, but the checks take only one of each."""
+    window = given[2]
+    return tuple(map(type, given if window is None else (*given, *window)))
 
 
 def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:

@@ -11,6 +11,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.merge import merge_states
 from cudnn_attn.plans.call_checks import writable
+from cudnn_attn.runtime.torch_private import is_transformed
 
 
 def _check(
@@ -72,8 +73,8 @@ def merge_(
     for name in () if compiling else ("out_a", "lse_a"):
         writable(name, given[name], ())
     fused = out_a.is_cuda and out_b.dtype in FLOATS[:2] and lse_a.dtype is torch.float32
-    if fused and not compiling and layouts.is_plain(out_a):
-        merge_states(out_a, lse_a, layouts.as_plain(out_b), lse_b, order)
+    if fused and not (compiling or is_transformed() or lse_a.is_neg()) and layouts.is_plain(out_a):
+        merge_states(out_a, lse_a, layouts.as_plain(out_b), lse_b.resolve_neg(), order)
         torch.autograd.graph.increment_version((out_a, lse_a))
     else:
         out, lse = merge(out_a, lse_a, out_b.to(out_a.dtype), lse_b, layout=layout)

@@ -57,3 +57,8 @@ def column(name: str, value: object) -> Tensor:
     if value.dim() != 1:
         raise invalid(name, f"shape {tuple(value.shape)}", "one axis")
     return value
+
+
+def has_memory(x: Tensor) -> bool:
+    """Meta tensors and subclasses that handle their own operators must go by the dispatcher."""
+    return not x.is_meta and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,16 +19,18 @@ _LARGEST = float(np.finfo(np.float32).max)  # kernels take their scalars as fp32
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
-def integer(name: str, value: object, least: int | None = None) -> int:
+def integer(name: str, value: object, least: int | None = None, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
         raise invalid(name, repr(value), "an integer")
     if least is not None and int(value) < least:
         raise invalid(name, value, f"an integer of at least {least}")
+    if most is not None and int(value) > most:
+        raise invalid(name, value, f"an integer of at most {most}")
     return int(value)
 
 
 def power_of_two(name: str, value: object) -> int:
-    number = integer(name, value, 1)
+    number = integer(name, value, 1, 2**40)
     if number & (number - 1):
         raise invalid(name, number, "a power of 2")
     return number
@@ -59,10 +61,10 @@ def _window_side(name: str, side: object) -> int:
 
 def real(name: str, value: object) -> float:
     is_number = isinstance(value, float | numbers.Real) and not isinstance(value, bool)
-    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
-    if not -_LARGEST <= number <= _LARGEST:  # unlike math.isfinite, torch.compile can trace this
+    number: Any = value if isinstance(value, int) else float(value) if is_number else math.nan  # type: ignore[arg-type]
+    if not (is_number and -_LARGEST <= number <= _LARGEST):  # torch.compile cannot trace isfinite
         raise invalid(name, repr(value), "a finite number")
-    return number
+    return float(number)
 
 
 def positive(name: str, value: object) -> float:
@@ -99,7 +101,7 @@ def round_up(value: int, multiple: int) -> int:
 
 def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A hint that names the choice nearest to `word`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
+    nearest = difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)
     return f" (did you mean '{nearest[0]}'?)" if nearest else ""
 
 

@@ -1,7 +1,6 @@
 """The `cudnn-attn` command. It uses only the library's public interface."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import sys
@@ -21,8 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 when a check or a build fails, and 2 for bad input."""
     arguments = _parser().parse_args(argv)
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # the frontend prints as it compiles
-            outcome = arguments.run(arguments)
+        outcome = arguments.run(arguments)
     except (ca.AttentionError, OSError) as error:
         print(f"cudnn-attn: {error}", file=sys.stderr)
         if arguments.json:
@@ -50,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         if name in ("explain", "warm", "tune"):
             command.add_argument("files", nargs="+", metavar="FILE", help="a descriptor file")
         if name == "explain":
-            command.add_argument("--target", help="a GPU's name; by default this one, or else h100")
+            command.add_argument("--target", help="such as a100; by default this GPU, or else h100")
         if name in ("warm", "tune"):
             command.add_argument("--device", help="such as cuda:1; by default the first GPU")
     return parser

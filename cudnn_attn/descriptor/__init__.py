@@ -19,7 +19,7 @@ from cudnn_attn.errors import invalid
 def _strides(name: str, value: object) -> Shape:
     if not isinstance(value, tuple | list):
         raise invalid(name, repr(value), "a tuple of integers")
-    return tuple(values.integer(name, stride, 0) for stride in value)
+    return tuple(values.integer(name, stride, 0, 2**60) for stride in value)
 
 
 def _field(check: Callable[[str, object], object], default: object = dataclasses.MISSING) -> Any:
@@ -27,8 +27,9 @@ def _field(check: Callable[[str, object], object], default: object = dataclasses
     return dataclasses.field(default=default, metadata={"check": check})
 
 
-_count = functools.partial(values.integer, least=0)
-_positive = functools.partial(values.integer, least=1)
+_count = functools.partial(values.integer, least=0, most=2**40)
+_positive = functools.partial(values.integer, least=1, most=2**40)
+_heads = functools.partial(values.integer, least=1, most=2**24)  # or the size of one
 _window = functools.partial(values.integer, least=-1)
 
 
@@ -43,11 +44,11 @@ class FADescriptor:
     """
 
     b: int = _field(_count)
-    h: int = _field(_positive)
-    hg: int | None = _field(_positive, None)
+    h: int = _field(_heads)
+    hg: int | None = _field(_heads, None)
     s_q: int = _field(_count)
     s_kv: int = _field(_count)
-    d: int = _field(_positive)
+    d: int = _field(_heads)
     bias_b: int | None = _field(_count, None)
     bias_h: int | None = _field(_count, None)
     attn_scale: float | None = _field(values.real, None)
@@ -61,7 +62,7 @@ class FADescriptor:
     bias_type: BiasType | str = _field(BiasType._parse, BiasType.NO_BIAS)
     fwd_tensor_type: TensorType | str | torch.dtype = _field(TensorType._parse, TensorType.BF16)
     bwd_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
-    d_v: int | None = _field(_positive, None)
+    d_v: int | None = _field(_heads, None)
     align: str | int | None = _field(values.alignment, None)
     tokens_q: int | None = _field(_count, None)
     tokens_kv: int | None = _field(_count, None)
@@ -73,7 +74,7 @@ class FADescriptor:
     k_strides: Shape | None = _field(_strides, None)
     v_strides: Shape | None = _field(_strides, None)
     flexible: bool = _field(values.flag, False)
-    sink_tokens: int = _field(_count, 0)
+    sink_tokens: int = _field(functools.partial(values.integer, least=0), 0)
     softcap: float | None = _field(values.positive, None)
     alibi_b: int | None = _field(_positive, None)
     has_sink_logits: bool = _field(values.flag, False)

@@ -86,6 +86,11 @@ class Band:
         keys = range(max(0, low), min(s_kv, s_q + high))
         return (rows, keys) if rows and keys and low <= high else (range(0), range(0))
 
+    def shows_every_key(self, s_q: int, s_kv: int) -> bool:
+        """Whether each key of a sequence with these lengths is seen by some query."""
+        band = self.fixed(s_q, s_kv)
+        return len(band.live(s_q, s_kv)[1]) == s_kv and (band.low or 0) <= band.sinks
+
     def bounds(self, s_q: int, s_kv: int, device: torch.device) -> Tensor:
         """Each row's start and end of keys, after those of its sinks: int32 `(s_q, 2 or 4)`."""
         low = -s_q if self.low is None else self.low

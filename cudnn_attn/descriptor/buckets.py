@@ -30,6 +30,7 @@ class Sizes(NamedTuple):
 
 
 FEW_QUERIES = 8  # up to this many in each sequence are a decode step
+BATCH_PART = 32768  # a batch that is too large for one launch runs in parts of this size
 
 
 def bucket(
@@ -51,7 +52,7 @@ def bucket(
     b_kv = b_kv if page else b_kv and _round_up_geometric(b_kv, 1024, 4)
     if s_q <= (FEW_QUERIES if decodes else 1):  # split-KV divides the declared sizes
         return (
-            _round_up_geometric(b, 1, 2),
+            _round_up_batch(b, 1, 2),
             _round_up_geometric(s_q, 1, 2),
             _round_up_geometric(s_kv, 4096, 4),
             b_kv,
@@ -60,9 +61,9 @@ def bucket(
     # also serves the smallest pages, launches blocks for it, and so does the one for FP8 pages.
     if sm // 10 in (0, 9) and d <= 256 and not (page and (page < 4 or fp8_cache)):
         length = _round_up_geometric(max(s_q, s_kv), 65536, 4)
-        return _round_up_geometric(b, 16, 4), length, length, b_kv
+        return _round_up_batch(b, 16, 4), length, length, b_kv
     return (
-        _round_up_geometric(b, 1, 2),
+        _round_up_batch(b, 1, 2),
         _round_up_geometric(s_q, 128, 2),
         _round_up_geometric(s_kv, 128, 2),
         b_kv,
@@ -73,6 +74,10 @@ def _round_up_geometric(size: int, least: int, step: int) -> int:
     while least < size:
         least *= step
     return least
+
+
+def _round_up_batch(b: int, least: int, step: int) -> int:
+    return min(_round_up_geometric(b, least, step), round_up(max(b, 1), BATCH_PART))
 
 
 def round_up_sqrt2(size: int, least: int = 2048) -> int:

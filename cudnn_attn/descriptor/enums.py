@@ -54,6 +54,7 @@ class EngineName(values.NamedEnum):
 
     CUDNN = auto()
     CUDNN_INTERVALS = auto()
+    TORCH = auto()
     REFERENCE = auto()
 
 

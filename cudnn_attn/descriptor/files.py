@@ -42,14 +42,14 @@ def read(
             made.append(make(**_known(fields, required)))
         return made
     except InvalidInputError as error:
-        raise InvalidInputError(f"{where}: {error}") from None
+        raise InvalidInputError(f"{where}: {str(error)[:600]}") from None
 
 
 def _known(fields: dict[str, Any], required: Mapping[str, bool]) -> dict[str, Any]:
     for name in fields:
         if name not in required:
             hint = suggestion(name, [*required, "format_version", "descriptors"], cutoff=0)
-            raise InvalidInputError(f"unknown field '{name}'{hint}")
+            raise InvalidInputError(f"unknown field {name[:80]!r}{hint}")
     missing = [name for name, needed in required.items() if needed and name not in fields]
     if missing:
         raise InvalidInputError("missing fields: " + ", ".join(missing))
@@ -91,6 +91,8 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    if re.search(r"(?:\.[^.=,\n]*){50}", re.sub("#.*", "", text)):  # tomllib would take seconds
+        raise InvalidInputError("a key of more than 50 dotted parts; no field's name has a dot")
     # Letter case means nothing anywhere in the file, and TOML itself would refuse `True`.
     try:
         return tomllib.loads(text.lower())
@@ -98,3 +100,5 @@ def _parse(text: str) -> dict[str, Any]:
         where = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
         raise InvalidInputError(f"not valid TOML: {error}: {line.strip()[:80]!r}") from None
+    except (RecursionError, ValueError):
+        raise InvalidInputError("a value is nested too deeply, or has too many digits") from None

@@ -90,12 +90,20 @@ def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bo
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
 
 
 def as_plain(tensor: Tensor) -> Tensor:
-    """The tensor or a copy, contiguous and on a 16-byte boundary."""
+    """The tensor or a copy, contiguous, on a 16-byte boundary, and with no pending negation."""
     return tensor if is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Like `as_plain`, but any copy has the tensor's own strides."""
+    if not tensor.numel() or (tensor.data_ptr() % 16 == 0 and not tensor.is_neg()):
+        return tensor
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def lse_axes(order: str) -> str:

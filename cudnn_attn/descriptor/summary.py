@@ -1,5 +1,7 @@
 """A descriptor in one short line, for tables and logs."""
 
+from collections.abc import Iterator
+
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
 
@@ -24,6 +26,8 @@ def summary(desc: Resolved) -> str:
         f"dropout={desc.dropout_probability:g}": desc.dropout_probability,
         f"sink_tokens={desc.sink_tokens}": desc.sink_tokens,
         f"page={desc.page_size}": desc.page_size,
+        f"{'pages' if desc.page_size else 'b_kv'}={desc.b_kv}": desc.b_kv,
+        **dict.fromkeys(_unusual_strides(desc), True),
         f"kv={desc.kv_tensor_type}": desc.has_scales and not desc.fp8,
         "mask": desc.has_mask,
         f"softcap={desc.softcap:g}": desc.softcap,
@@ -36,3 +40,13 @@ def summary(desc: Resolved) -> str:
         "inference": not desc.is_training,
     }
     return " ".join(words + [word for word, shown in optional.items() if shown])
+
+
+def _unusual_strides(desc: Resolved) -> Iterator[str]:
+    """Those that the layout does not tell."""
+    q_axes, kv_axes = layouts.storage_axes(desc.layout)
+    kv_axes = desc.key_order if desc.page_size else kv_axes
+    for name, axes in zip("qkv", (q_axes, kv_axes, kv_axes), strict=True):
+        strides = getattr(desc, f"{name}_strides")
+        if strides != layouts.view_strides(axes, getattr(desc, f"{name}_shape")):
+            yield f"{name}_strides=" + ",".join(map(str, strides))

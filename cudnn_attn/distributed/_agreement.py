@@ -38,10 +38,11 @@ def fact(value: Any, free_axis: int | None = None) -> str:
 
 
 def agree(
-    links: Sequence[Link], facts: dict[str, str], sizes: Sequence[int]
+    links: Sequence[Link], facts: dict[str, str], sizes: Sequence[int], beside: object
 ) -> list[tuple[int, ...]]:
     """Each of `sizes` on every rank. If their facts differ, they all raise the same error."""
-    text, device, count = json.dumps(facts).encode(), links[0].nearest_device, place(links)[1]
+    text, count = json.dumps(facts).encode(), place(links)[1]
+    device = links[0].nearest_device(beside)
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
     # Always four numbers, so that ranks that make different calls still meet.
     mine = torch.tensor([digest, len(text), *sizes, 0][:4], device=device)

@@ -60,7 +60,7 @@ def context_parallel_attention(
     facts |= {name: fact(x, axis) for name, x in given.items()}
     tokens = [x.shape[axis] if isinstance(x, Tensor) and x.dim() > axis else 0 for x in (q, k, v)]
     facts["v"] += " with other tokens than k" * (tokens[1] != tokens[2])
-    sizes = agree(links, facts, tokens[:2])
+    sizes = agree(links, facts, tokens[:2], beside=q)
     whole = _check(given, options, axis, sizes, tokens[1] == tokens[2])
     held = (
         held_by("q", sizes[0], options["seqs"]),

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import cudnn_attn as ca
 
+from ._derivatives import FirstOrder
 from ._layout import Runs, count, rows
 from ._links import Link, flat, shaped
 
@@ -81,15 +81,14 @@ def _copy(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
-class _Traded(torch.autograd.Function):
+class _Traded(FirstOrder):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Callable[..., Tensor], back: Any) -> Tensor:
         ctx.back = back
         return there(x)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.back(gradient), None, None
 
 

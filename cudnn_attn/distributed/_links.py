@@ -30,10 +30,13 @@ class Link:
         backends = dict(each.split(":") for each in dist.get_backend_config(group).split(","))
         return Link(group, dist.get_rank(group), dist.get_world_size(group), backends)
 
-    @property
-    def nearest_device(self) -> torch.device:
+    def nearest_device(self, beside: object) -> torch.device:
         """Where a message from the host goes. On a GPU, reading the answer waits for it."""
-        return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
+        if "cpu" in self.backends:
+            return torch.device("cpu")
+        if isinstance(beside, Tensor) and beside.device.type in self.backends:
+            return beside.device
+        return torch.device(next(iter(self.backends)))
 
     def exchange(
         self, data: Tensor, going: Sequence[int], coming: Sequence[int]

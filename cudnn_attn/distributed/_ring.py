@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import cudnn_attn as ca
 
+from ._derivatives import FirstOrder
 from ._layout import Runs, local, rows
 from ._links import Link, flat, shaped
 from ._schedule import Block, Schedule, Step
@@ -177,7 +177,7 @@ def _packed(pieces: tuple[tuple[int, int], ...], device: torch.device) -> ca.Pac
     return ca.Packed(table[: -len(lens)], used_q=table[-len(lens) :], max_len_q=longest)
 
 
-class AroundRing(torch.autograd.Function):
+class AroundRing(FirstOrder):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring
@@ -189,9 +189,8 @@ class AroundRing(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks = ctx.saved_tensors
+    def gradients(ctx: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
+        dout, dlse, q, k, v, out, lse, sinks = tensors
         dout, dsink = torch.zeros_like(out) if dout is None else dout.contiguous(), None
         if ctx.needs_input_grad[3]:
             wide = torch.promote_types(out.dtype, torch.float32)

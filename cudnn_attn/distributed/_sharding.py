@@ -40,7 +40,7 @@ def unshard(
     links = links_of(group)
     axis = dim % x.dim() if _is_axis(x, dim) else None
     facts = {"dim": fact(dim), "x": fact(x, axis), "seqs": fact(seqs)}
-    (sizes,) = agree(links, facts, [0 if axis is None else x.shape[axis]])
+    (sizes,) = agree(links, facts, [0 if axis is None else x.shape[axis]], beside=x)
     _check(x, dim, seqs)
     held = held_by("x", sizes, seqs)
     shapes = [[size if i == axis else n for i, n in enumerate(x.shape)] for size in sizes]

@@ -4,10 +4,11 @@ from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.cudnn.engine import CudnnEngine
 from cudnn_attn.engines.flex.engine import FlexEngine
 from cudnn_attn.engines.reference import ReferenceEngine
+from cudnn_attn.engines.torch.engine import TorchEngine
 
-CUDNN, FLEX, REFERENCE = CudnnEngine(), FlexEngine(), ReferenceEngine()
-_ALL: tuple[Engine, ...] = (CUDNN, FLEX, REFERENCE)
+CUDNN, FLEX, TORCH, REFERENCE = CudnnEngine(), FlexEngine(), TorchEngine(), ReferenceEngine()
+_ALL: tuple[Engine, ...] = (CUDNN, FLEX, TORCH, REFERENCE)
 ENGINES = {engine.name: engine for engine in _ALL}
 
 # The safety nets: `CUDNN_ATTN_STRICT=1` forbids them on a GPU, and `tune` does not time them.
-FALLBACKS = (REFERENCE.name,)
+FALLBACKS = (TORCH.name, REFERENCE.name)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cudnn_attn.engines.base import Engine
-from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE
+from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, TORCH
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
@@ -40,6 +40,11 @@ RULES = (
         "CUDNN_ATTN_ENGINES leaves out cudnn",
         FLEX,
         lambda s, t: CUDNN.name not in settings.engines(),
+    ),
+    Rule(
+        "PyTorch's own kernels take what cudnn refuses",
+        TORCH,
+        lambda s, t: t.sm or REFERENCE.name not in settings.engines(),
     ),
     Rule("it takes whatever the others refuse", REFERENCE, lambda s, t: True),
 )

@@ -15,6 +15,8 @@ from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.engines.args import GRADIENTS, KEY_SIDE, QUERY_SIDE, Name, Names
 from cudnn_attn.masks.info import MaskKey
 
+GRID_LIMIT = 65535  # CUDA's, on the axes along which kernels lay out batch entries and heads
+
 
 class PassKind(NamedTuple):
     """Which pass of a descriptor is wanted. A call decides these, not the descriptor."""

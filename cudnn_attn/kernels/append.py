@@ -59,7 +59,9 @@ def append(transfers: list[Transfer], angles: Angles | None, info: SeqlenInfo, o
     new, cache, _ = transfers[0]
     keys_in = layouts.key_order(order, info.page_size > 0)
     dtypes = (new.dtype, cache.dtype, *([angles.cos.dtype] if angles else []))
-    if not has_kernel(info.device, *dtypes):
+    heads = sum(each.new.shape[order.index("h")] for each in transfers)
+    grid = info.rows * (1 if info.packed_q else info.b), -(-heads // (THREADS // 32))
+    if not has_kernel(info.device, *dtypes) or grid[1] >= 2**16:
         return _in_pytorch(transfers, angles, info, order, keys_in)
     operands = tuple(
         _Operand(
@@ -75,11 +77,9 @@ def append(transfers: list[Transfer], angles: Angles | None, info: SeqlenInfo, o
     )
     rope = _Angles()
     if angles:
-        cos, sin = angles.cos.contiguous(), angles.sin.contiguous()
+        cos, sin = layouts.as_plain(angles.cos), layouts.as_plain(angles.sin)
         (positions, pairs), dtype = cos.shape, DTYPES.index(cos.dtype)
         rope = _Angles(cos.data_ptr(), sin.data_ptr(), positions, pairs, angles.interleaved, dtype)
-    heads = sum(operand.heads for operand in operands)
-    grid = info.rows * (1 if info.packed_q else info.b), -(-heads // (THREADS // 32))
     APPEND_KV.launch(info.device, _Append(operands, rope, SeqlenParams.of(info)), *grid)
 
 

@@ -85,7 +85,8 @@ def sink_gradient(
     dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, sinks: Tensor, order: str
 ) -> Tensor:
     """The gradient of the sink logits, whichever engine gave `out` and `lse`."""
-    dout, out, lse, logits = (x.detach() for x in (dout, out, lse, sinks[:, None]))
+    dout, out, lse, logits = (x.detach().resolve_neg() for x in (dout, out, lse, sinks[:, None]))
+    dlse = None if dlse is None else dlse.resolve_neg()
     if out.is_cuda and out.element_size() == 2:
         dout, out = layouts.as_plain(dout), layouts.as_plain(out)
         terms, logits = lse.new_empty(lse.shape), logits.float().expand_as(lse)

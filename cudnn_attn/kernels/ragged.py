@@ -44,6 +44,7 @@ class _Prepare(NamedTuple):
     declared: int
     skip_up_to: int
     longest_first: bool
+    cut_front: bool
     band: BandParams
     seqs: SeqlenParams
     tensor_count: int
@@ -129,11 +130,13 @@ def prepare(
     declared: int,
     skip_up_to: int = 0,
     longest_first: bool = False,
+    cut_front: bool = False,
 ) -> RaggedOffsets:
     """Clamped lengths, and ragged offsets for each of `tensors`, for `declared` sequences.
 
     Those beyond the batch's own are empty, and so are those of at most `skip_up_to` queries.
     `longest_first` sorts the lengths and offsets of up to 256 sequences, but not the other arrays.
+    `cut_front` leaves out the keys behind a window that is aligned bottom-right.
     """
     pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
     spans = len(SpanTable._fields)
@@ -147,6 +150,7 @@ def prepare(
         declared=declared,
         skip_up_to=skip_up_to,
         longest_first=longest_first,
+        cut_front=cut_front,
         band=BandParams.of(band),
         seqs=SeqlenParams.of(info),
         tensor_count=len(tensors),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
+from cudnn_attn.errors import invalid
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 CSRC = Path(__file__).with_name("csrc")
@@ -24,7 +25,11 @@ class Column(NamedTuple):
 
     @staticmethod
     def of(x: Tensor | None) -> "Column":
-        return _ABSENT if x is None else Column(x.data_ptr(), x.stride(-1), x.dtype is torch.int64)
+        if x is None:
+            return _ABSENT
+        if x.is_neg():
+            raise invalid("lengths", "a negated view", "a tensor whose memory holds its values")
+        return Column(x.data_ptr(), x.stride(-1), x.dtype is torch.int64)
 
 
 _ABSENT = Column()

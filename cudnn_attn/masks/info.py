@@ -1,6 +1,7 @@
 """What the engines need to know of a mask. It is found once, and lives as long as the mask."""
 
 import threading
+from collections import deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
-from cudnn_attn.runtime.torch_private import version_of
+from cudnn_attn.runtime.driver import DEFAULT_STREAM
+from cudnn_attn.runtime.torch_private import current_stream, version_of
 from cudnn_attn.sequences.lengths import refuse_capture
 
 UNPREPARED = "a mask that an earlier call of the same kind has prepared"
@@ -56,6 +58,7 @@ class MaskInfo:
             else:
                 self.order = None
         self.key = MaskKey(*given.shape[:2], row_ranges, key_edges, given.causal)
+        self.stream = stream_of(self.device)
         self.prepared: dict[Hashable, Any] = {}  # what an engine has made of it
         if given.at.is_cuda:  # other streams may use it next
             torch.cuda.current_stream(given.at.device).synchronize()
@@ -128,6 +131,7 @@ def _row_ranges(rows: Toggles) -> int:
 _known = WeakIdKeyDictionary()
 _lock = threading.Lock()
 _captured: dict[int, object] = {}
+_in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
 
 def mask_info(toggles: Toggles) -> MaskInfo:
@@ -143,7 +147,20 @@ def mask_info(toggles: Toggles) -> MaskInfo:
     return info
 
 
-def keep_for_replays(prepared: object) -> None:
-    """During a capture, keeps GPU memory that the graph will read after its owner has gone."""
+def stream_of(device: torch.device) -> int:
+    return current_stream(device.index) if device.type == "cuda" else DEFAULT_STREAM
+
+
+def keep_while_read(held: object, device: torch.device, allocated_on: int) -> None:
+    """Keeps GPU memory for the launches so far, which may run after its owner has gone.
+
+    PyTorch sees to that only on the stream that allocated it, and not for a CUDA graph's replays.
+    """
     if torch.cuda.is_current_stream_capturing():
-        _captured[id(prepared)] = prepared
+        _captured[id(held)] = held
+    elif stream_of(device) != allocated_on:
+        done = torch.cuda.current_stream(device).record_event()
+        with _lock:
+            while _in_flight and _in_flight[0][0].query():
+                _in_flight.popleft()
+            _in_flight.append((done, held))

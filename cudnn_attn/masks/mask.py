@@ -43,9 +43,11 @@ class Mask:
         bounds = self._toggles.bounds()
         return int((bounds[..., 1::2] - bounds[..., ::2]).sum()) / max(self.shape.numel(), 1)
 
-    def to(self, device: torch.device | str | int) -> "Mask":
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
         """The mask on another device, or itself if it is there already."""
-        at = self._toggles.at.to(device=device)
+        at = self._toggles.at.to(
+            device=device, non_blocking=values.flag("non_blocking", non_blocking)
+        )
         return self if at is self._toggles.at else Mask(self._toggles._replace(at=at))
 
     def select(self, axis: int, indices: Iterable[int]) -> "Mask":

@@ -37,7 +37,7 @@ def agree(
         if shape[-1] == 0 or shape[heads] == 0:
             raise invalid(name, f"shape {tuple(shape)}", "at least one head, of size 1 or more")
     if k.dtype not in (q.dtype, E4M3):
-        raise invalid(of_k, k.dtype, f"dtype {q.dtype}, like {of_q}")
+        raise invalid(of_k, k.dtype, f"dtype {q.dtype}, like {of_q}, or {E4M3} for an FP8 cache")
     if v.dtype != k.dtype:
         raise invalid(of_v, v.dtype, f"dtype {k.dtype}, like {of_k}")
     if q_shape[heads] % k_shape[heads] != 0:

@@ -16,7 +16,7 @@ from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name, Tensors
 from cudnn_attn.engines.base import Pass
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import PassKind, Spec
-from cudnn_attn.masks.info import keep_for_replays, mask_info
+from cudnn_attn.masks.info import keep_while_read, mask_info
 from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
@@ -118,6 +118,8 @@ class Executor:
         """The arguments, and whether each sequence has as many keys as queries."""
         if q.requires_grad or k.requires_grad or v.requires_grad:
             q, k, v = q.detach(), k.detach(), v.detach()
+        if q.is_neg() or k.is_neg() or v.is_neg():  # their memory holds the opposite values
+            q, k, v = map(layouts.aligned, (q, k, v))
         args = Args(q, k, v, out)
         if inputs is NO_INPUTS:
             return args, False
@@ -126,8 +128,6 @@ class Executor:
         args.rng, args.scales = inputs.rng, inputs.scales
         if inputs.mask is not None:
             args.mask = mask_info(inputs.mask)
-            if q.is_cuda:
-                keep_for_replays(args.mask)
         if inputs.seqs is None:
             return args, False
         info = SeqlenInfo.of(q, k, inputs.seqs, self.desc.order)
@@ -157,6 +157,8 @@ class Executor:
                 built.run(args)
         else:
             built.run(args)
+        if args.mask is not None and args.q.is_cuda:
+            keep_while_read(args.mask, self.device, args.mask.stream)
 
 
 def _plain(x: Tensor) -> Tensor:
@@ -164,4 +166,4 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _detached(x: Tensor | None) -> Tensor | None:
-    return x.detach() if x is not None and x.requires_grad else x
+    return x if x is None else (x.detach() if x.requires_grad else x).resolve_neg()

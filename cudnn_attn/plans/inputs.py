@@ -10,6 +10,7 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks import Mask, PackedMask
 from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.runtime.torch_private import is_intercepted
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 
@@ -35,6 +36,9 @@ def has_ranges(mask: object) -> bool:
 
 
 def as_dense(mask: object) -> Tensor:
+    eager = not (torch.compiler.is_compiling() or is_intercepted())
+    if eager and isinstance(mask, Mask) and mask.device.type == "cuda":  # it may be freed in flight
+        mask._toggles.at.record_stream(torch.cuda.current_stream(mask.device))
     if isinstance(mask, Mask | PackedMask):
         return mask.to_dense()
     if not isinstance(mask, Tensor):

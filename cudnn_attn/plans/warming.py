@@ -1,12 +1,14 @@
 """Building plans ahead of time, and carrying the list of them from one program to another."""
 
 import os
+import warnings
 from collections.abc import Iterable
 
 from cudnn_attn.checks.values import Device
 from cudnn_attn.descriptor import FADescriptor, read_descriptors, resolve, write_descriptors
 from cudnn_attn.engines.spec import PassKind
 from cudnn_attn.errors import invalid
+from cudnn_attn.plans.cache import PlanCache
 from cudnn_attn.plans.inspection import cached_plans
 from cudnn_attn.plans.manager import plan_manager
 from cudnn_attn.plans.plan import Plan, executor_of
@@ -23,6 +25,12 @@ def warm(descs: FADescriptor | Iterable[FADescriptor], *, device: Device = None)
     for i, desc in enumerate(descs):
         if not isinstance(desc, FADescriptor):
             raise invalid(f"descs[{i}]", type(desc).__name__, "an FADescriptor")
+    if (count := len(set(descs))) > PlanCache.capacity:
+        message = (
+            f"warm was given {count} descriptors, but a cache holds {PlanCache.capacity} plans, so"
+            " the first ones are evicted again; call set_cache_capacity first"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     plans = []
     for desc in descs:
         plans.append(plan_manager().get(desc, device))

@@ -1,8 +1,9 @@
 """Calls into the CUDA driver."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 from cuda.bindings import driver
@@ -13,12 +14,35 @@ from cudnn_attn.errors import AttentionError
 # warm-up may be under way, and then the memory belongs to that graph's pool.
 DEFAULT_STREAM = 0
 
+SET_UP_THREAD = "cudnn_attn set-up"
+
+T = TypeVar("T")
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if int(status):
         raise AttentionError(f"a CUDA call failed with {status.name}")
     return values[0] if values else None
+
+
+def apart(index: int | None, work: Callable[[], T]) -> T:
+    """Does set-up work for a GPU on a thread of its own, and waits for it.
+
+    The frontend keeps exceptions in reference cycles. On the caller's thread, they would keep its
+    frames, and all the objects in them, until the next garbage collection. That thread may also be
+    allocating from a CUDA graph's pool.
+    """
+
+    def on_gpu() -> T:
+        if index is None:
+            return work()
+        with setting_up(index):
+            torch.cuda.set_device(index)  # a new thread has no CUDA context yet
+            return work()
+
+    with ThreadPoolExecutor(1, SET_UP_THREAD) as thread:
+        return thread.submit(on_gpu).result()
 
 
 @contextlib.contextmanager

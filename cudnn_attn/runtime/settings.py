@@ -23,7 +23,7 @@ def _flag(name: str) -> bool:
 
 
 def strict() -> bool:
-    """Whether falling to the reference engine on a GPU is an error."""
+    """Whether a pass on a GPU may not run on the `torch` or the `reference` engine."""
     return _flag("CUDNN_ATTN_STRICT")
 
 

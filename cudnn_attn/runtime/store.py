@@ -1,13 +1,14 @@
 """The disk store: built plans and compiled kernels, kept from one process to the next.
 
 An entry is a magic line, the SHA-256 of the rest, a line of JSON and the payload. Payloads are
-native code, so only a folder and files that belong to this user alone are read. Whatever goes
-wrong here costs a rebuild and at most a warning.
+native code, so a folder or a file is read only if none but this user or root may write it. What
+goes wrong here costs a rebuild and at most a warning.
 """
 
 import contextlib
 import hashlib
 import json
+import math
 import os
 import stat
 import time
@@ -67,7 +68,7 @@ def save(key: str, about: Mapping[str, Any], payload: bytes, kind: str = PLAN) -
         draft = uuid.uuid4().hex + _DRAFT
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:
+            with open(os.open(draft, flags, _mode(0o644), dir_fd=directory), "wb") as file:
                 file.write(_MAGIC + hashlib.sha256(body).digest() + body)
             os.replace(draft, _name(key, kind), src_dir_fd=directory, dst_dir_fd=directory)
         finally:
@@ -88,8 +89,8 @@ def clear() -> int:
     """Removes every entry, sound or not, and returns how many there were."""
     with _opened(create=False) as directory:
         if directory is not None:
-            names = [name for name, _ in _files(directory, *KINDS, _DRAFT, _LOCK)]
-            return sum(_remove(directory, name) and name.endswith(KINDS) for name in names)
+            _shrink(directory, math.inf)  # a draft may have a writer, so only old ones go
+            return sum(_remove(directory, name) for name, _ in list(_files(directory, *KINDS)))
     return 0
 
 
@@ -99,9 +100,9 @@ def _opened(*, create: bool) -> Iterator[int | None]:
     path, directory = settings.store_folder(), None
     try:
         if path is not None and (create or path.exists()):
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=_mode(0o755), parents=True, exist_ok=True)
             directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            if not _is_private(os.fstat(directory)):
+            if not _is_trusted(os.fstat(directory)):
                 raise PermissionError("it belongs to another user, or others may write to it")
     except OSError as error:
         _warn(path, error)
@@ -127,8 +128,13 @@ def _warn(path: Path | None, error: OSError) -> None:
         warnings.warn(message, StoreWarning, stacklevel=2)
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+def _mode(shared: int) -> int:
+    """What root stores is for every user to read, as when it builds a container's image."""
+    return shared & 0o700 if os.geteuid() else shared
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _name(key: str, kind: str = PLAN) -> str:
@@ -140,7 +146,7 @@ def _read(directory: int, name: str) -> tuple[str, Entry] | None:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(name, flags, dir_fd=directory), "rb") as file:
             status = os.fstat(file.fileno())
-            data = file.read() if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
+            data = file.read() if stat.S_ISREG(status.st_mode) and _is_trusted(status) else b""
     except OSError:
         return None
     digest, body = data[len(_MAGIC) : len(_MAGIC) + 32], data[len(_MAGIC) + 32 :]
@@ -166,7 +172,7 @@ def _remove(directory: int, name: str) -> bool:
     return True
 
 
-def _shrink(directory: int, limit: int) -> None:
+def _shrink(directory: int, limit: float) -> None:
     """Removes the least recently used entries beyond the limit, and what writers left behind.
 
     Tuning results stay, since no build would bring them back.

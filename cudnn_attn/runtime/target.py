@@ -1,44 +1,17 @@
 """`Target`: the device that a pass is built for. It may be a named GPU that is not here."""
 
 import functools
+import os
+import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import cudnn
 import torch
 
 from cudnn_attn.errors import invalid
+from cudnn_attn.runtime.profiles import PROFILES
 
-# What cuDNN's heuristics ask about a device. These are an H100 80GB HBM3's.
-PROFILES: dict[str, dict[str, Any]] = {
-    "h100": {
-        "deviceName": "NVIDIA H100 80GB HBM3",
-        "deviceVer": 900,
-        "driverVer": 13000,
-        "cudaDeviceId": 0,
-        "pciDeviceId": 0,
-        "isTccDriver": 0,
-        "supportCoopLaunch": 1,
-        "multiProcessorCount": 132,
-        "warpSize": 32,
-        "maxGridSize": [2147483647, 65535, 65535],
-        "maxBlockSize": [1024, 1024, 64],
-        "maxThreadsPerBlock": 1024,
-        "maxThreadsPerSM": 2048,
-        "maxCtasPerSM": 32,
-        "regsPerBlock": 65536,
-        "maxRegistersPerSM": 65536,
-        "maxSharedMemoryPerBlock": 49152,
-        "maxSharedMemoryPerBlockOptin": 232448,
-        "oversizedSharedMemoryPerBlock": 0,
-        "reservedSharedMemoryPerBlock": 1024,
-        "totalGlobalMem": 85017493504,
-        "l2CacheSize": 52428800,
-        "memoryBusWidth": 5120,
-        "smClockRateKHz": 1980000,
-        "memClockRateKHz": 2619000,
-    }
-}
+OLDEST_CUDNN = 91900
 
 
 @dataclass(frozen=True)
@@ -57,7 +30,14 @@ class Target:
             return Target(str(device))
         gpu = torch.cuda.get_device_properties(device)
         sm = 10 * gpu.major + gpu.minor
-        return Target(gpu.name, sm, gpu.multi_processor_count, _cudnn_version(), device.index)
+        target = Target(gpu.name, sm, gpu.multi_processor_count, _cudnn_version(), device.index)
+        if 0 < target.cudnn_version < OLDEST_CUDNN:
+            message = (
+                f"{target} is older than cuDNN 9.19, so its faults have no workarounds here;"
+                " look for an old libcudnn on LD_LIBRARY_PATH, or upgrade torch"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return target
 
     @staticmethod
     def named(name: object) -> "Target":
@@ -75,6 +55,8 @@ class Target:
     def setting(self) -> str:
         """The hardware and the software that a stored plan or tuning holds for."""
         software = f"frontend {self.frontend_version}, CUDA {torch.version.cuda}"
+        if limit := os.environ.get("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT"):  # it changes graphs
+            software += f", dP workspace {limit}"
         return f"{self} sm_{self.sm} x{self.multiprocessors}; {software}"
 
     def __str__(self) -> str:

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 is_profiling = torch._C._autograd._profiler_enabled
+is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
 def current_stream(index: int) -> int:
@@ -17,8 +19,18 @@ def current_device() -> int:
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode or `torch.jit.trace` must see each operator."""
-    return is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    """Whether a dispatch mode, `torch.jit.trace` or a transform must see each operator."""
+    return is_in_torch_dispatch_mode() or torch._C._is_tracing() or is_transformed()
+
+
+def is_in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, from `torch.autograd.forward_ad` or `torch.func`."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether a tensor may be more than its memory, which is all that a kernel sees."""
+    return is_in_torch_func() or is_in_forward_mode()
 
 
 def is_in_backward() -> bool:

@@ -18,8 +18,20 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.sequences.lengths import on_host
 
 
+class _Movable:
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """With its tensors on another device."""
+        seqs: Any = self
+        given, later = columns(seqs), values.flag("non_blocking", non_blocking)
+        # A tensor that both sides read stays one, since that marks self-attention.
+        distinct = {id(x): x for x in given.values()}
+        moved = {key: x.to(device=device, non_blocking=later) for key, x in distinct.items()}
+        result: Self = dataclasses.replace(seqs, **{n: moved[id(x)] for n, x in given.items()})
+        return result
+
+
 @dataclass(frozen=True, eq=False)
-class Padded:
+class Padded(_Movable):
     """One sequence in each batch entry, with padding on either side of it.
 
     Each argument is an int32 or int64 tensor of shape `(b,)`.
@@ -44,7 +56,7 @@ class Padded:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class Packed(_Movable):
     """Sequences laid end to end along the token axis of `(tokens, h, d)` tensors.
 
     Args:
@@ -83,7 +95,7 @@ class Packed:
 
 
 @dataclass(frozen=True, eq=False)
-class Paged:
+class Paged(_Movable):
     """Keys and values in a pool of pages, `(pages, page size, hg, d)` or as `layout` orders them.
 
     Args:
@@ -92,7 +104,8 @@ class Paged:
         lens_kv: `(b,)`. How many keys each sequence has, those of its queries among them.
         cu_seqlens_q: `(b + 1,)`, when q is packed as `(tokens, h, d)`. None means that every row
             of a dense q is a query.
-        max_len_q: An upper bound on the lengths in `cu_seqlens_q`, as for `Packed`. Optional.
+        max_len_q: An upper bound on the lengths in `cu_seqlens_q`, which cuts a longer sequence.
+            Optional.
     """
 
     page_table: Tensor

@@ -96,3 +96,17 @@ class KeyRanges(NamedTuple):
         first = torch.zeros_like(past) if band.low is None else (diagonal + band.low).clamp(min=0)
         ends = (origin + x for x in (first.minimum(past), past, past.clamp(max=band.sinks)))
         return KeyRanges(sequence, position, real, diagonal, origin, *ends)
+
+
+def seen_keys(info: SeqlenInfo, band: Band) -> Tensor:
+    """Whether the band shows each key to some query of its sequence. Shaped like `Spans.real`."""
+    q, kv = Spans.of_queries(info), Spans.of_keys(info)
+    sequence, position, seen = kv.locate()
+    queries = q.lens[sequence]
+    distance = position - (kv.lens - q.lens)[sequence] if band.per_sequence_offset else position
+    seen = seen & (queries > 0)
+    if band.high is not None:
+        seen = seen & (distance < queries + band.high)
+    if band.low is not None:
+        seen = seen & ((distance >= band.low) | (position < band.sinks))
+    return seen

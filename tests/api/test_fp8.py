@@ -87,7 +87,34 @@ def test_on_a_flexible_plan(device, flexible_only):
     assert_near(
         inputs, {"out": ca.attention(**inputs.for_inference() | {"scales": ca.Scales(**scales)})}
     )
-    assert device == "cpu" or native_passes() == [RECENT]
+    assert device == "cpu" or native_passes() == [False]  # it may get any number of keys
+
+
+@pytest.mark.parametrize("keys", [1024, 4096, 32768])
+def test_many_keys_whose_mean_is_not_zero(keys, device):
+    q, k, v = small(device, b=1, s=64, h=1, hg=1, d=128, s_kv=keys)
+    q, k, v = q.zero_(), k.zero_(), v.fill_(1)
+    assert (ca.attention(q, k, v, scales=ca.Scales()).float() - 1).abs().max() <= ROUNDING
+    assert device == "cpu" or native_passes() == [keys == 1024]
+
+
+@pytest.mark.parametrize("case", [Case(b=1, h=1, hg=1, s_q=n, d=128) for n in (1024, 4096)])
+def test_values_and_gradients_whose_mean_is_not_zero(case, device):
+    inputs, scales = on_the_grid(case, device)
+    inputs.v.abs_(), inputs.dout.abs_()
+    leaves = inputs.leaves()
+    results = ca.attention(**leaves, scales=ca.Scales(**scales), return_lse=True)
+    got = inputs.differentiate(leaves, *results)
+    assert_near(inputs, {name: got[name] for name in ("out", "lse", "dv")})
+
+
+def test_given_scales_that_leave_most_of_the_range_unused(device):
+    inputs = on_the_grid(NATIVE, device)[0]
+    for x, dtype in ((inputs.q, E4M3), (inputs.k, E4M3), (inputs.v, E4M3), (inputs.dout, E5M2)):
+        x.copy_(x.to(dtype))
+    leaves, scales = inputs.leaves(), ca.Scales(1.0, 1.0, 1.0, out=2.0**-8, dout=1.0)
+    results = ca.attention(**leaves, scales=scales, return_lse=True)
+    assert_near(inputs, inputs.differentiate(leaves, *results))
 
 
 @pytest.mark.parametrize("case", [NATIVE, CASES["offset"][0]])
@@ -209,8 +236,9 @@ def fp8(*tensors):
             "scales.k.*meta",
             lambda q, k: ca.attention(q, k, k, scales=ca.Scales(k=torch.ones(1, device="meta"))),
         ),
-        ("k.*one float32", lambda q, k: ca.Scales(k=torch.ones(2))),
+        ("scales.k.*one float32", lambda q, k: ca.Scales(k=torch.ones(2))),
         ("v.*above 0", lambda q, k: ca.Scales(v=0.0)),
+        ("k.*or torch.float8_e4m3fn", lambda q, k: ca.attention(q, k.to(E5M2), k.to(E5M2))),
         ("amax", lambda q, k: ca.Scales(amax=torch.zeros(4))),
         ("dtype", lambda q, k: ca.quantize(q, torch.int8)),
         ("x.*dtype", lambda q, k: ca.quantize(q.double())),

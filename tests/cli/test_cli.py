@@ -111,3 +111,31 @@ def test_training_follows_pytorchs_sdpa():
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[9] < losses[0] - 1 and losses[:10] == pytest.approx(losses[10:], rel=0.01)
     assert ENGINE in output
+
+
+SIZES = "b = 1\nh = 2\ns_q = 8\ns_kv = 8\nd = 8\n"
+EXTREME = {
+    "batch": SIZES.replace("b = 1", "b = 9223372036854775808"),
+    "heads": SIZES.replace("h = 2", "h = 2147483648"),
+    "digits": SIZES.replace("b = 1", "b = " + "9" * 400),
+    "more_digits": SIZES.replace("b = 1", "b = " + "9" * 9000),
+    "scale": SIZES + "attn_scale = " + "9" * 400,
+    "nested": SIZES + "q_strides = " + "[" * 500,
+    "long_key": SIZES + "k" * 60000 + " = 1",
+    "dotted_key": SIZES + "k." * 30000 + "k = 1",
+}
+
+
+@pytest.mark.parametrize("name", EXTREME)
+def test_an_extreme_file_gets_one_line(name, tmp_path, capsys):
+    (tmp_path / "a.toml").write_text(EXTREME[name])
+    assert main(["explain", str(tmp_path / "a.toml")]) == 2
+    out, (line,) = (stream.splitlines() for stream in capsys.readouterr())
+    assert not out and "a.toml" in line and len(line) < 1000
+
+
+@pytest.mark.parametrize("field", ["b", "h", "s_q", "s_kv", "d"])
+def test_the_largest_sizes_are_explained(field):
+    sizes = {"b": 1, "h": 2, "s_q": 8, "s_kv": 8, "d": 8}
+    desc = ca.FADescriptor(**sizes | {field: 2**24 if field in "hd" else 2**40})
+    assert ca.explain(desc, target="h100").backward.engine in ("cudnn", "torch")

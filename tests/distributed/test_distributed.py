@@ -7,10 +7,13 @@ import time
 import pytest
 import torch
 from torch import distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 
 import cudnn_attn as ca
 from cudnn_attn.distributed import context_parallel_attention, shard, unshard
+from cudnn_attn.distributed._links import Link
 from tests.support import ranks
 from tests.support.cases import Case, Inputs, packed, padded, poison, sample, small
 from tests.support.programs import ROOT, python
@@ -294,3 +297,25 @@ def test_the_example_under_torchrun(monkeypatch):
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     output = python(*launcher, ROOT / "examples" / "context_parallel.py", "--tokens", "600")
     assert output.count("matches one process") == 2
+
+
+def differentiates_twice(strategy):
+    x = small("cpu", b=1, s=16, h=2, grad=True)[0]
+    out = x * x + context_parallel_attention(x, x, x, strategy=strategy)
+    (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    with pytest.raises(ca.UnsupportedError, match="second derivative"):
+        torch.autograd.grad(gradient.square().sum(), x)
+    with forward_ad.dual_level(), pytest.raises(ca.UnsupportedError, match="forward-mode"):
+        dual = forward_ad.make_dual(x.detach(), torch.ones_like(x))
+        context_parallel_attention(dual, dual, dual, strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
+def test_other_derivatives_raise(strategy):
+    ranks.run(2, differentiates_twice, strategy)
+
+
+def test_the_ranks_agree_on_the_gpu_of_q():
+    with FakeTensorMode():
+        q = torch.empty(1, device="cuda:0")
+    assert Link(None, 0, 2, {"cuda": "nccl"}).nearest_device(q) == torch.device("cuda", 0)

@@ -46,7 +46,8 @@ CALLS = {
     "A `Mask` with no structure": lambda: [pattern("noise")],
     "The same with softcap": lambda: [pattern("noise") | {"softcap": 30.0}],
     "Head size over 256": lambda: [{"d": 512}],
-    "fp32 or fp64": lambda: [FEW | {"dtype": torch.float32}, {"dtype": torch.float64}],
+    "fp32": lambda: [FEW | {"dtype": torch.float32}],
+    "fp64": lambda: [{"dtype": torch.float64}],
 }
 
 
@@ -65,4 +66,7 @@ def test_row(row, device):
             ca.describe(*tensors, **options), target="h100" if device == "cpu" else None
         )
         assert (answer.forward.engine, answer.backward.engine) == TABLE[row]
-        assert answer.backward.engine != "reference" or answer.backward.refusals["cudnn"]
+        assert (
+            answer.backward.engine not in ("torch", "reference")
+            or answer.backward.refusals["cudnn"]
+        )

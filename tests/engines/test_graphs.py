@@ -94,7 +94,7 @@ def test_what_one_graph_cannot_express(changes, reason):
 
 def test_explain_shows_workarounds_and_refusals():
     answer = ca.explain(dataclasses.replace(DESC, d=500), target="h100")
-    assert (answer.forward.engine, answer.backward.engine) == ("cudnn", "reference")
+    assert (answer.forward.engine, answer.backward.engine) == ("cudnn", "torch")
     assert "padded with zeros" in answer.forward.workarounds[0]
     assert "256" in answer.backward.refusals["cudnn"]
     assert "refused" in str(answer) and "H100" in str(answer)
@@ -103,7 +103,7 @@ def test_explain_shows_workarounds_and_refusals():
 
 def test_dropout_keeps_both_passes_on_one_engine():
     desc = dataclasses.replace(DESC, d=512, dropout_probability=0.1, is_training=False)
-    assert ca.explain(desc, target="h100").forward.engine == "reference"
+    assert ca.explain(desc, target="h100").forward.engine == "torch"
 
 
 def test_bad_arguments():
@@ -123,7 +123,7 @@ def test_stored_plans_are_of_todays_graphs():
     """If a change to these files alters what a graph computes, raise the version as well."""
     folder = ROOT / "cudnn_attn" / "engines" / "cudnn" / "graph"
     code = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "7818f0bbb8c8")
+    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "258415ffc2f1")
 
 
 @pytest.mark.gpu

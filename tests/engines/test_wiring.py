@@ -6,12 +6,11 @@ import pytest
 
 import cudnn_attn as ca
 from cudnn_attn.engines.cudnn import quirks
-from cudnn_attn.engines.cudnn.remedies import heads
 from cudnn_attn.engines.registry import CUDNN
 from cudnn_attn.plans import routing
 from tests.support.cases import Inputs
 from tests.support.stubs import stubbed_launches
-from tests.support.workaround_cases import CASES, FP8_CASES
+from tests.support.workaround_cases import CASES, FP8_CASES, lower_the_limits
 
 ALL = CASES | FP8_CASES
 
@@ -32,8 +31,7 @@ def test_the_named_case_runs_the_row(quirk, monkeypatch):
     anywhere = dataclasses.replace(quirk, gpus=None, since=None, below=None, frontend=None)
     rows = tuple(anywhere if each is quirk else each for each in quirks.QUIRKS)
     monkeypatch.setattr(CUDNN, "rewrites", rows)
-    if quirk.remedy is heads.split_heads:
-        monkeypatch.setattr(heads, "LIMIT", 50_000)
+    lower_the_limits(monkeypatch, quirk.remedy)
     if quirk.test in ("growing_cache", "any_length"):
         monkeypatch.setattr(routing, "EXACT_SHAPES", 0)
     inputs = Inputs(ALL[quirk.test], "cpu")

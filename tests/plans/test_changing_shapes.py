@@ -124,9 +124,7 @@ def test_fixed_shapes_stay_exact_and_warmed_ones_are_used(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::cudnn_attn.FallbackWarning")
-def test_plans_stay_exact_where_cudnn_refuses_the_flexible_one(monkeypatch, flexible_only):
-    monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
+def test_plans_stay_exact_where_cudnn_refuses_the_flexible_one(lenient, flexible_only):
     ca.attention(*small("cuda", d=320, grad=True))
     assert not ca.cached_plans()[0].descriptor.flexible
 

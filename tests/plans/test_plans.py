@@ -175,15 +175,15 @@ def test_launches_have_names_in_the_profiler(device):
 
 @pytest.mark.gpu
 def test_fallback_is_an_error_when_strict_and_else_warns_once(monkeypatch):
-    q, k, v = small("cuda", dtype=torch.float32)
-    with pytest.raises(ca.UnsupportedError, match="float32") as caught:
+    q, k, v = small("cuda", dtype=torch.float64)
+    with pytest.raises(ca.UnsupportedError, match="float64") as caught:
         ca.attention(q, k, v)
-    assert list(caught.value.reasons) == ["cudnn", "reference"]
+    assert list(caught.value.reasons) == ["cudnn", "torch", "reference"]
     assert ca.cached_plans() == []  # and the failed build has left the cache usable
 
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
     monkeypatch.setattr(dispatch, "_warned", set())
-    with pytest.warns(ca.FallbackWarning, match="float32") as warned:
+    with pytest.warns(ca.FallbackWarning, match="float64") as warned:
         for causal in (False, True):
             check_forward(ca.attention(q, k, v, causal=causal), q, k, v, causal=causal)
     assert len(warned) == 1
@@ -193,9 +193,7 @@ def test_fallback_is_an_error_when_strict_and_else_warns_once(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::cudnn_attn.FallbackWarning")
-def test_each_pass_may_have_its_own_engine(monkeypatch):
-    monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
+def test_each_pass_may_have_its_own_engine(lenient):
     inputs = Inputs(packed([70, 30], d=320, mask={"causal": True}), "cuda")
     inputs.compare(inputs.run())
-    assert [record.engine for record in ca.cached_plans()] == ["cudnn", "reference"]
+    assert [record.engine for record in ca.cached_plans()] == ["cudnn", "torch"]

@@ -12,6 +12,7 @@ import cudnn_attn as ca
 from cudnn_attn.engines.cudnn import cache
 from cudnn_attn.runtime import store
 from tests.support.cases import Case, Inputs, check, check_forward, packed, small
+from tests.support.programs import python
 
 ABOUT = {"problem": "a test", "direction": "forward", "kernel": "none", "site": "here"}
 FORK = multiprocessing.get_context("fork")
@@ -27,7 +28,8 @@ def test_round_trip_in_a_private_folder():
     assert store.load("key") is None and ca.stored_plans() == [] and not ca.store_path().exists()
     store.save("key", ABOUT, b"code\n\0")
     assert store.load("key") == (ABOUT, b"code\n\0") and store.load("other") is None
-    assert [path.stat().st_mode & 0o777 for path in (ca.store_path(), *files())] == [0o700, 0o600]
+    modes = [path.stat().st_mode & 0o777 for path in (ca.store_path(), *files())]
+    assert modes == ([0o700, 0o600] if os.geteuid() else [0o755, 0o644])
     assert "a test" in str(ca.stored_plans())
     (ca.store_path() / "notes.txt").touch()
     assert ca.clear_store() == 1 and [path.name for path in files()] == ["notes.txt"]
@@ -186,3 +188,49 @@ def test_the_frontends_own_kernels_are_stored_too(caplog, monkeypatch):
 
     assert [loads_after_forgetting(step, caplog) for _ in range(2)] == [0, 1]
     assert ca.cached_plans()[0].kernel.startswith("sdpa")
+
+
+def test_what_root_stored_is_read_by_any_user(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    real = os.fstat
+
+    def as_roots(descriptor):
+        status = real(descriptor)
+        return os.stat_result((*status[:4], 0, *status[5:]))
+
+    monkeypatch.setattr(os, "fstat", as_roots)
+    store.save("key", {}, b"code")
+    assert all(x.stat().st_mode & 0o004 for x in (ca.store_path(), *ca.store_path().iterdir()))
+    monkeypatch.setattr(os, "geteuid", lambda: 1234)
+    assert store.load("key").payload == b"code"
+
+
+@pytest.mark.filterwarnings("error")
+def test_clearing_beside_a_writer(monkeypatch):
+    def clear_first(*arguments, real=os.replace, **options):
+        store.clear()
+        real(*arguments, **options)
+
+    monkeypatch.setattr(os, "replace", clear_first)
+    store.save("key", {}, b"code")
+    assert store.load("key").payload == b"code"
+
+
+def test_the_interval_kernels_folder_outlives_a_child_but_not_its_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    script = """
+import os, sys
+from cudnn_attn.engines.flex.frontend import _own_folder
+first = _own_folder()
+if not os.fork():
+    sys.exit()
+os.wait()
+_own_folder()
+print(first.exists(), flush=True)
+if sys.argv[1] == "killed":
+    os._exit(0)
+"""
+    assert python("-c", script, "killed") == "True\n"
+    assert len(list(tmp_path.glob("cudnn_attn-*"))) == 2
+    assert python("-c", script, "ends") == "True\n"
+    assert not list(tmp_path.glob("cudnn_attn-*"))

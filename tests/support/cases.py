@@ -69,6 +69,7 @@ class Case:
     dlse: bool = False
     logit: float | None = None  # every score lies near this
     engine: str | None = None
+    stale: bool = False  # the keys that the band hides from every query hold NaN too
     spare_columns: int = 0  # the inputs are cut from wider tensors
 
     @property
@@ -166,8 +167,13 @@ class Inputs:
     def padding(self, tensor, keys):
         outside = torch.ones_like(tensor, dtype=torch.bool)
         for i, span in enumerate(self.spans_kv if keys else self.spans_q):
-            self.rows(outside, self.kv_entries[i] if keys else i, span).fill_(False)
+            rows = self.rows(outside, self.kv_entries[i] if keys else i, span)
+            rows[self.seen(i) if keys and self.case.stale else slice(None)] = False
         return outside
+
+    def seen(self, i):
+        lengths = self.spans_q[i][1], self.spans_kv[i][1]
+        return formula.visible(*lengths, device=self.device, **self.case.mask).any(0)
 
     def poison_padding(self):
         for tensor, keys in ((self.q, False), (self.dout, False), (self.k, True), (self.v, True)):
@@ -333,6 +339,8 @@ class Inputs:
         for i, (span_q, span_kv) in enumerate(zip(self.spans_q, self.spans_kv, strict=True)):
             q = self.rows(leaves["q"], i, span_q)
             k, v = (self.rows(leaves[name], self.kv_entries[i], span_kv) for name in "kv")
+            if self.case.stale:
+                k, v = (x.where(self.seen(i)[:, None, None], 0) for x in (k, v))
             bias = leaves.get("bias")
             if bias is not None:
                 bias = bias[i % len(bias), :, : len(q), : len(k)]
@@ -407,4 +415,5 @@ def check(case, device, engine="cudnn"):
     assert got["out"].is_contiguous() and got["out"].dtype == case.dtype
     assert got["lse"].is_contiguous() and got["lse"].dtype == torch.float32
     inputs.compare(got)
-    assert {r.engine for r in ca.cached_plans()} == {engine if device == "cuda" else "reference"}
+    usual = engine if device == "cuda" else "reference"
+    assert {r.engine for r in ca.cached_plans()} == {case.engine or usual}

@@ -2,6 +2,9 @@
 
 import torch
 
+from cudnn_attn.engines.cudnn import quirks
+from cudnn_attn.engines.cudnn.remedies import batch, heads
+
 from .cases import CAUSAL, Case, packed, padded
 
 CASES = {
@@ -51,6 +54,12 @@ CASES = {
     "paged_prefill": padded(None, [200, 71], s_q=70, s_kv=208, page_size=16, mask=CAUSAL),
     "short_paged_decode": padded(None, [32, 7], s_q=1, s_kv=32, page_size=16, deterministic=True),
     "fp8_cache": packed([1, 130, 3], [700, 333, 290], page_size=16, fp8_cache=True, mask=CAUSAL),
+    "unseen_keys": padded(
+        [9, 70], [200, 128], s_q=70, s_kv=200, bias="hq", mask={"window": (7, 0)}, stale=True
+    ),
+    "narrow_keys_wide_values": Case(d=64, d_v=160, softcap=1.7, mask=CAUSAL),
+    "too_many_heads": Case(h=6, hg=1, bias="hq", alibi="h", mask=CAUSAL),
+    "too_many_sequences": padded([128, 70, 9, 0, 55, 1], bias="bhq", mask=CAUSAL),
     "no_keys": packed([4, 4], [0, 8]),
 }
 
@@ -58,5 +67,15 @@ CASES = {
 FP8_CASES = {
     "fp8": Case(s_q=256, d=128, fp8=True),
     "fp8_causal": Case(s_q=256, d=128, fp8=True, mask=CAUSAL),
+    "fp8_many_keys": Case(b=1, s_q=64, s_kv=1100, d=128, fp8=True),
     "fp8_packed": packed([70, 200, 1], fp8=True, mask=CAUSAL),
 }
+
+
+def lower_the_limits(monkeypatch, remedy):
+    """So that a small case is split. api/test_limits.py reaches the real limits."""
+    if remedy in (heads.split_heads, batch.split_batch):
+        monkeypatch.setattr(heads, "LIMIT", 50_000 if remedy is heads.split_heads else 2**31)
+        monkeypatch.setattr(heads, "GRID_LIMIT", 5)
+        monkeypatch.setattr(quirks, "GRID_LIMIT", 5)
+        monkeypatch.setattr(batch, "BATCH_PART", 4)

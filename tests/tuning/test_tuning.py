@@ -284,7 +284,11 @@ def test_interval_kernels_outlive_the_process_and_change_no_default(monkeypatch)
     for name in ("ENABLED", "DIR"):
         monkeypatch.delenv(f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}")
     script = """
-import torch, cudnn_attn as ca
+import logging, sys, torch, cudnn_attn as ca
+log = logging.getLogger("cudnn_attn")
+log.setLevel("INFO")
+log.addHandler(logging.StreamHandler(sys.stdout))
+log.addFilter(lambda record: "Compiled" in record.msg)
 q = torch.randn(1, 8192, 4, 64, device="cuda", dtype=torch.bfloat16)
 print("engine", ca.explain(ca.describe(q, q, q, causal=True)).forward.engine)
 masked = ca.attention(q, q, q, mask=ca.masks.band(8192, causal=True, device="cuda"))

@@ -5,8 +5,11 @@ import functools
 import logging
 import re
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import cudnn
+import torch
 
 from cudnn_attn.descriptor import resolve
 from cudnn_attn.descriptor.summary import summary
@@ -14,8 +17,9 @@ from cudnn_attn.engines.cudnn import handles
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
 from cudnn_attn.engines.cudnn.launch import BuiltGraph
-from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.errors import AttentionError, UnsupportedError
 from cudnn_attn.runtime import store
+from cudnn_attn.runtime.driver import SET_UP_THREAD, apart
 from cudnn_attn.runtime.target import Target
 
 VERSION = 1  # of the graphs that a `GraphSpec` stands for. A test notices when they change
@@ -28,7 +32,11 @@ _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no cho
 
 CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
 
+T = TypeVar("T")
+
 _log = logging.getLogger("cudnn_attn")
+# The frontend warns of each graph that it declines. For ours, the refusal carries that reason.
+logging.getLogger("cudnn.pygraph").addFilter(lambda r: SET_UP_THREAD not in (r.threadName or ""))
 
 # Plans that come down to the same graph share it, across threads, for as long as one holds it.
 _built: weakref.WeakValueDictionary[tuple[GraphSpec, Target], BuiltGraph] = (
@@ -42,7 +50,7 @@ def built_graph(spec: GraphSpec, target: Target) -> tuple[BuiltGraph, bool]:
     built = _built.get((spec, target))
     if built is not None:
         return built, True
-    built = _load(spec, target) or _compile(spec, target)
+    built = _in_frontend(target, lambda: _load(spec, target) or _compile(spec, target))
     return _built.setdefault((spec, target), built), False
 
 
@@ -57,7 +65,27 @@ def _first_kernel(spec: GraphSpec, target: Target) -> str:
         return _FP8_CACHE_PLAN
     if target.index is not None and (entry := store.load(_key(spec, target))):
         return str(entry.about["kernel"])
-    return next(iter(_candidates(spec, target)[1].values()), UNKNOWN_KERNEL)
+    plans = _in_frontend(target, lambda: _candidates(spec, target)[1])
+    return next(iter(plans.values()), UNKNOWN_KERNEL)
+
+
+def _in_frontend(target: Target, work: Callable[[], T]) -> T:
+    """However the frontend fails, that is a refusal, so the next engine is asked."""
+
+    def caught() -> T | str:
+        try:
+            return work()
+        except UnsupportedError as error:
+            return error.reasons["cudnn"]
+        except (AttentionError, torch.OutOfMemoryError):
+            raise
+        except (*CUDNN_ERRORS, TypeError, OverflowError) as error:
+            return f"the frontend failed: {_reason(error)[:300]}"
+
+    result = apart(target.index, caught)
+    if isinstance(result, str):  # raised anew, with no link to the frontend's exceptions
+        raise UnsupportedError({"cudnn": result})
+    return result
 
 
 def _as_built(spec: GraphSpec) -> GraphSpec:
@@ -98,7 +126,7 @@ def _refusals(spec: GraphSpec) -> tuple[type[Exception], ...]:
 
 def planned_graph(spec: GraphSpec, target: Target) -> cudnn.pygraph:
     """With cuDNN's list of plans, none of them built."""
-    return _candidates(_as_built(spec), target)[0]
+    return _in_frontend(target, lambda: _candidates(_as_built(spec), target)[0])
 
 
 def add_plan(graph: cudnn.pygraph, config: EngineConfig) -> None:

@@ -9,6 +9,7 @@ import cudnn
 import torch
 
 from cudnn_attn.descriptor import buckets, resolve
+from cudnn_attn.descriptor.layouts import aligned
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.cudnn import cache, handles
@@ -21,7 +22,7 @@ from cudnn_attn.engines.cudnn.remedies import GraphArgs, Switch
 from cudnn_attn.engines.cudnn.remedies.dense import with_full_lengths
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
-from cudnn_attn.engines.rewrites.operands import aligned
+from cudnn_attn.engines.rewrites.operands import overflows
 from cudnn_attn.engines.spec import Feature, PassKind, Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.runtime.driver import setting_up
@@ -47,7 +48,7 @@ class CudnnEngine:
             return [f"needs a CUDA device, not {target.name}"]
         if not target.cudnn_version:
             return ["the cuDNN library did not load; install a CUDA build of torch"]
-        return []
+        return overflows(spec)
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         configs = [DEFAULT, _UNIFIED, _COMPOSITE]
@@ -69,7 +70,9 @@ class CudnnEngine:
 
         A flexible one is ragged, and declares its bounds as its sizes.
         """
-        graph = GraphSpec.from_spec(spec.replace(ragged=True) if spec.flexible else spec)
+        graph = GraphSpec.from_spec(
+            spec.replace(ragged=spec.ragged or spec.flexible), target.multiprocessors
+        )
         if graph.is_empty:
             raise UnsupportedError({self.name: "no query sees a key, so there is no graph"})
         if graph.has_scales and (reason := fp8_support.refusal(graph)):
@@ -126,7 +129,10 @@ def _lower(
         return Launch(plain, built.kernel, run, built.workspace_bytes, shared)
 
     lowering = Lowering(target, bottom, dry=dry)
-    inner, index = lowering.lower(GraphSpec.from_spec(spec), rows), target.index
+    inner, index = (
+        lowering.lower(GraphSpec.from_spec(spec, target.multiprocessors), rows),
+        target.index,
+    )
 
     def run(args: Args) -> None:
         staged, q, k, v = GraphArgs.of(args), args.q, args.k, args.v

@@ -10,7 +10,8 @@ import cudnn
 import torch
 
 from cudnn_attn.runtime.driver import setting_up
-from cudnn_attn.runtime.target import PROFILES, Target
+from cudnn_attn.runtime.profiles import PROFILES
+from cudnn_attn.runtime.target import Target
 
 # A graph keeps a pointer to the handle that built it and may outlive that thread. So a handle is
 # never destroyed: when its thread ends, it waits here for the next one.

@@ -7,6 +7,7 @@ import torch
 
 from cudnn_attn.engines.cudnn import handles
 from cudnn_attn.engines.cudnn.remedies import GraphArgs
+from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.torch_private import current_stream
 
@@ -31,7 +32,10 @@ class BuiltGraph:
         else:
             workspace = mine.scratch(index)
         tensors, handle = self._pick(args.by_name()), mine.on_stream(index, stream)
-        self._graph.execute(tensors, workspace, handle, tensor_uids=self._uids)
+        try:
+            self._graph.execute(tensors, workspace, handle, tensor_uids=self._uids)
+        except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:
+            raise AttentionError(f"cuDNN could not launch {self.kernel}: {error}") from error
 
     def release(self) -> None:
         del self._graph

@@ -12,6 +12,7 @@ from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import (
     GraphArgs,
     Switch,
+    batch,
     dense,
     dense_decode,
     flexible,
@@ -31,6 +32,8 @@ from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.gradients import LSE_GRADIENT, SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import SCALE_SIGN
 from cudnn_attn.engines.rewrites.sinks import SINK_LOGITS
+from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
+from cudnn_attn.engines.spec import GRID_LIMIT
 from cudnn_attn.kernels.casts import RECAST
 from cudnn_attn.kernels.dense_decode import DENSE_PAGES
 from cudnn_attn.kernels.merge import MERGE_STATES
@@ -41,6 +44,7 @@ from cudnn_attn.kernels.split_kv import COMBINE_SPLITS, PLAN_SPLITS
 Quirk = base.Quirk[GraphSpec, GraphArgs]
 
 HOPPER = (9,)
+BLACKWELL = (10,)
 
 # Their ragged backward reads a dense LSE, and sizes its workspace by the declared lengths.
 AMPERE_STYLE = (8, 12)
@@ -79,6 +83,13 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         applies=lambda s: s.fp8 and s.backward and s.band.bounded,
         test="fp8_causal",
     ),
+    replace(
+        WIDEN_FP8,
+        reason=f"an FP8 sum of more than {fp8.MOST_TERMS} terms comes out too small",
+        kind=Kind.WRONG,
+        applies=fp8.sums_too_many,
+        test="fp8_many_keys",
+    ),
     Quirk(
         "the FP8 kernels read and write only FP8",
         "wider tensors are cast, and the scales are passed on",
@@ -93,7 +104,6 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a ragged forward with one query splits no keys",
         "each head's keys become one page of a paged graph",
         kind=Kind.SLOW,
-        gpus=HOPPER,
         applies=dense_decode.is_dense_decode,
         remedy=dense_decode.run_as_pages,
         kernels=(DENSE_PAGES,),
@@ -127,6 +137,28 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="wide_keys_narrow_values",
     ),
     Quirk(
+        "a score_mod may give a wrong output when d is at most 128 and d_v is larger",
+        "d is padded to d_v",
+        kind=Kind.WRONG,
+        gpus=BLACKWELL,
+        applies=lambda s: s.d <= 128 < s.d_v and s.needs_score_mod,
+        remedy=operands.widen_keys,
+        test="narrow_keys_wide_values",
+    ),
+    Quirk(
+        "a backward takes no head sizes over 128 but 192/128 and 256/256",
+        "both are padded to 256",
+        kind=Kind.REFUSED,
+        gpus=BLACKWELL,
+        applies=lambda s: (
+            s.backward
+            and 128 < max(s.d, s.d_v) <= 256
+            and (s.d, s.d_v) not in ((192, 128), (256, 256))
+        ),
+        remedy=operands.widen_both,
+        test="narrow_keys_wide_values",
+    ),
+    Quirk(
         "strides must be positive multiples of 16 bytes, with a contiguous last axis",
         "the tensor is copied",
         kind=Kind.REFUSED,
@@ -138,7 +170,6 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a decode step splits no keys when it is ragged or windowed, or has several queries",
         "split-KV: its keys are cut evenly on the device, and the results merged",
         kind=Kind.SLOW,
-        gpus=HOPPER,
         applies=split_kv.is_decode,
         remedy=split_kv.split_keys,
         kernels=(PLAN_SPLITS, COMBINE_SPLITS),
@@ -180,6 +211,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         remedy=flexible.run_as_ragged,
         test="mask_with_idle_rows",
     ),
+    replace(UNSEEN_KEYS, applies=lambda s: s.reads_unseen_front),
     Quirk(
         "a causal backward skips no tiles unless its diagonal is top-left",
         "it runs as a rectangle and a top-left triangle",
@@ -249,9 +281,17 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a backward gives a wrong dq past its first 2**31 elements",
         "it runs a few heads at a time",
         kind=Kind.WRONG,
-        applies=lambda s: s.backward and heads.is_too_large(s),
+        applies=heads.is_too_large,
         remedy=heads.split_heads,
         test="too_many_elements",
+    ),
+    Quirk(
+        f"a launch takes at most {GRID_LIMIT} heads",
+        "it runs a part of them at a time",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.h > GRID_LIMIT,
+        remedy=heads.split_heads,
+        test="too_many_heads",
     ),
     Quirk(
         "a backward sized by tokens gives a wrong dq, or crashes, unless q has dq's strides",
@@ -464,16 +504,18 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="short_paged_decode",
     ),
     Quirk(
-        "NaN in the tail of a last page reaches real rows",
-        "that page is read from a copy with a tail of zeros",
+        "NaN in a page's slots past the last key, or behind a window, reaches real rows",
+        "such a page is read from a copy with zeros in them",
         kind=Kind.WRONG,
-        applies=lambda s: s.ragged and s.page_size > 2 and s.kv_dtype == s.dtype,
+        applies=lambda s: (
+            s.ragged and s.page_size > (2 if s.band.low is None else 1) and s.kv_dtype == s.dtype
+        ),
         remedy=Switch("spare_pages"),
         test="paged_prefill",
     ),
     Quirk(
-        "a page number outside the pool is read out of bounds",
-        "the table is clamped, in a copy",
+        "a page number outside the pool is read out of bounds, and a page behind a window is read",
+        "a copy of the table names other pages",
         kind=Kind.WRONG,
         applies=lambda s: s.ragged and s.page_size,
         remedy=paged.check_pages,
@@ -492,19 +534,9 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "NaN in the padding of a bias reaches real rows",
         "that padding is zeroed, in a copy",
         kind=Kind.WRONG,
-        since=(9, 25),
         applies=lambda s: s.ragged and s.bias,
         remedy=ragged.clear_bias_padding,
         test="bias_padding",
-    ),
-    Quirk(
-        "after a score_mod, NaN in the padding of a bias reaches real rows",
-        "that padding is zeroed, in a copy",
-        kind=Kind.WRONG,
-        below=(9, 25),
-        applies=lambda s: s.ragged and s.bias and s.needs_score_mod,
-        remedy=ragged.clear_bias_padding,
-        test="softcap_bias_padding",
     ),
     Quirk(
         "padding rows, and sequences with no keys, are not written",
@@ -522,6 +554,14 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         applies=lambda s: s.kv_dtype != s.dtype,
         remedy=paged.shape_for_frontend,
         test="fp8_cache",
+    ),
+    Quirk(
+        f"a launch takes at most {GRID_LIMIT} sequences",
+        "it runs a part of them at a time",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.b > GRID_LIMIT,
+        remedy=batch.split_batch,
+        test="too_many_sequences",
     ),
     Quirk(
         "frontend 1.35 takes twice the workspace that a packed GQA backward needs",

@@ -19,9 +19,10 @@ from cudnn_attn.engines.flex.kernel import NAME, FlexKernel
 from cudnn_attn.engines.flex.varlen import with_lengths
 from cudnn_attn.engines.rewrites.base import Kind, Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
-from cudnn_attn.engines.rewrites.operands import SCALE_SIGN, pad_heads
+from cudnn_attn.engines.rewrites.operands import SCALE_SIGN, overflows, pad_heads
 from cudnn_attn.engines.rewrites.sinks import SINK_LOGITS
-from cudnn_attn.engines.spec import Feature, Spec
+from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
+from cudnn_attn.engines.spec import GRID_LIMIT, Feature, Spec
 from cudnn_attn.runtime.target import Target
 
 _GPUS = (90, 100, 103)
@@ -51,7 +52,13 @@ class FlexEngine:
         {Feature.BF16, Feature.FP16, Feature.FP8, Feature.MASK, Feature.VARLEN}
         | {Feature.SINK_TOKENS, Feature.SINK_LOGITS, Feature.DETERMINISTIC, Feature.LSE_GRADIENT}
     )
-    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, SINK_LOGITS, SCALE_SIGN, _HEAD_SIZES)
+    rewrites: Sequence[Quirk[Any, Any]] = (
+        WIDEN_FP8,
+        SINK_LOGITS,
+        UNSEEN_KEYS,
+        SCALE_SIGN,
+        _HEAD_SIZES,
+    )
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         if target.sm not in _GPUS:
@@ -63,12 +70,13 @@ class FlexEngine:
         faults = {
             "takes no lengths that only the GPU knows": spec.ragged and not reads_back,
             "takes no head size over 256": max(spec.d, spec.d_v) > 256,
+            f"takes no batch or heads beyond {GRID_LIMIT}": max(spec.b, spec.h) > GRID_LIMIT,
             "takes no tensor of 2**31 elements": elements >= 2**31,
             f"a row may see more than {FEW_RANGES} ranges of keys": many,
             "takes a band only at fixed lengths": spec.flexible and not mask,
             f"{frontend.NAME} or a package it needs is not installed": not frontend.is_installed(),
         }
-        return [reason for reason, holds in faults.items() if holds]
+        return [reason for reason, holds in faults.items() if holds] + overflows(spec)
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         return [DEFAULT]

@@ -4,13 +4,17 @@ Its own disk cache neither checks a file nor writes one in a single step. So it 
 lasts as long as the process, which is filled from the store and copied back to it.
 """
 
+import atexit
 import contextlib
 import functools
 import importlib
 import importlib.util
+import logging
 import os
+import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +25,8 @@ from cudnn_attn.runtime import settings, store
 
 NAME = "cudnn.flex_attention"
 _ENABLED, _FOLDER = (f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}" for name in ("ENABLED", "DIR"))
-_lent: list[tempfile.TemporaryDirectory[str]] = []
+_PREFIX = "cudnn_attn-kernels-"
+_lent: list[Path] = []
 _stored: set[str] = set()
 
 
@@ -31,6 +36,18 @@ def is_installed() -> bool:
 
 @functools.cache
 def module() -> Any:
+    """With its compiler's warnings hidden, and what it prints sent to our log."""
+    for category in (DeprecationWarning, UserWarning):
+        warnings.filterwarnings("ignore", category=category, module=r"(cutlass|cudnn)\.")
+    imported = _import()
+    for name in ("dispatch", "plan.builder"):
+        vars(importlib.import_module(f"{NAME}.{name}"))["print"] = logging.getLogger(
+            "cudnn_attn"
+        ).info
+    return imported
+
+
+def _import() -> Any:
     """It reads its variables at import. A user who has set them, or imported it, is left alone."""
     if (
         settings.store_folder() is None
@@ -50,8 +67,8 @@ def module() -> Any:
 
 def keep_kernels() -> None:
     for folder in _lent:
-        for file in Path(folder.name).rglob("*.o"):
-            if (path := file.relative_to(folder.name).as_posix()) not in _stored:
+        for file in folder.rglob("*.o"):
+            if (path := file.relative_to(folder).as_posix()) not in _stored:
                 about = {"problem": "interval kernels", "direction": "both", "path": path}
                 about |= {"kernel": file.parent.name, "site": _setting()}
                 with contextlib.suppress(OSError):
@@ -62,15 +79,45 @@ def keep_kernels() -> None:
 
 
 def _filled_folder() -> str:
-    folder = tempfile.TemporaryDirectory(prefix="cudnn_attn-", ignore_cleanup_errors=True)
+    folder = _own_folder()
     for entry, _ in store.entries(store.INTERVAL_KERNEL):
         if entry.about["site"] == _setting():
-            file = Path(folder.name, entry.about["path"])
+            file = folder / entry.about["path"]
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(entry.payload)
             _stored.add(entry.about["path"])
     _lent.append(folder)
-    return folder.name
+    return str(folder)
+
+
+def _own_folder() -> Path:
+    """It is locked while this process lives. Those that killed processes left are removed."""
+    for left in Path(tempfile.gettempdir()).glob(f"{_PREFIX}{os.geteuid()}-*/"):
+        with contextlib.suppress(OSError):
+            os.close(_lock(left))
+            shutil.rmtree(left)
+    folder, pid = Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.geteuid()}-")), os.getpid()
+    _lock(folder)
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
+
+
+def _lock(folder: Path) -> int:
+    """Holds it until the descriptor that is returned is closed. Raises if another process does."""
+    import fcntl  # only POSIX has it, and only there is the store on
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def _setting() -> str:

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,8 @@ from cudnn_attn.engines.flex import frontend
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.padding import gather_rows
-from cudnn_attn.masks.info import UNPREPARED, MaskInfo, keep_for_replays
+from cudnn_attn.masks.info import UNPREPARED, MaskInfo, keep_while_read, stream_of
+from cudnn_attn.runtime.driver import DEFAULT_STREAM, apart
 from cudnn_attn.sequences.lengths import refuse_capture
 
 NAME = "cudnn_intervals"
@@ -29,6 +29,7 @@ class BlockMaskPlan(NamedTuple):
     """The frontend's list of the tiles that a mask leaves."""
 
     plan: Any
+    stream: int  # that allocated it
     to_mask_order: Any = None  # the offsets that sort the keys as the mask has, if it has
     to_call_order: Any = None
 
@@ -70,8 +71,8 @@ class FlexKernel:
 
     def lasting_plan(self, bounds: Callable[[], Tensor], b: int, s_kv: int) -> BlockMaskPlan:
         """Made on another thread, as this one may be allocating from a CUDA graph's pool."""
-        with ThreadPoolExecutor(1) as apart:
-            return BlockMaskPlan(apart.submit(lambda: self.make_plan(bounds(), b, s_kv)).result())
+        plan = apart(self.device.index, lambda: self.make_plan(bounds(), b, s_kv))
+        return BlockMaskPlan(plan, DEFAULT_STREAM)
 
     def run_sample(self) -> None:
         spec, device, views = self.spec, self.device, Tensors()
@@ -101,7 +102,6 @@ class FlexKernel:
         spec = self.spec
         given = {name: self.as_bshd(args[name]) for name in spec.operands}
         b, s_q, h, _ = given["q"].shape
-        keep_for_replays(prepared)
         views, reordered = dict(given), KEY_SIDE if prepared.to_mask_order is not None else ()
         for name, view in given.items():
             if name in spec.results and (name in reordered or not self.can_address(view)):
@@ -123,6 +123,7 @@ class FlexKernel:
             )
             if result is not given[name]:
                 given[name].copy_(result)
+        keep_while_read(prepared, self.device, prepared.stream)
 
     def as_bshd(self, x: Tensor) -> Tensor:
         if self.axes is None:
@@ -144,7 +145,7 @@ class FlexKernel:
                 position = torch.arange(s_kv, device=mask.device).expand(b, -1)
                 moves = [(x - position).flatten() for x in (mask.order, mask.order.argsort())]
             mask.prepared[key] = BlockMaskPlan(
-                self.make_plan(mask.bounds_within(band), b, s_kv), *moves
+                self.make_plan(mask.bounds_within(band), b, s_kv), stream_of(self.device), *moves
             )
         prepared: BlockMaskPlan = mask.prepared[key]
         return prepared

@@ -10,6 +10,7 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.args import KEY_SIDE, Args, Names, Tensors
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.flex.kernel import BlockMaskPlan, FlexKernel
+from cudnn_attn.engines.rewrites.unseen import isolated
 from cudnn_attn.sequences.spans import KeyRanges, Spans
 
 _INPUTS: Names = ("q", "k", "v", "out", "dout")
@@ -40,7 +41,7 @@ def with_lengths(kernel: FlexKernel) -> Runner[Args]:
                         layouts.as_bhsd(staged[name], spec.order).masked_fill_(padding, 0)
         kernel.run(args | staged, held[1])
 
-    return run
+    return isolated(spec, run) if spec.packed else run
 
 
 def _bounds(q: Spans, kv: Spans, band: Band) -> Tensor:

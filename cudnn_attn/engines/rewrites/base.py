@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import A, Pass, Runner
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.errors import AttentionError
+from cudnn_attn.errors import AttentionError, UnsupportedError
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
@@ -83,8 +83,15 @@ class Lowering(Generic[S, A]):
         if spec.is_empty and not spec.sink_logits:
             return lambda args: args.write_empty(spec.backward)
         for position, quirk in enumerate(rows):
-            if quirk.holds(spec, self.target):
+            if not quirk.holds(spec, self.target):
+                continue
+            applied, launches = len(self.applied), len(self.launches)
+            try:
                 return self.apply(quirk, spec, rows[position + 1 :])
+            except UnsupportedError:
+                if quirk.kind is not Kind.SLOW:
+                    raise
+                del self.applied[applied:], self.launches[launches:]  # slow is better than refused
         self.launches.append(self.bottom(spec, len(self.launches)))
         return self.launches[-1].run
 

@@ -3,7 +3,7 @@
 The inputs are quantised first, so both passes see the same values on any engine.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import INPUTS, KEY_SIDE, Args, Name, Names, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
+from cudnn_attn.engines.rewrites.unseen import may_hide_keys
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.casts import RECAST, fitting_scale, largest, recast
 from cudnn_attn.scales import AMAX, Scales
-from cudnn_attn.sequences.spans import Spans
+from cudnn_attn.sequences.spans import Spans, seen_keys
 
 
 class Quantised(NamedTuple):
@@ -58,11 +59,12 @@ class Quantised(NamedTuple):
 
 
 def _without_padding(spec: Spec, args: Args, name: Name) -> Tensor:
-    """With zeros for padding, whose values must not set a scale."""
-    if args.seqlens is None:
+    """With zeros for padding and for unseen keys, whose values must not set a scale."""
+    if args.seqlens is None and not (name in KEY_SIDE and may_hide_keys(spec)):
         return args[name]
-    spans = (Spans.of_keys if name in KEY_SIDE else Spans.of_queries)(args.seqlens)
-    return layouts.as_bhsd(args[name], spec.order).where(spans.real()[:, None, :, None], 0)
+    info = args.batch(spec.order)
+    read = seen_keys(info, spec.band) if name in KEY_SIDE else Spans.of_queries(info).real()
+    return layouts.as_bhsd(args[name], spec.order).where(read[:, None, :, None], 0)
 
 
 def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
@@ -90,7 +92,7 @@ def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
     return run
 
 
-WIDEN_FP8: Quirk[Spec, Args] = Quirk(
+WIDEN_FP8: Quirk[Any, Any] = Quirk(
     "it has no FP8 kernels",
     "it runs on widened copies",
     kind=Kind.REFUSED,

@@ -1,8 +1,8 @@
-"""Rewrites that copy q, k or v: for their strides, their head sizes, or the sign of the scale."""
+"""Rewrites that copy q, k or v: for their strides, their head sizes, or the scale."""
 
+import math
 from collections.abc import Sequence
 
-from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.engines.args import Args, Name, Tensors
@@ -10,13 +10,7 @@ from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.spec import Spec
 
-
-def aligned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy with the same strides, at an address that is a multiple of 16."""
-    if tensor.data_ptr() % 16 == 0:
-        return tensor
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+SMALLEST_SCALE = 2.0**-40  # that a fused kernel is given
 
 
 def copy_inputs(spec: S, lower: Lower[S, A], names: Sequence[Name]) -> Runner[A]:
@@ -45,23 +39,35 @@ def pad_heads(spec: S, lower: Lower[S, A], d: int, d_v: int) -> Runner[A]:
     return run
 
 
-def move_sign_into_queries(spec: S, lower: Lower[S, A]) -> Runner[A]:
-    sign = -1 if spec.scale < 0 else 0
-    inner = lower(spec.replace(scale=-spec.scale or 1.0).copied("q"))
+def move_scale_into_queries(spec: S, lower: Lower[S, A]) -> Runner[A]:
+    """q takes the sign and a power of 2, which changes none of its digits short of an underflow."""
+    scale = abs(spec.scale) or 1.0
+    if scale < SMALLEST_SCALE:
+        scale = 2 * math.frexp(scale)[0] * SMALLEST_SCALE
+    factor, inner = spec.scale / scale, lower(spec.replace(scale=scale).copied("q"))
 
     def run(args: A) -> None:
-        inner(args | {"q": (args.q * sign).contiguous()})
+        inner(args | {"q": (args.q * factor).contiguous()})
         if spec.backward:
-            args["dq"].mul_(sign)
+            args["dq"].mul_(factor)
 
     return run
 
 
 SCALE_SIGN: Quirk[Spec, Args] = Quirk(
-    "a scale that is not positive gives NaN",
-    "its sign moves into q",
+    "a scale that is negative, 0 or nearly 0 gives NaN",
+    "its sign and its exponent move into q",
     kind=Kind.WRONG,
-    applies=lambda s: s.scale <= 0,
-    remedy=move_sign_into_queries,
+    applies=lambda s: s.scale < SMALLEST_SCALE,
+    remedy=move_scale_into_queries,
     test="negative_scale",
 )
+
+
+def overflows(spec: Spec) -> list[str]:
+    """A refusal of the numbers that a fused kernel cannot multiply by log2(e) or by a score."""
+    extreme = abs(spec.scale) > 1 / SMALLEST_SCALE
+    if spec.softcap:
+        ratio = abs(spec.scale) / spec.softcap
+        extreme |= spec.softcap > 1 / SMALLEST_SCALE or ratio > 1 / SMALLEST_SCALE
+    return ["takes no scale, softcap or ratio of the two above 2**40"] if extreme else []

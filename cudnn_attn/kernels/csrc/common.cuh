@@ -130,7 +130,12 @@ struct alignas(2 * N) Elements {
 
   __device__ void set(int i, bool bf16, float x) {
     if (bf16) {
+#if __CUDA_ARCH__ >= 800
       asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
+#else
+      const unsigned wide = __float_as_uint(x);
+      bits[i] = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
     } else {
       asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits[i]) : "f"(x));
     }

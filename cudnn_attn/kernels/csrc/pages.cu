@@ -10,31 +10,40 @@ struct Pool {
 };
 
 struct Stage {
-  Pool pools[2];       // k and v
-  const int *lens_kv;  // clamped, for all the declared sequences
-  i64 width, heads;
+  Pool pools[2];                // k and v
+  const int *lens_q, *lens_kv;  // clamped, for all the declared sequences
+  i64 width, heads, spares;     // `spares` pages for each sequence
+  Band band;
   PageTable table;
 };
 
-// cuDNN reads whole tiles, and the arithmetic that hides their excess can keep a NaN. So a
-// sequence's last page is copied to a spare one with zeros in its tail, and every later entry of
-// its table names that page. A row of blocks serves each sequence, half of them for each pool.
+// cuDNN reads whole tiles, and the arithmetic that hides their excess can keep a NaN. So a table
+// names only pages whose keys are all seen, and spare pages with zeros for the others. Those stand
+// for the last page, the one where the window starts and the one where the sink tokens end.
+// A row of blocks serves each sequence, half of them for each pool.
 extern "C" __global__ void __launch_bounds__(THREADS) stage_pages(const __grid_constant__ Stage p) {
   const Pool &pool = p.pools[blockIdx.y % 2];
-  const i64 i = blockIdx.x, page = p.table.size, length = p.lens_kv[i];
-  const i64 last = max(length - 1, 0LL) / page, thread = blockIdx.y / 2 * THREADS + threadIdx.x;
-  const i64 threads = gridDim.y / 2 * THREADS;
-  const bool copied = length && pool.spare.data;
+  const i64 i = blockIdx.x, page = p.table.size, length = p.lens_kv[i], sinks = p.band.sinks;
+  const i64 begin = clamp(p.band.low + (p.band.per_sequence_offset ? length - p.lens_q[i] : 0), 0, length);
+  const i64 last = max(length - 1, 0LL) / page, front = min(begin / page, last), back = sinks / page;
+  const i64 thread = blockIdx.y / 2 * THREADS + threadIdx.x, threads = gridDim.y / 2 * THREADS;
+  const int spares = !length || !pool.spare.data ? 0 : begin > sinks ? p.spares : 1;
   for (i64 j = thread; j < min(p.width, last + 2 + 512 / page); j += threads) {
-    const i64 entry = pool.first + (length ? p.table.at(i, min(j, last)) : 0);
-    pool.table[i * p.width + j] = copied && j >= last ? pool.spare_first + i * pool.spare_step : entry;
+    const bool unseen = sinks <= j * page && j < front;
+    const int spare = j >= last || unseen ? 0 : j == front ? 1 : j == back ? 2 : spares;
+    const i64 real = unseen ? (sinks ? 0 : front) : min(j, last);
+    pool.table[i * p.width + j] = spare < spares ? pool.spare_first + (i * p.spares + spare) * pool.spare_step
+                                                 : pool.first + (length ? p.table.at(i, real) : 0);
   }
-  if (!copied) return;
-  const char *const from = pool.pages.data + p.table.at(i, last) * pool.pages.batch_stride;
-  char *const to = pool.spare.data + i * pool.spare.batch_stride;
-  for (i64 n = thread; n < page * p.heads * pool.chunks; n += threads) {
-    const i64 row = n / pool.chunks, key = row / p.heads, head = row % p.heads;
-    const i64 at = key * pool.pages.token_stride + head * pool.pages.head_stride + n % pool.chunks * 16;
-    *(uint4 *)(to + at) = last * page + key < length ? *(const uint4 *)(from + at) : uint4{};
+  for (int spare = 0; spare < spares; ++spare) {
+    const i64 entry = spare == 0 ? last : spare == 1 ? front : back;
+    const char *const from = pool.pages.data + p.table.at(i, entry) * pool.pages.batch_stride;
+    char *const to = pool.spare.data + (i * p.spares + spare) * pool.spare.batch_stride;
+    for (i64 n = thread; n < page * p.heads * pool.chunks; n += threads) {
+      const i64 row = n / pool.chunks, slot = row / p.heads, head = row % p.heads, key = entry * page + slot;
+      const i64 at = slot * pool.pages.token_stride + head * pool.pages.head_stride + n % pool.chunks * 16;
+      const bool seen = key < length && (key < sinks || key >= begin);
+      *(uint4 *)(to + at) = seen ? *(const uint4 *)(from + at) : uint4{};
+    }
   }
 }

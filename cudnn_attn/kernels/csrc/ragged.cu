@@ -18,6 +18,7 @@ struct Prepare {
   i64 declared;  // the graph's sequences, of which those past `seqs.count` are empty
   i64 skip_up_to;  // sequences with no more queries than this are left to another launch
   i64 longest_first;
+  i64 cut_front;  // a sequence starts at the first key that some query sees
   Band band;
   SeqlenInfo seqs;
   i64 tensor_count;
@@ -38,6 +39,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.skip_up_to) {
       q.len = kv.len = begin_q = end_q = begin_kv = end_kv = 0;
     }
+    // Keys that no query sees are left unread, where that moves no diagonal.
+    if (!p.band.per_sequence_offset) kv.len = end_kv;
+    if (p.cut_front) kv.start += begin_kv, kv.len -= begin_kv, end_kv -= begin_kv, begin_kv = 0;
     i64 slot = i;
     if (p.longest_first && p.seqs.count <= THREADS && base == 0) {
       __shared__ i64 sizes[THREADS];

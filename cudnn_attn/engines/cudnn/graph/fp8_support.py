@@ -2,6 +2,8 @@
 
 from cudnn_attn.engines.args import INPUTS
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE
+from cudnn_attn.engines.spec import GRID_LIMIT
 
 FORWARD_SCALES = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
 BACKWARD_SCALES = (
@@ -17,7 +19,8 @@ def refusal(spec: GraphSpec) -> str | None:
     lacks: dict[str, object] = {
         "bias, mask or dropout": spec.bias or spec.mask or spec.dropout,
         "softcap, ALiBi or sink tokens": spec.softcap or spec.slopes_b or band.sinks,
-        "scale of 0 or less": spec.scale <= 0,
+        "scale near 0 or below": spec.scale < SMALLEST_SCALE,
+        f"batch or heads beyond {GRID_LIMIT}": max(spec.b, spec.h) > GRID_LIMIT,
         "diagonal with an offset": not band.holds_diagonal,
     }
     if cache:

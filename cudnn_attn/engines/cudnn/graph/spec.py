@@ -1,6 +1,6 @@
 """`GraphSpec`: a `Spec`, with the ways in which cuDNN's workarounds can have its graph written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cudnn_attn.descriptor.band import Band
@@ -31,6 +31,7 @@ class EngineConfig(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GraphSpec(Spec):
+    multiprocessors: int = field(compare=False, repr=False)  # of the GPU that it is for
     edges: Edges | None = None
     skip_up_to: int = 0  # sequences with no more queries than this are left to another launch
     config: EngineConfig | None = None  # in place of the backend's first choice
@@ -44,12 +45,12 @@ class GraphSpec(Spec):
     edges_all_rows: bool = False  # so are a mask's edges by key
     scalars_all_rows: bool = False  # and a score_mod's numbers for each sequence
     dense_lse: bool = False  # a ragged backward reads its LSE from a (b, h, s_q) tensor
-    spare_pages: bool = False  # each sequence's last page is read from a clean copy
+    spare_pages: bool = False  # pages that hold unseen keys are read from clean copies
     longest_first: bool = False  # the offsets and lengths list the sequences in that order
     two_queries: bool = False  # a ragged graph declares room for a second query
 
     @staticmethod
-    def from_spec(spec: Spec) -> "GraphSpec":
+    def from_spec(spec: Spec, multiprocessors: int) -> "GraphSpec":
         edges, band = None, spec.band
         if mask := spec.mask:
             # A Hopper backward takes only two operands with a number for each row or sequence.
@@ -57,7 +58,7 @@ class GraphSpec(Spec):
             by_row = mask.row_ranges == 1 and not (crowded and mask.key_edges)
             h, count = spec.h if mask.h > 1 else 1, 2 if by_row else mask.key_edges
             edges = Edges(mask.b, h, count, by_row, mask.causal)
-        return GraphSpec(**vars(spec), edges=edges)
+        return GraphSpec(**vars(spec), multiprocessors=multiprocessors, edges=edges)
 
     @property
     def has_lengths(self) -> bool:
@@ -85,6 +86,21 @@ class GraphSpec(Spec):
     def movable(self) -> bool:
         """Whether the queries may shift with their band. Over pages that takes too much memory."""
         return not (self.mask or self.shifts or self.page_size)
+
+    @property
+    def can_cut_front(self) -> bool:
+        """Whether the keys behind a window can be left out: nothing counts from the first key."""
+        band = self.band
+        counted = self.bias or self.mask or band.sinks or self.shifts or self.page_size
+        return band.per_sequence_offset and band.low is not None and not counted
+
+    @property
+    def reads_unseen_front(self) -> bool:
+        """Whether a graph may read keys behind a window that no query sees."""
+        band = self.band
+        if band.low is None or self.page_size or self.can_cut_front:
+            return False
+        return band.per_sequence_offset or band.low > band.sinks
 
     @property
     def reach(self) -> Band:

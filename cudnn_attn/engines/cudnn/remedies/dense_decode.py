@@ -18,8 +18,10 @@ from cudnn_attn.engines.args import (
 )
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
-from cudnn_attn.engines.spec import Stride
+from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE
+from cudnn_attn.engines.spec import GRID_LIMIT, Stride
 from cudnn_attn.kernels.dense_decode import LENGTHS, dense_pages
+from cudnn_attn.kernels.pages import MOST_PAGES
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.torch_private import current_stream
 
@@ -29,7 +31,8 @@ _kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 def is_dense_decode(spec: GraphSpec) -> bool:
     plain = not (spec.ragged or spec.backward or spec.bias or spec.dropout or spec.needs_score_mod)
-    plain = plain and spec.scale > 0 and spec.dtype.itemsize == 2
+    plain = plain and spec.scale >= SMALLEST_SCALE and spec.dtype.itemsize == 2
+    plain = plain and spec.h <= GRID_LIMIT
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
     sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
     sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in _CACHES)
@@ -54,6 +57,7 @@ def run_as_pages(spec: GraphSpec, lower: Lower) -> Runner:
         ),
     )
     inner, band = lower(paged), spec.band if spec.band.bounded else None
+    unpaged = functools.cache(lambda: lower(spec))  # for a cache too wide to number its pages
 
     def run(args: GraphArgs) -> None:
         q, k, v = args.q, args.k, args.v
@@ -67,6 +71,8 @@ def run_as_pages(spec: GraphSpec, lower: Lower) -> Runner:
                 k, v = k.narrow(tokens, keys.start, length), v.narrow(tokens, keys.start, length)
         k, k_batch, k_head = _paged(k, tokens, steps["k"])
         v, v_batch, v_head = _paged(v, tokens, steps["v"])
+        if b * max(k_batch, v_batch) + spec.hg * max(k_head, v_head) > MOST_PAGES:
+            return unpaged()(args)
         row, strides = length % LENGTHS, (k_batch, k_head, v_batch, v_head)
         tables = _kept_pages if current_stream(device.index) == DEFAULT_STREAM else dense_pages
         k_pages, v_pages, ones, lengths = tables(device, count, b, spec.hg, length - row, strides)

@@ -13,10 +13,21 @@ from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.rewrites.fp8 import Quantised
 from cudnn_attn.errors import UnsupportedError
-from cudnn_attn.kernels.casts import recast
+from cudnn_attn.kernels.casts import largest, recast
 
 _WEIGHT_SCALE = 256.0  # attention weights are at most 1
-_MOST_ADDED = 4096  # a key's gradient is taken to be at most this many of its largest term
+
+# The tensor cores cut off each FP8 sum at about 14 bits. With terms of one sign, an H100 loses 1.4%
+# over 1024 of them, up to 4% over 2048 and up to 27% over 8192.
+MOST_TERMS = 1024
+
+
+def sums_too_many(spec: GraphSpec) -> bool:
+    """A row sums over the keys that it sees, and a key's gradient over all its group's queries."""
+    band, keys = spec.band, spec.s_kv
+    if band.low is not None and band.high is not None:
+        keys = min(keys, band.high - band.low + 1)
+    return spec.fp8 and max(keys, spec.backward * spec.s_q * spec.h // spec.hg) > MOST_TERMS
 
 
 def run_in_fp8(spec: GraphSpec, lower: Lower) -> Runner:
@@ -59,9 +70,11 @@ def _backward(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:
         return otherwise.clamp(min=2.0**-120) if given is None else given
 
     # Bounds on each gradient, in units of its scale. e5m2's range is wide enough for loose ones.
-    most, added = torch.finfo(E4M3).max, min(spec.s_q * spec.h // spec.hg, _MOST_ADDED)
-    dp = scale["dout"] * scale["v"] * (most * spec.d_v * spec.scale)
-    bounds = dp * scale["k"] * most, dp * scale["q"] * (most * added**0.5), scale["dout"] * added
+    # A given scale need not fill its tensor's range, so they start from the largest values.
+    q, k, v = (scale[name] * largest(stored[name]) for name in INPUTS)
+    dout = scale["dout"] * largest(stored["dout"]) / torch.finfo(E5M2).max
+    dp, added = dout * v * (spec.d_v * spec.scale), spec.s_q * spec.h // spec.hg
+    bounds = dp * k, dp * q * added**0.5, dout * added
     for name, bound in zip(GRADIENTS, bounds, strict=True):
         x = args[name]
         scale[name] = chosen(name, torch.ones_like(bound) if x.dtype is E5M2 else bound)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.checks.values import round_up
@@ -10,7 +11,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import INPUTS, KEY_SIDE, Name, Tensors
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
-from cudnn_attn.engines.rewrites.operands import aligned, copy_inputs, pad_heads
+from cudnn_attn.engines.rewrites.operands import copy_inputs, pad_heads
 
 _LARGE_ODD_NUMBER = 0x2545F4914F6CDD1D
 
@@ -47,6 +48,14 @@ def widen_values(spec: GraphSpec, lower: Lower) -> Runner:
     return pad_heads(spec, lower, spec.d, 256)
 
 
+def widen_keys(spec: GraphSpec, lower: Lower) -> Runner:
+    return pad_heads(spec, lower, spec.d_v, spec.d_v)
+
+
+def widen_both(spec: GraphSpec, lower: Lower) -> Runner:
+    return pad_heads(spec, lower, 256, 256)
+
+
 def stage_bias(spec: GraphSpec, lower: Lower) -> Runner:
     bias = spec.bias
     assert bias
@@ -56,7 +65,9 @@ def stage_bias(spec: GraphSpec, lower: Lower) -> Runner:
 
     def run(args: GraphArgs) -> None:
         given = args["bias"].to(dtype)
-        staged: Tensors = {"bias": aligned((given if factor == 1 else given * factor).contiguous())}
+        staged: Tensors = {
+            "bias": layouts.aligned((given if factor == 1 else given * factor).contiguous())
+        }
         if spec.dbias:
             staged["dbias"] = args.q.new_zeros((bias.b, bias.h, spec.declared_rows, spec.s_kv))
         inner(args | staged)
@@ -89,11 +100,18 @@ def add_hidden_key(spec: GraphSpec, lower: Lower) -> Runner:
     return run
 
 
+def for_part(seed: Tensor, number: int) -> Tensor:
+    """A graph numbers its own heads and entries from 0, so each part of a call needs a seed."""
+    return seed + number * _LARGE_ODD_NUMBER % 2**62 if number else seed
+
+
 def mix_offset_into_seed(spec: GraphSpec, lower: Lower) -> Runner:
     inner = lower(spec)
 
     def run(args: GraphArgs) -> None:
         seed, offset = args["rng"][:1], args["rng"][1:]
-        inner(args.bind({"seed": seed.add(offset, alpha=_LARGE_ODD_NUMBER), "offset": offset}))
+        seed = seed.add(offset, alpha=_LARGE_ODD_NUMBER)
+        seed = for_part(seed, args.first_head << 32)
+        inner(args.bind({"seed": seed, "offset": offset}))
 
     return run

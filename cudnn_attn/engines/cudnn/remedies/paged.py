@@ -20,8 +20,8 @@ def check_pages(spec: GraphSpec, lower: Lower) -> Runner:
 
     def run(args: GraphArgs) -> None:
         pools = list(zip((args.k, args.v), page_bytes, strict=True))
-        info, lens_kv = args.batch(spec.order), args.ragged.lens_kv
-        k, v = stage_pages(pools, spec.key_order, info, lens_kv, shape)
+        info = args.batch(spec.order)
+        k, v = stage_pages(pools, spec.key_order, info, spec.band, args.ragged, shape)
         inner((args | {"k": k.base, "v": v.base}).bind({"k_pages": k.table, "v_pages": v.table}))
 
     return run

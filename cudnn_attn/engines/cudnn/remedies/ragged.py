@@ -51,6 +51,7 @@ def address_by_offsets(spec: GraphSpec, lower: Lower) -> Runner:
             declared=spec.b,
             skip_up_to=spec.skip_up_to,
             longest_first=spec.longest_first,
+            cut_front=spec.can_cut_front,
         )
         offsets = {key: made.offsets[distinct.index(step)] for key, step in steps.items()}
         staged = args.bind(offsets | {"lens_q": made.lens_q, "lens_kv": made.lens_kv})
@@ -89,7 +90,7 @@ def fill_idle_rows(spec: GraphSpec, lower: Lower) -> Runner:
     staged_axes = "bhs" if spec.dense_lse else "th" if spec.packed else "bsh"
 
     def stage(lse: Tensor) -> Tensor:
-        b, rows = (spec.b, spec.s_q) if spec.dense_lse else (lse.shape[0], lse.shape[-1])
+        b, rows = (spec.b, spec.declared_rows) if spec.dense_lse else (len(lse), lse.shape[-1])
         sizes = {"b": b, "h": spec.h, "s": rows, "t": rows}
         return lse.new_empty([sizes[axis] for axis in staged_axes])
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import QUERY_SIDE, Name, Tensors
@@ -12,6 +13,7 @@ from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.cudnn.remedies.dense import worth_prepending
 from cudnn_attn.kernels.ragged import Move, move_rows
 from cudnn_attn.kernels.structs import Rows
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
 
@@ -53,8 +55,10 @@ def realign_queries(spec: GraphSpec, lower: Lower) -> Runner:
     def run(args: GraphArgs) -> None:
         info = args.batch(spec.order)
         q, kv, count = Spans.of_queries(info), Spans.of_keys(info), info.b
+        if spec.can_cut_front:  # the new rows would see the keys behind the window
+            kv, info = _from_first_seen_key(spec, q, kv, info)
         shift = kv.lens - q.lens + edge if by_sequence else torch.full_like(q.lens, edge)
-        lens = (q.lens + shift).clamp(min=0)
+        lens = (q.lens + shift).clamp(min=0).where(q.lens > 0, 0)
         starts, bounds = torch.zeros_like(lens), None
         rows = info.keys if by_sequence else info.rows
         rows += (count if spec.packed else 1) * growth
@@ -89,6 +93,15 @@ def realign_queries(spec: GraphSpec, lower: Lower) -> Runner:
             args["dbias"].copy_(dbias.sum_to_size(args["dbias"].shape))
 
     return run
+
+
+def _from_first_seen_key(
+    spec: GraphSpec, q: Spans, kv: Spans, info: SeqlenInfo
+) -> tuple[Spans, SeqlenInfo]:
+    unseen = (kv.lens - q.lens + (spec.band.low or 0)).clamp(min=0).minimum(kv.lens)
+    kv = kv._replace(starts=kv.starts + unseen, lens=kv.lens - unseen)
+    starts = pad(kv.starts, (0, 1), value=kv.rows) if kv.packed else kv.starts
+    return kv, info._replace(starts_kv=starts, lens_kv=kv.lens)
 
 
 def _shift_rows(bias: Tensor, shift: Tensor, rows: int) -> Tensor:

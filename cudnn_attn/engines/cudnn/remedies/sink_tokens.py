@@ -56,9 +56,12 @@ def split_off_sink_tokens(spec: GraphSpec, lower: Lower) -> Runner:
 
 
 def _cut_short(spec: GraphSpec, args: GraphArgs) -> GraphArgs:
-    """With only the sinks for keys, and the offset that each sequence's diagonal had."""
-    info = args.batch(spec.order)
+    """With only the sinks left of some query's window, and the offset that each diagonal had."""
+    info, band = args.batch(spec.order), spec.band
+    queries, keys = Spans.of_queries(info).lens, Spans.of_keys(info).lens
     shifts = torch.zeros(spec.b, dtype=torch.int32, device=info.device)
-    if spec.band.per_sequence_offset:
-        shifts[: info.b] = Spans.of_keys(info).lens - Spans.of_queries(info).lens
-    return args.with_seqlens(info.cut_to(info.rows, spec.band.sinks)).bind({"shifts": shifts})
+    if band.per_sequence_offset:
+        shifts[: info.b] = keys - queries
+    lens = keys.minimum(queries + shifts[: info.b] + ((band.low or 0) - 1))
+    info = info.cut_to(info.rows, band.sinks)._replace(lens_kv=lens)
+    return args.with_seqlens(info).bind({"shifts": shifts})

@@ -1,5 +1,6 @@
 """Split-KV, which spreads a decode step over the whole GPU. See kernels/csrc/split_kv.cu."""
 
+import functools
 import math
 
 import torch
@@ -10,11 +11,12 @@ from cudnn_attn.descriptor.buckets import FEW_QUERIES
 from cudnn_attn.engines.args import INPUTS, Name
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
-from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.engines.spec import GRID_LIMIT
+from cudnn_attn.kernels.pages import MOST_PAGES
 from cudnn_attn.kernels.split_kv import SplitKV, combine_splits, plan_splits
 from cudnn_attn.kernels.structs import Rows
 
-_WAVE = 264  # blocks: two for each multiprocessor of an H100
+_BLOCKS_PER_MULTIPROCESSOR = 2
 _MOST_FOLDED = 64  # queries for each key head, beyond which a prefill kernel does better
 _MIXED_QUERIES = 4
 _LONG = 256  # fewer keys are not worth splitting
@@ -22,6 +24,7 @@ _LONG = 256  # fewer keys are not worth splitting
 
 def _can_split(spec: GraphSpec) -> bool:
     plain = not (spec.backward or spec.bias or spec.mask or spec.dropout or spec.slopes_b)
+    plain = plain and spec.h * FEW_QUERIES <= GRID_LIMIT
     return plain and spec.s_kv > _LONG and spec.kv_dtype == spec.dtype and spec.dtype.itemsize == 2
 
 
@@ -39,34 +42,26 @@ def may_hold_decodes(spec: GraphSpec) -> bool:
 
 
 def split_keys(spec: GraphSpec, lower: Lower) -> Runner:
-    inner = _split_kv(spec, lower, spec.s_q)
-
-    def run(args: GraphArgs) -> None:
+    def clear_padding(args: GraphArgs) -> None:
         if args.seqlens is not None and args.seqlens.pads_queries:
             args.write_empty(backward=False)
-        inner(args)
 
-    return run
+    return _split_kv(spec, lower, spec.s_q, clear_padding)
 
 
 def split_off_decodes(spec: GraphSpec, lower: Lower) -> Runner:
     """The device decides which sequences are short. The prefill zeroes their rows, as padding."""
     most = max(min(_MIXED_QUERIES, _MOST_FOLDED * spec.hg // spec.h), 1)
-    prefill, decode = lower(spec.replace(skip_up_to=most)), _split_kv(spec, lower, most)
-
-    def run(args: GraphArgs) -> None:
-        prefill(args)
-        decode(args)
-
-    return run
+    return _split_kv(spec, lower, most, lower(spec.replace(skip_up_to=most)))
 
 
-def _split_kv(spec: GraphSpec, lower: Lower, most: int) -> Runner:
+def _split_kv(spec: GraphSpec, lower: Lower, most: int, other_rows: Runner) -> Runner:
     """A sequence's queries become more heads of one query, so its keys are read only once."""
     page = spec.page_size or 1 << (spec.s_kv - 1).bit_length()  # one holds a whole sequence
     keys = max(spec.s_kv, page)
+    wave = _BLOCKS_PER_MULTIPROCESSOR * spec.multiprocessors
     how = SplitKV.of(
-        spec.b, most, max(_WAVE // spec.hg, 1), keys // page, spec.band, spec.page_size > 0
+        spec.b, most, max(wave // spec.hg, 1), keys // page, spec.band, spec.page_size > 0
     )
     units = {name: _unit(spec, name) for name in INPUTS[1:]}
     inner = lower(
@@ -90,6 +85,7 @@ def _split_kv(spec: GraphSpec, lower: Lower, most: int) -> Runner:
         )
     )
     batch_axis, lse_axes = spec.key_order.find("b"), layouts.lse_axes(spec.order)
+    unsplit = functools.cache(lambda: lower(spec))  # for a cache too wide to number its pages
 
     def run(args: GraphArgs) -> None:
         q, info, strides = args.q, args.batch(spec.order), []
@@ -97,9 +93,9 @@ def _split_kv(spec: GraphSpec, lower: Lower, most: int) -> Runner:
             batch = args[name].stride(batch_axis) // unit if info.batch_kv > 1 else 0
             token = spec.stride(name).token // unit
             strides.append((batch, token))
-            if (info.batch_kv - 1) * batch + (info.page_size or info.keys) * token >= 2**31:
-                reason = f"{name} is too large to address in a decode step"
-                raise UnsupportedError({"cudnn": reason})
+            if (info.batch_kv - 1) * batch + (info.page_size or info.keys) * token > MOST_PAGES:
+                return unsplit()(args)
+        other_rows(args)
         made = plan_splits(how, q, spec.order, info, strides)
         parts = q.new_empty((*made.q.shape[:2], spec.d_v))
         lses = q.new_empty(made.q.shape[:2], dtype=torch.float32)

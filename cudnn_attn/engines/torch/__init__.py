@@ -1,0 +1,1 @@
+"""The `torch` engine, on PyTorch's own operators."""

@@ -1,0 +1,77 @@
+"""The `torch` engine: what cuDNN refuses, at about the speed of PyTorch's own attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cudnn_attn.checks.values import round_up
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.base import DEFAULT, Config, Pass
+from cudnn_attn.engines.rewrites.base import Kind, Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
+from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE, pad_heads
+from cudnn_attn.engines.spec import GRID_LIMIT, Feature, Spec
+from cudnn_attn.engines.torch.blocks import in_blocks, whole
+from cudnn_attn.engines.torch.matmul import Matmul
+from cudnn_attn.engines.torch.operators import Efficient, Flash
+from cudnn_attn.runtime.target import Target
+
+_HEAD_SIZES: Quirk[Spec, Args] = Quirk(
+    "head sizes must be multiples of 8",
+    "they are padded with zeros",
+    kind=Kind.REFUSED,
+    applies=lambda s: s.d % 8 or s.d_v % 8,
+    remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 8), round_up(s.d_v, 8)),
+    test="odd_head_size",
+)
+
+
+class TorchEngine:
+    name = "torch"
+    version = 1
+    features = frozenset(Feature) - {Feature.FP64}
+    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, _HEAD_SIZES)
+
+    def refusals(self, spec: Spec, target: Target) -> list[str]:
+        return []
+
+    def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
+        return [DEFAULT]
+
+    def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
+        lowering = Lowering[Spec, Args](target, lambda s, _: _launch(s, target), dry=dry)
+        return lowering.finish(self.name, lowering.lower(spec, self.rewrites))
+
+
+def _launch(spec: Spec, target: Target) -> Launch[Args]:
+    if not _can_fuse(spec, target):
+        return Launch(spec, f"{Matmul.name} in blocks", in_blocks(spec, Matmul(), True))
+    band, lengths = spec.band, (spec.s_q, spec.s_kv)
+    plain = not (spec.ragged or spec.flexible or spec.mask or spec.slopes_b or spec.sink_logits)
+    if plain and not band.sinks and band.live(*lengths) == tuple(map(range, lengths)):
+        if _suits_flash(spec, target) and Flash.takes(band, *lengths):
+            return Launch(spec, Flash.name, whole(spec, Flash()))
+        bias_fits = spec.bias and not (band.bounded or spec.bias.pre_scale) and spec.scores < 2**31
+        if (bias_fits or not spec.bias) and Efficient.takes(band, *lengths):
+            return Launch(spec, Efficient.name, whole(spec, Efficient()))
+    return Launch(spec, f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
+
+
+def _can_fuse(spec: Spec, target: Target) -> bool:
+    """The fused kernels draw dropout from PyTorch's generator, and not from the call's `rng`."""
+    if not target.sm or spec.softcap or spec.dropout or spec.dlse:
+        return False
+    if not SMALLEST_SCALE <= spec.scale <= 1 / SMALLEST_SCALE or max(spec.b, spec.h) > GRID_LIMIT:
+        return False
+    if spec.dtype is torch.float32:
+        return True
+    # They would round what is added to the scores to 16 bits.
+    rounds = spec.slopes_b or (spec.bias and (spec.bias.pre_scale or spec.bias.dtype != spec.dtype))
+    slow = max(spec.d, spec.d_v) > 256
+    return not (rounds or slow or (spec.dtype is torch.bfloat16 and target.sm < 80))
+
+
+def _suits_flash(spec: Spec, target: Target) -> bool:
+    fits = spec.dtype.itemsize == 2 and spec.d == spec.d_v and not (spec.bias or spec.deterministic)
+    return fits and target.sm >= 80 and torch.backends.cuda.is_flash_attention_available()
