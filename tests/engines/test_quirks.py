@@ -49,7 +49,7 @@ MANY = {
     "dense": Case(b=6, s_q=77, layout="sbhd_sbhd_sbhd", bias="hq", alibi="bh"),
     "paged": padded(None, LENGTHS, s_q=20, s_kv=128, page_size=16, mask=CAUSAL),
     "dropout": packed(LENGTHS, dropout_p=0.25),
-    "decode": padded(None, [4 * n for n in LENGTHS], s_q=2, s_kv=512, mask=CAUSAL),
+    "decode": padded(None, [4 * n for n in LENGTHS], h=2, hg=1, s_q=2, s_kv=512, mask=CAUSAL),
     "mask": Case(b=6, pattern="one_range", pattern_axes="b", softcap=1.7),
     "alibi": packed(LENGTHS, LENGTHS[::-1], alibi="bh", mask=CAUSAL),
 }

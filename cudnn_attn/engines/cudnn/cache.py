@@ -19,6 +19,7 @@ from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
 from cudnn_attn.engines.cudnn.launch import BuiltGraph
 from cudnn_attn.errors import AttentionError, UnsupportedError
 from cudnn_attn.runtime import store
+from cudnn_attn.runtime.cute import hide_cute_warnings
 from cudnn_attn.runtime.driver import SET_UP_THREAD, apart
 from cudnn_attn.runtime.target import Target
 
@@ -144,6 +145,8 @@ def _reason(error: Exception) -> str:
 
 def _compile(spec: GraphSpec, target: Target) -> BuiltGraph:
     assert target.index is not None
+    if spec.config or spec.kv_dtype != spec.dtype:  # it may be a kernel of the frontend
+        hide_cute_warnings()
     graph, plans = _candidates(spec, target)
     failures = []
     for index, kernel in plans.items():

@@ -14,7 +14,6 @@ import os
 import shutil
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ import cudnn
 import torch
 
 from cudnn_attn.runtime import settings, store
+from cudnn_attn.runtime.cute import hide_cute_warnings
 
 NAME = "cudnn.flex_attention"
 _ENABLED, _FOLDER = (f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}" for name in ("ENABLED", "DIR"))
@@ -37,13 +37,12 @@ def is_installed() -> bool:
 @functools.cache
 def module() -> Any:
     """With its compiler's warnings hidden, and what it prints sent to our log."""
-    for category in (DeprecationWarning, UserWarning):
-        warnings.filterwarnings("ignore", category=category, module=r"(cutlass|cudnn)\.")
-    imported = _import()
+    imported, log = _import(), logging.getLogger("cudnn_attn")
+    hide_cute_warnings()
     for name in ("dispatch", "plan.builder"):
-        vars(importlib.import_module(f"{NAME}.{name}"))["print"] = logging.getLogger(
-            "cudnn_attn"
-        ).info
+        vars(importlib.import_module(f"{NAME}.{name}"))["print"] = log.info
+    for name in ("FlexAttentionFwd", "FlexAttentionBwd"):  # each says that it is experimental
+        logging.getLogger(name).setLevel(logging.ERROR)
     return imported
 
 
