@@ -54,6 +54,12 @@ def flexible_only(monkeypatch):
 
 
 @pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
 def lenient(fresh_and_strict, monkeypatch):
     """Permits the `torch` and `reference` engines on a GPU."""
     monkeypatch.delenv("CUDNN_ATTN_STRICT")

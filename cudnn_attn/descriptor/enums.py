@@ -53,6 +53,7 @@ class EngineName(values.NamedEnum):
     """What `engine=` takes. Each is the `name` of one of `engines.registry.ENGINES`."""
 
     CUDNN = auto()
+    SM90 = auto()
     CUDNN_INTERVALS = auto()
     TORCH = auto()
     REFERENCE = auto()

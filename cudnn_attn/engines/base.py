@@ -46,6 +46,7 @@ class Pass:
     shared: bool = False  # all its kernels were already in memory, so nothing was built
     workarounds: tuple[str, ...] = ()
     launched: tuple[Spec, ...] = ()  # what the rewrites turned its spec into
+    keeps_margin: bool = False  # its kernels themselves leave `sm_margin` multiprocessors free
     can_capture: Callable[[], bool] | None = None  # given if a CUDA graph cannot always hold it
 
     # Dispatch fills in the rest.

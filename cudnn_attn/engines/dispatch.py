@@ -94,7 +94,7 @@ def build(spec: Spec, target: Target, among: Candidates | None = None) -> Pass:
     chosen = choose(spec, target, dry=False, among=among)
     run = chosen.run
     if target.index is not None:
-        if descriptor.sm_margin:
+        if descriptor.sm_margin and not chosen.keeps_margin:
             run = sm_margin.confined(run, target.index, descriptor.sm_margin)
         if chosen.can_capture:
             run = _with_stand_in(run, chosen.can_capture, spec, target, chosen.engine)

@@ -1,6 +1,7 @@
 """Calls into the CUDA driver."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -26,6 +27,17 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def ensure_context(index: int) -> None:
+    """A new thread has no context until its first call into the CUDA runtime."""
+    if not int(checked(driver.cuCtxGetCurrent())):
+        checked(driver.cuCtxSetCurrent(_primary_context(index)))
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+
 def apart(index: int | None, work: Callable[[], T]) -> T:
     """Does set-up work for a GPU on a thread of its own, and waits for it.
 
@@ -38,7 +50,7 @@ def apart(index: int | None, work: Callable[[], T]) -> T:
         if index is None:
             return work()
         with setting_up(index):
-            torch.cuda.set_device(index)  # a new thread has no CUDA context yet
+            ensure_context(index)
             return work()
 
     with ThreadPoolExecutor(1, SET_UP_THREAD) as thread:

@@ -6,20 +6,18 @@ import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from cuda.bindings import driver, nvrtc
 
 from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime import store
-from cudnn_attn.runtime.driver import checked, setting_up
-from cudnn_attn.runtime.params import assertions, c_type
+from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
+from cudnn_attn.runtime.params import P, assertions, c_type
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
 THREADS = 256  # in a block, unless a kernel asks for another number
-
-P = TypeVar("P", bound=tuple[Any, ...])
 
 # Each source's entry points and their parameters. A source is compiled once for them all.
 _entries: dict[Path, dict[str, type]] = {}
@@ -61,6 +59,9 @@ class Kernel(Generic[P]):
         """The machine code, from the disk store or else compiled. It needs no GPU."""
         return _cubin(self.source, self.arch or f"sm_{sm}", self.macros, self._assertions())
 
+    def is_loaded(self, index: int) -> bool:
+        return index in self._functions
+
     def load(self, index: int) -> Any:
         """Gets it ready on a GPU, so that its first launch does not wait for the compiler."""
         if index not in self._functions:
@@ -88,8 +89,7 @@ class Kernel(Generic[P]):
         call = self.load(index), blocks, blocks_y, current_stream(index), ctypes.addressof(pointer)
         result = self._enqueue(*call)
         if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            # A new thread has no context until its first call into the CUDA runtime.
-            checked(driver.cuCtxSetCurrent(_primary_context(index)))
+            ensure_context(index)
             result = self._enqueue(*call)
         checked(result)
 
@@ -155,8 +155,3 @@ def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
 @functools.cache
 def _library(cubin: bytes) -> Any:
     return checked(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.torch import blocks
 from cudnn_attn.plans import routing
 from tests.support.cases import Case, check, packed, padded, sample
@@ -72,6 +73,17 @@ def draw(seed):
 def test_cudnn(seed, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     check(dataclasses.replace(draw(seed), engine="cudnn"), "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", sample(range(200), 60))
+def test_sm90(seed, hopper, monkeypatch):
+    """Less the options that it lacks. Its one kind of bias stands in for a key-padding mask."""
+    monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: seed % 2)
+    case, lacks = draw(seed), {"page_size": None, "dropout_p": 0.0, "pattern": None}
+    bias = {"bias": case.bias and case.bias.replace("q", ""), "bias_grad": False}
+    check(dataclasses.replace(case, engine="sm90", **lacks, **bias), "cuda")
 
 
 @pytest.mark.parametrize("seed", sample(range(100), 40))

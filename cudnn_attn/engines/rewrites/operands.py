@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch.nn.functional import pad
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args, Name, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
@@ -71,3 +72,13 @@ def overflows(spec: Spec) -> list[str]:
         ratio = abs(spec.scale) / spec.softcap
         extreme |= spec.softcap > 1 / SMALLEST_SCALE or ratio > 1 / SMALLEST_SCALE
     return ["takes no scale, softcap or ratio of the two above 2**40"] if extreme else []
+
+
+HEADS_OF_EIGHT: Quirk[Spec, Args] = Quirk(
+    "head sizes must be multiples of 8",
+    "they are padded with zeros",
+    kind=Kind.REFUSED,
+    applies=lambda s: s.d % 8 or s.d_v % 8,
+    remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 8), round_up(s.d_v, 8)),
+    test="odd_head_size",
+)

@@ -5,33 +5,23 @@ from typing import Any
 
 import torch
 
-from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
-from cudnn_attn.engines.rewrites.base import Kind, Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
-from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE, pad_heads
+from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SMALLEST_SCALE
 from cudnn_attn.engines.spec import GRID_LIMIT, Feature, Spec
 from cudnn_attn.engines.torch.blocks import in_blocks, whole
 from cudnn_attn.engines.torch.matmul import Matmul
 from cudnn_attn.engines.torch.operators import Efficient, Flash
 from cudnn_attn.runtime.target import Target
 
-_HEAD_SIZES: Quirk[Spec, Args] = Quirk(
-    "head sizes must be multiples of 8",
-    "they are padded with zeros",
-    kind=Kind.REFUSED,
-    applies=lambda s: s.d % 8 or s.d_v % 8,
-    remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 8), round_up(s.d_v, 8)),
-    test="odd_head_size",
-)
-
 
 class TorchEngine:
     name = "torch"
     version = 1
     features = frozenset(Feature) - {Feature.FP64}
-    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, _HEAD_SIZES)
+    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, HEADS_OF_EIGHT)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         return []

@@ -1,0 +1,47 @@
+"""The counters from which a persistent kernel's blocks draw their tickets.
+
+A kernel leaves its counter at zero, so the launches of one stream can all share one.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
+from cudnn_attn.runtime.torch_private import current_stream
+
+_STREAMS, _APART = 256, 128  # bytes, so that each has a cache line
+
+
+class Counters:
+    """One GPU's. They are outside PyTorch's allocator, which may be serving a CUDA graph's pool."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._numbers: defaultdict[int, int] = defaultdict(itertools.count().__next__)
+        with setting_up(index):
+            ensure_context(index)
+            memory = checked(driver.cuMemAlloc(_STREAMS * _APART))
+            stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            checked(driver.cuMemsetD8Async(memory, 0, _STREAMS * _APART, stream))
+            checked(driver.cuStreamSynchronize(stream))
+            checked(driver.cuStreamDestroy(stream))
+        self._first = int(memory)
+
+    def take(self) -> tuple[int, Tensor | None]:
+        """A counter's address, and any tensor that must be held until the launches are made.
+
+        A captured launch gets its own, since it may be replayed on any stream.
+        """
+        number = self._numbers[current_stream(self._index)]
+        if number < _STREAMS and not torch.cuda.is_current_stream_capturing():
+            return self._first + number * _APART, None
+        own = torch.zeros(1, dtype=torch.int32, device=self._index)
+        return own.data_ptr(), own
+
+
+counters_of = functools.cache(Counters)

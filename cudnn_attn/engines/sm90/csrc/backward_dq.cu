@@ -1,0 +1,149 @@
+// The first of a backward's two kernels: dq for a tile of queries, summed in registers.
+
+#include "padding.cuh"
+#include "products.cuh"
+#include "query_item.cuh"
+#include "roles.cuh"
+#include "scores.cuh"
+#include "statistics.cuh"
+
+constexpr int WIDTH = HEAD_SIZE / SLICES;  // of a consumer's dq
+
+// Where shared memory can hold the output too, this kernel works out the rows' statistics.
+template <bool PRESENT>
+struct Outputs {
+  Tile<64, HEAD_SIZE_V> tiles[QUERY_TILES];
+};
+template <>
+struct Outputs<false> {};
+
+template <bool FINDS>
+struct Memory {
+  struct {
+    Tile<64, HEAD_SIZE> q;
+    Tile<64, HEAD_SIZE_V> dout;
+  } rows[ITEM_STAGES][QUERY_TILES];
+  struct {
+    Tile<BLOCK, HEAD_SIZE> k;
+    Tile<BLOCK, HEAD_SIZE_V> v;
+  } keys[STAGES];
+  Outputs<FINDS> out;
+  RingBarriers<ITEM_STAGES> row_barriers;
+  RingBarriers<STAGES> key_barriers;
+  RingBarriers<1> out_barriers;
+  WorkQueue queue;
+};
+
+template <bool FINDS>
+INLINE void produce(const Params &p, Memory<FINDS> &shared) {
+  Ring rows(shared.row_barriers);
+  Ring keys(shared.key_barriers);
+  Ring out(shared.out_barriers);
+  for_each_item<QUERIES>(p, shared.queue, [&](const Work &work) {
+    Barrier &full = rows.expect(sizeof(shared.rows[0]));
+    UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
+      QueryTile(p, work, i).load(shared.rows[rows.stage()][i].q, p.q, work, full);
+      QueryTile(p, work, i).load(shared.rows[rows.stage()][i].dout, p.dout, work, full);
+    }
+    rows.advance();
+    if constexpr (FINDS) {
+      Barrier &full = out.expect(sizeof(shared.out));
+      UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.out.tiles[i], p.out, work, full);
+      out.advance();
+    }
+    const KeyBlocks blocks(p, work);
+    const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
+    NO_UNROLL for (int i = blocks.count - 1; i >= 0; --i, keys.advance()) {
+      Barrier &full = keys.expect(sizeof(shared.keys[0]));
+      blocks[i].load(shared.keys[keys.stage()].k, p.k, work, head, full);
+      blocks[i].load(shared.keys[keys.stage()].v, p.v, work, head, full);
+    }
+  });
+}
+
+INLINE float row_dot(Tile<64, HEAD_SIZE_V> &a, Tile<64, HEAD_SIZE_V> &b, int row) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < 2 * a.SLABS; ++i) {
+    const int chunk = i / 2 * 8 + thread_column() + i % 2;  // so that a quarter warp meets every bank
+    sum += dot(a.chunk(row, chunk), b.chunk(row, chunk));
+  }
+  return quad_sum(sum);
+}
+
+template <bool FINDS>
+INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
+  const int tile = number / SLICES, first_column = number % SLICES * WIDTH;
+  Ring rows(shared.row_barriers);
+  Ring keys(shared.key_barriers);
+  Ring out(shared.out_barriers);
+  for (WorkReader queue(shared.queue);; queue.done()) {
+    const Work &work = queue.next();
+    if (!work.is_left()) return;
+    const QueryTile mine(p, work, tile);
+    const bool has_rows = mine.row < work.sequence.q_len;
+    auto &[q, dout] = shared.rows[rows.stage()][tile];
+    RowStatistics statistics[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = mine.row + thread_row() + 8 * half;
+      statistics[half] = FINDS ? RowStatistics::start(p, work, mine.head, row) : RowStatistics::load(p, work, mine.head, row);
+    }
+    rows.wait_full();
+    if constexpr (FINDS) {
+      out.wait_full();
+      UNROLL for (int half = 0; half < 2; ++half) {
+        statistics[half].delta += row_dot(shared.out.tiles[tile], dout, thread_row() + 8 * half);
+      }
+      out.release();
+    }
+
+    const KeyBlocks blocks(p, work);
+    const RowBand band(p, work, mine.row);
+    const Scores<QUERIES> rule(p, work, mine.head);
+    float dq[WIDTH / 2] = {};
+    NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n, keys.release()) {
+      const KeyBlock block = blocks[n];
+      auto &[k, v] = shared.keys[keys.stage()];
+      keys.wait_full();
+      if (!has_rows || band.hides(block)) continue;
+      float scores[BLOCK / 2], dweights[BLOCK / 2];
+      u32 dscores[BLOCK / 4];
+      start_dots(scores, q, k), start_dots(dweights, dout, v);
+      wait_for<1>(scores), rule.cap(scores), band.apply(scores, block);
+      UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
+        const float weight = fast_exp2(rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse));
+        scores[i] = weight * rule.cap_slope(scores[i]);
+      }
+      pin(scores), keys.keep_order(), wait_for<0>(dweights);
+      UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
+      round_to(dscores, scores);
+      start_weighted_sum(dq, dscores, k, first_column), wait_for<0>(dq, dscores);
+    }
+    rows.release();
+    if (FINDS && has_rows && thread_column() == 0) {
+      UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.row + thread_row() + 8 * half);
+    }
+    mine.in(p.problem.dq, work, first_column, p.problem.d).store(p.tensors.dq, dq, {p.problem.scale, p.problem.scale});
+  }
+}
+
+INLINE void fill_padding(const Params &p) {
+  for_padding_rows(p, p.problem.rows, [&](int entry, int row) {
+    clear_row(p.tensors.dq, p.problem.dq, entry, row, p.problem.heads, p.problem.d);
+  });
+}
+
+PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
+  auto &shared = shared_memory<Memory<FINDS_STATISTICS>>();
+  if (threadIdx.x == 0) {
+    prefetch(p.q), prefetch(p.k), prefetch(p.v), prefetch(p.dout);
+    shared.row_barriers.init(), shared.key_barriers.init(), shared.out_barriers.init(), shared.queue.barriers.init();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int number = consumer(); number >= 0) {
+    grow_registers<CONSUMER_REGISTERS>();
+    consume(p, shared, number);
+  } else {
+    as_producer([&] { produce(p, shared); }, [&] { fill_padding(p); });
+  }
+}

@@ -1,0 +1,84 @@
+// A warpgroup's 64 rows of fp32 results, in registers.
+//
+// A thread holds two rows, 8 apart, and of every 8 columns a pair. Four neighbouring lanes, a quad,
+// hold whole rows between them.
+
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "ptx/math.cuh"
+
+INLINE int warp_row() { return threadIdx.x / 32 % 4 * 16; }
+INLINE int thread_row() { return warp_row() + lane() / 4; }
+INLINE int thread_column() { return threadIdx.x % 4 * 2; }
+
+// Register `i` is in the thread's row `half_of(i)`, and `column_of(i)` right of its first column.
+constexpr int half_of(int i) { return i / 2 % 2; }
+constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+INLINE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+// Rounded to 16 bits, results are already laid out as the left operand of the next product.
+template <int N>
+INLINE void round_to(u32 (&operand)[N], const float (&x)[2 * N]) {
+  UNROLL for (int i = 0; i < N; ++i) operand[i] = pack(x[2 * i], x[2 * i + 1]);
+}
+
+template <int N>
+INLINE void clear(float (&x)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) x[i] = 0;
+}
+
+// Register `i` of lane `j` changes places with register `j` of lane `i`.
+INLINE void transpose_in_quad(u32 (&x)[4]) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 got = __shfl_xor_sync(~0u, upper ? x[i] : x[i + bit], bit);
+      x[i] = upper ? got : x[i], x[i + bit] = upper ? x[i + bit] : got;
+    }
+  }
+}
+
+// The part of a tensor that a fragment goes to.
+struct Destination {
+  i64 offset, row_stride;  // in elements
+  int rows, columns;
+
+  // Each row is multiplied by its factor, and rounded.
+  template <int N>
+  INLINE void store(Element *tensor, const float (&x)[N], const float (&factors)[2]) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = thread_row() + 8 * half, column = 4 * thread_column();
+      Element *const to = tensor + offset + row * row_stride + column;
+      UNROLL for (int group = 0; group < N / 16; ++group) {
+        u32 pairs[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const float *const pair = x + 16 * group + 4 * i + 2 * half;
+          pairs[i] = pack(pair[0] * factors[half], pair[1] * factors[half]);
+        }
+        transpose_in_quad(pairs);
+        if (row < rows && 32 * group + column < columns) store_16_bytes(to + 32 * group, pairs);
+      }
+    }
+  }
+
+  template <int N>
+  INLINE void store(float *tensor, const float (&x)[N], float factor) const {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      const int row = thread_row() + 8 * half_of(i), column = thread_column() + column_of(i);
+      if (row < rows && column < columns) {
+        *reinterpret_cast<float2 *>(tensor + offset + row * row_stride + column) = {x[i] * factor, x[i + 1] * factor};
+      }
+    }
+  }
+};

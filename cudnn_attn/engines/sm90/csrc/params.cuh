@@ -1,0 +1,69 @@
+// What every kernel is told. params.py declares the same structs.
+
+#pragma once
+
+#include "fragment.cuh"
+#include "ptx/copy.cuh"
+
+// Of a contiguous tensor, in elements. A packed one has a batch stride of 0.
+struct Strides {
+  i64 batch, token, head;
+
+  INLINE i64 of(int entry, int row, int number) const { return entry * batch + row * token + number * head; }
+};
+
+// What stays the same for as long as the shapes do.
+struct Problem {
+  Strides out, lse, dq, dk, dv;
+  i64 statistic_rows;  // for each head; see statistics.cuh
+  int sequences, packed, rows, keys, heads, group, d, d_v;
+  int low, high, origin, sink_tokens, per_sequence_offset;  // as in descriptor/band.py
+  float scale, softcap;
+};
+
+// Those that a pass lacks are null.
+struct Tensors {
+  Element *out;
+  float *lse;
+  const float *sink_logits, *slopes;
+  i64 slopes_stride;  // from one sequence to the next
+  const Element *bias;
+  Strides bias_strides;
+  const Element *dout;
+  const float *dlse;
+  Element *dq;
+  void *dk, *dv;  // with splits, each split's fp32 partial sums in turn
+  float *statistics, *dq_sums;
+};
+
+// How one side of the batch, the queries or the keys, is cut into items of work.
+struct Tiling {
+  int tokens;  // in a tile
+  int units;   // items for each tile: heads, and parts of them
+  int heads;   // in an item: 1, or one for each consumer
+  int splits;  // items that share the rows that a tile of keys is seen by
+  int section_items, last_section_items;
+};
+
+struct alignas(16) Sequence {
+  int number, kv_entry, q_start, q_len, kv_start, kv_len;
+  int first_tile;
+};
+
+// A padded or packed batch, as schedule.cu has sorted it. It is absent for a dense one.
+struct Schedule {
+  struct Header {
+    int tiles, has_padding;
+  } *header;
+  int *begin, *end;    // each sequence's tokens on this side
+  Sequence *of_tiles;  // an entry for each tile, those of long sequences first
+};
+
+struct Params {
+  TensorMap q, k, v, dout, out;
+  Problem problem;
+  Tensors tensors;
+  Tiling tiling;
+  Schedule schedule;
+  u32 *counter;  // of tickets: zero before and after each kernel
+};

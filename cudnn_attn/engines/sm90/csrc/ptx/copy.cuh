@@ -1,0 +1,50 @@
+// Bulk copies by the tensor memory accelerator (TMA), and wide stores.
+
+#pragma once
+
+#include "sync.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE void prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+INLINE void load_box(void *to, const TensorMap &map, int c0, int c1, int c2, int c3, int c4, Barrier &done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4), "r"(shared_address(&done))
+      : "memory");
+}
+
+INLINE void load_bytes(void *to, const void *from, u32 bytes, Barrier &done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done))
+      : "memory");
+}
+
+// Starts adding fp32 numbers in shared memory to those in global memory, atomically.
+INLINE void add_to_global(float *to, const void *from, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until this thread's additions have read their shared memory.
+INLINE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// A warp stores four 8 x 8 matrices. Each lane gives the address of one of their rows.
+INLINE void store_matrices(void *row, const u32 *x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(x[0]),
+               "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// The compiler would split a store of four separate registers.
+INLINE void store_16_bytes(void *to, const u32 (&x)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
+}

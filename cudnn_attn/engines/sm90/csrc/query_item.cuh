@@ -1,0 +1,89 @@
+// An item of queries, as the forward and the backward for dq take it, and the keys that it sees.
+
+#pragma once
+
+#include "mask.cuh"
+#include "tile.cuh"
+#include "work.cuh"
+
+// With head sizes over 256, the two consumers take the same rows and half of the columns each.
+constexpr int SLICES = HEAD_SIZE > 256 ? 2 : 1, QUERY_TILES = WARPGROUPS / SLICES;
+
+// One consumer's 64 rows. Within a group, consumers take the same rows of different heads.
+struct QueryTile {
+  int row, head;
+
+  INLINE QueryTile(const Params &p, const Work &work, int number) {
+    const bool by_head = p.tiling.heads > 1;
+    row = work.start + (by_head ? 0 : 64 * number);
+    head = by_head ? work.unit * QUERY_TILES + number : work.unit;
+  }
+
+  template <int COLUMNS>
+  INLINE void load(Tile<64, COLUMNS> &to, const TensorMap &map, const Work &work, Barrier &done) const {
+    const Sequence &sequence = work.sequence;
+    to.load(map, work.entry, head, sequence.q_start + row, sequence.q_start + sequence.q_len, done);
+  }
+
+  INLINE Destination in(const Strides &strides, const Work &work, int first_column, int d) const {
+    const i64 offset = strides.of(work.entry, work.sequence.q_start + row, head) + first_column;
+    return {offset, strides.token, work.sequence.q_len - row, d - first_column};
+  }
+};
+
+// Up to BLOCK keys, from `first` and before `past`.
+struct KeyBlock {
+  int first, past;
+
+  template <int COLUMNS>
+  INLINE void load(Tile<BLOCK, COLUMNS> &to, const TensorMap &map, const Work &work, int head, Barrier &done) const {
+    const Sequence &sequence = work.sequence;
+    to.load(map, sequence.kv_entry, head, sequence.kv_start + first, sequence.kv_start + past, done);
+  }
+};
+
+// The blocks of the sink tokens, and then those of the band. They hold no key that is hidden from
+// every row of the item. There is always one, though it may be empty.
+struct KeyBlocks {
+  int begin, end, sinks_end, sink_blocks, count;
+
+  INLINE KeyBlocks(const Params &p, const Work &work) {
+    const int past_row = min(work.start + p.tiling.tokens, work.sequence.q_len);
+    end = max(min(past_row + work.high, work.sequence.kv_len), 0);
+    begin = min(work.start + work.low, end);
+    sinks_end = p.problem.sink_tokens;
+    if (begin <= sinks_end) begin = sinks_end = 0;
+    sink_blocks = ceil_div(sinks_end, BLOCK);
+    count = max(sink_blocks + ceil_div(end - begin, BLOCK), 1);
+  }
+
+  INLINE KeyBlock operator[](int i) const {
+    return i < sink_blocks ? KeyBlock{i * BLOCK, sinks_end} : KeyBlock{begin + (i - sink_blocks) * BLOCK, end};
+  }
+};
+
+// The band, as one consumer's rows see it.
+struct RowBand {
+  int left, right;  // the first row's first key, and the one past its last
+  int sink_tokens;
+
+  INLINE RowBand(const Params &p, const Work &work, int row)
+      : left(row + work.low), right(row + work.high + 1), sink_tokens(p.problem.sink_tokens) {}
+
+  INLINE bool hides(KeyBlock block) const {
+    return block.first >= right + 63 || (block.first + BLOCK <= left && block.first >= sink_tokens);
+  }
+
+  INLINE void apply(float (&scores)[BLOCK / 2], KeyBlock block) const {
+    if (block.first + BLOCK > min(block.past, right)) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        hide_from(scores, half, min(block.past, right + thread_row() + 8 * half) - block.first);
+      }
+    }
+    if (block.first < left + 63) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        hide_between(scores, half, sink_tokens - block.first, left + thread_row() + 8 * half - block.first);
+      }
+    }
+  }
+};

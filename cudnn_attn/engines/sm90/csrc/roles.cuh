@@ -1,0 +1,41 @@
+// A block is one producer warpgroup, then WARPGROUPS consumers. One producer thread issues all loads.
+
+#pragma once
+
+#include "ptx/sync.cuh"
+
+constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (WARPGROUPS + 1) - WARPGROUPS * CONSUMER_REGISTERS;
+
+#define PERSISTENT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+
+// The consumer's number, or -1 in the producer. The shuffle tells the compiler that it is uniform.
+INLINE int consumer() { return __shfl_sync(~0u, threadIdx.x / 128, 0) - 1; }
+
+// Runs `load` on one thread of the producer's first warp, and `other` on its other three warps.
+template <class Load, class Other>
+INLINE void as_producer(Load load, Other other) {
+  shrink_registers<PRODUCER_REGISTERS>();
+  if (__shfl_sync(~0u, threadIdx.x / 32, 0) > 0) return other();
+  if (elect_one()) load();
+}
+
+INLINE void sync_warpgroup(int number) { sync_threads(5 + number, 128); }
+INLINE void sync_consumers() { sync_threads(4, 128 * WARPGROUPS); }
+
+// The consumers start their products in turn, so that one's softmax runs under another's products.
+struct Turns {
+  int mine;
+
+  INLINE Turns(int number) : mine(number) {
+    if (mine == WARPGROUPS - 1) pass();
+  }
+  INLINE void wait() const { sync_threads(1 + mine, 256); }
+  INLINE void pass() const { signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256); }
+};
+
+template <class Shared>
+INLINE Shared &shared_memory() {
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "these tiles do not fit in shared memory");
+  extern __shared__ __align__(1024) char bytes[];
+  return *reinterpret_cast<Shared *>(bytes);
+}

@@ -1,0 +1,99 @@
+// Numbers the items of work, and hands them to a persistent kernel's blocks.
+
+#pragma once
+
+#include "params.cuh"
+#include "ring.cuh"
+
+enum Axis { QUERIES, KEYS };
+
+// A tile of one sequence's queries or keys, for one unit.
+struct Work {
+  Sequence sequence;
+  int entry;  // of the batch
+  int start;  // the tile's first token within the sequence, or -1 when no work is left
+  int unit;
+  int low, high, origin;  // with the sequence's own offset
+
+  INLINE bool is_left() const { return start >= 0; }
+};
+
+template <Axis AXIS>
+INLINE int count_items(const Params &p) {
+  const int length = AXIS == QUERIES ? p.problem.rows : p.problem.keys;
+  const int tiles = p.schedule.header ? p.schedule.header->tiles : p.problem.sequences * ceil_div(length, p.tiling.tokens);
+  return tiles * p.tiling.units;
+}
+
+// Items that read the same operands should run together, for the L2 cache, and long items should
+// run first, so that all blocks end together. So units go in sections, and within a section the
+// tiles that a causal mask leaves the most of come first. The last section is the largest.
+template <Axis AXIS>
+INLINE Work item(const Params &p, u32 ticket) {
+  const Problem &problem = p.problem;
+  Work work;
+  Sequence &sequence = work.sequence;
+  u32 units = p.tiling.units;
+  if (p.schedule.header) {
+    sequence = p.schedule.of_tiles[ticket / units];
+    ticket -= sequence.first_tile * units;
+  } else {
+    sequence = {0, 0, 0, problem.rows, 0, problem.keys};
+    units *= problem.sequences;
+  }
+  const u32 tiles = ceil_div(AXIS == QUERIES ? sequence.q_len : sequence.kv_len, p.tiling.tokens);
+  u32 size = min(ceil_div(p.tiling.last_section_items, tiles), units), first = units - size;
+  if (ticket < first * tiles) {
+    const u32 usual = ceil_div(p.tiling.section_items, tiles), section = ticket / (usual * tiles) * usual;
+    size = min(usual, first - section), first = section;
+  }
+  ticket -= first * tiles;
+  const u32 rank = ticket / size;
+  work.unit = first + ticket - rank * size;
+  work.start = (AXIS == QUERIES ? tiles - 1 - rank : rank) * p.tiling.tokens;
+  if (!p.schedule.header) {
+    sequence.number = sequence.kv_entry = u32(work.unit) / p.tiling.units;
+    work.unit -= sequence.number * p.tiling.units;
+  }
+  work.entry = problem.packed ? 0 : sequence.number;
+  const int offset = problem.per_sequence_offset ? sequence.kv_len - sequence.q_len : 0;
+  work.low = problem.low + offset, work.high = problem.high + offset, work.origin = problem.origin + offset;
+  return work;
+}
+
+struct WorkQueue {
+  Work items[4];
+  RingBarriers<4> barriers;
+};
+
+// The producer's side: calls `load` on each item that this block draws, and then ends the queue.
+template <Axis AXIS, class Load>
+INLINE void for_each_item(const Params &p, WorkQueue &queue, Load load) {
+  const u32 count = count_items<AXIS>(p);
+  Ring ring(queue.barriers);
+  // One ticket is drawn after each item, so the last draw wraps the counter around to 0.
+  for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
+    Barrier &full = ring.wait_empty();
+    const Work &work = queue.items[ring.stage()] = item<AXIS>(p, ticket);
+    full.arrive(), ring.advance();
+    load(work);
+  }
+  Barrier &full = ring.wait_empty();
+  queue.items[ring.stage()].start = -1;
+  full.arrive();
+}
+
+// A consumer's side. An item stays in shared memory until it is done, which saves registers.
+struct WorkReader {
+  WorkQueue &queue;
+  Ring<4> ahead, behind;
+
+  INLINE WorkReader(WorkQueue &shared) : queue(shared), ahead(shared.barriers), behind(shared.barriers) {}
+  INLINE const Work &next() {
+    ahead.wait_full();
+    const Work &work = queue.items[ahead.stage()];
+    ahead.advance();
+    return work;
+  }
+  INLINE void done() { __syncwarp(), behind.release(); }
+};

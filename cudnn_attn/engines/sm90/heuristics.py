@@ -1,0 +1,80 @@
+"""The sizes of tiles, and the choices that are made anew for each call's shapes."""
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    """One kernel's. An item's tiles stay while `block` tokens of the other side stream past."""
+
+    block: int
+    stages: int  # blocks in shared memory
+    item_stages: int  # items in shared memory
+    warpgroups: int = 2  # consumers
+    registers: int = 232  # of a consumer's thread; the producer gets the rest
+    extra: tuple[tuple[str, int], ...] = ()
+
+
+class HeadClass(NamedTuple):
+    """The kernels for head sizes up to `d` and `d_v`."""
+
+    d: int
+    d_v: int
+    forward: Tiles
+    dq: Tiles
+    dkv: Tiles
+    one_pass: Tiles | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether dk and dv together are too much for one consumer's registers."""
+        return self.d > 128
+
+    @property
+    def slices(self) -> int:
+        """The parts that the columns of a result are cut into."""
+        return 2 if self.d > 256 else 1
+
+
+HEAD_CLASSES = (
+    HeadClass(
+        64,
+        64,
+        Tiles(128, 3, 2, 3, 160),
+        Tiles(128, 3, 2),
+        Tiles(64, 4, 2),
+        Tiles(128, 2, 2, 2, 240),
+    ),
+    HeadClass(
+        128,
+        128,
+        Tiles(128, 2, 2),
+        Tiles(64, 2, 2),
+        Tiles(64, 3, 2, 2, 240),
+        Tiles(64, 3, 1, 2, 240),
+    ),
+    HeadClass(192, 128, Tiles(128, 2, 1), Tiles(64, 3, 1), Tiles(64, 3, 1)),
+    HeadClass(256, 256, Tiles(80, 2, 1), Tiles(48, 2, 1), Tiles(64, 2, 1)),
+    HeadClass(512, 512, Tiles(32, 2, 1), Tiles(16, 3, 1), Tiles(16, 2, 1)),
+)
+
+# Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
+SECTION, LAST_SECTION = 0.5, 3.0
+
+_ONE_PASS_FROM = 1536  # keys that a query sees, on average
+_SHORTEST_SPLIT = 512  # queries, over all the heads of a group
+
+
+def head_class(d: int, d_v: int) -> HeadClass | None:
+    return next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
+
+
+def prefers_one_pass(seen_keys: float) -> bool:
+    """It has five products for seven, but dq's sums cost as much as many keys do."""
+    return seen_keys >= _ONE_PASS_FROM
+
+
+def splits(items: int, queries: int, multiprocessors: int) -> int:
+    """Into how many items each tile of keys is cut, when the tiles alone cannot fill the GPU."""
+    if items >= 1.5 * multiprocessors:
+        return 1
+    return max(min(2 * multiprocessors // items, queries // _SHORTEST_SPLIT), 1)

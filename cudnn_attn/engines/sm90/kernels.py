@@ -1,0 +1,122 @@
+"""The instantiations of the kernels."""
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_attn.engines.sm90.heuristics import HeadClass, Tiles, head_class
+from cudnn_attn.engines.sm90.params import Listings, Params
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.runtime.jit import Kernel
+
+CSRC = Path(__file__).with_name("csrc")
+_SHARED_BYTES = 227 * 1024  # all that a block can have
+
+SCHEDULE = Kernel(CSRC / "schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
+
+
+class Variant(NamedTuple):
+    """All that a kernel is compiled for. Every other option, and every size, comes at run time."""
+
+    heads: HeadClass
+    dtype: torch.dtype
+    softcap: bool = False
+    alibi: bool = False
+    bias: bool = False
+
+    @staticmethod
+    def of(spec: Spec) -> "Variant":
+        heads = head_class(spec.d, spec.d_v)
+        assert heads is not None
+        return Variant(heads, spec.dtype, *map(bool, (spec.softcap, spec.slopes_b, spec.bias)))
+
+
+class BackwardKernels(NamedTuple):
+    """One way to run a backward, in the order of the launches."""
+
+    statistic_rows: int
+    find_statistics: Kernel[Params] | None
+    dq: Kernel[Params] | None
+    dkv: Kernel[Params]
+    round_dq: Kernel[Params] | None
+
+    @property
+    def all(self) -> list[Kernel[Params]]:
+        return [kernel for kernel in self[1:] if kernel]
+
+
+@functools.cache
+def forward(variant: Variant) -> Kernel[Params]:
+    tiles = variant.heads.forward
+    return _persistent("forward", variant, tiles, OVERLAPS=int(tiles.item_stages > 1))
+
+
+@functools.cache
+def two_kernels(variant: Variant) -> BackwardKernels:
+    heads, rows = variant.heads, 64
+    own = {"STATISTIC_ROWS": rows, "FINDS_STATISTICS": int(not heads.is_wide), "ONE_PASS": 0}
+    find = _helper("find_statistics", heads, variant.dtype, rows) if heads.is_wide else None
+    dq = _persistent("backward_dq", variant, heads.dq, **own)
+    dkv = _persistent("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own, EARLY=0)
+    return BackwardKernels(rows, find, dq, dkv, None)
+
+
+@functools.cache
+def one_pass(variant: Variant) -> BackwardKernels:
+    heads, tiles = variant.heads, variant.heads.one_pass
+    assert tiles is not None
+    find, round_dq = (
+        _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
+    )
+    dkv = _persistent(
+        "backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1, EARLY=0
+    )
+    return BackwardKernels(tiles.block, find, None, dkv, round_dq)
+
+
+def load(kernels: Iterable[Kernel[Any]], index: int) -> bool:
+    """Compiles them side by side. Returns whether all were loaded already."""
+    missing = [kernel for kernel in kernels if not kernel.is_loaded(index)]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda kernel: kernel.cubin(90), missing))
+    for kernel in missing:
+        kernel.load(index)
+    return not missing
+
+
+def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
+    defines = _common(variant.heads, variant.dtype) | own
+    defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
+    defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": _SHARED_BYTES}
+    defines |= {"CONSUMER_REGISTERS": tiles.registers, "LATE": 1}
+    for option in ("softcap", "alibi", "bias"):
+        defines[f"HAS_{option.upper()}"] = int(getattr(variant, option))
+    return Kernel(
+        CSRC / f"{name}.cu",
+        name,
+        Params,
+        arch="sm_90a",
+        defines=defines | dict(tiles.extra),
+        threads=128 * (tiles.warpgroups + 1),
+        shared_bytes=_SHARED_BYTES,
+    )
+
+
+@functools.cache
+def _helper(name: str, heads: HeadClass, dtype: torch.dtype, rows: int) -> Kernel[Params]:
+    defines = _common(heads, dtype) | {
+        "STATISTIC_ROWS": rows,
+        "BLOCK": rows,
+        "WARPGROUPS": 2,
+        "LATE": 0,
+    }
+    return Kernel(CSRC / f"{name}.cu", name, Params, defines=defines)
+
+
+def _common(heads: HeadClass, dtype: torch.dtype) -> dict[str, int | str]:
+    element = "bf16" if dtype is torch.bfloat16 else "f16"
+    return {"ELEMENT": element, "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}

@@ -1,0 +1,95 @@
+"""The structs of csrc/params.cuh and csrc/schedule.cu, field for field."""
+
+from typing import Annotated, NamedTuple
+
+from cudnn_attn.kernels.structs import SeqlenParams
+from cudnn_attn.runtime.params import Int32, TensorMap
+
+
+class Strides(NamedTuple):
+    batch: int = 0
+    token: int = 0
+    head: int = 0
+
+
+class Problem(NamedTuple):
+    out: Strides
+    lse: Strides
+    dq: Strides
+    dk: Strides
+    dv: Strides
+    statistic_rows: int
+    sequences: Int32
+    packed: Int32
+    rows: Int32
+    keys: Int32
+    heads: Int32
+    group: Int32
+    d: Int32
+    d_v: Int32
+    low: Int32
+    high: Int32
+    origin: Int32
+    sink_tokens: Int32
+    per_sequence_offset: Int32
+    scale: float
+    softcap: float
+
+
+class Addresses(NamedTuple):
+    """`Tensors` in C."""
+
+    out: int
+    lse: int
+    sink_logits: int
+    slopes: int
+    slopes_stride: int
+    bias: int
+    bias_strides: Strides
+    dout: int = 0
+    dlse: int = 0
+    dq: int = 0
+    dk: int = 0
+    dv: int = 0
+    statistics: int = 0
+    dq_sums: int = 0
+
+
+class Tiling(NamedTuple):
+    tokens: Int32
+    units: Int32
+    heads: Int32
+    splits: Int32
+    section_items: Int32
+    last_section_items: Int32
+
+
+class Schedule(NamedTuple):
+    header: int = 0
+    begin: int = 0
+    end: int = 0
+    of_tiles: int = 0
+
+
+class Params(NamedTuple):
+    q: TensorMap
+    k: TensorMap
+    v: TensorMap
+    dout: TensorMap
+    out: TensorMap
+    problem: Problem
+    tensors: Addresses
+    tiling: Tiling
+    schedule: Schedule
+    counter: int
+
+
+class Listing(NamedTuple):
+    schedule: Schedule
+    by_keys: bool
+    tokens: int
+
+
+class Listings(NamedTuple):
+    sides: Annotated[tuple[Listing, ...], 3]
+    seqs: SeqlenParams

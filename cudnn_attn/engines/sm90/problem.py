@@ -1,0 +1,134 @@
+"""What a launch is told about a call: its sizes, its options and where its tensors are."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from cudnn_attn.checks.values import round_up
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.engines.sm90.kernels import SCHEDULE
+from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule, Strides, Tiling
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.runtime.params import to_c
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+
+LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
+NO_SCHEDULE, _NO_STRIDES = to_c(Schedule()), to_c(Strides())
+
+
+class Sizes(NamedTuple):
+    """A call's own, which may be below those of its plan."""
+
+    b: int
+    rows: int
+    keys: int
+    packed: bool
+
+    @staticmethod
+    def of(args: Args, order: str) -> "Sizes":
+        if (info := args.seqlens) is not None:
+            return Sizes(info.b, info.rows, info.keys, info.packed_q)
+        shape, tokens = args.q.shape, order.index("s")
+        return Sizes(shape[order.index("b")], shape[tokens], args.k.shape[tokens], False)
+
+    def most_tiles(self, length: int, tokens: int) -> int:
+        """Of so many tokens each, on the side whose tensors have this length."""
+        return length // tokens + self.b if self.packed else self.b * -(-length // tokens)
+
+
+class Side(NamedTuple):
+    """The queries or the keys, cut into items."""
+
+    tiling: Tiling
+    by_keys: bool
+    tokens: int
+    tiles: int  # at most
+    items: int
+
+    @staticmethod
+    def of(sizes: Sizes, by_keys: bool, tokens: int, units: int, blocks: int, parts: int) -> "Side":
+        """`parts` is the splits of a tile of keys, or the heads in an item of queries."""
+        sections = (math.ceil(n * blocks) for n in (heuristics.SECTION, heuristics.LAST_SECTION))
+        tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
+        tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
+        return Side(to_c(tiling), by_keys, tokens, tiles, tiles * units)
+
+    @staticmethod
+    def of_queries(spec: Spec, sizes: Sizes, tiles: int, blocks: int) -> "Side":
+        """For items of so many tiles of 64 rows. Heads of one group waste less of a diagonal."""
+        heads = 1 if spec.h // spec.hg % tiles else tiles
+        return Side.of(sizes, False, 64 * tiles // heads, spec.h // heads, blocks, heads)
+
+
+def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
+    def strides(axes: str, tokens: int, heads: int, d: int = 1) -> Strides:
+        shape = layouts.shape_in(axes, b=sizes.b, s=tokens, h=heads, d=d)
+        steps = dict(zip(axes.replace("t", "s"), layouts.contiguous_strides(shape), strict=True))
+        return Strides(steps.get("b", 0), steps["s"], steps["h"])
+
+    band, order = spec.band, spec.order
+    problem = Problem(
+        out=strides(order, sizes.rows, spec.h, spec.d_v),
+        lse=strides(layouts.lse_axes(order), sizes.rows, spec.h),
+        dq=strides(order, sizes.rows, spec.h, spec.d),
+        dk=strides(order, sizes.keys, spec.hg, spec.d),
+        dv=strides(order, sizes.keys, spec.hg, spec.d_v),
+        statistic_rows=statistic_rows,
+        sequences=sizes.b,
+        packed=sizes.packed,
+        rows=sizes.rows,
+        keys=sizes.keys,
+        heads=spec.h,
+        group=spec.h // spec.hg,
+        d=spec.d,
+        d_v=spec.d_v,
+        low=-LONGEST if band.low is None else band.low,
+        high=LONGEST if band.high is None else band.high,
+        origin=band.origin or 0,
+        sink_tokens=band.sinks,
+        per_sequence_offset=band.per_sequence_offset,
+        scale=spec.scale,
+        softcap=spec.softcap,
+    )
+    return to_c(problem)
+
+
+def score_inputs(args: Args) -> tuple[tuple[int, int, int, int, Strides], object]:
+    """`Addresses` from the sink logits to the bias's strides, and the copies that they are in."""
+    sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
+    if sinks is slopes is bias is None:
+        return (0, 0, 0, 0, _NO_STRIDES), None
+    sinks, slopes = (x if x is None else x.float().contiguous() for x in (sinks, slopes))
+    per_sequence = (
+        slopes.shape[1] if slopes is not None and slopes.dim() == 2 and len(slopes) > 1 else 0
+    )
+    strides = _NO_STRIDES
+    if bias is not None:
+        batch, head, _, key = (
+            step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True)
+        )
+        strides = Strides(batch, key, head)
+    return (address(sinks), address(slopes), per_sequence, address(bias), strides), (sinks, slopes)
+
+
+def schedules(
+    info: SeqlenInfo | None, sides: Sequence[Side], like: Tensor
+) -> tuple[Sequence[Schedule], Tensor | None]:
+    """Launches the kernel that lists each side's tiles. The tensor holds the lists."""
+    if info is None:
+        return [NO_SCHEDULE] * len(sides), None
+    column = round_up(4 * info.b, 16)
+    sizes = [16 + 2 * column + 32 * side.tiles for side in sides]
+    memory = like.new_empty(sum(sizes) // 2)
+    at, listings = memory.data_ptr(), []
+    for side, size in zip(sides, sizes, strict=True):
+        schedule = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
+        listings.append(Listing(schedule, side.by_keys, side.tokens))
+        at += size
+    SCHEDULE.launch(info.device, Listings(tuple(listings), SeqlenParams.of(info)), len(sides))
+    return [listing.schedule for listing in listings], memory

@@ -1,0 +1,191 @@
+"""Our own Hopper kernels, by name. test_differential.py combines their options at random."""
+
+import dataclasses
+import itertools
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn.engines.sm90 import heuristics
+from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+
+
+@pytest.fixture(params=["two kernels", "one pass"])
+def way(request, monkeypatch):
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: request.param == "one pass")
+
+
+def run(case):
+    check(dataclasses.replace(case, engine="sm90"), "cuda")
+
+
+OPTIONS = {"c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "b": {"bias": "bh", "bias_grad": False}}
+INSTANTIATIONS = {
+    f"{heads.d}-{str(dtype)[6:]}-{''.join(letters)}": {
+        "d": heads.d,
+        "d_v": heads.d_v,
+        "dtype": dtype,
+    }
+    | {name: value for letter in letters for name, value in OPTIONS[letter].items()}
+    for count in range(4)
+    for letters in itertools.combinations(OPTIONS, count)
+    for dtype in (torch.bfloat16, torch.float16)
+    for heads in heuristics.HEAD_CLASSES
+}
+
+
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
+def test_each_instantiation(name, monkeypatch):
+    """Over several blocks and items, with a window, and values whose mean is not 0."""
+    band = {"window": (400, 0), "sink_tokens": 5}
+    case = packed([700, 1, 0, 129, 257], [900, 64, 9, 129, 200], mask=band, stale=True, spare=5)
+    case = dataclasses.replace(case, engine="sm90", sm_margin=100, **INSTANTIATIONS[name])
+    inputs = Inputs(case, "cuda")
+    inputs.v += 1
+    for one_pass in (False, True)[: 1 + (case.d <= 128)]:
+        ca.clear_cache()
+        monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
+        inputs.compare(inputs.run())
+        assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+
+
+CASES = {
+    "dense": Case(b=3, s_q=1100, h=6, hg=6, d=128, mask=CAUSAL),
+    "three_heads_in_a_group": Case(s_q=500, h=6, hg=2, mask=CAUSAL),
+    "split_rows": Case(b=1, s_q=2100, s_kv=77, h=2, hg=1),
+    "split_rows_packed": packed([1500, 900], [77, 200], h=2, hg=1, spare=9, d=128),
+    "split_rows_wide": Case(b=1, s_q=1100, h=2, hg=1, d=320, mask=CAUSAL),
+    "many_sequences": packed([i * 7 % 23 for i in range(700)], mask=CAUSAL, spare=40),
+    "gaps": dataclasses.replace(packed([99, 199]), spans_q=[(4, 60), (90, 100)]),
+    "left_padded": Case(spans_q=[(30, 98), (0, 128)], mask=CAUSAL, layout="sbhd_sbhd_sbhd"),
+    "no_keys": padded([4, 4], [0, 8], sink_logits=True, dlse=True),
+    "fused": Case(hg=4, layout="bs3hd", mask=CAUSAL),
+    "fused_packed": packed([70, 130], layout="thd_th2d"),
+    "negative_logits": Case(s_q=77, logit=-120),
+    "negative_scale": Case(scale=-0.125),
+    "odd_strides": Case(spare_columns=1),
+    "hidden_keys": Case(bias="b", hidden_rows=True, bias_grad=False),
+    "blind_rows": Case(s_q=300, s_kv=72, mask=CAUSAL),
+    "one_token": Case(s_q=1, s_kv=1),
+} | {f"{d}/{d_v}": Case(s_q=200, d=d, d_v=d_v, mask=CAUSAL) for d, d_v in (
+    (8, 8), (35, 60), (80, 80), (64, 128), (160, 96), (192, 192), (72, 200), (264, 40)
+)}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, way):
+    run(CASES[name])
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
+def test_a_neighbours_nan_reaches_nothing(name, way):
+    inputs = Inputs(packed([70, 2, 150], engine="sm90"), "cuda")
+    clean = inputs.run()
+    getattr(inputs, name)[70:72] = math.nan
+    got, others = inputs.run(), torch.arange(222, device="cuda") // 2 != 35
+    for result in ("out", "dq", "dk", "dv"):
+        torch.testing.assert_close(got[result][others], clean[result][others])
+    assert got["dq"][70:72].isnan().all()
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_garbage_lengths_are_clamped(d, way, lenient):
+    """docs/development.md has the command that runs this under compute-sanitizer."""
+    tensors = small("cuda", b=5, s=150, d=d, grad=True)
+    flat = [x.flatten(0, 1) for x in tensors]
+
+    def garbage(count, most):
+        values = torch.randint(-50, most, (count,), device="cuda")
+        return values.where(torch.rand(count, device="cuda") < 0.8, values << 40)
+
+    for _ in range(3):
+        columns = ("starts_q", "starts_kv", "kv_batch_index")
+        by_entry = ca.Padded(
+            garbage(5, 200), garbage(5, 200), **{n: garbage(5, 90) for n in columns}
+        )
+        end_to_end = ca.Packed(garbage(9, 800), garbage(9, 800), used_kv=garbage(8, 300))
+        for given, seqs in ((tensors, by_entry), (flat, end_to_end)):
+            results = []
+            for engine in ("sm90", "reference"):
+                with poison():
+                    out = ca.attention(*given, causal=True, seqs=seqs, engine=engine)
+                    results.append((out, *torch.autograd.grad(out, given, out.detach())))
+            for got, wanted in zip(*results, strict=True):
+                assert (got - wanted).norm() <= 0.02 * wanted.norm() + 0.01
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_a_thousand_runs_give_the_same_bits(d):
+    tensors = [x[0] for x in small("cuda", b=1, s=3000, d=d, grad=True)]
+    seqs = ca.Packed.from_lengths([1700, 3, 297, 1000], device="cuda")
+
+    def results():
+        out = ca.attention(*tensors, causal=True, seqs=seqs, deterministic=True, engine="sm90")
+        return torch.cat([out.detach(), *torch.autograd.grad(out, tensors, out.detach())], 1)
+
+    first = results()
+    assert not sum((results() != first).any() for _ in range(1000))
+
+
+def test_streams_threads_and_graphs_at_once():
+    """Each has more items than blocks, and so draws tickets."""
+    q, k, v = (x[0] for x in small("cuda", b=1, s=9000, h=8))
+    seqs = ca.Packed.from_lengths([5000, 300, 3700], device="cuda")
+
+    def attend():
+        return ca.attention(q, k, v, causal=True, seqs=seqs, engine="sm90", sm_margin=100)
+
+    wanted, graphs = attend(), []
+    for _ in range(2):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs.append((graph, attend()))
+    torch.cuda.synchronize()
+
+    def repeat(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            right = []
+            for _ in range(20):
+                if number < 2:
+                    graphs[number][1].zero_()
+                    graphs[number][0].replay()
+                right.append(((graphs[number][1] if number < 2 else attend()) == wanted).all())
+            return bool(torch.stack(right).all())
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(repeat, range(4)))
+
+
+def test_no_new_shape_builds_or_waits():
+    def step(length, b):
+        tensors = [x[0] for x in small("cuda", b=1, s=length, grad=True)]
+        seqs = ca.Packed(torch.arange(b + 1, device="cuda") * (length // b))
+        for deterministic in (False, True):
+            out = ca.attention(*tensors, seqs=seqs, deterministic=deterministic, engine="sm90")
+            out.sum().backward()
+
+    step(100, 1)
+    builds = ca.cache_info().builds
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for length in range(200, 9000, 200):
+            step(length, 1 + length % 7)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ca.cache_info().builds == builds and ca.cache_info().size < 20
+
+
+def test_compiled():
+    inputs = Inputs(packed([70, 130], mask=CAUSAL, engine="sm90"), "cuda")
+    attend, leaves = (
+        torch.compile(ca.attention, backend="aot_eager", fullgraph=True),
+        inputs.leaves(),
+    )
+    inputs.compare(
+        inputs.differentiate(leaves, *attend(**leaves, **inputs.options, return_lse=True))
+    )
+    assert {record.engine for record in ca.cached_plans()} == {"sm90"}
