@@ -10,7 +10,7 @@ from torch import Tensor
 from cudnn_attn.api import autograd, custom_ops, derivatives, dtensor, fast_path
 from cudnn_attn.api import call as calls
 from cudnn_attn.api.dropout import draw_rng
-from cudnn_attn.api.keys import key_of
+from cudnn_attn.api.keys import key_of, reads_lengths
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import has_memory
 from cudnn_attn.checks.values import Window
@@ -81,8 +81,8 @@ def attention(
         sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
         layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".
         return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
-        engine: "cudnn", "cudnn_intervals", "torch" or "reference" runs both passes on that engine,
-            or raises `UnsupportedError`. By default each pass gets the fastest that takes it.
+        engine: "cudnn", "sm90", "cudnn_intervals", "torch" or "reference" runs both passes on that
+            engine, or raises `UnsupportedError`. By default each gets the fastest that takes it.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
@@ -109,10 +109,10 @@ def attention(
         return dtensor.attend_locally(attention, q, k, v, rest | extras)
     traced = torch.compiler.is_compiling() or is_intercepted()
     plan = fingerprint = None
-    inputs = NO_INPUTS
-    alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
+    alone = mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
     if not traced and alone:
-        plan, fingerprint = fast_path.recall(q, k, v, (*plain, return_lse))
+        plan, fingerprint = fast_path.recall(q, k, v, seqs, (*plain, return_lse))
+    inputs = NO_INPUTS if seqs is None else Inputs(seqs)
     if plan is None:
         given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales
         call = _parse(q, k, v, plain, given, return_lse)
@@ -124,8 +124,10 @@ def attention(
         elif traced or not all(map(has_memory, call[:3])):
             out, lse = custom_ops.run(call, *calls.needs_gradients(call))
             return (out, lse) if return_lse else out
-        plan = autograd.plan_for(call, *calls.needs_gradients(call), return_lse)
-        if fingerprint and call.q is q and call.k is k and call.v is v and rng is None:
+        training, bias_grad = calls.needs_gradients(call)
+        plan = autograd.plan_for(call, training, bias_grad, return_lse)
+        as_given = call.q is q and call.k is k and call.v is v and rng is None
+        if fingerprint and as_given and not reads_lengths(call, training, bias_grad):
             fast_path.remember(fingerprint, plan)
         q, k, v, inputs, _ = call
     executor = executor_of(plan)

@@ -11,6 +11,7 @@ from torch import Tensor
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
 from cudnn_attn.plans.plan import Plan, executor_of
+from cudnn_attn.sequences import Packed, Padded
 
 Fingerprint = tuple[Any, ...]
 
@@ -18,7 +19,7 @@ _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
 
 
 def recall(
-    q: Tensor, k: Tensor, v: Tensor, given: tuple[Any, ...]
+    q: Tensor, k: Tensor, v: Tensor, seqs: object, given: tuple[Any, ...]
 ) -> tuple[Plan | None, Fingerprint | None]:
     """The plan of an equal call, if any, and this one's fingerprint.
 
@@ -31,13 +32,14 @@ def recall(
             q.requires_grad or k.requires_grad or v.requires_grad
         )
         axis = _TOKEN_AXES.get(given[0], 0)
-        growing = axis and not training and q.shape[axis] == 1
+        growing = axis and seqs is None and not training and q.shape[axis] == 1
         growing = growing and k.shape[axis] not in router.exact_key_counts
         kind = "cuda" if q.is_cuda else "cpu"
         fingerprint = (
             growing,
             _less_key_count(q, k, v, axis) if growing else call_checks.fingerprint(q, k, v),
             given,
+            None if seqs is None else _of_sequences(seqs),
             _types(given),
             (type(q), type(k), type(v)),
             training,
@@ -47,6 +49,18 @@ def recall(
         return cache.hit(router.recalled.get(fingerprint)), fingerprint
     except (AttributeError, IndexError, RuntimeError, TypeError):
         return None, None  # the checks will say what is wrong, if anything is
+
+
+def _of_sequences(seqs: Any) -> Fingerprint:
+    """Also which of its tensors are the very same, since that marks self-attention."""
+    if type(seqs) is not Packed and type(seqs) is not Padded:
+        raise TypeError
+    fields = list(vars(seqs).items())
+    ids = [id(x) for _, x in fields]
+    return tuple(
+        (name, x.shape, x.device, ids.index(id(x))) if isinstance(x, Tensor) else x
+        for name, x in fields
+    )
 
 
 def _types(given: tuple[Any, ...]) -> tuple[type, ...]:

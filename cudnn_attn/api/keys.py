@@ -10,12 +10,41 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.masks.info import mask_info
 from cudnn_attn.plans.call_key import BiasKey, CallKey, LayerKey
 from cudnn_attn.runtime.target import Target
+from cudnn_attn.sequences import Packed
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
 
 def key_of(call: Call, training: bool, bias_grad: bool) -> CallKey:
+    key = _key(call, training, bias_grad, tight=False)
+    return _key(call, training, bias_grad, tight=True) if _needs_maxima(key) else key
+
+
+def reads_lengths(call: Call, training: bool, bias_grad: bool) -> bool:
+    """Whether the key may depend on the values in `seqs`, and not on shapes alone."""
+    seqs = call.inputs.seqs
+    if not isinstance(seqs, Packed):
+        return False
+    info = SeqlenInfo.of(call.q, call.k, seqs, "thd")
+    unbounded = info.max_len_q is None or info.max_len_kv is None
+    return unbounded and _needs_maxima(_key(call, training, bias_grad, tight=False))
+
+
+def _needs_maxima(key: CallKey) -> bool:
+    """Where memory grows with the declared lengths, the token count is too loose a bound.
+
+    A dropout mask depends on them, so with dropout the answer must not depend on the grad mode.
+    """
+    layer, options = key.layer, key.layer.options
+    if options.order != "thd" or not (key.training or options.dropout_p):
+        return False
+    grows = key.bias_grad or (layer.bias is not None and options.dropout_p > 0)
+    grows = grows or (options.deterministic and key.must_be_exact)
+    return grows or sizes_by_declared_lengths(Target.of(layer.device))
+
+
+def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
     q, k, v, (seqs, bias, _, mask, slopes, sinks, scales), options = call
     shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
     info = SeqlenInfo.of(q, k, seqs, options.order)
@@ -23,7 +52,7 @@ def key_of(call: Call, training: bool, bias_grad: bool) -> CallKey:
     same = rows == keys and info.shared
     b_kv = info.batch_kv if page_size or info.kv_batch_index is not None else 0
     if info.packed_q:
-        s_q, s_kv = _longest(call, info, same, training, bias_grad)
+        s_q, s_kv = _longest(call, info, same, tight)
         sizes = Sizes(b, s_q, s_kv, b_kv, rows, keys if info.packed_kv else b * keys)
         same = same and s_q == s_kv
     else:
@@ -44,19 +73,9 @@ def key_of(call: Call, training: bool, bias_grad: bool) -> CallKey:
     return CallKey(layer, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
 
 
-def _longest(
-    call: Call, info: SeqlenInfo, same: bool, training: bool, bias_grad: bool
-) -> tuple[int, int]:
-    """The longest lengths to declare for packed queries."""
-    bias, mask, options = call.inputs.bias, call.inputs.mask, call.options
-    # Where memory grows with the declared lengths, the token count is too loose a bound. A dropout
-    # mask depends on them, so with dropout the choice must not depend on the grad mode.
-    tight = (training or options.dropout_p > 0) and (
-        options.deterministic
-        or bias_grad
-        or (bias is not None and options.dropout_p > 0)
-        or sizes_by_declared_lengths(Target.of(info.device))
-    )
+def _longest(call: Call, info: SeqlenInfo, same: bool, tight: bool) -> tuple[int, int]:
+    """The longest lengths to declare for packed queries. If `tight`, they may be read back."""
+    bias, mask = call.inputs.bias, call.inputs.mask
 
     def declared(keys: bool) -> int:
         given, most = (

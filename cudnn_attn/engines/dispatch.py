@@ -1,5 +1,6 @@
 """Chooses the engine for one pass, and builds it."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -12,7 +13,7 @@ from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.engines import tunings
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Choice, Engine, Pass, Runner
-from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE
+from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE, SM90
 from cudnn_attn.engines.rewrites import sm_margin
 from cudnn_attn.engines.rules import RULES
 from cudnn_attn.engines.spec import PassKind, Spec
@@ -159,3 +160,23 @@ def _falls_back(descriptor: FADescriptor, target: Target, permitted: tuple[str, 
     except UnsupportedError:
         return True
     return any(each.engine in FALLBACKS for each in passes)
+
+
+def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
+    """Whether both passes run on `sm90`, where a call has the same bits on any plan."""
+    return _ignores_declared_sizes(descriptor, target, settings.engines())
+
+
+@functools.lru_cache(maxsize=256)
+def _ignores_declared_sizes(
+    descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]
+) -> bool:
+    def first_willing(backward: bool) -> str | None:
+        spec = Spec.of(descriptor, PassKind.usual(resolve(descriptor), backward))
+        for name, _ in defaults(spec, target):
+            with contextlib.suppress(UnsupportedError):
+                check(ENGINES[name], spec, target)
+                return name
+        return None
+
+    return first_willing(False) == first_willing(True) == SM90.name

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cudnn_attn.engines.base import Engine
-from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, TORCH
+from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
@@ -25,6 +25,11 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule("only it skips a mask's hidden tiles", FLEX, lambda s, t: s.mask),
+    Rule(
+        "it repeats bit for bit with no large workspace, on a plan for any shape",
+        SM90,
+        lambda s, t: t.sm == 90 and s.descriptor.deterministic and s.descriptor.is_training,
+    ),
     Rule(
         "it runs a long window and its sink tokens in one launch",
         FLEX,

@@ -9,6 +9,7 @@ from cudnn_attn.descriptor import FADescriptor, buckets, layouts
 from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_padding
 from cudnn_attn.descriptor.layouts import Layout, Shape
+from cudnn_attn.engines.dispatch import ignores_declared_sizes
 from cudnn_attn.masks.info import MaskKey
 from cudnn_attn.runtime.target import Target
 
@@ -70,7 +71,12 @@ class CallKey(NamedTuple):
     def must_be_exact(self) -> bool:
         """Dropout masks and exact bits follow the plan, so earlier calls must not affect it."""
         options = self.layer.options
-        return options.dropout_p > 0 or options.deterministic or not all(self.sizes[:3])
+        if options.dropout_p > 0 or not all(self.sizes[:3]):
+            return True
+        if not options.deterministic:
+            return False
+        target = Target.of(self.layer.device)
+        return not (target.sm and self.training and ignores_declared_sizes(self.flexible(), target))
 
     def exact(self) -> FADescriptor:
         return _exact(self)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic
@@ -21,6 +22,7 @@ THREADS = 256  # in a block, unless a kernel asks for another number
 
 # Each source's entry points and their parameters. A source is compiled once for them all.
 _entries: dict[Path, dict[str, type]] = {}
+_importing = threading.Lock()
 
 
 class Kernel(Generic[P]):
@@ -141,7 +143,8 @@ def _included(source: Path) -> list[Path]:
 
 
 def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
-    from cuda.core import Program, ProgramOptions  # slow to import, and a warm store needs none
+    with _importing:  # it swaps its own modules while it loads, which breaks a second thread
+        from cuda.core import Program, ProgramOptions  # slow, and a warm store needs none
 
     options = ProgramOptions(name=source.name, include_path=str(source.parent), **flags)
     try:

@@ -34,7 +34,12 @@ def checking() -> bool:
 
 def engines() -> tuple[str, ...]:
     """The engines that the automatic choice may take."""
-    names = os.environ.get("CUDNN_ATTN_ENGINES", "").replace(",", " ").split() or EngineName
+    return _engines(os.environ.get("CUDNN_ATTN_ENGINES", ""))
+
+
+@functools.lru_cache(maxsize=8)
+def _engines(listed: str) -> tuple[str, ...]:
+    names = listed.replace(",", " ").split() or EngineName
     return tuple(engine_name("CUDNN_ATTN_ENGINES", name) for name in names)
 
 

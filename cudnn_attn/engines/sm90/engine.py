@@ -38,7 +38,7 @@ class Sm90Engine:
         if target.sm != 90:
             return [f"has no kernel for {f'sm_{target.sm}' if target.sm else target.name}"]
         bias, dtype = spec.bias, torch.bfloat16 if spec.fp8 else spec.dtype
-        tokens = (spec.tokens_q, spec.tokens_kv) if spec.packed else ()
+        tokens = (spec.tokens_q, spec.tokens_kv) if spec.packed and not spec.flexible else ()
         faults = {
             "takes no head size over 512": head_class(spec.d, spec.d_v) is None,
             "takes only a bias of one row, in q's dtype, after the scale and with no gradient": bias

@@ -13,6 +13,7 @@ from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.sm90.kernels import SCHEDULE
 from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule, Strides, Tiling
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams, address
 from cudnn_attn.runtime.params import to_c
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -71,6 +72,8 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
         steps = dict(zip(axes.replace("t", "s"), layouts.contiguous_strides(shape), strict=True))
         return Strides(steps.get("b", 0), steps["s"], steps["h"])
 
+    if max(sizes.rows, sizes.keys) >= LONGEST:  # only a flexible plan finds out so late
+        raise UnsupportedError({"sm90": "takes no 2**29 tokens"})
     band, order = spec.band, spec.order
     problem = Problem(
         out=strides(order, sizes.rows, spec.h, spec.d_v),
