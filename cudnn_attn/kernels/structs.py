@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
+from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 CSRC = Path(__file__).with_name("csrc")
@@ -32,7 +33,7 @@ class Column(NamedTuple):
         return Column(x.data_ptr(), x.stride(-1), x.dtype is torch.int64)
 
 
-_ABSENT = Column()
+_ABSENT = packed(Column())
 
 
 class Side(NamedTuple):
@@ -93,7 +94,7 @@ class Rows(NamedTuple):
     @staticmethod
     def of(x: Tensor, axes: str) -> "Rows":
         """`axes` is an order such as "bshd", or one with no "d" for an LSE."""
-        strides, size, packed = x.stride(), x.element_size(), "t" in axes
-        batch = 0 if packed else strides[axes.index("b")]
-        token, head = strides[axes.index("t" if packed else "s")], strides[axes.index("h")]
+        strides, size, is_packed = x.stride(), x.element_size(), "t" in axes
+        batch = 0 if is_packed else strides[axes.index("b")]
+        token, head = strides[axes.index("t" if is_packed else "s")], strides[axes.index("h")]
         return Rows(x.data_ptr(), batch * size, token * size, head * size)

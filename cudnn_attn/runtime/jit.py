@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -15,7 +15,7 @@ from cuda.bindings import driver, nvrtc
 from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime import store
 from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
-from cudnn_attn.runtime.params import P, assertions, c_type
+from cudnn_attn.runtime.params import P, assertions, packed
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
 THREADS = 256  # in a block, unless a kernel asks for another number
@@ -53,7 +53,6 @@ class Kernel(Generic[P]):
         self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
-        self.struct = c_type(params)
         self._functions: dict[int, Any] = {}
         _entries.setdefault(source, {})[entry] = params
 
@@ -86,8 +85,7 @@ class Kernel(Generic[P]):
         if index != current_device():
             with torch.cuda.device(index):
                 return self.launch(device, params, blocks, blocks_y)
-        argument = self.struct(*params)
-        pointer = ctypes.c_void_p(ctypes.addressof(argument))
+        pointer = ctypes.c_char_p(cast(bytes, packed(params)))
         call = self.load(index), blocks, blocks_y, current_stream(index), ctypes.addressof(pointer)
         result = self._enqueue(*call)
         if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:

@@ -4,19 +4,21 @@
 |---|---|
 | `int`, `bool` or an `IntEnum` | Any 64-bit integer or pointer |
 | `Int32`, `float` | `int`, `float` |
-| Another `NamedTuple` | A nested struct. One that `to_c` has converted is quicker to pass |
-| `TensorMap` | A `CUtensorMap`. These come first |
-| `Annotated[tuple[T, ...], n]` | `T[n]`. Entries that are left out are zero |
+| Another `NamedTuple` | A nested struct. It may be given as `packed` has made it |
+| `TensorMap` | A `CUtensorMap`, given as bytes. It comes first in its struct |
+| `Annotated[tuple[T, ...], n]` | `T[n]` of structs. Entries that are left out are zero |
 """
 
 import ctypes
 import functools
+import struct
 import typing
-from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar, cast
 
 P = TypeVar("P", bound=tuple[Any, ...])
 _PADDING = "padding_to_64"
+_SCALARS: dict[type, str] = {ctypes.c_int64: "q", ctypes.c_int32: "i", ctypes.c_float: "f"}
 
 Int32 = Annotated[int, "int32"]
 
@@ -25,10 +27,28 @@ class TensorMap(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_uint64 * 16),)
 
 
-def to_c(params: P) -> P:
-    """It then serves only as a kernel's parameters, or as a field of them."""
-    converted: P = c_type(type(params))(*params)
-    return converted
+def packed(params: P) -> P:
+    """The struct's bytes, which stand for it as a field of another. They are quicker to pass."""
+    fields: Any = params
+    if type(fields) is not bytes:
+        pack, nested = _packer(type(params))
+        fields = list(params)
+        for i, is_array in nested:
+            if type(field := fields[i]) is not bytes:
+                fields[i] = b"".join(map(packed, field)) if is_array else packed(field)
+        fields = pack(*fields)
+    return cast(P, fields)
+
+
+@functools.cache
+def _packer(params: type) -> tuple[Callable[..., bytes], list[tuple[int, bool]]]:
+    """Its `struct.pack`, and the places of its structs and arrays."""
+    kind, form, nested = c_type(params), "=", []
+    for i, (name, field) in enumerate(each for each in kind._fields_ if each[0] != _PADDING):
+        form += f"{getattr(kind, name).offset - struct.calcsize(form)}x"
+        form += _SCALARS.get(field) or f"{ctypes.sizeof(field)}s"
+        nested += [] if field in _SCALARS else [(i, issubclass(field, ctypes.Array))]
+    return struct.Struct(f"{form}{ctypes.sizeof(kind) - struct.calcsize(form)}x").pack, nested
 
 
 @functools.cache
@@ -44,23 +64,29 @@ def c_type(annotation: Any) -> Any:
         return ctypes.c_int64
     hints = typing.get_type_hints(annotation, include_extras=True)
     fields = [(name, c_type(hint)) for name, hint in hints.items()]
-    struct = type(annotation.__name__, (ctypes.Structure,), {"_fields_": fields})
-    if TensorMap in hints.values():  # C aligns it to 64 bytes, and so rounds up the size
-        padding = [(_PADDING, ctypes.c_char * (-ctypes.sizeof(struct) % 64))]
-        return type(annotation.__name__, (ctypes.Structure,), {"_fields_": fields + padding})
-    return struct
+    plain = type(annotation.__name__, (ctypes.Structure,), {"_fields_": fields})
+    if not _starts_with_map(plain):
+        return plain
+    padding = (_PADDING, ctypes.c_char * (-ctypes.sizeof(plain) % 64))  # C aligns such a struct
+    return type(annotation.__name__, (ctypes.Structure,), {"_fields_": [*fields, padding]})
+
+
+def _starts_with_map(kind: Any) -> bool:
+    return kind is TensorMap or (
+        hasattr(kind, "_fields_") and _starts_with_map(kind._fields_[0][1])
+    )
 
 
 @functools.cache
 def assertions(entry: str, params: type) -> str:
     """C++ that compiles only if the kernel's argument is laid out as Python lays out `params`."""
-    struct, name = c_type(params), f"{entry}_params"
+    kind, name = c_type(params), f"{entry}_params"
     lines = [
         f"template <class P> P {name}_of(void (*)(P));",
         f"using {name} = decltype({name}_of({entry}));",
-        f'static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "{entry}: the sizes differ");',
+        f'static_assert(sizeof({name}) == {ctypes.sizeof(kind)}, "{entry}: the sizes differ");',
     ]
-    for path, offset, size in _leaves(struct, "", 0):
+    for path, offset, size in _leaves(kind, "", 0):
         member = f"(({name} *)0)->{path[1:]}"
         # NVRTC has no offsetof, but its front end folds __INTADDR__ to a constant.
         holds = f"__INTADDR__(&{member}) == {offset} && sizeof({member}) == {size}"

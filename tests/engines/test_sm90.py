@@ -1,15 +1,19 @@
 """Our own Hopper kernels, by name. test_differential.py combines their options at random."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cuda.bindings import driver
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.runtime.driver import checked
 from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
@@ -189,3 +193,34 @@ def test_compiled():
         inputs.differentiate(leaves, *attend(**leaves, **inputs.options, return_lse=True))
     )
     assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+
+
+@contextlib.contextmanager
+def between_unmapped_pages(size=2**21):
+    """bf16 memory whose neighbours on both sides fault when they are touched."""
+    kind, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location = kind.location
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    at = int(checked(driver.cuMemAddressReserve(3 * size, 0, 0, 0))) + size
+    handle = checked(driver.cuMemCreate(size, kind, 0))
+    checked(driver.cuMemMap(at, size, 0, handle, 0))
+    checked(driver.cuMemSetAccess(at, size, [access], 1))
+    array = {"shape": (size // 2,), "typestr": "<i2", "data": (at, False), "version": 3}
+    memory = types.SimpleNamespace(__cuda_array_interface__=array)
+    yield torch.as_tensor(memory, device="cuda").view(torch.bfloat16)
+    torch.cuda.synchronize()
+    checked(driver.cuMemUnmap(at, size))
+    checked(driver.cuMemRelease(handle))
+
+
+@pytest.mark.parametrize("at_start", [True, False])
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
+def test_nothing_beside_a_tensor_is_touched(name, at_start, way):
+    inputs = Inputs(packed([4, 150, 3], [7, 0, 140], d=40, mask=CAUSAL, engine="sm90"), "cuda")
+    x = getattr(inputs, name)
+    with between_unmapped_pages() as memory:
+        edge = memory[: x.numel()] if at_start else memory[-x.numel() :]
+        setattr(inputs, name, edge.view_as(x).copy_(x))
+        inputs.compare(inputs.run())

@@ -8,7 +8,10 @@ import torch
 from cudnn_attn.engines.cudnn import cache, handles
 from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
+from cudnn_attn.engines.sm90 import operands
+from cudnn_attn.engines.sm90.counters import Counters, counters_of
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.target import Target
 
 SIZES = {kind: dtype.itemsize for dtype, kind in sdpa._TYPES.items()}
@@ -46,7 +49,7 @@ def stubbed_launches(target="h100"):
     gpu, launched = Target.named(target), []
 
     def launch(kernel, device, params, blocks, blocks_y=1):
-        kernel.struct(*params)
+        assert packed(params)
         assert 0 <= blocks < 2**31 and 0 < blocks_y < 2**16
         launched.append(kernel.entry)
 
@@ -56,4 +59,10 @@ def stubbed_launches(target="h100"):
         patch.setattr(cache, "built_graph", lambda *x: (UnbuiltGraph(*x, launched), False))
         patch.setattr(Kernel, "launch", launch)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
+        patch.setattr(Kernel, "is_loaded", lambda *_: True)
+        patch.setattr(operands, "_tensor_map", lambda *_: b"")
+        patch.setattr(Counters, "__init__", lambda *_: None)
+        patch.setattr(Counters, "take", lambda *_: 0)
         yield launched
+    counters_of.cache_clear()
+    operands.operand.cache_clear()

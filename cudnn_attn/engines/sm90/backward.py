@@ -3,19 +3,20 @@
 import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics, kernels
-from cudnn_attn.engines.sm90.counters import Counters
+from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.heuristics import HeadClass
-from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, place_of
+from cudnn_attn.engines.sm90.params import Addresses, Operand, Params, Problem
 from cudnn_attn.engines.sm90.problem import Side, Sizes, problem_of, schedules, score_inputs
-from cudnn_attn.engines.sm90.tensor_maps import NO_MAP, readable, tensor_map
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import address
-from cudnn_attn.runtime.params import TensorMap, to_c
+from cudnn_attn.runtime.params import packed
 
 
 class Layout(NamedTuple):
@@ -63,58 +64,53 @@ def _seen_keys(spec: Spec, sizes: Sizes) -> float:
 
 
 def backward(
-    spec: Spec, variant: kernels.Variant, blocks: int, counters: Counters, one_pass: bool | None
+    spec: Spec, variant: kernels.Variant, blocks: int, index: int, one_pass: bool | None
 ) -> Runner[Args]:
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
-    laid_out = functools.lru_cache(64)(
-        lambda sizes: Layout.of(spec, heads, sizes, blocks, one_pass)
-    )
+    counters, device = counters_of(index), torch.device("cuda", index)
     ways = {False: (kernels.two_kernels(variant), heads.dkv)}
     if heads.one_pass:
         ways[True] = kernels.one_pass(variant), heads.one_pass
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
-    def run(args: Args) -> None:
-        q, k, v, dout = readable(args.q), readable(args.k), readable(args.v), args["dout"]
-        layout: Layout = laid_out(Sizes.of(args, order))
-        (way, tiles), problem, device = ways[layout.one_pass], layout.problem, q.device
-        sides = [layout.by_keys, layout.by_queries]
-        sides += [layout.by_statistics] if heads.is_wide else []
-        lists, _lists = schedules(args.seqlens, sides, q)
-        scores, _copies = score_inputs(args)
-        counter, _own = counters.take()
-        workspace = args["lse"].new_empty(layout.statistic_floats + layout.dq_floats)
-        dk, dv, statistics = args["dk"], args["dv"], workspace.data_ptr()
-        if layout.splits > 1:
-            fresh = workspace.new_empty if args.seqlens is None else workspace.new_zeros
-            dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
-        addresses = Addresses(
-            args.out.data_ptr(),
-            args["lse"].data_ptr(),
-            *scores,
-            dout.data_ptr(),
-            address(args.dlse),
-            args["dq"].data_ptr(),
-            dk.data_ptr(),
-            dv.data_ptr(),
-            statistics,
-            statistics + 4 * layout.statistic_floats if layout.one_pass else 0,
+    @functools.lru_cache(maxsize=64)
+    def laid_out(sizes: Sizes) -> Layout:
+        return Layout.of(spec, heads, sizes, blocks, one_pass)
+
+    def operands(
+        places: list[Place], rows: int, keys: int
+    ) -> tuple[Operand, Operand, Operand, Operand]:
+        q, k, v, dout = places
+        return (
+            operand(q, order, rows, index),
+            operand(k, order, keys, index),
+            operand(v, order, keys, index),
+            operand(dout, order, rows, index),
         )
-        shared = problem, to_c(addresses)
+
+    def run(args: Args) -> None:
+        held: list[Tensor] = []  # until the launches
+        places = [place_of(x, held) for x in (args.q, args.k, args.v, args["dout"])]
+        layout = laid_out(Sizes.of(args, order))
+        way, tiles = ways[layout.one_pass]
+        sides = [layout.by_keys, layout.by_queries, layout.by_statistics][: 2 + heads.is_wide]
+        lists, counter = schedules(args, sides, held), counters.take(held)
+        dk, dv = (
+            _partial_sums(args, layout.splits) if layout.splits > 1 else (args["dk"], args["dv"])
+        )
+        shared = layout.problem, _addresses(args, layout, dk, dv, held)
         if way.find_statistics:
-            side = layout.by_statistics
-            helper = Params(
-                NO_MAP, NO_MAP, NO_MAP, NO_MAP, NO_MAP, *shared, side.tiling, lists[-1], counter
-            )
+            side, none = layout.by_statistics, NO_OPERAND
+            helper = Params(none, none, none, none, none, *shared, side.tiling, lists[-1], counter)
             way.find_statistics.launch(device, helper, min(side.items, most_helpers))
         if way.dq:
-            maps = _maps(order, (q, k, v, dout), 64, heads.dq.block)
-            out, side = tensor_map(args.out, order, 64), layout.by_queries
-            params = Params(*maps, out, *shared, side.tiling, lists[1], counter)
+            side, out = layout.by_queries, operand(place_of(args.out, held), order, 64, index)
+            inputs = operands(places, 64, heads.dq.block)
+            params = Params(*inputs, out, *shared, side.tiling, lists[1], counter)
             way.dq.launch(device, params, min(side.items, blocks))
-        maps, side = _maps(order, (q, k, v, dout), tiles.block, 64), layout.by_keys
-        params = Params(*maps, NO_MAP, *shared, side.tiling, lists[0], counter)
+        side, inputs = layout.by_keys, operands(places, tiles.block, 64)
+        params = Params(*inputs, NO_OPERAND, *shared, side.tiling, lists[0], counter)
         way.dkv.launch(device, params, min(side.items, blocks))
         if way.round_dq:
             way.round_dq.launch(device, helper, min(layout.by_statistics.items, most_helpers))
@@ -125,13 +121,25 @@ def backward(
     return run
 
 
-def _maps(
-    order: str, tensors: tuple[Tensor, ...], rows: int, keys: int
-) -> tuple[TensorMap, TensorMap, TensorMap, TensorMap]:
-    q, k, v, dout = tensors
-    return (
-        tensor_map(q, order, rows),
-        tensor_map(k, order, keys),
-        tensor_map(v, order, keys),
-        tensor_map(dout, order, rows),
+def _partial_sums(args: Args, splits: int) -> tuple[Tensor, Tensor]:
+    """fp32 dk and dv for each split. No kernel writes their padding."""
+    fresh = args["lse"].new_empty if args.seqlens is None else args["lse"].new_zeros
+    return fresh((splits, *args["dk"].shape)), fresh((splits, *args["dv"].shape))
+
+
+def _addresses(args: Args, layout: Layout, dk: Tensor, dv: Tensor, held: list[Tensor]) -> Addresses:
+    held.append(args["lse"].new_empty(layout.statistic_floats + layout.dq_floats))
+    workspace = held[-1].data_ptr()
+    addresses = Addresses(
+        args.out.data_ptr(),
+        address(args.lse),
+        *score_inputs(args, held),
+        dout=address(args.dout),
+        dlse=address(args.dlse),
+        dq=address(args.dq),
+        dk=dk.data_ptr(),
+        dv=dv.data_ptr(),
+        statistics=workspace,
+        dq_sums=workspace + 4 * layout.statistic_floats if layout.one_pass else 0,
     )
+    return packed(addresses)

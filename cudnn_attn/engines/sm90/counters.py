@@ -32,16 +32,16 @@ class Counters:
             checked(driver.cuStreamDestroy(stream))
         self._first = int(memory)
 
-    def take(self) -> tuple[int, Tensor | None]:
-        """A counter's address, and any tensor that must be held until the launches are made.
+    def take(self, held: list[Tensor]) -> int:
+        """A counter's address. `held` gets its tensor, if it has one.
 
         A captured launch gets its own, since it may be replayed on any stream.
         """
         number = self._numbers[current_stream(self._index)]
         if number < _STREAMS and not torch.cuda.is_current_stream_capturing():
-            return self._first + number * _APART, None
-        own = torch.zeros(1, dtype=torch.int32, device=self._index)
-        return own.data_ptr(), own
+            return self._first + number * _APART
+        held.append(torch.zeros(1, dtype=torch.int32, device=self._index))
+        return held[-1].data_ptr()
 
 
 counters_of = functools.cache(Counters)

@@ -14,7 +14,6 @@ from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SCALE_SIGN, overflows
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.backward import Layout, backward
-from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.forward import forward
 from cudnn_attn.engines.sm90.heuristics import head_class
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
@@ -58,7 +57,7 @@ class Sm90Engine:
         if blocks < 1:
             expected = f"fewer than this GPU's {target.multiprocessors} multiprocessors"
             raise invalid("sm_margin", margin, expected)
-        index = None if dry else target.index
+        index = None if dry else target.index or 0
         lowering = Lowering[Spec, Args](
             target, lambda s, _: _launch(s, config, blocks, index), dry=dry
         )
@@ -94,7 +93,7 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
-    shared, common = kernels.load(needed, index), (spec, variant, blocks, counters_of(index))
+    shared, common = kernels.load(needed, index), (spec, variant, blocks, index)
     run = backward(*common, one_pass) if spec.backward else forward(*common)
     return Launch(spec, name, run, workspace, shared)
 

@@ -2,20 +2,24 @@
 
 import functools
 
+import torch
+from torch import Tensor
+
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import kernels
-from cudnn_attn.engines.sm90.counters import Counters
+from cudnn_attn.engines.sm90.counters import counters_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, operand, place_of
 from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
 from cudnn_attn.engines.sm90.problem import Side, Sizes, problem_of, schedules, score_inputs
-from cudnn_attn.engines.sm90.tensor_maps import NO_MAP, readable, tensor_map
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import address
 
 
-def forward(spec: Spec, variant: kernels.Variant, blocks: int, counters: Counters) -> Runner[Args]:
-    """`blocks` is how many multiprocessors it may take."""
+def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
+    """`blocks` is how many multiprocessors of GPU `index` it may take."""
     kernel, tiles, order = kernels.forward(variant), variant.heads.forward, spec.order
+    counters, device = counters_of(index), torch.device("cuda", index)
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> tuple[Problem, Side]:
@@ -23,23 +27,20 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, counters: Counter
         return problem_of(spec, sizes), side
 
     def run(args: Args) -> None:
-        q, k, v = readable(args.q), readable(args.k), readable(args.v)
+        held: list[Tensor] = []  # until the launch
         problem, side = laid_out(Sizes.of(args, order))
-        (schedule,), _lists = schedules(args.seqlens, [side], q)
-        scores, _copies = score_inputs(args)
-        counter, _own = counters.take()
         params = Params(
-            tensor_map(q, order, 64),
-            tensor_map(k, order, tiles.block),
-            tensor_map(v, order, tiles.block),
-            NO_MAP,
-            NO_MAP,
+            operand(place_of(args.q, held), order, 64, index),
+            operand(place_of(args.k, held), order, tiles.block, index),
+            operand(place_of(args.v, held), order, tiles.block, index),
+            NO_OPERAND,
+            NO_OPERAND,
             problem,
-            Addresses(args.out.data_ptr(), address(args.lse), *scores),
+            Addresses(args.out.data_ptr(), address(args.lse), *score_inputs(args, held)),
             side.tiling,
-            schedule,
-            counter,
+            schedules(args, [side], held)[0],
+            counters.take(held),
         )
-        kernel.launch(q.device, params, min(side.items, blocks))
+        kernel.launch(device, params, min(side.items, blocks))
 
     return run

@@ -12,6 +12,11 @@ class Strides(NamedTuple):
     head: int = 0
 
 
+class Operand(NamedTuple):
+    map: TensorMap
+    strides: Strides
+
+
 class Problem(NamedTuple):
     out: Strides
     lse: Strides
@@ -72,11 +77,11 @@ class Schedule(NamedTuple):
 
 
 class Params(NamedTuple):
-    q: TensorMap
-    k: TensorMap
-    v: TensorMap
-    dout: TensorMap
-    out: TensorMap
+    q: Operand
+    k: Operand
+    v: Operand
+    dout: Operand
+    out: Operand
     problem: Problem
     tensors: Addresses
     tiling: Tiling

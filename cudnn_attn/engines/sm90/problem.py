@@ -15,11 +15,10 @@ from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule,
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.params import to_c
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.runtime.params import packed
 
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
-NO_SCHEDULE, _NO_STRIDES = to_c(Schedule()), to_c(Strides())
+_NO_SCHEDULES, _NO_STRIDES = [packed(Schedule())] * 3, packed(Strides())
 
 
 class Sizes(NamedTuple):
@@ -57,7 +56,7 @@ class Side(NamedTuple):
         sections = (math.ceil(n * blocks) for n in (heuristics.SECTION, heuristics.LAST_SECTION))
         tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
         tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
-        return Side(to_c(tiling), by_keys, tokens, tiles, tiles * units)
+        return Side(packed(tiling), by_keys, tokens, tiles, tiles * units)
 
     @staticmethod
     def of_queries(spec: Spec, sizes: Sizes, tiles: int, blocks: int) -> "Side":
@@ -98,40 +97,35 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
         scale=spec.scale,
         softcap=spec.softcap,
     )
-    return to_c(problem)
+    return packed(problem)
 
 
-def score_inputs(args: Args) -> tuple[tuple[int, int, int, int, Strides], object]:
-    """`Addresses` from the sink logits to the bias's strides, and the copies that they are in."""
+def score_inputs(args: Args, held: list[Tensor]) -> tuple[int, int, int, int, Strides]:
+    """`Addresses` from the sink logits to the bias's strides. `held` gets any copies."""
     sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
     if sinks is slopes is bias is None:
-        return (0, 0, 0, 0, _NO_STRIDES), None
+        return 0, 0, 0, 0, _NO_STRIDES
     sinks, slopes = (x if x is None else x.float().contiguous() for x in (sinks, slopes))
-    per_sequence = (
-        slopes.shape[1] if slopes is not None and slopes.dim() == 2 and len(slopes) > 1 else 0
-    )
-    strides = _NO_STRIDES
+    held += (x for x in (sinks, slopes) if x is not None)
+    shared = slopes is None or slopes.numel() == slopes.shape[-1]
+    per_sequence, strides = 0 if shared else args["alibi_slopes"].shape[-1], _NO_STRIDES
     if bias is not None:
-        batch, head, _, key = (
-            step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True)
-        )
-        strides = Strides(batch, key, head)
-    return (address(sinks), address(slopes), per_sequence, address(bias), strides), (sinks, slopes)
+        steps = [step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True)]
+        strides = Strides(batch=steps[0], token=steps[3], head=steps[1])
+    return address(sinks), address(slopes), per_sequence, address(bias), strides
 
 
-def schedules(
-    info: SeqlenInfo | None, sides: Sequence[Side], like: Tensor
-) -> tuple[Sequence[Schedule], Tensor | None]:
-    """Launches the kernel that lists each side's tiles. The tensor holds the lists."""
-    if info is None:
-        return [NO_SCHEDULE] * len(sides), None
+def schedules(args: Args, sides: Sequence[Side], held: list[Tensor]) -> Sequence[Schedule]:
+    """Launches the kernel that lists each side's tiles, in memory that `held` gets."""
+    if (info := args.seqlens) is None:
+        return _NO_SCHEDULES
     column = round_up(4 * info.b, 16)
     sizes = [16 + 2 * column + 32 * side.tiles for side in sides]
-    memory = like.new_empty(sum(sizes) // 2)
-    at, listings = memory.data_ptr(), []
+    held.append(args.out.new_empty(sum(sizes) // 2))
+    at, lists, listings = held[-1].data_ptr(), [], []
     for side, size in zip(sides, sizes, strict=True):
-        schedule = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
-        listings.append(Listing(schedule, side.by_keys, side.tokens))
+        lists.append(packed(Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)))
+        listings.append(Listing(lists[-1], side.by_keys, side.tokens))
         at += size
     SCHEDULE.launch(info.device, Listings(tuple(listings), SeqlenParams.of(info)), len(sides))
-    return [listing.schedule for listing in listings], memory
+    return lists

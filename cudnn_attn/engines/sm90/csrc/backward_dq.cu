@@ -135,7 +135,7 @@ INLINE void fill_padding(const Params &p) {
 PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
   auto &shared = shared_memory<Memory<FINDS_STATISTICS>>();
   if (threadIdx.x == 0) {
-    prefetch(p.q), prefetch(p.k), prefetch(p.v), prefetch(p.dout);
+    prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
     shared.row_barriers.init(), shared.key_barriers.init(), shared.out_barriers.init(), shared.queue.barriers.init();
     fence_async_proxy();
   }

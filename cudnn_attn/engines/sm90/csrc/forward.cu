@@ -137,7 +137,7 @@ INLINE void fill_padding(const Params &p) {
 PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
   Shared &shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    prefetch(p.q), prefetch(p.k), prefetch(p.v);
+    prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map);
     shared.q_barriers.init(), shared.k_barriers.init(), shared.v_barriers.init(), shared.queue.barriers.init();
     fence_async_proxy();
   }

@@ -108,7 +108,7 @@ struct KeyItemMemory {
   WorkQueue queue;
 
   INLINE void init(const Params &p) {
-    prefetch(p.q), prefetch(p.k), prefetch(p.v), prefetch(p.dout);
+    prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
     key_barriers.init(), row_barriers.init(), queue.barriers.init();
   }
 

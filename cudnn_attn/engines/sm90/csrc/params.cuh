@@ -5,11 +5,17 @@
 #include "fragment.cuh"
 #include "ptx/copy.cuh"
 
-// Of a contiguous tensor, in elements. A packed one has a batch stride of 0.
+// In elements. A packed tensor has a batch stride of 0.
 struct Strides {
   i64 batch, token, head;
 
   INLINE i64 of(int entry, int row, int number) const { return entry * batch + row * token + number * head; }
+};
+
+// A tensor that TMA loads. Its strides are in units of 16 bytes.
+struct Operand {
+  TensorMap map;
+  Strides strides;
 };
 
 // What stays the same for as long as the shapes do.
@@ -60,7 +66,7 @@ struct Schedule {
 };
 
 struct Params {
-  TensorMap q, k, v, dout, out;
+  Operand q, k, v, dout, out;
   Problem problem;
   Tensors tensors;
   Tiling tiling;

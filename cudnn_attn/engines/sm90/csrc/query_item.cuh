@@ -20,9 +20,9 @@ struct QueryTile {
   }
 
   template <int COLUMNS>
-  INLINE void load(Tile<64, COLUMNS> &to, const TensorMap &map, const Work &work, Barrier &done) const {
+  INLINE void load(Tile<64, COLUMNS> &to, const Operand &from, const Work &work, Barrier &done) const {
     const Sequence &sequence = work.sequence;
-    to.load(map, work.entry, head, sequence.q_start + row, sequence.q_start + sequence.q_len, done);
+    to.load(from, work.entry, head, sequence.q_start + row, sequence.q_start + sequence.q_len, done);
   }
 
   INLINE Destination in(const Strides &strides, const Work &work, int first_column, int d) const {
@@ -36,9 +36,9 @@ struct KeyBlock {
   int first, past;
 
   template <int COLUMNS>
-  INLINE void load(Tile<BLOCK, COLUMNS> &to, const TensorMap &map, const Work &work, int head, Barrier &done) const {
+  INLINE void load(Tile<BLOCK, COLUMNS> &to, const Operand &from, const Work &work, int head, Barrier &done) const {
     const Sequence &sequence = work.sequence;
-    to.load(map, sequence.kv_entry, head, sequence.kv_start + first, sequence.kv_start + past, done);
+    to.load(from, sequence.kv_entry, head, sequence.kv_start + first, sequence.kv_start + past, done);
   }
 };
 

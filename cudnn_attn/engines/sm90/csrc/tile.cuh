@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "ptx/copy.cuh"
+#include "params.cuh"
 
 // Slabs of 64 columns. In each row, the 16-byte chunks are swizzled to spread them over the banks.
 template <int ROWS, int COLUMNS>
@@ -14,13 +14,15 @@ struct alignas(1024) Tile {
 
   // Loads the tokens from `first` up to `past`, and zeros after them and beyond the head size.
   //
-  // The map has two token axes with the same stride (see tensor_maps.py). One is ROWS long, and the
-  // box starts so far along it that TMA takes the unwanted rows for out of bounds. The other moves
-  // the box to its place. So another sequence's tokens, which may be NaN, are never read.
-  INLINE void load(const TensorMap &map, int batch, int head, int first, int past, Barrier &done) {
+  // The map's axis of tokens is only ROWS long, and the box starts so far along it that TMA takes the
+  // unwanted rows for out of bounds. So another sequence's tokens, which may be NaN, are never read.
+  // The last two axes move the box to its place, by an offset that wraps around at 2^64 bytes.
+  INLINE void load(const Operand &from, int batch, int head, int first, int past, Barrier &done) {
+    constexpr int BITS = 30, MASK = (1 << BITS) - 1;  // as in operands.py
     const int count = max(min(past - first, ROWS), 0);
+    const i64 offset = from.strides.of(batch, first + count - ROWS, head);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      load_box(slabs[slab], map, 64 * slab, ROWS - count, first + count, head, batch, done);
+      load_box(slabs[slab], from.map, 64 * slab, ROWS - count, offset & MASK, offset >> BITS & MASK, done);
     }
   }
 };

@@ -1,0 +1,57 @@
+"""What can be checked of our Hopper kernels with no GPU: that they compile well, and their wiring."""
+
+import dataclasses
+import io
+import itertools
+
+import pytest
+import torch
+from cuda.core import Program, ProgramOptions
+
+import cudnn_attn as ca
+from cudnn_attn.engines.sm90 import heuristics, kernels
+from tests.engines.test_sm90 import CASES
+from tests.support.cases import Inputs
+from tests.support.stubs import stubbed_launches
+
+OPTIONS = list(itertools.product([False, True], repeat=3))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda x: "".join(itertools.compress("cab", x)))
+@pytest.mark.parametrize("heads", heuristics.HEAD_CLASSES, ids=lambda heads: heads.d)
+def test_no_product_is_serialised(heads, options):
+    """The two dtypes differ in one word of an instruction, so they take turns."""
+    variant = kernels.Variant(heads, (torch.bfloat16, torch.float16)[sum(options) % 2], *options)
+    every = [kernels.SCHEDULE, kernels.forward(variant), *kernels.two_kernels(variant).all]
+    for kernel in every + (kernels.one_pass(variant).all if heads.one_pass else []):
+        if kernel.arch or not any(options):
+            assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+            assert "registers" in report
+
+
+def ptxas_report(kernel):
+    options = ProgramOptions(
+        std="c++17",
+        arch=kernel.arch or "sm_90",
+        include_path=str(kernel.source.parent),
+        define_macro=list(kernel.macros),
+        device_as_default_execution_space=True,
+        ptxas_options=["--verbose"],
+        no_cache=True,
+    )
+    code, log = f"{kernel.source.read_text()}\n{kernel._assertions()}", io.StringIO()
+    Program(code, "c++", options).compile("cubin", logs=log)
+    return log.getvalue()
+
+
+@pytest.mark.parametrize("one_pass", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: one_pass)
+    case = dataclasses.replace(CASES[name], engine="sm90")
+    with stubbed_launches() as launched:
+        Inputs(case, "cpu").run()
+    assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+    assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
+    narrow = max(case.d, case.d_v or 0) <= 128
+    assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
