@@ -51,7 +51,8 @@ class Attention(torch.autograd.Function):
     @differentiable_once
     def backward(ctx: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
         dout, dlse, q, k, v, out, lse, bias, rng, slopes, sinks, *_ = tensors
-        q, k, v = map(_restrided, (q, k, v), ctx.strides)
+        if (q.stride(), k.stride(), v.stride()) != ctx.strides:
+            q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
         inputs = Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
         found = ctx.plan.backward(q, k, v, inputs, out, lse, dout, dlse, ctx.needs_input_grad[3])

@@ -55,12 +55,12 @@ def _of_sequences(seqs: Any) -> Fingerprint:
     """Also which of its tensors are the very same, since that marks self-attention."""
     if type(seqs) is not Packed and type(seqs) is not Padded:
         raise TypeError
-    fields = list(vars(seqs).items())
-    ids = [id(x) for _, x in fields]
-    return tuple(
-        (name, x.shape, x.device, ids.index(id(x))) if isinstance(x, Tensor) else x
-        for name, x in fields
-    )
+    fields = vars(seqs)
+    facts: list[Any] = list(fields)
+    ids = list(map(id, fields.values()))
+    for x in fields.values():
+        facts.append(x if x is None or type(x) is int else (x.shape, x.device, ids.index(id(x))))
+    return tuple(facts)
 
 
 def _types(given: tuple[Any, ...]) -> tuple[type, ...]:

@@ -59,7 +59,12 @@ class EngineName(values.NamedEnum):
     REFERENCE = auto()
 
 
+_ENGINE_NAMES = {each.value: each.value for each in EngineName}
+
+
 def engine_name(name: str, value: object) -> str:
+    if isinstance(value, str) and value in _ENGINE_NAMES:  # torch 2.11 cannot trace the rest
+        return _ENGINE_NAMES[value]
     return EngineName._parse(name, value).value
 
 

@@ -1,7 +1,7 @@
 """The structs of csrc/common.cuh, field for field."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 CSRC = Path(__file__).with_name("csrc")
 _UNBOUNDED = 1 << 40
+_PLAIN = frozenset({type(None), int, bool, torch.device})  # isinstance is slow to say no
 
 
 def address(x: Tensor | None) -> int:
@@ -65,11 +66,29 @@ class SeqlenParams(NamedTuple):
 
     @staticmethod
     def of(info: SeqlenInfo) -> "SeqlenParams":
+        """Already packed. A model's layers all have the same one, so it is remembered."""
+        facts = tuple(
+            [
+                (x.data_ptr(), x.stride(), x.dtype, x.is_neg()) if type(x) not in _PLAIN else x
+                for x in cast(Any, info)
+            ]
+        )
+        if (found := _remembered.get(facts)) is None:
+            if len(_remembered) >= 256:
+                _remembered.clear()
+            found = _remembered[facts] = packed(SeqlenParams._made(info))
+        return found
+
+    @staticmethod
+    def _made(info: SeqlenInfo) -> "SeqlenParams":
         column = Column.of
         q = column(info.starts_q), column(info.lens_q), info.packed_q, info.rows, info.longest_q
         kv = column(info.starts_kv), column(info.lens_kv), info.packed_kv, info.keys
         index, table = column(info.kv_batch_index), PageTable.of(info)
         return SeqlenParams(info.b, Side(*q), Side(*kv, info.longest_kv), index, table)
+
+
+_remembered: dict[tuple[object, ...], SeqlenParams] = {}
 
 
 class BandParams(NamedTuple):

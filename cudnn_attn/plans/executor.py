@@ -86,12 +86,12 @@ class Executor:
         args, same = self._args(q, k, v, _plain(out), inputs)
         args.lse, args.dout = _plain(lse), _plain(dout)
         args.dlse = None if dlse is None else _plain(dlse)
-        gradients = dict(buffers or {})
         for name, of in _GRADIENT_OF[: 3 + with_dbias]:
-            if name not in gradients:
-                x = args[of]
-                gradients[name] = x.new_empty(x.shape, dtype=self.gradient_dtype(x))
-        args, kind = args | gradients, PassKind(True, True, with_dbias, dlse is not None, same)
+            if buffers is None or (gradient := buffers.get(name)) is None:
+                dtype = self.gradient_dtype(x := args[of])
+                gradient = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+            setattr(args, name, gradient)
+        kind = PassKind(True, True, with_dbias, dlse is not None, same)
         self.backward_hits[kind] += kind in self.passes
         self._run(kind, args)
         return args
@@ -162,7 +162,7 @@ class Executor:
 
 
 def _plain(x: Tensor) -> Tensor:
-    return layouts.as_plain(x.detach())
+    return layouts.as_plain(x.detach() if x.requires_grad else x)
 
 
 def _detached(x: Tensor | None) -> Tensor | None:

@@ -65,4 +65,3 @@ def stubbed_launches(target="h100"):
         patch.setattr(Counters, "take", lambda *_: 0)
         yield launched
     counters_of.cache_clear()
-    operands.operand.cache_clear()

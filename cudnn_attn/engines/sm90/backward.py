@@ -1,7 +1,8 @@
 """Launches a backward: in two kernels, or in one pass that adds up dq in fp32."""
 
 import functools
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,20 @@ from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.heuristics import HeadClass
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, place_of
-from cudnn_attn.engines.sm90.params import Addresses, Operand, Params, Problem
-from cudnn_attn.engines.sm90.problem import Side, Sizes, problem_of, schedules, score_inputs
+from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
+from cudnn_attn.engines.sm90.problem import (
+    REMEMBERED_CALLS,
+    Launch,
+    Side,
+    Sizes,
+    list_bytes,
+    problem_of,
+    schedule,
+    score_inputs,
+)
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.kernels.structs import address
+from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import packed
 
 
@@ -24,43 +35,36 @@ class Layout(NamedTuple):
 
     one_pass: bool
     problem: Problem
-    by_statistics: Side
-    by_queries: Side
     by_keys: Side
+    by_queries: Side
+    by_statistics: Side
     splits: int
-    statistic_floats: int
-    dq_floats: int
+    starts: tuple[
+        int, ...
+    ]  # in bytes: of the statistics, dq's sums, the lists of tiles, and the end
 
     @staticmethod
     def of(
         spec: Spec, heads: HeadClass, sizes: Sizes, blocks: int, one_pass: bool | None
     ) -> "Layout":
         if one_pass is None:
-            one_pass = heuristics.prefers_one_pass(_seen_keys(spec, sizes))
+            one_pass = heuristics.prefers_one_pass(heads, spec.band, sizes.typical(sizes.keys))
         rows = heads.one_pass.block if one_pass and heads.one_pass else 64
         by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks, 1)
         if not one_pass:
             by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
-        keys = 64 if heads.is_wide else 128 if one_pass else 64 * heads.dkv.warpgroups
-        units, queries = spec.hg * heads.slices, sizes.rows // (sizes.b if sizes.packed else 1)
-        items = sizes.most_tiles(sizes.keys, keys) * units
+        keys, units = 64 if heads.is_wide else 128, spec.hg * heads.slices
+        items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
         splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
-        by_keys = Side.of(sizes, True, keys, units * splits, blocks, splits)
+        sides = (
+            Side.of(sizes, True, keys, units * splits, blocks, splits),
+            by_queries,
+            by_statistics,
+        )
         padded = by_statistics.tiles * rows
-        floats = 2 * spec.h * padded, heads.d * spec.h * padded * one_pass
-        problem = problem_of(spec, sizes, padded)
-        return Layout(one_pass, problem, by_statistics, by_queries, by_keys, splits, *floats)
-
-
-def _seen_keys(spec: Spec, sizes: Sizes) -> float:
-    """About how many a query sees. A packed batch is taken to have lengths that vary widely."""
-    band, keys = (
-        spec.band,
-        min(sizes.keys, 2 * sizes.keys / sizes.b) if sizes.packed else sizes.keys,
-    )
-    if band.low is not None and band.high is not None:
-        return min(keys / 2, band.high - band.low)
-    return keys / 2 if band.bounded else keys
+        parts = 8 * spec.h * padded, 4 * heads.d * spec.h * padded * one_pass
+        starts = itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged))
+        return Layout(one_pass, problem_of(spec, sizes, padded), *sides, splits, tuple(starts))
 
 
 def backward(
@@ -69,77 +73,65 @@ def backward(
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
     counters, device = counters_of(index), torch.device("cuda", index)
-    ways = {False: (kernels.two_kernels(variant), heads.dkv)}
-    if heads.one_pass:
-        ways[True] = kernels.one_pass(variant), heads.one_pass
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> Layout:
         return Layout.of(spec, heads, sizes, blocks, one_pass)
 
-    def operands(
-        places: list[Place], rows: int, keys: int
-    ) -> tuple[Operand, Operand, Operand, Operand]:
-        q, k, v, dout = places
-        return (
-            operand(q, order, rows, index),
-            operand(k, order, keys, index),
-            operand(v, order, keys, index),
-            operand(dout, order, rows, index),
-        )
+    @functools.lru_cache(maxsize=REMEMBERED_CALLS)
+    def launches(
+        places: tuple[Place, ...],
+        addresses: tuple[Any, ...],
+        sizes: Sizes,
+        seqs: SeqlenParams | None,
+        workspace: int,
+        counter: int,
+    ) -> list[Launch]:
+        layout = laid_out(sizes)
+        statistics, dq_sums, tile_lists, _ = (workspace + start for start in layout.starts)
+        tensors = packed(Addresses._make((*addresses, statistics, dq_sums * layout.one_pass)))
+        sides = [layout.by_keys, layout.by_queries]
+        sides += [layout.by_statistics] * heads.is_wide
+        lists, made = schedule(seqs, sizes, sides, tile_lists)
+
+        def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
+            """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
+            loaded = [operand(x, order, n, index) for x, n in zip(places, boxes, strict=False)]
+            rest = layout.problem, tensors, side.tiling, lists[sides.index(side)], counter
+            params = Params._make((*loaded, *[NO_OPERAND] * (5 - len(loaded)), *rest))
+            made.append((kernel, packed(params), min(side.items, most)))
+
+        way = (kernels.one_pass if layout.one_pass else kernels.two_kernels)(variant)
+        keys, rows = heads.dq.block, way.rows
+        if way.find_statistics:
+            add(way.find_statistics, layout.by_statistics, most_helpers)
+        if way.dq:
+            add(way.dq, layout.by_queries, blocks, (64, keys, keys, 64, 64))
+        add(way.dkv, layout.by_keys, blocks, (rows, 64, 64, rows))
+        if way.round_dq:
+            add(way.round_dq, layout.by_statistics, most_helpers)
+        return made
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
-        places = [place_of(x, held) for x in (args.q, args.k, args.v, args["dout"])]
-        layout = laid_out(Sizes.of(args, order))
-        way, tiles = ways[layout.one_pass]
-        sides = [layout.by_keys, layout.by_queries, layout.by_statistics][: 2 + heads.is_wide]
-        lists, counter = schedules(args, sides, held), counters.take(held)
-        dk, dv = (
-            _partial_sums(args, layout.splits) if layout.splits > 1 else (args["dk"], args["dv"])
+        out, dout, lse, dk, dv = args.out, args["dout"], args["lse"], args["dk"], args["dv"]
+        places = tuple([place_of(x, held) for x in (args.q, args.k, args.v, dout, out)])
+        layout = laid_out(sizes := Sizes.of(args, order))
+        if layout.splits > 1:  # in fp32 for each split. No kernel writes their padding
+            fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
+            dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
+        addresses = (
+            *(places[4][0], lse.data_ptr(), *score_inputs(args, held)),
+            *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
         )
-        shared = layout.problem, _addresses(args, layout, dk, dv, held)
-        if way.find_statistics:
-            side, none = layout.by_statistics, NO_OPERAND
-            helper = Params(none, none, none, none, none, *shared, side.tiling, lists[-1], counter)
-            way.find_statistics.launch(device, helper, min(side.items, most_helpers))
-        if way.dq:
-            side, out = layout.by_queries, operand(place_of(args.out, held), order, 64, index)
-            inputs = operands(places, 64, heads.dq.block)
-            params = Params(*inputs, out, *shared, side.tiling, lists[1], counter)
-            way.dq.launch(device, params, min(side.items, blocks))
-        side, inputs = layout.by_keys, operands(places, tiles.block, 64)
-        params = Params(*inputs, NO_OPERAND, *shared, side.tiling, lists[0], counter)
-        way.dkv.launch(device, params, min(side.items, blocks))
-        if way.round_dq:
-            way.round_dq.launch(device, helper, min(layout.by_statistics.items, most_helpers))
+        seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
+        workspace, counter = lse.new_empty(layout.starts[-1] // 4), counters.take(held)
+        at = workspace.data_ptr()
+        for kernel, params, grid in launches(places, addresses, sizes, seqs, at, counter):
+            kernel.launch(device, params, grid)
         if layout.splits > 1:
             args["dk"].copy_(dk.sum(0))
             args["dv"].copy_(dv.sum(0))
 
     return run
-
-
-def _partial_sums(args: Args, splits: int) -> tuple[Tensor, Tensor]:
-    """fp32 dk and dv for each split. No kernel writes their padding."""
-    fresh = args["lse"].new_empty if args.seqlens is None else args["lse"].new_zeros
-    return fresh((splits, *args["dk"].shape)), fresh((splits, *args["dv"].shape))
-
-
-def _addresses(args: Args, layout: Layout, dk: Tensor, dv: Tensor, held: list[Tensor]) -> Addresses:
-    held.append(args["lse"].new_empty(layout.statistic_floats + layout.dq_floats))
-    workspace = held[-1].data_ptr()
-    addresses = Addresses(
-        args.out.data_ptr(),
-        address(args.lse),
-        *score_inputs(args, held),
-        dout=address(args.dout),
-        dlse=address(args.dlse),
-        dq=address(args.dq),
-        dk=dk.data_ptr(),
-        dv=dv.data_ptr(),
-        statistics=workspace,
-        dq_sums=workspace + 4 * layout.statistic_floats if layout.one_pass else 0,
-    )
-    return packed(addresses)

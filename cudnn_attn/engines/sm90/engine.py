@@ -100,8 +100,8 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
 
 def _workspace_bytes(spec: Spec, layout: Layout) -> int:
     """Each call takes what its own sizes need. This is for the plan's capacity."""
-    floats = layout.statistic_floats + layout.dq_floats
+    size = layout.starts[-1]
     if spec.flexible and not spec.packed:
-        floats = floats * spec.tokens_q // (spec.b * spec.s_q)
+        size = size * spec.tokens_q // (spec.b * spec.s_q)
     keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
-    return 4 * (floats + (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v))
+    return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from cudnn_attn.descriptor.band import Band
+
 
 class Tiles(NamedTuple):
     """One kernel's. An item's tiles stay while `block` tokens of the other side stream past."""
@@ -58,9 +60,9 @@ HEAD_CLASSES = (
 )
 
 # Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
-SECTION, LAST_SECTION = 0.5, 3.0
+SECTION, KEY_SECTION, LAST_SECTION = 0.5, 2.0, 3.0
 
-_ONE_PASS_FROM = 1536  # keys that a query sees, on average
+_ONE_PASS_FROM = {64: 300, 128: 900}  # keys that a query sees on average, by head size
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
 
 
@@ -68,13 +70,16 @@ def head_class(d: int, d_v: int) -> HeadClass | None:
     return next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
 
 
-def prefers_one_pass(seen_keys: float) -> bool:
-    """It has five products for seven, but dq's sums cost as much as many keys do."""
-    return seen_keys >= _ONE_PASS_FROM
+def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:
+    """It has five products for seven, but dq's sums cost as much as several hundred keys do."""
+    seen = keys / 2 if band.bounded else keys
+    if band.low is not None and band.high is not None:
+        seen = min(seen, (band.high - band.low) / 2)
+    return seen >= _ONE_PASS_FROM[heads.d]
 
 
 def splits(items: int, queries: int, multiprocessors: int) -> int:
     """Into how many items each tile of keys is cut, when the tiles alone cannot fill the GPU."""
-    if items >= 1.5 * multiprocessors:
+    if not items or items >= 1.5 * multiprocessors:
         return 1
     return max(min(2 * multiprocessors // items, queries // _SHORTEST_SPLIT), 1)

@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 class BackwardKernels(NamedTuple):
     """One way to run a backward, in the order of the launches."""
 
-    statistic_rows: int
+    rows: int  # in a block of `dkv`
     find_statistics: Kernel[Params] | None
     dq: Kernel[Params] | None
     dkv: Kernel[Params]
@@ -52,7 +52,7 @@ class BackwardKernels(NamedTuple):
 @functools.cache
 def forward(variant: Variant) -> Kernel[Params]:
     tiles = variant.heads.forward
-    return _persistent("forward", variant, tiles, OVERLAPS=int(tiles.item_stages > 1))
+    return _persistent("forward", variant, tiles, EMULATE_EVERY=0)
 
 
 @functools.cache
@@ -61,8 +61,8 @@ def two_kernels(variant: Variant) -> BackwardKernels:
     own = {"STATISTIC_ROWS": rows, "FINDS_STATISTICS": int(not heads.is_wide), "ONE_PASS": 0}
     find = _helper("find_statistics", heads, variant.dtype, rows) if heads.is_wide else None
     dq = _persistent("backward_dq", variant, heads.dq, **own)
-    dkv = _persistent("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own, EARLY=0)
-    return BackwardKernels(rows, find, dq, dkv, None)
+    dkv = _persistent("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own)
+    return BackwardKernels(heads.dkv.block, find, dq, dkv, None)
 
 
 @functools.cache
@@ -73,7 +73,7 @@ def one_pass(variant: Variant) -> BackwardKernels:
         _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
     )
     dkv = _persistent(
-        "backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1, EARLY=0
+        "backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1, LAGS=1, ORDER=0
     )
     return BackwardKernels(tiles.block, find, None, dkv, round_dq)
 
@@ -92,7 +92,7 @@ def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel
     defines = _common(variant.heads, variant.dtype) | own
     defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
     defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": _SHARED_BYTES}
-    defines |= {"CONSUMER_REGISTERS": tiles.registers, "LATE": 1}
+    defines |= {"CONSUMER_REGISTERS": tiles.registers}
     for option in ("softcap", "alibi", "bias"):
         defines[f"HAS_{option.upper()}"] = int(getattr(variant, option))
     return Kernel(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cudnn_attn.engines.sm90.params import Operand, Strides
 from cudnn_attn.runtime.driver import checked, ensure_context
-from cudnn_attn.runtime.params import packed
 
 Place = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides
 
@@ -32,7 +31,6 @@ def _is_readable(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return strides[-1] == 1 and all(n == 1 or (step and step % 8 == 0) for n, step in outer)
 
 
-@functools.lru_cache(maxsize=4096)  # the allocator hands out the same addresses at each step
 def operand(place: Place, order: str, rows: int, index: int) -> Operand:
     """For boxes of `rows` tokens and 64 columns, on GPU `index`."""
     address, shape, strides = place
@@ -40,7 +38,7 @@ def operand(place: Place, order: str, rows: int, index: int) -> Operand:
     steps = {axis: step // 8 for axis, size, step in axes if size > 1}
     batch, token, head = (steps.get(axis, 1) for axis in "bsh")
     made = _tensor_map(address, shape[-1], token, rows, index)
-    return packed(Operand(made, Strides(batch, token, head)))
+    return Operand(made, Strides(batch, token, head))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,10 +15,16 @@ from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule,
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import packed
 
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
-_NO_SCHEDULES, _NO_STRIDES = [packed(Schedule())] * 3, packed(Strides())
+_NO_STRIDES = Strides()
+
+# A pass's launches follow from plain values: shapes, strides and addresses. The allocator brings the
+# same ones at each training step, so they are remembered.
+REMEMBERED_CALLS = 512
+Launch = tuple[Kernel[Any], Any, int]  # with its packed parameters and its blocks
 
 
 class Sizes(NamedTuple):
@@ -35,6 +41,10 @@ class Sizes(NamedTuple):
             return Sizes(info.b, info.rows, info.keys, info.packed_q)
         shape, tokens = args.q.shape, order.index("s")
         return Sizes(shape[order.index("b")], shape[tokens], args.k.shape[tokens], False)
+
+    def typical(self, length: int) -> int:
+        """The length of a token's sequence. Those of a packed batch are taken to vary widely."""
+        return min(length, 2 * length // max(self.b, 1)) if self.packed else length
 
     def most_tiles(self, length: int, tokens: int) -> int:
         """Of so many tokens each, on the side whose tensors have this length."""
@@ -53,7 +63,8 @@ class Side(NamedTuple):
     @staticmethod
     def of(sizes: Sizes, by_keys: bool, tokens: int, units: int, blocks: int, parts: int) -> "Side":
         """`parts` is the splits of a tile of keys, or the heads in an item of queries."""
-        sections = (math.ceil(n * blocks) for n in (heuristics.SECTION, heuristics.LAST_SECTION))
+        usual = heuristics.KEY_SECTION if by_keys else heuristics.SECTION
+        sections = (math.ceil(n * blocks) for n in (usual, heuristics.LAST_SECTION))
         tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
         tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
         return Side(packed(tiling), by_keys, tokens, tiles, tiles * units)
@@ -115,17 +126,21 @@ def score_inputs(args: Args, held: list[Tensor]) -> tuple[int, int, int, int, St
     return address(sinks), address(slopes), per_sequence, address(bias), strides
 
 
-def schedules(args: Args, sides: Sequence[Side], held: list[Tensor]) -> Sequence[Schedule]:
-    """Launches the kernel that lists each side's tiles, in memory that `held` gets."""
-    if (info := args.seqlens) is None:
-        return _NO_SCHEDULES
-    column = round_up(4 * info.b, 16)
-    sizes = [16 + 2 * column + 32 * side.tiles for side in sides]
-    held.append(args.out.new_empty(sum(sizes) // 2))
-    at, lists, listings = held[-1].data_ptr(), [], []
-    for side, size in zip(sides, sizes, strict=True):
-        lists.append(packed(Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)))
-        listings.append(Listing(lists[-1], side.by_keys, side.tokens))
-        at += size
-    SCHEDULE.launch(info.device, Listings(tuple(listings), SeqlenParams.of(info)), len(sides))
-    return lists
+def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:
+    """The workspace of `schedule`."""
+    return round_up(sum(16 + 2 * round_up(4 * sizes.b, 16) + 32 * x.tiles for x in sides), 128)
+
+
+def schedule(
+    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int
+) -> tuple[list[Schedule], list[Launch]]:
+    """Where each side's list of tiles will be, from address `at` on, and the launch that makes them."""
+    if seqs is None:
+        return [Schedule()] * len(sides), []
+    column, listings = round_up(4 * sizes.b, 16), []
+    for side in sides:
+        made = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
+        listings.append(Listing(made, side.by_keys, side.tokens))
+        at = made.of_tiles + 32 * side.tiles
+    params = packed(Listings(tuple(listings), seqs))
+    return [listing.schedule for listing in listings], [(SCHEDULE, params, len(sides))]

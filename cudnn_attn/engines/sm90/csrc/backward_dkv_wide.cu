@@ -16,9 +16,7 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
   auto &item = shared.item;
   Ring keys(item.key_barriers);
   Ring rows(item.row_barriers);
-  for (WorkReader queue(item.queue);; queue.done()) {
-    const Work &work = queue.next();
-    if (!work.is_left()) return;
+  item.queue.consume_each([&](const Work &work) {
     const int first_column = SLICES > 1 ? KeyUnit(p, work).slice * WIDTH : 0;
     const ColumnBand band(p, work, work.start);
     QuerySteps step(p, work);
@@ -33,7 +31,7 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
     const Problem &problem = p.problem;
     if (FOR_DK) store_key_gradient(p, work, work.start, p.tensors.dk, problem.dk, problem.d, gradient, problem.scale);
     if (!FOR_DK) store_key_gradient(p, work, work.start, p.tensors.dv, problem.dv, problem.d_v, gradient, 1);
-  }
+  });
 }
 
 INLINE void sum_dv(const Params &p, Shared &shared) {
@@ -84,6 +82,6 @@ PERSISTENT_KERNEL backward_dkv_wide(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     number == 0 ? sum_dv(p, shared) : sum_dk(p, shared);
   } else {
-    as_producer([&] { shared.item.produce(p); }, [&] { fill_padding(p); });
+    as_producer([&] { shared.item.produce(p); }, [&] { shared.item.queue.draw<KEYS>(p); }, [&] { fill_padding(p); });
   }
 }

@@ -39,7 +39,7 @@ INLINE void produce(const Params &p, Memory<FINDS> &shared) {
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
   Ring out(shared.out_barriers);
-  for_each_item<QUERIES>(p, shared.queue, [&](const Work &work) {
+  shared.queue.load_each([&](const Work &work) {
     Barrier &full = rows.expect(sizeof(shared.rows[0]));
     UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
       QueryTile(p, work, i).load(shared.rows[rows.stage()][i].q, p.q, work, full);
@@ -76,9 +76,7 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
   Ring out(shared.out_barriers);
-  for (WorkReader queue(shared.queue);; queue.done()) {
-    const Work &work = queue.next();
-    if (!work.is_left()) return;
+  shared.queue.consume_each([&](const Work &work) {
     const QueryTile mine(p, work, tile);
     const bool has_rows = mine.row < work.sequence.q_len;
     auto &[q, dout] = shared.rows[rows.stage()][tile];
@@ -113,7 +111,7 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
         const float weight = fast_exp2(rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse));
         scores[i] = weight * rule.cap_slope(scores[i]);
       }
-      pin(scores), keys.keep_order(), wait_for<0>(dweights);
+      wait_for<0>(dweights);
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
       round_to(dscores, scores);
       start_weighted_sum(dq, dscores, k, first_column), wait_for<0>(dq, dscores);
@@ -123,7 +121,7 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
       UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.row + thread_row() + 8 * half);
     }
     mine.in(p.problem.dq, work, first_column, p.problem.d).store(p.tensors.dq, dq, {p.problem.scale, p.problem.scale});
-  }
+  });
 }
 
 INLINE void fill_padding(const Params &p) {
@@ -136,7 +134,7 @@ PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
   auto &shared = shared_memory<Memory<FINDS_STATISTICS>>();
   if (threadIdx.x == 0) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
-    shared.row_barriers.init(), shared.key_barriers.init(), shared.out_barriers.init(), shared.queue.barriers.init();
+    shared.row_barriers.init(), shared.key_barriers.init(), shared.out_barriers.init(), shared.queue.init();
     fence_async_proxy();
   }
   __syncthreads();
@@ -144,6 +142,6 @@ PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     consume(p, shared, number);
   } else {
-    as_producer([&] { produce(p, shared); }, [&] { fill_padding(p); });
+    as_producer([&] { produce(p, shared); }, [&] { shared.queue.draw<QUERIES>(p); }, [&] { fill_padding(p); });
   }
 }

@@ -21,7 +21,7 @@ struct Shared {
 INLINE void produce(const Params &p, Shared &shared) {
   Ring q(shared.q_barriers);
   Ring k(shared.k_barriers), v(shared.v_barriers);
-  for_each_item<QUERIES>(p, shared.queue, [&](const Work &work) {
+  shared.queue.load_each([&](const Work &work) {
     const KeyBlocks blocks(p, work);
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
     const auto load_keys = [&](int i) {
@@ -38,92 +38,65 @@ INLINE void produce(const Params &p, Shared &shared) {
   });
 }
 
-// Each block's scores are computed while the block before it is added to the output. That holds from
-// one item to the next too, so an item's output is stored once the next one is under way.
-struct Consumer {
-  const Params &p;
-  Shared &shared;
-  const int number, tile = number / SLICES, first_column = number % SLICES * WIDTH;
-  Ring<ITEM_STAGES> q{shared.q_barriers};
-  Ring<STAGES> k{shared.k_barriers}, v{shared.v_barriers};
-  WorkReader queue{shared.queue};
-  Turns turns{number};
-  Softmax softmax;
-  float scores[BLOCK / 2], out[WIDTH / 2], factors[2];
-  u32 weights[BLOCK / 4];
-
-  INLINE void start_scores() { start_dots(scores, shared.q[q.stage()][tile], shared.k[k.stage()]); }
-
-  INLINE void start_output() { v.wait_full(), start_weighted_sum(out, weights, shared.v[v.stage()], first_column); }
-
-  INLINE void finish_output() { v.keep_order(), wait_for<0>(out, weights), v.release(); }
-
-  // Turns finished scores into weights, still in fp32. Returns whether the output needs rescaling.
-  INLINE bool weigh(const Scores<QUERIES> &rule, const RowBand &band, int row, KeyBlock block, bool is_last) {
-    k.release();
-    if (is_last) q.release();
-    rule.cap(scores);
-    if (rule.ADDS) {
-      UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, row, block.first, 0);
-    }
-    band.apply(scores, block);
-    const bool renewed = softmax.step(scores, rule.ADDS ? 1 : rule.factor);
-    pin(scores);
-    return renewed;
+INLINE void store_lse(const Params &p, const Work &work, const QueryTile &rows, int half, float lse) {
+  const int row = rows.row + thread_row() + 8 * half;
+  if (p.tensors.lse && row < work.sequence.q_len && thread_column() == 0) {
+    p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + row, rows.head)] = lse;
   }
+}
 
-  INLINE void finish_softmax(const Work &work) {
+INLINE void consume(const Params &p, Shared &shared, int number) {
+  const int tile = number / SLICES, first_column = number % SLICES * WIDTH;
+  Ring q(shared.q_barriers);
+  Ring k(shared.k_barriers), v(shared.v_barriers);
+  const Turns turns(number);
+  shared.queue.consume_each([&](const Work &work) {
+    const KeyBlocks blocks(p, work);
     const QueryTile rows(p, work, tile);
+    const RowBand band(p, work, rows.row);
+    const Scores<QUERIES> rule(p, work, rows.head);
+    const float factor = ADDS_TO_SCORES ? 1 : rule.factor;
     const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float lse = softmax.finish(half, sink, factors[half]);
-      const int row = rows.row + thread_row() + 8 * half;
-      if (p.tensors.lse && row < work.sequence.q_len && thread_column() + first_column == 0) {
-        p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + row, rows.head)] = lse;
-      }
-    }
-    softmax = {};
-  }
+    const auto &queries = shared.q[q.stage()][tile];
+    float scores[BLOCK / 2], out[WIDTH / 2] = {};
+    u32 weights[BLOCK / 4];
+    Softmax softmax;
 
-  INLINE void store(const Work &work) {
-    QueryTile(p, work, tile).in(p.problem.out, work, first_column, p.problem.d_v).store(p.tensors.out, out, factors);
-    queue.done();
-  }
+    // A block at an edge of the band is masked, and the last one frees q.
+    const auto finish_scores = [&](int n, bool at_edge) {
+      k.release();
+      if (at_edge && n == 0) q.release();
+      rule.cap(scores);
+      UNROLL for (int i = 0; i < BLOCK / 2 * ADDS_TO_SCORES; ++i) scores[i] = rule.of(scores[i], i, rows.row, blocks[n].first, 0);
+      if (at_edge) band.apply(scores, blocks[n]);
+    };
+    // Finds block n's scores while the block before it is added to the output.
+    const auto multiply = [&](int n, bool at_edge) {
+      k.wait_full(), v.wait_full(), turns.wait();
+      start_dots(scores, queries, shared.k[k.stage()]);
+      start_weighted_sum(out, weights, shared.v[v.stage()], first_column);
+      turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge);
+      wait_for<0>(out, weights), v.release();
+    };
 
-  INLINE void run() {
-    const Work *work = &queue.next(), *before = nullptr;
-    for (; work->is_left(); before = work, work = &queue.next()) {
-      const KeyBlocks blocks(p, *work);
-      const QueryTile rows(p, *work, tile);
-      const RowBand band(p, *work, rows.row);
-      const Scores<QUERIES> rule(p, *work, rows.head);
-      int i = blocks.count - 1;
-      if (OVERLAPS && before) {
-        q.wait_full(), k.wait_full();
-        turns.wait(), start_scores(), start_output(), turns.pass();
-        wait_for<1>(scores), weigh(rule, band, rows.row, blocks[i], i == 0);
-        finish_output(), round_to(weights, scores), store(*before);
-      } else {
-        q.wait_full(), k.wait_full(), start_scores();
-        wait_for<0>(scores), weigh(rule, band, rows.row, blocks[i], i == 0);
-        round_to(weights, scores);
+    int n = blocks.count - 1;
+    q.wait_full(), k.wait_full(), start_dots(scores, queries, shared.k[k.stage()]);
+    const int2 inner = band.inner_blocks(blocks);
+    wait_for<0>(scores), finish_scores(n, true), softmax.start(weights, scores, factor);
+    NO_UNROLL while (n-- > 0) {
+      NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
+        multiply(n, false), softmax.step<ADDS_TO_SCORES ? 0 : EMULATE_EVERY>(weights, scores, factor, out);
       }
-      clear(out);
-      NO_UNROLL while (i--) {
-        k.wait_full();
-        turns.wait(), start_scores(), start_output(), turns.pass();
-        wait_for<1>(scores);
-        const bool renewed = weigh(rule, band, rows.row, blocks[i], i == 0);
-        finish_output(), round_to(weights, scores);
-        if (renewed) softmax.rescale(out);
-      }
-      if (!OVERLAPS) start_output();
-      finish_softmax(*work);
-      if (!OVERLAPS) finish_output(), store(*work);
+      multiply(n, true), softmax.step<0>(weights, scores, factor, out);
     }
-    if (OVERLAPS && before) start_output(), finish_output(), store(*before);
-  }
-};
+    v.wait_full(), start_weighted_sum(out, weights, shared.v[v.stage()], first_column);
+    float factors[2];
+    UNROLL for (int half = 0; half < 2; ++half) store_lse(p, work, rows, half, softmax.finish(half, sink, factors[half]));
+    const Destination to = rows.in(p.problem.out, work, first_column, p.problem.d_v);
+    wait_for<0>(out, weights), v.release();
+    to.store(p.tensors.out, out, factors);
+  });
+}
 
 INLINE void fill_padding(const Params &p) {
   for_padding_rows(p, p.problem.rows, [&](int entry, int row) {
@@ -138,14 +111,14 @@ PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
   Shared &shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map);
-    shared.q_barriers.init(), shared.k_barriers.init(), shared.v_barriers.init(), shared.queue.barriers.init();
+    shared.q_barriers.init(), shared.k_barriers.init(), shared.v_barriers.init(), shared.queue.init();
     fence_async_proxy();
   }
   __syncthreads();
   if (const int number = consumer(); number >= 0) {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer{p, shared, number}.run();
+    consume(p, shared, number);
   } else {
-    as_producer([&] { produce(p, shared); }, [&] { fill_padding(p); });
+    as_producer([&] { produce(p, shared); }, [&] { shared.queue.draw<QUERIES>(p); }, [&] { fill_padding(p); });
   }
 }

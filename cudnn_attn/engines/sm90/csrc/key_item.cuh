@@ -109,13 +109,13 @@ struct KeyItemMemory {
 
   INLINE void init(const Params &p) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
-    key_barriers.init(), row_barriers.init(), queue.barriers.init();
+    key_barriers.init(), row_barriers.init(), queue.init();
   }
 
   INLINE void produce(const Params &p) {
     Ring keys(key_barriers);
     Ring rows(row_barriers);
-    for_each_item<KEYS>(p, queue, [&](const Work &work) {
+    queue.load_each([&](const Work &work) {
       const Sequence &sequence = work.sequence;
       const int head = KeyUnit(p, work).head;
       Barrier &full = keys.expect(sizeof(k[0]) + sizeof(v[0]));

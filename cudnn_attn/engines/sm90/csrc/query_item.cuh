@@ -74,6 +74,13 @@ struct RowBand {
     return block.first >= right + 63 || (block.first + BLOCK <= left && block.first >= sink_tokens);
   }
 
+  // The blocks from x up to y, of which every row sees every key. Block 0 is never among them.
+  INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
+    const int first = ceil_div(max(left + 63 - blocks.begin, 0), BLOCK);
+    const int past = u32(max(min(right, blocks.end) - blocks.begin, 0)) / BLOCK;
+    return {max(blocks.sink_blocks + first, 1), blocks.sink_blocks + past};
+  }
+
   INLINE void apply(float (&scores)[BLOCK / 2], KeyBlock block) const {
     if (block.first + BLOCK > min(block.past, right)) {
       UNROLL for (int half = 0; half < 2; ++half) {

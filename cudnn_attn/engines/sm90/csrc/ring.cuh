@@ -21,11 +21,12 @@ struct Ring {
 
   INLINE Ring(RingBarriers<COUNT> &shared) : barriers(shared) {}
   INLINE u32 stage() const { return steps % COUNT; }
+  INLINE bool parity() const { return steps >= COUNT; }
   INLINE void advance() { steps = steps == 2 * COUNT - 1 ? 0 : steps + 1; }
 
   // The writer's side. The stage is full once the barrier that is returned has had its arrivals.
   INLINE Barrier &wait_empty() const {
-    barriers.empty[stage()].wait(steps < COUNT);
+    barriers.empty[stage()].wait(!parity());
     return barriers.full[stage()];
   }
   INLINE Barrier &expect(u32 bytes) const {
@@ -35,12 +36,7 @@ struct Ring {
   }
 
   // The readers' side.
-  INLINE void wait_full() const { barriers.full[stage()].wait(steps >= COUNT); }
-  // ptxas moves a wait for products up to the start of its basic block, above the arithmetic that
-  // should run under them. Waiting again for a stage that is full starts a new block.
-  INLINE void keep_order() const {
-    if (LATE) wait_full();
-  }
+  INLINE void wait_full() const { barriers.full[stage()].wait(parity()); }
   INLINE void release() {
     if (lane() == 0) barriers.empty[stage()].arrive();
     advance();

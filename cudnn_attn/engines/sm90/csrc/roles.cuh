@@ -1,4 +1,4 @@
-// A block is one producer warpgroup, then WARPGROUPS consumers. One producer thread issues all loads.
+// A block is one producer warpgroup, then WARPGROUPS consumers.
 
 #pragma once
 
@@ -11,16 +11,17 @@ constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (WARPGROUPS + 1) - 
 // The consumer's number, or -1 in the producer. The shuffle tells the compiler that it is uniform.
 INLINE int consumer() { return __shfl_sync(~0u, threadIdx.x / 128, 0) - 1; }
 
-// Runs `load` on one thread of the producer's first warp, and `other` on its other three warps.
-template <class Load, class Other>
-INLINE void as_producer(Load load, Other other) {
+// The producer's warps: one thread loads, another draws the work, and two warps fill the padding.
+template <class Load, class Draw, class Fill>
+INLINE void as_producer(Load load, Draw draw, Fill fill) {
   shrink_registers<PRODUCER_REGISTERS>();
-  if (__shfl_sync(~0u, threadIdx.x / 32, 0) > 0) return other();
-  if (elect_one()) load();
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp > 1) return fill();
+  if (warp == 0 && elect_one()) load();
+  if (warp == 1 && elect_one()) draw();
 }
 
-INLINE void sync_warpgroup(int number) { sync_threads(5 + number, 128); }
-INLINE void sync_consumers() { sync_threads(4, 128 * WARPGROUPS); }
+INLINE void sync_warpgroup(int number) { sync_threads(4 + number, 128); }
 
 // The consumers start their products in turn, so that one's softmax runs under another's products.
 struct Turns {
@@ -36,6 +37,5 @@ struct Turns {
 template <class Shared>
 INLINE Shared &shared_memory() {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "these tiles do not fit in shared memory");
-  extern __shared__ __align__(1024) char bytes[];
-  return *reinterpret_cast<Shared *>(bytes);
+  return *reinterpret_cast<Shared *>(shared_bytes);
 }

@@ -20,14 +20,15 @@ INLINE int class_of(int length) { return CLASSES - 1 - ((__float_as_uint(length 
 
 extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_constant__ Listings p) {
   __shared__ int next_tile[CLASSES];
+  __shared__ u64 real_tokens;
   const bool by_keys = p.sides[blockIdx.x].by_keys;
   const Schedule &schedule = p.sides[blockIdx.x].schedule;
   const Side &side = by_keys ? p.seqs.kv : p.seqs.q;
   const int count = p.seqs.count, tokens = p.sides[blockIdx.x].tokens;
   if (threadIdx.x < CLASSES) next_tile[threadIdx.x] = 0;
+  if (threadIdx.x == 0) real_tokens = 0;
   __syncthreads();
 
-  i64 real_tokens = 0;
   Span q, kv;
   NO_UNROLL for (int pass = 0; pass < 2; ++pass) {  // the first counts each class's tiles
     int carry_q = 0, carry_kv = 0;
@@ -37,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
       const int tiles = ceil_div(own.len, tokens);
       const int first_tile = tiles ? atomicAdd(&next_tile[class_of(by_keys ? q.len : kv.len)], tiles) : 0;
       if (pass == 0) {
-        running_sum(own.len, real_tokens);
+        if (tiles) atomicAdd(&real_tokens, own.len);
         if (i < count) schedule.begin[i] = own.start, schedule.end[i] = own.start + own.len;
         continue;
       }
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
     i64 all_tiles = 0;
     const int own = threadIdx.x < CLASSES ? next_tile[threadIdx.x] : 0, past = running_sum(own, all_tiles);
     if (threadIdx.x < CLASSES) next_tile[threadIdx.x] = past - own;
-    if (threadIdx.x == 0) *schedule.header = {int(all_tiles), real_tokens < side.rows * (side.packed ? 1 : count)};
+    if (threadIdx.x == 0) *schedule.header = {int(all_tiles), i64(real_tokens) < side.rows * (side.packed ? 1 : count)};
     __syncthreads();
   }
 }

@@ -4,10 +4,11 @@
 
 #include "work.cuh"
 
+constexpr bool ADDS_TO_SCORES = HAS_ALIBI || HAS_BIAS;
+
 // A fragment's rows are along AXIS, and its columns along the other.
 template <Axis AXIS>
 struct Scores {
-  static constexpr bool ADDS = HAS_ALIBI || HAS_BIAS;
   float factor, over_cap, slope;
   const Element *bias;
   i64 bias_stride;

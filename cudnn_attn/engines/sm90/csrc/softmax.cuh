@@ -4,36 +4,54 @@
 
 #include "fragment.cuh"
 
+// `top` need only be near a row's maximum, so most blocks keep it and never look for their own.
 struct Softmax {
-  static constexpr float LOWEST = -1e37f;  // the maximum of a row that has seen no key
-  static constexpr float SLACK = 8;        // the maximum is renewed only once it has grown by this much
-  float top[2] = {LOWEST, LOWEST}, sum[2] = {0, 0}, shrink[2];
+  static constexpr float LOWEST = -1e37f;  // the `top` of a row that has seen no key
+  static constexpr float LARGEST = 4096;   // sum of a thread's weights in a block, so that fp16 holds each
+  float top[2] = {LOWEST, LOWEST}, sum[2] = {0, 0};
 
-  // Turns `scores * factor` into weights. If this returns true, `rescale` the sums so far.
+  // Turns `scores * factor` into weights, for a row's first block.
   template <int N>
-  INLINE bool step(float (&scores)[N], float factor) {
-    float high[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float even = scores[2 * half], odd = scores[2 * half + 1];
-      UNROLL for (int i = 4 + 2 * half; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      high[half] = quad_max(fmaxf(even, odd)) * factor;
+  INLINE void start(u32 (&weights)[N / 2], const float (&scores)[N], float factor) {
+    raise_top(scores, factor), weigh<0>(weights, scores, factor, sum);
+  }
+
+  // The same for a later block. If `top` must rise, the output so far is scaled down to match.
+  template <int EMULATED, int N, int WIDTH>
+  INLINE void step(u32 (&weights)[N / 2], const float (&scores)[N], float factor, float (&out)[WIDTH]) {
+    float added[2];
+    weigh<EMULATED>(weights, scores, factor, added);
+    if (__builtin_expect(__any_sync(~0u, added[0] > LARGEST || added[1] > LARGEST), false)) {
+      const float before[] = {top[0], top[1]};
+      raise_top(scores, factor), weigh<0>(weights, scores, factor, added);
+      const float shrink[] = {fast_exp2(before[0] - top[0]), fast_exp2(before[1] - top[1])};
+      sum[0] *= shrink[0], sum[1] *= shrink[1];
+      UNROLL for (int i = 0; i < WIDTH; ++i) out[i] *= shrink[half_of(i)];
     }
-    const bool renews = __any_sync(~0u, high[0] > top[0] + SLACK || high[1] > top[1] + SLACK);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float next = renews ? fmaxf(top[half], high[half]) : top[half];
-      shrink[half] = fast_exp2(top[half] - next);
-      top[half] = next, sum[half] *= shrink[half];
-    }
-    UNROLL for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(scores[i] * factor - top[half_of(i)]);
-      sum[half_of(i)] += scores[i];
-    }
-    return renews;
+    sum[0] += added[0], sum[1] += added[1];
   }
 
   template <int N>
-  INLINE void rescale(float (&out)[N]) const {
-    UNROLL for (int i = 0; i < N; ++i) out[i] *= shrink[half_of(i)];
+  INLINE void raise_top(const float (&scores)[N], float factor) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+      UNROLL for (int i = 4 + 2 * half; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      top[half] = fmaxf(top[half], quad_max(fmaxf(even, odd)) * factor);
+    }
+  }
+
+  // One power in every EMULATED is a polynomial, which relieves the special function unit.
+  template <int EMULATED, int N>
+  INLINE void weigh(u32 (&weights)[N / 2], const float (&scores)[N], float factor, float (&sums)[2]) const {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      float pair[2];
+      UNROLL for (int j = 0; j < 2; ++j) {
+        const float x = fmaf(scores[i + j], factor, -top[half_of(i)]);
+        pair[j] = EMULATED && (i + j) % max(EMULATED, 1) == 0 ? polynomial_exp2(x) : fast_exp2(x);
+      }
+      sums[half_of(i)] = i < 4 ? pair[0] + pair[1] : sums[half_of(i)] + (pair[0] + pair[1]);
+      weights[i / 2] = pack(pair[0], pair[1]);
+    }
   }
 
   // Gives a row's natural LSE, and the factor that normalises its output. `sink` may be -inf.

@@ -61,39 +61,51 @@ INLINE Work item(const Params &p, u32 ticket) {
   return work;
 }
 
+// A block's items. Each stays in shared memory until it is done, which saves the consumers registers.
 struct WorkQueue {
-  Work items[4];
-  RingBarriers<4> barriers;
-};
+  static constexpr int DEPTH = 4, SHORT = 2048;
+  Work items[DEPTH];
+  RingBarriers<DEPTH> barriers;
+  Barrier loaded[DEPTH];
 
-// The producer's side: calls `load` on each item that this block draws, and then ends the queue.
-template <Axis AXIS, class Load>
-INLINE void for_each_item(const Params &p, WorkQueue &queue, Load load) {
-  const u32 count = count_items<AXIS>(p);
-  Ring ring(queue.barriers);
-  // One ticket is drawn after each item, so the last draw wraps the counter around to 0.
-  for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
+  INLINE void init() {
+    barriers.init(1, 4 * WARPGROUPS + 1);
+    for (Barrier &each : loaded) each.init(1);
+  }
+
+  // Drawing takes about as long as a short item does, so those are drawn ahead. But a block that
+  // holds an item back behind a long one, or near the end, makes the others wait.
+  template <Axis AXIS>
+  INLINE void draw(const Params &p) {
+    const u32 count = count_items<AXIS>(p);
+    Ring ring(barriers);
+    // One ticket is drawn after each item, so the last draw wraps the counter around to 0.
+    for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
+      Barrier &full = ring.wait_empty();
+      const Work &work = items[ring.stage()] = item<AXIS>(p, ticket);
+      const bool is_short = AXIS == QUERIES ? work.sequence.kv_len <= SHORT : work.sequence.q_len <= SHORT / 4;
+      full.arrive();
+      if (!is_short || ticket + DEPTH * gridDim.x > count) loaded[ring.stage()].wait(ring.parity());
+      ring.advance();
+    }
     Barrier &full = ring.wait_empty();
-    const Work &work = queue.items[ring.stage()] = item<AXIS>(p, ticket);
-    full.arrive(), ring.advance();
-    load(work);
+    items[ring.stage()].start = -1;
+    full.arrive();
   }
-  Barrier &full = ring.wait_empty();
-  queue.items[ring.stage()].start = -1;
-  full.arrive();
-}
 
-// A consumer's side. An item stays in shared memory until it is done, which saves registers.
-struct WorkReader {
-  WorkQueue &queue;
-  Ring<4> ahead, behind;
-
-  INLINE WorkReader(WorkQueue &shared) : queue(shared), ahead(shared.barriers), behind(shared.barriers) {}
-  INLINE const Work &next() {
-    ahead.wait_full();
-    const Work &work = queue.items[ahead.stage()];
-    ahead.advance();
-    return work;
+  template <class Load>
+  INLINE void load_each(Load load) {
+    for (Ring ring(barriers); ring.wait_full(), items[ring.stage()].is_left(); ring.advance()) {
+      load(items[ring.stage()]);
+      loaded[ring.stage()].arrive(), barriers.empty[ring.stage()].arrive();
+    }
   }
-  INLINE void done() { __syncwarp(), behind.release(); }
+
+  // For a consumer.
+  template <class Consume>
+  INLINE void consume_each(Consume consume) {
+    for (Ring ring(barriers); ring.wait_full(), items[ring.stage()].is_left(); ring.release()) {
+      consume(items[ring.stage()]), __syncwarp();
+    }
+  }
 };
