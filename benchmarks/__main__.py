@@ -14,6 +14,7 @@ import cudnn_attn as ca
 
 from . import (
     chart,
+    engines,
     fallbacks,
     fastest,
     kernels,
@@ -25,6 +26,7 @@ from . import (
     serving,
     shapes,
     startup,
+    training,
 )
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
@@ -33,6 +35,8 @@ GROUPS = {
     "deterministic": list(fastest.DETERMINISTIC_ROWS),
     "kernels": list(KERNEL_ROWS),
     "diagonals": list(DIAGONAL_ROWS),
+    "training": list(training.ROWS),
+    "engines": list(engines.ROWS),
     "fallbacks": list(fallbacks.ROWS),
     "masks": list(masks.ROWS),
     "mask_costs": list(mask_costs.ROWS),
@@ -41,7 +45,15 @@ GROUPS = {
     "ranks": list(ranks.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
-TIMED = fallbacks.ROWS | mask_costs.ROWS | serving.ROWS | llama.ROWS | ranks.ROWS
+TIMED = (
+    training.ROWS
+    | engines.ROWS
+    | fallbacks.ROWS
+    | mask_costs.ROWS
+    | serving.ROWS
+    | llama.ROWS
+    | ranks.ROWS
+)
 TIMED |= {
     name: functools.partial(fastest.deterministic, row)
     for name, row in fastest.DETERMINISTIC_ROWS.items()
@@ -55,6 +67,7 @@ def main():
                         help="groups or rows: " + ", ".join([*GROUPS, *ROWS]))  # fmt: skip
     parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
     parser.add_argument("--repeats", type=int, default=40, help="timed runs of each kernel")
+    parser.add_argument("--tune", action="store_true", help="also time the fastest rows tuned")
     parser.add_argument("--exact-steps", type=int, default=32, help="steps given exact plans")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     parser.add_argument("--chart", type=Path, default=Path("benchmark.svg"))
@@ -84,7 +97,7 @@ def main():
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
     first = [name for name in names if name in fastest.ROWS]
-    rows |= fastest.measure_all(first, arguments.peers, arguments.repeats)
+    rows |= fastest.measure_all(first, arguments.peers, arguments.repeats, arguments.tune)
     write()
     for name in (name for name in names if name not in first):
         ca.clear_store()  # it is off, so this only forgets what was tuned

@@ -45,7 +45,7 @@ def measure(row, dtype, repeats):
     ours, theirs = (sum(times[direction][name] for direction in kernels.PASSES) for name in calls)
     return {direction: times[direction] for direction in kernels.PASSES} | {
         "engines": [f"{record.engine}: {record.kernel}" for record in ca.cached_plans()],
-        "time over SDPA's (target: at most 1.1)": round(ours / theirs, 3),
+        "time over SDPA's (target: at most 1.1 in fp32, and else 0.33)": round(ours / theirs, 3),
     }
 
 

@@ -1,4 +1,4 @@
-"""Each pass against the fastest peer's: by default, and then after `tune`."""
+"""Each pass against the fastest peer's: by default, and if asked after `tune`."""
 
 import statistics
 import time
@@ -9,18 +9,20 @@ import cudnn_attn as ca
 
 from . import kernels, peers
 from .kernels import PASSES
-from .rows import GRID_ROWS, KERNEL_ROWS, Problem
+from .rows import GRID_ROWS, KERNEL_ROWS, SOFTCAP_ROW, Problem
 
 ROWS = {f"fastest_{name}": row for name, row in (KERNEL_ROWS | GRID_ROWS).items()}
+SOFTCAP = "fastest_softcap"  # not among the workloads of the mean
+ROWS[SOFTCAP] = SOFTCAP_ROW
 DETERMINISTIC_ROWS = {f"deterministic_{name}": KERNEL_ROWS[name] for name in ("causal", "docs32")}
 STAGES = ("default", "tuned")
-(FLASH_4,) = peers.PEERS["fa4"]
+RIVALS = [name for peer in ("fa3", "fa4") for name in peers.PEERS[peer]]
 
 
-def measure_all(names, chosen, repeats):
-    rivals = [peer for peer in chosen if peer in ("fa3", "fa4", "fa2")]
+def measure_all(names, chosen, repeats, tune):
+    rivals = [peer for peer in chosen if peer in ("fa3", "fa4", "cudnn")]
     results = {name: {"title": ROWS[name].title} for name in names}
-    for stage in STAGES:
+    for stage in STAGES[: 1 + tune]:
         for name in names:
             results[name][stage] = measure(ROWS[name], stage, rivals, repeats)
             torch.cuda.empty_cache()
@@ -41,17 +43,16 @@ def measure(row, stage, rivals, repeats):
         result["seconds to tune"] = round(time.perf_counter() - began, 1)
         result["candidates"] = {d: list(map(str, getattr(answer, d).timings)) for d in PASSES}
     result |= kernels.compare(problem, f"{row.title}, {stage}", rivals, repeats)
-    result["kernels"] = {record.direction: record.kernel for record in ca.cached_plans()}
+    own = [record for record in ca.cached_plans() if not record.descriptor.engine]
+    result["kernels"] = {record.direction: f"{record.engine}: {record.kernel}" for record in own}
     result["speed"] = {
-        d: round(
-            min(t for who, t in result[d].items() if who != peers.OURS) / result[d][peers.OURS], 3
-        )
-        for d in PASSES
-        if len(result[d]) > 1
+        direction: round(min(theirs) / result[direction][peers.OURS], 3)
+        for direction in PASSES
+        if (theirs := [time for who, time in result[direction].items() if who in RIVALS])
     }
-    if FLASH_4 in result["backward"]:
-        ours, theirs = (peak_bytes(problem, each) for each in (peers.ours, peers.flash_4))
-        result["memory"] = round(ours / theirs, 3)
+    if RIVALS[0] in result["backward"]:
+        ours, flash_3 = (peak_bytes(problem, each) for each in (peers.ours, peers.flash_3))
+        result["memory"] = round(ours / flash_3, 3)
     print("  speed", result["speed"], "memory", result.get("memory"), *result["kernels"].values())
     return result
 
@@ -78,8 +79,8 @@ def deterministic(row, repeats):
     return {
         "backward, microseconds": times[False],
         "deterministic": times[True],
-        "time over the usual (target: at most 2)": round(times[True] / times[False], 3),
-        "extra MB (target: under 2000)": round((repeatable - plain) / 1e6),
+        "time over the usual (target: at most 1.25)": round(times[True] / times[False], 3),
+        "extra MB (target: at most 0)": round((repeatable - plain) / 1e6),
         "engines": [
             (r.descriptor.deterministic, r.engine)
             for r in ca.cached_plans()
@@ -89,22 +90,18 @@ def deterministic(row, repeats):
 
 
 def summarise(rows):
-    summary = {}
-    for stage, target in zip(STAGES, (0.9, 1.0), strict=True):
-        speeds = {
-            f"{name} {direction}": speed
-            for name, row in rows.items()
-            for direction, speed in row[stage]["speed"].items()
-        }
+    summary, rows = {}, {name: row for name, row in rows.items() if name != SOFTCAP}
+    for stage in STAGES:
+        runs = {name: row[stage] for name, row in rows.items() if stage in row}
+        speeds = {f"{n} {d}": x for n, run in runs.items() for d, x in run["speed"].items()}
         if speeds:
             mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-            summary[f"{stage}: speed over the fastest peer (target: at least {target})"] = round(
-                mean, 3
+            summary[f"{stage}: speed over the fastest peer (target: 1.03)"] = round(mean, 3)
+            summary[f"{stage}: the worst of {len(speeds)} (target: 0.92)"] = (
+                f"{speeds[worst]}, {worst}"
             )
-            floor = " (target: at least 0.85)" * (stage == "tuned")
-            summary[f"{stage}: the worst of {len(speeds)}{floor}"] = f"{speeds[worst]}, {worst}"
-    if memory := [row[s]["memory"] for row in rows.values() for s in STAGES if "memory" in row[s]]:
-        summary["peak memory over FlashAttention-4's, at worst (target: at most 1.25)"] = max(
-            memory
-        )
+        if memory := [run["memory"] for run in runs.values() if "memory" in run]:
+            summary[f"{stage}: peak memory over FlashAttention-3's, at worst (target: 1)"] = max(
+                memory
+            )
     return summary

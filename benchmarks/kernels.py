@@ -11,11 +11,13 @@ PASSES = ("forward", "backward")
 
 
 def measure(row, chosen, repeats):
-    return compare(Problem(row), row.title, chosen, repeats)
+    """The `cudnn` engine, whatever the default is."""
+    chosen = [peer for peer in chosen if peer != "cudnn"]
+    return compare(Problem(row), row.title, chosen, repeats, peers.on_cudnn)
 
 
-def compare(problem, title, chosen, repeats):
-    calls, skipped = {peers.OURS: checked(problem, peers.ours)}, {}
+def compare(problem, title, chosen, repeats, ours=peers.ours):
+    calls, skipped = {peers.OURS: checked(problem, ours)}, {}
     for name, contender in (item for peer in chosen for item in peers.PEERS[peer].items()):
         try:
             calls[name] = checked(problem, contender)

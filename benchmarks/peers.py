@@ -38,12 +38,16 @@ def our_options(problem):
     if row.documents:
         seqs = ca.Packed(cu_seqlens, cu_seqlens.clone() if row.separate_offsets else None)
     mask = {"causal": True} if row.window == (None, 0) else {"window": row.window}
-    return mask | {"seqs": seqs}
+    return mask | {"seqs": seqs, "softcap": row.softcap}
 
 
 def ours(problem, **more):
     attend = functools.partial(ca.attention, **our_options(problem), **more)
     return differentiated(attend, operands(problem), problem.dout)
+
+
+def on_cudnn(problem):
+    return ours(problem, engine="cudnn")
 
 
 def raw_unified(problem):
@@ -57,24 +61,29 @@ def raw_composite(problem):
 
 
 def flash_3(problem):
-    import fa3_fwd_interface as fa3
+    """The build with a backward has no softcap, and the one with softcap only a forward."""
+    if problem.row.softcap:
+        import fa3_fwd_interface as fa3
 
-    left, right = problem.row.window
-    if left is not None:
-        raise NotImplementedError("this build has no window")
-    if not problem.row.documents:
-        return lambda: first(fa3.flash_attn_func(*operands(problem), causal=right == 0)), None
-    inputs = *operands(problem), *[problem.cu_seqlens] * 2, *[problem.longest] * 2
-    return lambda: first(fa3.flash_attn_varlen_func(*inputs, causal=True)), None
+        options = {"causal": True, "softcap": problem.row.softcap}
+        return lambda: first(fa3.flash_attn_func(*operands(problem), **options)), None
+    import flash_attn_interface as fa3
+
+    return flash(fa3, problem)
 
 
 def flash_4(problem):
     from flash_attn import cute as fa4
 
+    return flash(fa4, problem)
+
+
+def flash(module, problem):
     row = problem.row
     options = {"causal": row.window[1] == 0}
     options |= {} if row.window[0] is None else {"window_size": row.window}
-    function = fa4.flash_attn_varlen_func if row.documents else fa4.flash_attn_func
+    options |= {"softcap": row.softcap} if row.softcap else {}
+    function = module.flash_attn_varlen_func if row.documents else module.flash_attn_func
     if row.documents:
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), problem.cu_seqlens)
         options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), problem.longest)
@@ -87,11 +96,11 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
-def flash_2_call(q, k, v, cu_seqlens, longest, left=None):
+def flash_2_call(q, k, v, cu_seqlens, longest, left=None, causal=True):
     """The operator behind SDPA's flash backend, which also takes windows and packed batches."""
     window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, True, False, **window
+        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, causal, False, **window
     )[0]
 
 
@@ -142,6 +151,7 @@ def flex_calls(visible, inputs, dout):
 OURS = "cudnn_attn"
 PEERS = {
     "raw": {"raw cuDNN": raw_unified, "raw cuDNN, composite": raw_composite},
+    "cudnn": {"cudnn_attn on cudnn": on_cudnn},
     "fa3": {"FlashAttention-3": flash_3},
     "fa4": {"FlashAttention-4": flash_4},
     "fa2": {"SDPA flash (FA2)": flash_2},

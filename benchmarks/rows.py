@@ -20,6 +20,7 @@ class Row:
     d: int = 128
     window: tuple = (None, 0)
     documents: int = 0
+    softcap: float | None = None
     separate_offsets: bool = False  # the host cannot tell that both sides have the same lengths
 
 
@@ -42,6 +43,8 @@ GRID_ROWS = {
     for name, window in (("causal", (None, 0)), ("full", (None, None)))
     for s in (1, 4, 16)
 }
+
+SOFTCAP_ROW = Row("2 x 8192, softcap 30", 2, 8192, softcap=30.0)
 
 # Bands whose right edge is not the top-left diagonal.
 DIAGONAL_ROWS = {
@@ -106,6 +109,7 @@ class Problem:
         for first, past in itertools.pairwise(self.bounds):
             rows, keys = slice(first, past), slice(first, past if self.row.documents else None)
             scores = torch.einsum("ihd,jd->hij", q[rows], k[keys, 0]) * self.row.d**-0.5
+            scores = cap * (scores / cap).tanh() if (cap := self.row.softcap) else scores
             offset = scores.shape[2] - scores.shape[1]
             visible = torch.ones_like(scores[0], dtype=torch.bool)
             visible = visible if right is None else visible.tril(offset + right)

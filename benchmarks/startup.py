@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging.handlers
 import os
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import cudnn_attn as ca
 
 from . import raw
-from .peers import sdpa_call
+from .peers import flash_2_call, sdpa_call
 from .rows import Problem, Row, noise, require_close
 from .shapes import seconds
 
@@ -29,6 +28,7 @@ def host_time(_):
     by_head = [x.transpose(1, 2) for x in (q, k, v)]
     packed, seqs = (q[0], k[0], v[0]), ca.Packed.from_lengths([64], device="cuda")
     plan = ca.plan_manager().get(ca.describe(q, k, v, causal=True))
+    bounds = seqs.cu_seqlens_q
 
     def sdpa(_):
         return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True)
@@ -38,7 +38,8 @@ def host_time(_):
         "SDPA flash": sdpa,
         "plan.forward": lambda _: plan.forward(q, k, v)[0],
         "attention": lambda _: ca.attention(q, k, v, causal=True),
-        "attention, packed": lambda _: ca.attention(*packed, causal=True, seqs=seqs)[None],
+        "attention, packed": lambda _: ca.attention(*packed, causal=True, seqs=seqs),
+        "FA2, packed": lambda _: flash_2_call(*packed, bounds, 64),
     }
     for name in list(calls)[2:]:
         require_close(calls[name](None), sdpa(None).transpose(1, 2))
@@ -53,6 +54,8 @@ def host_time(_):
         ]
         for name, target in (("plan.forward", 1.1), ("attention", 1.5))
     }
+    packed_ratio = round(times["attention, packed"] / times["FA2, packed"], 2)
+    ratios["attention over FA2, packed (target: at most 2.5)"] = packed_ratio
     return {"microseconds a call": times} | ratios
 
 
@@ -66,16 +69,14 @@ def warm_store(_):
         environment = os.environ | {"CUDNN_ATTN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
         cold, warm = (json.loads(subprocess.check_output(command, env=environment)) for _ in "12")
     return {
-        "ms with an empty store": cold["ms"],
+        "ms with an empty store (target: at most 3000 a pass)": cold["ms"],
         "ms with a warm store (target: at most 30 a plan)": warm["ms"],
         "plans compiled with a warm store (target: 0)": warm["compiled"],
     }
 
 
 def first_calls(folder):
-    log = logging.handlers.BufferingHandler(capacity=1000)
-    logging.getLogger("cudnn_attn").addHandler(log)
-    logging.getLogger("cudnn_attn").setLevel(logging.INFO)
+    stored = len(ca.stored_plans())
     inputs = [noise(2, 1024, heads, 128).requires_grad_() for heads in (32, 8, 8)]
     seqs, dout = ca.Packed.from_lengths([1024, 1024], device="cuda"), noise(2, 1024, 32, 128)
     torch.autograd.grad(inputs[0] * 2, inputs[0], dout)  # PyTorch's own start-up
@@ -102,8 +103,7 @@ def first_calls(folder):
     require_close(packed, out.flatten(0, 1))
     for name, backend in BACKENDS.items():
         timed(f"{name}, dense forward", functools.partial(sdpa_call(backend), *inputs))
-    loaded = sum(record.getMessage().startswith("loaded") for record in log.buffer)
-    return {"ms": times, "compiled": ca.cache_info().builds - loaded}
+    return {"ms": times, "compiled": len(ca.stored_plans()) - stored}
 
 
 ROWS = {"host": host_time, "store": warm_store}

@@ -16,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run every GPU case, and not a sample")
+    parser.addoption("--without-sm90", action="store_true", help="choose engines as other GPUs do")
 
 
 def pytest_configure(config):
@@ -76,13 +77,25 @@ def much_memory():
         torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def all_engines(fresh_and_strict, monkeypatch):
+    """Lets the automatic choice take `sm90`, as it does for users."""
+    monkeypatch.delenv("CUDNN_ATTN_ENGINES", raising=False)
+
+
 @pytest.fixture(autouse=True)
-def fresh_and_strict(monkeypatch, tmp_path):
-    """Strict, so that on a GPU a fallback cannot pass for cuDNN."""
+def fresh_and_strict(request, monkeypatch, tmp_path):
+    """Strict, so that on a GPU a fallback cannot pass for cuDNN. Nor can `sm90`.
+
+    That runs by name, under `all_engines`, and in the tests of what is built on the core.
+    """
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "1")
     monkeypatch.setenv("CUDNN_ATTN_CACHE_DIR", str(tmp_path / "store"))
     for name in ("CUDNN_ATTN_CHECK", "CUDNN_ATTN_ENGINES"):
         monkeypatch.delenv(name, raising=False)
+    on_the_core = request.path.parent.name in ("compat", "contracts", "distributed")
+    if not on_the_core or request.config.getoption("--without-sm90"):
+        monkeypatch.setenv("CUDNN_ATTN_ENGINES", "cudnn,cudnn_intervals,torch,reference")
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)
     torch.manual_seed(0)

@@ -84,7 +84,7 @@ def _try(batch: str, device: str, problems: list[str]) -> dict[str, Any]:
         return {"batch": batch, "ok": False, "result": "failed"}
     if not error < _TOLERANCE:
         problems.append(f"the {batch} test is off by {error:.1%}: try another cuDNN version")
-    if device == "cuda" and engines != ["cudnn"]:
+    if device == "cuda" and not {"cudnn", "sm90"}.issuperset(engines):
         problems.append(f"cuDNN refused the {batch} test: `cudnn-attn explain` tells why")
     result = f"forward and backward on {' and '.join(engines)}, relative error {error:.1e}"
     return {"batch": batch, "ok": error < _TOLERANCE, "engines": engines, "result": result}
@@ -97,8 +97,8 @@ def _compare(batch: str, device: str) -> tuple[float, list[str]]:
     if batch == "packed":
         seqs = ca.Packed.from_lengths([256, 256], device=device)
         out = ca.attention(*(x.flatten(0, 1) for x in inputs), causal=True, seqs=seqs).view_as(q)
-    else:
-        out = ca.attention(q, k, v, causal=True)
+    else:  # on cuDNN, even where our own kernels are the default
+        out = ca.attention(q, k, v, causal=True, engine="cudnn" if device == "cuda" else None)
     by_head = [x.double().transpose(1, 2) for x in inputs]
     exact = torch.nn.functional.scaled_dot_product_attention(
         by_head[0], by_head[1], by_head[2], is_causal=True

@@ -1,12 +1,13 @@
 """The table of defaults. A pass runs on the engine of the first row that holds, if that takes it.
 
-No rule puts a compile of several seconds on one shape: the kernels of `cudnn_intervals` serve every
+No rule puts a compile on one shape: the kernels of `sm90` and `cudnn_intervals` serve every
 length. docs/engines.md lists the rows, and a test keeps that list true.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cudnn_attn.descriptor.buckets import FEW_QUERIES
 from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
 from cudnn_attn.engines.spec import Spec
@@ -23,6 +24,13 @@ class Rule(NamedTuple):
     holds: Callable[[Spec, Target], object]
 
 
+def _suits_sm90(spec: Spec) -> bool:
+    """Only cudnn splits the keys of a decode step, alone or in a mixed batch, and computes in FP8."""
+    inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
+    decodes = spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache)
+    return not (spec.has_scales or spec.bias or (decodes and not spec.backward))
+
+
 RULES = (
     Rule("only it skips a mask's hidden tiles", FLEX, lambda s, t: s.mask),
     Rule(
@@ -30,6 +38,7 @@ RULES = (
         SM90,
         lambda s, t: t.sm == 90 and s.descriptor.deterministic and s.descriptor.is_training,
     ),
+    Rule("our own kernels measure faster", SM90, lambda s, t: t.sm == 90 and _suits_sm90(s)),
     Rule(
         "it runs a long window and its sink tokens in one launch",
         FLEX,
@@ -41,6 +50,7 @@ RULES = (
         lambda s, t: s.deterministic and 2 * s.scores > _LARGE_WORKSPACE,
     ),
     Rule("it builds quickly, and takes the most", CUDNN, lambda s, t: True),
+    Rule("it takes some of what cudnn refuses", SM90, lambda s, t: t.sm == 90),
     Rule(
         "CUDNN_ATTN_ENGINES leaves out cudnn",
         FLEX,

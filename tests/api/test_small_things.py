@@ -78,3 +78,22 @@ def test_the_readme_prints_only_what_it_asks_for(monkeypatch):
     command = [sys.executable, "-c", f"print = repr\n{code}"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_a_repeated_packed_call_is_told_from_its_neighbours():
+    q, k, v = (x[0] for x in small("cpu", dtype=torch.float32))
+    bounds, other = torch.tensor([0, 20, 64]), torch.tensor([0, 50, 64])
+    batches = [
+        ca.Packed(bounds),
+        ca.Packed(bounds, bounds),
+        ca.Packed(bounds, other),
+        ca.Packed(other),
+        ca.Packed(bounds, max_len_q=30),
+        ca.Packed(torch.tensor([0, 9, 20, 64])),
+    ]
+    remembered = [ca.attention(q, k, v, causal=True, seqs=seqs) for seqs in batches * 2]
+    for seqs, got in zip(batches * 2, remembered, strict=True):
+        ca.clear_cache()
+        assert torch.equal(got, ca.attention(q, k, v, causal=True, seqs=seqs))
+    with pytest.raises(ca.InvalidInputError, match=r"seqs\.cu_seqlens_q"):
+        ca.attention(q, k, v, causal=True, seqs=batches[-1].to("meta"))

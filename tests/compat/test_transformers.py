@@ -84,7 +84,8 @@ def check(model, inputs, real=..., for_eager=None, prepare=lambda model: model):
     device, for_eager = model.device.type, for_eager or (inputs, real)
     dtype = working_dtype(device)
     got = results(prepare(variant(model, "cudnn_attn", dtype)), inputs, real)
-    assert {r.engine for r in ca.cached_plans()} == {"cudnn" if device == "cuda" else "reference"}
+    engines = {record.engine for record in ca.cached_plans()}
+    assert engines and engines <= ({"cudnn", "sm90"} if device == "cuda" else {"reference"})
     exact = results(variant(model, "eager", torch.float64), *for_eager)
     rough = results(variant(model, "eager", dtype), *for_eager)
     for name in exact:

@@ -70,7 +70,9 @@ def check(name, device, strategy, group=None):
         inputs.compare(got)
     except AssertionError as error:
         raise AssertionError(f"{name}: {error}") from None
-    assert {r.engine for r in ca.cached_plans()} <= {"cudnn" if device == "cuda" else "reference"}
+    assert {r.engine for r in ca.cached_plans()} <= (
+        {"cudnn", "sm90"} if device == "cuda" else {"reference"}
+    )
 
 
 def check_all(names, device, strategy, mesh=None):

@@ -27,12 +27,18 @@ def pattern(name):
 
 
 CALLS = {
-    "Causal or windowed": lambda: [{"causal": True}, {"window": (9, 9)}],
-    "Softcap, ALiBi, sink logits, bias and dropout, packed": lambda: [
-        SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])}
+    "Causal or windowed, dense or with `seqs`": lambda: [
+        {"causal": True},
+        {"window": (9, 9)} | PADDED,
     ],
-    "Sink tokens": lambda: [SINKS],
-    "Sink tokens with `seqs`": lambda: [SINKS | PADDED],
+    "Softcap, ALiBi, sink tokens, sink logits or `deterministic=True`": lambda: [
+        {"softcap": 30.0, "alibi_slopes": True} | SINKS | SINK_LOGITS,
+        {"deterministic": True},
+    ],
+    "A bias or dropout": lambda: [
+        {"bias": SCORES["bias"].bfloat16()},
+        SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])},
+    ],
     "A bool tensor or a `PackedMask`": lambda: [pattern("bool"), {"mask": ca.masks.pack([S], [S])}],
     "A `Mask` with up to 64 ranges in a row": lambda: [FEW, pattern("three_ranges")],
     "The same with a band, sink logits or `sm_margin`": lambda: [
@@ -45,7 +51,8 @@ CALLS = {
     ],
     "A `Mask` with no structure": lambda: [pattern("noise")],
     "The same with softcap": lambda: [pattern("noise") | {"softcap": 30.0}],
-    "Head size over 256": lambda: [{"d": 512}],
+    "Head size over 256, up to 512": lambda: [{"d": 512}],
+    "The same with dropout": lambda: [{"d": 512, "dropout_p": 0.1}],
     "fp32": lambda: [FEW | {"dtype": torch.float32}],
     "fp64": lambda: [{"dtype": torch.float64}],
 }
@@ -56,7 +63,7 @@ def test_every_row_has_a_call():
 
 
 @pytest.mark.parametrize("row", CALLS)
-def test_row(row, device):
+def test_row(row, device, all_engines):
     for options in CALLS[row]():
         shape = {name: options.pop(name) for name in options.keys() & ("d", "dtype")}
         tensors = small("cpu", b=1, s=S, grad=True, **shape)
@@ -70,3 +77,21 @@ def test_row(row, device):
             answer.backward.engine not in ("torch", "reference")
             or answer.backward.refusals["cudnn"]
         )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"s_q": 1},
+        {"s_q": 8, "mask_type": "padding_causal_bottom_right"},
+        {"layout": "thd_thd_thd", "mask_type": "causal_bottom_right"},
+        {"page_size": 16},
+        {"fwd_tensor_type": "e4m3"},
+    ],
+    ids=str,
+)
+def test_decode_steps_and_fp8_stay_on_cudnn(fields, all_engines):
+    sizes = {"b": 2, "h": 8, "s_q": 512, "s_kv": 1024, "d": 128, "is_training": False}
+    assert ca.explain(ca.FADescriptor(**sizes), target="h100").forward.engine == "sm90"
+    assert ca.explain(ca.FADescriptor(**sizes), target="a100").forward.engine == "cudnn"
+    assert ca.explain(ca.FADescriptor(**sizes | fields), target="h100").forward.engine == "cudnn"

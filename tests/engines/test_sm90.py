@@ -54,13 +54,14 @@ def test_each_instantiation(name, monkeypatch):
     for one_pass in (False, True)[: 1 + (case.d <= 128)]:
         ca.clear_cache()
         monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
+        monkeypatch.setattr(heuristics, "_SHORT", 0 if one_pass else 10**6)
         inputs.compare(inputs.run())
         assert {record.engine for record in ca.cached_plans()} == {"sm90"}
 
 
 CASES = {
     "dense": Case(b=3, s_q=1100, h=6, hg=6, d=128, mask=CAUSAL),
-    "three_heads_in_a_group": Case(s_q=500, h=6, hg=2, mask=CAUSAL),
+    "three_heads_in_a_group": Case(s_q=1100, h=6, hg=2, mask=CAUSAL),
     "split_rows": Case(b=1, s_q=2100, s_kv=77, h=2, hg=1),
     "split_rows_packed": packed([1500, 900], [77, 200], h=2, hg=1, spare=9, d=128),
     "split_rows_wide": Case(b=1, s_q=1100, h=2, hg=1, d=320, mask=CAUSAL),
@@ -84,6 +85,24 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, way):
     run(CASES[name])
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("step", [0.05, 0.2, 3.0])
+def test_scores_that_keep_rising(step, d):
+    """Keys are met from the last to the first, so the softmax's reference point falls behind."""
+    inputs = Inputs(Case(b=1, s_q=1100, d=d, dtype=torch.float16, engine="sm90"), "cuda")
+    inputs.q[..., 0] = math.sqrt(d)
+    inputs.k[..., 0] = -step * torch.arange(1100, device="cuda")[:, None]
+    got = inputs.run()
+    inputs.compare({name: got[name] for name in ("out", "lse", "dv")})
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_nan_in_any_key_shows(d):
+    q, k, v = small("cuda", b=16, s=1100, d=d)
+    k[torch.arange(16), 512 + torch.arange(16)] = math.nan
+    assert ca.attention(q, k, v, engine="sm90").isnan().all()
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
@@ -224,3 +243,18 @@ def test_nothing_beside_a_tensor_is_touched(name, at_start, way):
         edge = memory[: x.numel()] if at_start else memory[-x.numel() :]
         setattr(inputs, name, edge.view_as(x).copy_(x))
         inputs.compare(inputs.run())
+
+
+def test_it_is_the_default_and_can_be_tuned(all_engines, monkeypatch):
+    monkeypatch.setenv("CUDNN_ATTN_ENGINES", "sm90")
+    inputs = Inputs(Case(s_q=512, mask=CAUSAL), "cuda")
+    answer = ca.tune(ca.describe(**inputs.leaves(), causal=True))
+    timed = " ".join(x.kernel for x in answer.backward.timings if x.microseconds)
+    assert "one pass" in timed and "two kernels" in timed
+    monkeypatch.delenv("CUDNN_ATTN_ENGINES")
+    check(Case(s_q=300, mask=CAUSAL), "cuda", "sm90")
+
+
+def test_a_margin_that_leaves_nothing():
+    with pytest.raises(ca.InvalidInputError, match="sm_margin"):
+        ca.attention(*small("cuda"), sm_margin=500, engine="sm90")

@@ -22,7 +22,8 @@ OPTIONS = list(itertools.product([False, True], repeat=3))
 def test_no_product_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
     variant = kernels.Variant(heads, (torch.bfloat16, torch.float16)[sum(options) % 2], *options)
-    every = [kernels.SCHEDULE, kernels.forward(variant), *kernels.two_kernels(variant).all]
+    every = [kernels.SCHEDULE, *kernels.two_kernels(variant).all]
+    every += [kernels.forward(variant, tiles) for tiles in heads.forwards]
     for kernel in every + (kernels.one_pass(variant).all if heads.one_pass else []):
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report

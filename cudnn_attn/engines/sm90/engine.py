@@ -78,7 +78,7 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
     one_pass = {ONE_PASS: True, TWO_KERNELS: False}.get(config) if _has_two_ways(spec) else False
     if not spec.backward:
         name = "forward"
-        needed.append(kernels.forward(variant))
+        needed += [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
     else:
         lengths = (spec.tokens_q, spec.tokens_kv) if spec.packed else (spec.s_q, spec.s_kv)
         layout = Layout.of(

@@ -10,6 +10,7 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.counters import counters_of
+from cudnn_attn.engines.sm90.heuristics import Tiles, forward_tiles
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, place_of
 from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
 from cudnn_attn.engines.sm90.problem import (
@@ -33,9 +34,10 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
     counters, device = counters_of(index), torch.device("cuda", index)
 
     @functools.lru_cache(maxsize=64)
-    def laid_out(sizes: Sizes) -> tuple[Problem, Side, int]:
-        side = Side.of_queries(spec, sizes, heads.forward.warpgroups // heads.slices, blocks)
-        return problem_of(spec, sizes), side, list_bytes(sizes, [side])
+    def laid_out(sizes: Sizes) -> tuple[Problem, Side, int, Tiles]:
+        tiles = forward_tiles(heads, sizes.typical(sizes.rows))
+        side = Side.of_queries(spec, sizes, tiles.warpgroups // heads.slices, blocks)
+        return problem_of(spec, sizes), side, list_bytes(sizes, [side]), tiles
 
     @functools.lru_cache(maxsize=REMEMBERED_CALLS)
     def launches(
@@ -46,13 +48,13 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         workspace: int,
         counter: int,
     ) -> list[Launch]:
-        (problem, side, _), tiles = laid_out(sizes), heads.forward
+        problem, side, _, tiles = laid_out(sizes)
         (tile_list,), before = schedule(seqs, sizes, [side], workspace)
         boxes = zip(places, (64, tiles.block, tiles.block), strict=True)
         q, k, v = (operand(place, order, rows, index) for place, rows in boxes)
         rest = problem, Addresses(*addresses), side.tiling, tile_list, counter
         params = packed(Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest))
-        return [*before, (kernels.forward(variant), params, min(side.items, blocks))]
+        return [*before, (kernels.forward(variant, tiles), params, min(side.items, blocks))]
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches

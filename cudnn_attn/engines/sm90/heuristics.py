@@ -25,11 +25,16 @@ class HeadClass(NamedTuple):
     dq: Tiles
     dkv: Tiles
     one_pass: Tiles | None = None
+    short_forward: Tiles | None = None  # with fewer rows in an item
 
     @property
     def is_wide(self) -> bool:
         """Whether dk and dv together are too much for one consumer's registers."""
         return self.d > 128
+
+    @property
+    def forwards(self) -> list[Tiles]:
+        return [self.forward, self.short_forward] if self.short_forward else [self.forward]
 
     @property
     def slices(self) -> int:
@@ -45,6 +50,7 @@ HEAD_CLASSES = (
         Tiles(128, 3, 2),
         Tiles(64, 4, 2),
         Tiles(128, 2, 2, 2, 240),
+        Tiles(128, 3, 2),
     ),
     HeadClass(
         128,
@@ -63,11 +69,16 @@ HEAD_CLASSES = (
 SECTION, KEY_SECTION, LAST_SECTION = 0.5, 2.0, 3.0
 
 _ONE_PASS_FROM = {64: 300, 128: 900}  # keys that a query sees on average, by head size
+_SHORT = 768  # queries
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
 
 
 def head_class(d: int, d_v: int) -> HeadClass | None:
     return next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
+
+
+def forward_tiles(heads: HeadClass, queries: int) -> Tiles:
+    return heads.short_forward if heads.short_forward and queries <= _SHORT else heads.forward
 
 
 def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:

@@ -50,8 +50,7 @@ class BackwardKernels(NamedTuple):
 
 
 @functools.cache
-def forward(variant: Variant) -> Kernel[Params]:
-    tiles = variant.heads.forward
+def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
     return _persistent("forward", variant, tiles, EMULATE_EVERY=0)
 
 
