@@ -1,5 +1,6 @@
 """Each pass against the fastest peer's: by default, and if asked after `tune`."""
 
+import gc
 import statistics
 import time
 
@@ -59,6 +60,7 @@ def measure(row, stage, rivals, repeats):
 
 def peak_bytes(problem, contender, **options):
     """Of both passes, beyond their inputs."""
+    gc.collect()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
 
 def _suits_sm90(spec: Spec) -> bool:
-    """Only cudnn splits the keys of a decode step, alone or in a mixed batch, and computes in FP8."""
+    """Only cudnn computes in FP8, and splits the keys of a decode step, also in a mixed batch."""
     inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
     decodes = spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache)
     return not (spec.has_scales or spec.bias or (decodes and not spec.backward))

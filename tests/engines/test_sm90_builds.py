@@ -1,4 +1,4 @@
-"""What can be checked of our Hopper kernels with no GPU: that they compile well, and their wiring."""
+"""Our Hopper kernels with no GPU: that they compile well, and their wiring."""
 
 import dataclasses
 import io

@@ -50,17 +50,16 @@ class Layout(NamedTuple):
         if one_pass is None:
             one_pass = heuristics.prefers_one_pass(heads, spec.band, sizes.typical(sizes.keys))
         rows = heads.one_pass.block if one_pass and heads.one_pass else 64
-        by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks, 1)
+        by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks)
         if not one_pass:
             by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
         keys, units = 64 if heads.is_wide else 128, spec.hg * heads.slices
         items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
         splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
-        sides = (
-            Side.of(sizes, True, keys, units * splits, blocks, splits),
-            by_queries,
-            by_statistics,
-        )
+        grouped = one_pass and spec.h > spec.hg
+        section = heuristics.GROUPED_ONE_PASS_SECTION if grouped else heuristics.SECTION
+        by_keys = Side.of(sizes, True, keys, units * splits, blocks, splits, section)
+        sides = by_keys, by_queries, by_statistics
         padded = by_statistics.tiles * rows
         parts = 8 * spec.h * padded, 4 * heads.d * spec.h * padded * one_pass
         starts = itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged))

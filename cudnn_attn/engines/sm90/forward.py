@@ -35,7 +35,7 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> tuple[Problem, Side, int, Tiles]:
-        tiles = forward_tiles(heads, sizes.typical(sizes.rows))
+        tiles = forward_tiles(heads, spec.band, sizes.typical(sizes.rows))
         side = Side.of_queries(spec, sizes, tiles.warpgroups // heads.slices, blocks)
         return problem_of(spec, sizes), side, list_bytes(sizes, [side]), tiles
 

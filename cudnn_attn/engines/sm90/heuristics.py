@@ -13,7 +13,6 @@ class Tiles(NamedTuple):
     item_stages: int  # items in shared memory
     warpgroups: int = 2  # consumers
     registers: int = 232  # of a consumer's thread; the producer gets the rest
-    extra: tuple[tuple[str, int], ...] = ()
 
 
 class HeadClass(NamedTuple):
@@ -46,27 +45,28 @@ HEAD_CLASSES = (
     HeadClass(
         64,
         64,
-        Tiles(128, 3, 2, 3, 160),
-        Tiles(128, 3, 2),
-        Tiles(64, 4, 2),
-        Tiles(128, 2, 2, 2, 240),
-        Tiles(128, 3, 2),
+        forward=Tiles(128, 3, 2, warpgroups=3, registers=160),
+        short_forward=Tiles(128, 3, 2),
+        dq=Tiles(128, 3, 2),
+        dkv=Tiles(64, 4, 2),
+        one_pass=Tiles(128, 2, 2, registers=240),
     ),
     HeadClass(
         128,
         128,
-        Tiles(128, 2, 2),
-        Tiles(64, 2, 2),
-        Tiles(64, 3, 2, 2, 240),
-        Tiles(64, 3, 1, 2, 240),
+        forward=Tiles(128, 3, 1),
+        dq=Tiles(64, 2, 2),
+        dkv=Tiles(64, 3, 2, registers=240),
+        one_pass=Tiles(64, 3, 1, registers=240),
     ),
-    HeadClass(192, 128, Tiles(128, 2, 1), Tiles(64, 3, 1), Tiles(64, 3, 1)),
-    HeadClass(256, 256, Tiles(80, 2, 1), Tiles(48, 2, 1), Tiles(64, 2, 1)),
-    HeadClass(512, 512, Tiles(32, 2, 1), Tiles(16, 3, 1), Tiles(16, 2, 1)),
+    HeadClass(192, 128, forward=Tiles(128, 2, 1), dq=Tiles(64, 3, 1), dkv=Tiles(64, 3, 1)),
+    HeadClass(256, 256, forward=Tiles(80, 2, 1), dq=Tiles(48, 2, 1), dkv=Tiles(64, 2, 1)),
+    HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
 )
 
 # Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
-SECTION, KEY_SECTION, LAST_SECTION = 0.5, 2.0, 3.0
+SECTION, LAST_SECTION = 0.5, 3.0
+GROUPED_ONE_PASS_SECTION = 2.0
 
 _ONE_PASS_FROM = {64: 300, 128: 900}  # keys that a query sees on average, by head size
 _SHORT = 768  # queries
@@ -77,8 +77,12 @@ def head_class(d: int, d_v: int) -> HeadClass | None:
     return next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
 
 
-def forward_tiles(heads: HeadClass, queries: int) -> Tiles:
-    return heads.short_forward if heads.short_forward and queries <= _SHORT else heads.forward
+def forward_tiles(heads: HeadClass, band: Band, queries: int) -> Tiles:
+    """A third consumer keeps the tensor cores busier, but wastes more at an edge of the band."""
+    if band.low is not None and band.high is not None:
+        queries = min(queries, band.high - band.low)
+    is_short = queries <= _SHORT * (4 if band.bounded else 1)
+    return heads.short_forward if heads.short_forward and is_short else heads.forward
 
 
 def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:

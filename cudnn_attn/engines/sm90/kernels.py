@@ -51,7 +51,7 @@ class BackwardKernels(NamedTuple):
 
 @functools.cache
 def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
-    return _persistent("forward", variant, tiles, EMULATE_EVERY=0)
+    return _persistent("forward", variant, tiles)
 
 
 @functools.cache
@@ -71,9 +71,7 @@ def one_pass(variant: Variant) -> BackwardKernels:
     find, round_dq = (
         _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
     )
-    dkv = _persistent(
-        "backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1, LAGS=1, ORDER=0
-    )
+    dkv = _persistent("backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1)
     return BackwardKernels(tiles.block, find, None, dkv, round_dq)
 
 
@@ -99,7 +97,7 @@ def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel
         name,
         Params,
         arch="sm_90a",
-        defines=defines | dict(tiles.extra),
+        defines=defines,
         threads=128 * (tiles.warpgroups + 1),
         shared_bytes=_SHARED_BYTES,
     )

@@ -21,8 +21,8 @@ from cudnn_attn.runtime.params import packed
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
 _NO_STRIDES = Strides()
 
-# A pass's launches follow from plain values: shapes, strides and addresses. The allocator brings the
-# same ones at each training step, so they are remembered.
+# A pass's launches follow from plain values: shapes, strides and addresses. The allocator brings
+# the same ones at each training step, so they are remembered.
 REMEMBERED_CALLS = 512
 Launch = tuple[Kernel[Any], Any, int]  # with its packed parameters and its blocks
 
@@ -61,10 +61,17 @@ class Side(NamedTuple):
     items: int
 
     @staticmethod
-    def of(sizes: Sizes, by_keys: bool, tokens: int, units: int, blocks: int, parts: int) -> "Side":
+    def of(
+        sizes: Sizes,
+        by_keys: bool,
+        tokens: int,
+        units: int,
+        blocks: int,
+        parts: int = 1,
+        section: float = heuristics.SECTION,
+    ) -> "Side":
         """`parts` is the splits of a tile of keys, or the heads in an item of queries."""
-        usual = heuristics.KEY_SECTION if by_keys else heuristics.SECTION
-        sections = (math.ceil(n * blocks) for n in (usual, heuristics.LAST_SECTION))
+        sections = (math.ceil(n * blocks) for n in (section, heuristics.LAST_SECTION))
         tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
         tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
         return Side(packed(tiling), by_keys, tokens, tiles, tiles * units)
@@ -134,7 +141,7 @@ def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:
 def schedule(
     seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int
 ) -> tuple[list[Schedule], list[Launch]]:
-    """Where each side's list of tiles will be, from address `at` on, and the launch that makes them."""
+    """Where each side's list of tiles will be, from address `at` on, and the launch for them."""
     if seqs is None:
         return [Schedule()] * len(sides), []
     column, listings = round_up(4 * sizes.b, 16), []

@@ -25,7 +25,7 @@ struct QueryGradient {
   int head, row = -1;  // of the dscores that are read next, if there are any
   float dq[32];
 
-  INLINE bool lags() const { return LAGS && piece.number == 0; }
+  INLINE bool lags() const { return piece.number == 0; }
 
   INLINE void share(const u32 (&dscores)[BLOCK / 4]) {
     Barrier &full = writing.wait_empty();
@@ -91,10 +91,8 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
 #if ONE_PASS
       query.share(dscores), start_weighted_sum(dv, weights, dout);
       if (!query.lags()) query.head = step.head, query.row = step.row;
-      if (ORDER) start_weighted_sum(dk, dscores, q);
-      query.start(k);
-      if (!ORDER) start_weighted_sum(dk, dscores, q);
-      wait_for<!ORDER>(query.dq, dv, weights), query.add_to_sums(p, work);
+      query.start(k), start_weighted_sum(dk, dscores, q);
+      wait_for<1>(query.dq, dv, weights), query.add_to_sums(p, work);
       if (query.lags()) query.head = step.head, query.row = step.row;
 #else
       start_weighted_sum(dv, weights, dout), start_weighted_sum(dk, dscores, q);
@@ -119,6 +117,6 @@ PERSISTENT_KERNEL backward_dkv(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     consume(p, shared, number);
   } else {
-    as_producer([&] { shared.item.produce(p); }, [&] { shared.item.queue.draw<KEYS>(p); }, [&] { fill_padding(p); });
+    as_producer([&] { shared.item.produce(p); }, [&] { fill_padding(p); });
   }
 }

@@ -82,6 +82,6 @@ PERSISTENT_KERNEL backward_dkv_wide(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     number == 0 ? sum_dv(p, shared) : sum_dk(p, shared);
   } else {
-    as_producer([&] { shared.item.produce(p); }, [&] { shared.item.queue.draw<KEYS>(p); }, [&] { fill_padding(p); });
+    as_producer([&] { shared.item.produce(p); }, [&] { fill_padding(p); });
   }
 }

@@ -39,7 +39,7 @@ INLINE void produce(const Params &p, Memory<FINDS> &shared) {
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
   Ring out(shared.out_barriers);
-  shared.queue.load_each([&](const Work &work) {
+  shared.queue.draw_each<QUERIES>(p, [&](const Work &work) {
     Barrier &full = rows.expect(sizeof(shared.rows[0]));
     UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
       QueryTile(p, work, i).load(shared.rows[rows.stage()][i].q, p.q, work, full);
@@ -111,6 +111,8 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
         const float weight = fast_exp2(rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse));
         scores[i] = weight * rule.cap_slope(scores[i]);
       }
+      // ptxas would move the next wait above the powers, unless another wait starts a new basic block.
+      if (HEAD_SIZE == 128) pin(scores), keys.wait_full();
       wait_for<0>(dweights);
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
       round_to(dscores, scores);
@@ -142,6 +144,6 @@ PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     consume(p, shared, number);
   } else {
-    as_producer([&] { produce(p, shared); }, [&] { shared.queue.draw<QUERIES>(p); }, [&] { fill_padding(p); });
+    as_producer([&] { produce(p, shared); }, [&] { fill_padding(p); });
   }
 }

@@ -21,7 +21,7 @@ struct Shared {
 INLINE void produce(const Params &p, Shared &shared) {
   Ring q(shared.q_barriers);
   Ring k(shared.k_barriers), v(shared.v_barriers);
-  shared.queue.load_each([&](const Work &work) {
+  shared.queue.draw_each<QUERIES>(p, [&](const Work &work) {
     const KeyBlocks blocks(p, work);
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
     const auto load_keys = [&](int i) {
@@ -56,7 +56,6 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     const RowBand band(p, work, rows.row);
     const Scores<QUERIES> rule(p, work, rows.head);
     const float factor = ADDS_TO_SCORES ? 1 : rule.factor;
-    const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
     const auto &queries = shared.q[q.stage()][tile];
     float scores[BLOCK / 2], out[WIDTH / 2] = {};
     u32 weights[BLOCK / 4];
@@ -67,13 +66,17 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
       k.release();
       if (at_edge && n == 0) q.release();
       rule.cap(scores);
-      UNROLL for (int i = 0; i < BLOCK / 2 * ADDS_TO_SCORES; ++i) scores[i] = rule.of(scores[i], i, rows.row, blocks[n].first, 0);
+      if (ADDS_TO_SCORES) {
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, rows.row, blocks[n].first, 0);
+      }
       if (at_edge) band.apply(scores, blocks[n]);
     };
     // Finds block n's scores while the block before it is added to the output.
     const auto multiply = [&](int n, bool at_edge) {
-      k.wait_full(), v.wait_full(), turns.wait();
-      start_dots(scores, queries, shared.k[k.stage()]);
+      k.wait_full();
+      if (STAGES > 2) v.wait_full();
+      turns.wait(), start_dots(scores, queries, shared.k[k.stage()]);
+      if (STAGES <= 2) v.wait_full();  // with so few stages, it may still be on its way
       start_weighted_sum(out, weights, shared.v[v.stage()], first_column);
       turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge);
       wait_for<0>(out, weights), v.release();
@@ -85,11 +88,12 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     wait_for<0>(scores), finish_scores(n, true), softmax.start(weights, scores, factor);
     NO_UNROLL while (n-- > 0) {
       NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
-        multiply(n, false), softmax.step<ADDS_TO_SCORES ? 0 : EMULATE_EVERY>(weights, scores, factor, out);
+        multiply(n, false), softmax.step(weights, scores, factor, out);
       }
-      multiply(n, true), softmax.step<0>(weights, scores, factor, out);
+      multiply(n, true), softmax.step(weights, scores, factor, out);
     }
     v.wait_full(), start_weighted_sum(out, weights, shared.v[v.stage()], first_column);
+    const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
     float factors[2];
     UNROLL for (int half = 0; half < 2; ++half) store_lse(p, work, rows, half, softmax.finish(half, sink, factors[half]));
     const Destination to = rows.in(p.problem.out, work, first_column, p.problem.d_v);
@@ -119,6 +123,6 @@ PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     consume(p, shared, number);
   } else {
-    as_producer([&] { produce(p, shared); }, [&] { shared.queue.draw<QUERIES>(p); }, [&] { fill_padding(p); });
+    as_producer([&] { produce(p, shared); }, [&] { fill_padding(p); });
   }
 }

@@ -67,7 +67,7 @@ struct Destination {
           pairs[i] = pack(pair[0] * factors[half], pair[1] * factors[half]);
         }
         transpose_in_quad(pairs);
-        if (row < rows && 32 * group + column < columns) store_16_bytes(to + 32 * group, pairs);
+        store_16_bytes_if(row < rows && 32 * group + column < columns, to + 32 * group, pairs);
       }
     }
   }

@@ -115,7 +115,7 @@ struct KeyItemMemory {
   INLINE void produce(const Params &p) {
     Ring keys(key_barriers);
     Ring rows(row_barriers);
-    queue.load_each([&](const Work &work) {
+    queue.draw_each<KEYS>(p, [&](const Work &work) {
       const Sequence &sequence = work.sequence;
       const int head = KeyUnit(p, work).head;
       Barrier &full = keys.expect(sizeof(k[0]) + sizeof(v[0]));

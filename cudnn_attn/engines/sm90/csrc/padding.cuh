@@ -18,10 +18,10 @@ INLINE void for_padding_rows(const Params &p, int length, int warp, int warps, F
   }
 }
 
-// The same on the last two warps of each producer.
+// The same on the three warps of each producer that issue no loads.
 template <class Fill>
 INLINE void for_padding_rows(const Params &p, int length, Fill fill) {
-  for_padding_rows(p, length, 2 * blockIdx.x + threadIdx.x / 32 - 2, 2 * gridDim.x, fill);
+  for_padding_rows(p, length, 3 * blockIdx.x + threadIdx.x / 32 - 1, 3 * gridDim.x, fill);
 }
 
 INLINE void clear_row(void *tensor, const Strides &strides, int entry, int row, int heads, int d) {

@@ -11,14 +11,12 @@ constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (WARPGROUPS + 1) - 
 // The consumer's number, or -1 in the producer. The shuffle tells the compiler that it is uniform.
 INLINE int consumer() { return __shfl_sync(~0u, threadIdx.x / 128, 0) - 1; }
 
-// The producer's warps: one thread loads, another draws the work, and two warps fill the padding.
-template <class Load, class Draw, class Fill>
-INLINE void as_producer(Load load, Draw draw, Fill fill) {
+// Runs `load` on one thread of the producer's first warp, and `fill` on its other three warps.
+template <class Load, class Fill>
+INLINE void as_producer(Load load, Fill fill) {
   shrink_registers<PRODUCER_REGISTERS>();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp > 1) return fill();
-  if (warp == 0 && elect_one()) load();
-  if (warp == 1 && elect_one()) draw();
+  if (__shfl_sync(~0u, threadIdx.x / 32, 0) > 0) return fill();
+  if (elect_one()) load();
 }
 
 INLINE void sync_warpgroup(int number) { sync_threads(4 + number, 128); }
@@ -37,5 +35,6 @@ struct Turns {
 template <class Shared>
 INLINE Shared &shared_memory() {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "these tiles do not fit in shared memory");
-  return *reinterpret_cast<Shared *>(shared_bytes);
+  extern __shared__ __align__(1024) char bytes[];
+  return *reinterpret_cast<Shared *>(bytes);
 }

@@ -28,7 +28,9 @@ struct Scores {
   // Comes before the mask.
   template <int N>
   INLINE void cap(float (&dots)[N]) const {
-    UNROLL for (int i = 0; i < N * HAS_SOFTCAP; ++i) dots[i] = fast_tanh(dots[i] * over_cap);
+    if (HAS_SOFTCAP) {
+      UNROLL for (int i = 0; i < N; ++i) dots[i] = fast_tanh(dots[i] * over_cap);
+    }
   }
 
   // The derivative of `cap`, from its result. It is 0 for a hidden score.

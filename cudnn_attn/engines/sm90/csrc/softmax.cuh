@@ -13,17 +13,17 @@ struct Softmax {
   // Turns `scores * factor` into weights, for a row's first block.
   template <int N>
   INLINE void start(u32 (&weights)[N / 2], const float (&scores)[N], float factor) {
-    raise_top(scores, factor), weigh<0>(weights, scores, factor, sum);
+    raise_top(scores, factor), weigh(weights, scores, factor, sum);
   }
 
   // The same for a later block. If `top` must rise, the output so far is scaled down to match.
-  template <int EMULATED, int N, int WIDTH>
+  template <int N, int WIDTH>
   INLINE void step(u32 (&weights)[N / 2], const float (&scores)[N], float factor, float (&out)[WIDTH]) {
     float added[2];
-    weigh<EMULATED>(weights, scores, factor, added);
+    weigh(weights, scores, factor, added);
     if (__builtin_expect(__any_sync(~0u, added[0] > LARGEST || added[1] > LARGEST), false)) {
       const float before[] = {top[0], top[1]};
-      raise_top(scores, factor), weigh<0>(weights, scores, factor, added);
+      raise_top(scores, factor), weigh(weights, scores, factor, added);
       const float shrink[] = {fast_exp2(before[0] - top[0]), fast_exp2(before[1] - top[1])};
       sum[0] *= shrink[0], sum[1] *= shrink[1];
       UNROLL for (int i = 0; i < WIDTH; ++i) out[i] *= shrink[half_of(i)];
@@ -40,15 +40,11 @@ struct Softmax {
     }
   }
 
-  // One power in every EMULATED is a polynomial, which relieves the special function unit.
-  template <int EMULATED, int N>
+  template <int N>
   INLINE void weigh(u32 (&weights)[N / 2], const float (&scores)[N], float factor, float (&sums)[2]) const {
     UNROLL for (int i = 0; i < N; i += 2) {
-      float pair[2];
-      UNROLL for (int j = 0; j < 2; ++j) {
-        const float x = fmaf(scores[i + j], factor, -top[half_of(i)]);
-        pair[j] = EMULATED && (i + j) % max(EMULATED, 1) == 0 ? polynomial_exp2(x) : fast_exp2(x);
-      }
+      const float shift = -top[half_of(i)];
+      const float pair[] = {fast_exp2(fmaf(scores[i], factor, shift)), fast_exp2(fmaf(scores[i + 1], factor, shift))};
       sums[half_of(i)] = i < 4 ? pair[0] + pair[1] : sums[half_of(i)] + (pair[0] + pair[1]);
       weights[i / 2] = pack(pair[0], pair[1]);
     }

@@ -63,42 +63,26 @@ INLINE Work item(const Params &p, u32 ticket) {
 
 // A block's items. Each stays in shared memory until it is done, which saves the consumers registers.
 struct WorkQueue {
-  static constexpr int DEPTH = 4, SHORT = 2048;
-  Work items[DEPTH];
-  RingBarriers<DEPTH> barriers;
-  Barrier loaded[DEPTH];
+  Work items[4];
+  RingBarriers<4> barriers;
 
-  INLINE void init() {
-    barriers.init(1, 4 * WARPGROUPS + 1);
-    for (Barrier &each : loaded) each.init(1);
-  }
+  INLINE void init() { barriers.init(); }
 
-  // Drawing takes about as long as a short item does, so those are drawn ahead. But a block that
-  // holds an item back behind a long one, or near the end, makes the others wait.
-  template <Axis AXIS>
-  INLINE void draw(const Params &p) {
+  // For the producer: calls `load` on each item that this block draws, and then ends the queue.
+  template <Axis AXIS, class Load>
+  INLINE void draw_each(const Params &p, Load load) {
     const u32 count = count_items<AXIS>(p);
     Ring ring(barriers);
     // One ticket is drawn after each item, so the last draw wraps the counter around to 0.
     for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
       Barrier &full = ring.wait_empty();
       const Work &work = items[ring.stage()] = item<AXIS>(p, ticket);
-      const bool is_short = AXIS == QUERIES ? work.sequence.kv_len <= SHORT : work.sequence.q_len <= SHORT / 4;
-      full.arrive();
-      if (!is_short || ticket + DEPTH * gridDim.x > count) loaded[ring.stage()].wait(ring.parity());
-      ring.advance();
+      full.arrive(), ring.advance();
+      load(work);
     }
     Barrier &full = ring.wait_empty();
     items[ring.stage()].start = -1;
     full.arrive();
-  }
-
-  template <class Load>
-  INLINE void load_each(Load load) {
-    for (Ring ring(barriers); ring.wait_full(), items[ring.stage()].is_left(); ring.advance()) {
-      load(items[ring.stage()]);
-      loaded[ring.stage()].arrive(), barriers.empty[ring.stage()].arrive();
-    }
   }
 
   // For a consumer.

@@ -19,8 +19,6 @@ enum class Format { bf16, f16 };
 constexpr bool IS_BF16 = Format::ELEMENT == Format::bf16;
 using Element = unsigned short;
 
-extern __shared__ __align__(1024) char shared_bytes[];
-
 INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }

@@ -44,7 +44,10 @@ INLINE void store_matrices(void *row, const u32 *x) {
                : "memory");
 }
 
-// The compiler would split a store of four separate registers.
-INLINE void store_16_bytes(void *to, const u32 (&x)[4]) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
+// The compiler would split a store of four separate registers, and branch around it.
+INLINE void store_16_bytes_if(bool wanted, void *to, const u32 (&x)[4]) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;\n"
+      "@wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(int(wanted)));
 }

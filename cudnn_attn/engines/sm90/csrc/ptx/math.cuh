@@ -11,15 +11,6 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
-// Within 7.5e-05 of it, from -125 to 125, and clamped outside. A NaN gives a huge number.
-INLINE float polynomial_exp2(float x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-  asm("max.NaN.f32 %0, %0, 0fC2FA0000; min.NaN.f32 %0, %0, 0f42FA0000;" : "+f"(x));
-  const float rounded = x + ROUNDER, rest = x - (rounded - ROUNDER);
-  const float power = ((0.05517167f * rest + 0.24261114f) * rest + 0.69326099f) * rest + 0.99992807f;
-  return __int_as_float(__float_as_int(power) + (__float_as_int(rounded) << 23));
-}
-
 INLINE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -8,10 +8,7 @@
 struct Descriptor {
   u32 low;
 
-  // As a sum, all of which but a ring's stage the compiler takes out of a loop.
-  INLINE Descriptor(const void *start, u32 slab_bytes)
-      : low(shared_address(shared_bytes) / 16 + (slab_bytes / 16 << 16) +
-            u32(static_cast<const char *>(start) - shared_bytes) / 16) {}
+  INLINE Descriptor(const void *start, u32 slab_bytes) : low(shared_address(start) >> 4 | slab_bytes >> 4 << 16) {}
   INLINE u64 after(u32 bytes) const { return u64(0x40000040) << 32 | low + (bytes >> 4); }
 };
 
