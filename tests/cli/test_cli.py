@@ -135,7 +135,7 @@ def test_an_extreme_file_gets_one_line(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("field", ["b", "h", "s_q", "s_kv", "d"])
-def test_the_largest_sizes_are_explained(field):
+def test_the_largest_sizes_are_explained(field, all_engines):
     sizes = {"b": 1, "h": 2, "s_q": 8, "s_kv": 8, "d": 8}
     desc = ca.FADescriptor(**sizes | {field: 2**24 if field in "hd" else 2**40})
-    assert ca.explain(desc, target="h100").backward.engine in ("cudnn", "torch")
+    assert ca.explain(desc, target="h100").backward.engine in ("sm90", "cudnn", "torch")

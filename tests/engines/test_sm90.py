@@ -13,8 +13,20 @@ from cuda.bindings import driver
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.runtime.driver import checked
-from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
+from tests.support.cases import (
+    CAUSAL,
+    Case,
+    Inputs,
+    check,
+    check_forward,
+    packed,
+    padded,
+    poison,
+    sample,
+    small,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
@@ -258,3 +270,12 @@ def test_it_is_the_default_and_can_be_tuned(all_engines, monkeypatch):
 def test_a_margin_that_leaves_nothing():
     with pytest.raises(ca.InvalidInputError, match="sm_margin"):
         ca.attention(*small("cuda"), sm_margin=500, engine="sm90")
+
+
+def test_the_first_call_may_be_captured():
+    counters_of.cache_clear()
+    q, k, v = small("cuda", s=200, d=192, dtype=torch.float16)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ca.attention(q, k, v, scale=0.1, engine="sm90")
+    graph.replay()
+    check_forward(out, q, k, v, scale=0.1)

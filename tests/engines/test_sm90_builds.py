@@ -11,7 +11,7 @@ from cuda.core import Program, ProgramOptions
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from tests.engines.test_sm90 import CASES
-from tests.support.cases import Inputs
+from tests.support.cases import Inputs, small
 from tests.support.stubs import stubbed_launches
 
 OPTIONS = list(itertools.product([False, True], repeat=3))
@@ -56,3 +56,14 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
     assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
     narrow = max(case.d, case.d_v or 0) <= 128
     assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
+
+
+def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):
+    def fail(*_):
+        raise ca.AttentionError("forward.cu did not compile")
+
+    monkeypatch.setattr(kernels, "load", fail)
+    with stubbed_launches():
+        monkeypatch.setenv("CUDNN_ATTN_ENGINES", "sm90,cudnn")
+        ca.attention(*small("cpu"))
+    assert [record.engine for record in ca.cached_plans()] == ["cudnn"]

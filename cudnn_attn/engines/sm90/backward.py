@@ -39,9 +39,7 @@ class Layout(NamedTuple):
     by_queries: Side
     by_statistics: Side
     splits: int
-    starts: tuple[
-        int, ...
-    ]  # in bytes: of the statistics, dq's sums, the lists of tiles, and the end
+    starts: tuple[int, ...]  # bytes to the statistics, dq's sums, the lists of tiles, and the end
 
     @staticmethod
     def of(

@@ -18,7 +18,7 @@ from cudnn_attn.engines.sm90.forward import forward
 from cudnn_attn.engines.sm90.heuristics import head_class
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
 from cudnn_attn.engines.spec import Feature, Spec
-from cudnn_attn.errors import invalid
+from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
@@ -37,15 +37,15 @@ class Sm90Engine:
         if target.sm != 90:
             return [f"has no kernel for {f'sm_{target.sm}' if target.sm else target.name}"]
         bias, dtype = spec.bias, torch.bfloat16 if spec.fp8 else spec.dtype
-        tokens = (spec.tokens_q, spec.tokens_kv) if spec.packed and not spec.flexible else ()
+        by_key = (
+            bias and bias.one_row and bias.dtype == dtype and not (bias.pre_scale or spec.dbias)
+        )
+        counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
+        counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
         faults = {
             "takes no head size over 512": head_class(spec.d, spec.d_v) is None,
-            "takes only a bias of one row, in q's dtype, after the scale and with no gradient": bias
-            and (not bias.one_row or bias.pre_scale or bias.dtype != dtype or spec.dbias),
-            "takes no lengths or offsets of 2**29": max(
-                spec.s_q, spec.s_kv, *tokens, abs(spec.band.origin or 0)
-            )
-            >= LONGEST,
+            "takes only a bias of one row, in q's dtype, with no gradient": bias and not by_key,
+            "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
         }
         return [reason for reason, holds in faults.items() if holds] + overflows(spec)
 
@@ -93,7 +93,10 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
-    shared, common = kernels.load(needed, index), (spec, variant, blocks, index)
+    try:
+        shared, common = kernels.load(needed, index), (spec, variant, blocks, index)
+    except AttentionError as error:  # as from an NVRTC or a driver that is too old
+        raise UnsupportedError({Sm90Engine.name: str(error)[:300]}) from None
     run = backward(*common, one_pass) if spec.backward else forward(*common)
     return Launch(spec, name, run, workspace, shared)
 
@@ -102,6 +105,6 @@ def _workspace_bytes(spec: Spec, layout: Layout) -> int:
     """Each call takes what its own sizes need. This is for the plan's capacity."""
     size = layout.starts[-1]
     if spec.flexible and not spec.packed:
-        size = size * spec.tokens_q // (spec.b * spec.s_q)
+        size = size * spec.tokens_q // max(spec.b * spec.s_q, 1)
     keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
     return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)

@@ -109,7 +109,6 @@ def _helper(name: str, heads: HeadClass, dtype: torch.dtype, rows: int) -> Kerne
         "STATISTIC_ROWS": rows,
         "BLOCK": rows,
         "WARPGROUPS": 2,
-        "LATE": 0,
     }
     return Kernel(CSRC / f"{name}.cu", name, Params, defines=defines)
 
