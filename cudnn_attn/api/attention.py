@@ -76,7 +76,7 @@ def attention(
         scales: A `Scales`, for FP8. With it, q, k and v are FP8 or are quantised to it, unless only
             k and v are FP8, as in a cache.
         out_dtype: The dtype of an output that is computed in FP8; q's, or else bf16, by default.
-        deterministic: Makes the gradients bitwise repeatable, for more memory. It is also set by
+        deterministic: Makes the gradients bitwise repeatable, at some cost. It is also set by
             `torch.use_deterministic_algorithms(True)`.
         sm_margin: Leaves at least this many of a GPU's multiprocessors free for other kernels.
         layout: The order of the axes of q, k, v and the output: "bshd", "bhsd" or "sbhd".

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_c
       p.v.table[mine * p.width + j] = entry * (int)p.v.batch + key * (int)p.v.token;
     }
   } else {
-    // An empty split gets zeros: cuDNN's rounding of the others follows what it holds.
+    // An empty split gets zeros, so that cuDNN reads no uninitialised memory.
     // Sixteen lanes span a head, and each thread has four reads under way at once.
     const int chunks = p.chunks, heads = p.heads, most = p.most;
     const char *const queries = p.queries.data + split.sequence * p.queries.batch_stride;
