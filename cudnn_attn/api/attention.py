@@ -111,7 +111,7 @@ def attention(
     plan = fingerprint = None
     alone = mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
     if not traced and alone:
-        plan, fingerprint = fast_path.recall(q, k, v, seqs, (*plain, return_lse))
+        plan, fingerprint = fast_path.recall(q, k, v, seqs, plain, return_lse)
     inputs = NO_INPUTS if seqs is None else Inputs(seqs)
     if plan is None:
         given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales

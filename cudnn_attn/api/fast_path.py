@@ -3,6 +3,8 @@
 A call's fingerprint holds all that the checks and the choice of plan look at.
 """
 
+import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -11,62 +13,64 @@ from torch import Tensor
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
 from cudnn_attn.plans.plan import Plan, executor_of
+from cudnn_attn.runtime.torch_private import is_any_autocast_enabled
 from cudnn_attn.sequences import Packed, Padded
 
 Fingerprint = tuple[Any, ...]
 
 _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
+# Each kind's fields start with two pairs, of the query side's tensor and the key side's.
+_FIELDS: dict[type, Any] = {
+    kind: operator.attrgetter(*(field.name for field in dataclasses.fields(kind)))
+    for kind in (Packed, Padded)
+}
 
 
 def recall(
-    q: Tensor, k: Tensor, v: Tensor, seqs: object, given: tuple[Any, ...]
+    q: Tensor, k: Tensor, v: Tensor, seqs: object, plain: tuple[Any, ...], return_lse: object
 ) -> tuple[Plan | None, Fingerprint | None]:
     """The plan of an equal call, if any, and this one's fingerprint.
 
-    `given` starts with layout, causal and window.
+    `plain` has the options in the order of `call.parse_options`.
     """
     cache = thread_cache()
     router = cache.router
+    layout, causal, window, sinks, align, softcap, scale, dropout_p, repeats, margin, _, _ = plain
     try:
-        training = torch.is_grad_enabled() and (
-            q.requires_grad or k.requires_grad or v.requires_grad
-        )
-        axis = _TOKEN_AXES.get(given[0], 0)
+        training = q.requires_grad or k.requires_grad or v.requires_grad
+        training = training and torch.is_grad_enabled()
+        axis = _TOKEN_AXES.get(layout, 0)
         growing = axis and seqs is None and not training and q.shape[axis] == 1
         growing = growing and k.shape[axis] not in router.exact_key_counts
-        kind = "cuda" if q.is_cuda else "cpu"
         fingerprint = (
             growing,
             _less_key_count(q, k, v, axis) if growing else call_checks.fingerprint(q, k, v),
-            given,
             None if seqs is None else _of_sequences(seqs),
-            _types(given),
-            (type(q), type(k), type(v)),
+            plain,
+            return_lse,
             training,
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            is_any_autocast_enabled() and _autocast_dtype(q),
             torch.are_deterministic_algorithms_enabled(),
-        )
+            # 1 equals True and 5.0 equals 5, but the checks take only one of each.
+            type(q), type(k), type(v), type(causal), type(sinks), type(align), type(softcap),
+            type(scale), type(dropout_p), type(repeats), type(margin), type(return_lse),
+            None if window is None else (type(window), *map(type, window)),
+        )  # fmt: skip
         return cache.hit(router.recalled.get(fingerprint)), fingerprint
-    except (AttributeError, IndexError, RuntimeError, TypeError):
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
         return None, None  # the checks will say what is wrong, if anything is
 
 
-def _of_sequences(seqs: Any) -> Fingerprint:
-    """Also which of its tensors are the very same, since that marks self-attention."""
-    if type(seqs) is not Packed and type(seqs) is not Padded:
-        raise TypeError
-    fields = vars(seqs)
-    facts: list[Any] = list(fields)
-    ids = list(map(id, fields.values()))
-    for x in fields.values():
-        facts.append(x if x is None or type(x) is int else (x.shape, x.device, ids.index(id(x))))
-    return tuple(facts)
+def _autocast_dtype(q: Tensor) -> torch.dtype | bool:
+    kind = "cuda" if q.is_cuda else "cpu"
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
 
 
-def _types(given: tuple[Any, ...]) -> tuple[type, ...]:
-    """1 equals True and 5.0 equals 5, but the checks take only one of each."""
-    window = given[2]
-    return tuple(map(type, given if window is None else (*given, *window)))
+def _of_sequences(seqs: object) -> Fingerprint:
+    """Also whether the two sides have the very same tensors, since that marks self-attention."""
+    fields = _FIELDS[type(seqs)](seqs)
+    facts = [x if x is None or type(x) is int else (x.shape, x.device) for x in fields]
+    return fields[0] is fields[1], fields[2] is fields[3], *facts
 
 
 def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:

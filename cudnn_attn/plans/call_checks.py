@@ -148,9 +148,9 @@ def fingerprint(q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...] | None:
     """All that the checks of q, k and v look at, so that an equal call can skip them."""
     try:
         return (
-            (q.shape, q.stride(), q.dtype, q.device),
-            (k.shape, k.stride(), k.dtype, k.device),
-            (v.shape, v.stride(), v.dtype, v.device),
-        )
+            q.shape, q.stride(), q.dtype, q.device,
+            k.shape, k.stride(), k.dtype, k.device,
+            v.shape, v.stride(), v.dtype, v.device,
+        )  # fmt: skip
     except (AttributeError, RuntimeError):
         return None

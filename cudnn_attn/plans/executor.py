@@ -1,6 +1,7 @@
 """`Executor`: the inside of a `Plan`. It builds passes, and runs them on arguments that fit."""
 
 import logging
+import operator
 import threading
 from collections import Counter
 
@@ -43,6 +44,8 @@ class Executor:
         self.hits = 0  # how often its cache has found it
         self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
         self._lock = threading.Lock()
+        self._out_is_like_q = desc.d == desc.d_v and not desc.fp8
+        self._lse_shape = operator.itemgetter(*map(desc.order.index, layouts.lse_axes(desc.order)))
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
 
     def forward(
@@ -55,16 +58,15 @@ class Executor:
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        desc = self.desc
         if out is None:
-            if desc.d == desc.d_v and not desc.fp8:  # the quickest way to allocate
-                out = torch.empty_like(q, memory_format=torch.contiguous_format)
+            if self._out_is_like_q:  # PyTorch parses a size fastest when it is given by name
+                out = q.new_empty(size=q.shape)
             else:
-                out = q.new_empty((*q.shape[:-1], desc.d_v), dtype=desc.out_dtype)
+                out = q.new_empty(size=(*q.shape[:-1], self.desc.d_v), dtype=self.desc.out_dtype)
         args, same = self._args(q, k, v, out, inputs)
         if with_lse:
             if lse is None:
-                lse = q.new_empty(layouts.lse_shape(desc.order, q.shape), dtype=torch.float32)
+                lse = q.new_empty(size=self._lse_shape(q.shape), dtype=torch.float32)
             args.lse = lse
         self._run(_FORWARDS[with_lse][same], args)
         return out, lse
@@ -88,8 +90,8 @@ class Executor:
         args.dlse = None if dlse is None else _plain(dlse)
         for name, of in _GRADIENT_OF[: 3 + with_dbias]:
             if buffers is None or (gradient := buffers.get(name)) is None:
-                dtype = self.gradient_dtype(x := args[of])
-                gradient = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+                x = args[of]
+                gradient = x.new_empty(size=x.shape, dtype=self.gradient_dtype(x))
             setattr(args, name, gradient)
         kind = PassKind(True, True, with_dbias, dlse is not None, same)
         self.backward_hits[kind] += kind in self.passes
@@ -123,14 +125,14 @@ class Executor:
         args = Args(q, k, v, out)
         if inputs is NO_INPUTS:
             return args, False
-        args.bias, args.sink_logits = _detached(inputs.bias), _detached(inputs.sink_logits)
-        args.alibi_slopes = _detached(inputs.alibi_slopes)
-        args.rng, args.scales = inputs.rng, inputs.scales
-        if inputs.mask is not None:
-            args.mask = mask_info(inputs.mask)
-        if inputs.seqs is None:
+        seqs, bias, args.rng, mask, slopes, sinks, args.scales = inputs
+        if bias is not None or slopes is not None or sinks is not None:
+            args.bias, args.alibi_slopes, args.sink_logits = map(_detached, (bias, slopes, sinks))
+        if mask is not None:
+            args.mask = mask_info(mask)
+        if seqs is None:
             return args, False
-        info = SeqlenInfo.of(q, k, inputs.seqs, self.desc.order)
+        info = SeqlenInfo.of(q, k, seqs, self.desc.order)
         args.seqlens = info = info.cut_to(*self._longest(inputs))
         if settings.checking():
             check_values(info)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, cast
 
@@ -23,6 +23,10 @@ THREADS = 256  # in a block, unless a kernel asks for another number
 # Each source's entry points and their parameters. A source is compiled once for them all.
 _entries: dict[Path, dict[str, type]] = {}
 _importing = threading.Lock()
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+# The driver's call, its arguments before the stream, and a pointer that holds the packed struct.
+Prepared = tuple[Callable[..., Any], tuple[Any, ...], ctypes.c_char_p]
 
 
 class Kernel(Generic[P]):
@@ -79,36 +83,49 @@ class Kernel(Generic[P]):
 
     def launch(self, device: torch.device, params: P, blocks: int, blocks_y: int = 1) -> None:
         """An empty grid launches nothing."""
-        if not blocks:
-            return
-        index = device.index
-        if index != current_device():
-            with torch.cuda.device(index):
-                return self.launch(device, params, blocks, blocks_y)
-        pointer = ctypes.c_char_p(cast(bytes, packed(params)))
-        call = self.load(index), blocks, blocks_y, current_stream(index), ctypes.addressof(pointer)
-        result = self._enqueue(*call)
-        if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            ensure_context(index)
-            result = self._enqueue(*call)
-        checked(result)
+        if blocks:
+            index = device.index
+            enqueue([self.prepared(index, params, blocks, blocks_y)], index, current_stream(index))
 
-    def _enqueue(self, function: Any, x: int, y: int, stream: int, arguments: int) -> Any:
+    def prepared(self, index: int, params: P, blocks: int, blocks_y: int = 1) -> Prepared:
+        """A launch of at least one block on a GPU, which `enqueue` can take any number of times."""
+        function = self.load(index)
+        pointer = ctypes.c_char_p(cast(bytes, packed(params)))
+        sizes = blocks, blocks_y, 1, self.threads, 1, 1, self.shared_bytes
         if self.cluster == 1:
-            sizes = x, y, 1, self.threads, 1, 1, self.shared_bytes
-            return driver.cuLaunchKernel(function, *sizes, stream, arguments, 0)
-        cluster, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape = cluster.value.clusterDim
-        shape.x, shape.y, shape.z = self.cluster, 1, 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = x, y, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
-        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
-        config.attrs, config.numAttrs = [cluster], 1
-        return driver.cuLaunchKernelEx(config, function, arguments, 0)
+            return driver.cuLaunchKernel, (function, *sizes), pointer
+        return _launch_in_clusters, (function, self.cluster, sizes), pointer
 
     def _assertions(self) -> str:
         return "\n".join(assertions(*each) for each in _entries[self.source].items())
+
+
+def enqueue(launches: Iterable[Prepared], index: int, stream: int) -> None:
+    """In order, on a stream of GPU `index`."""
+    if index != current_device():
+        with torch.cuda.device(index):
+            return enqueue(launches, index, stream)
+    for launch, first, pointer in launches:
+        (status,) = launch(*first, stream, ctypes.addressof(pointer), 0)
+        if status == _SUCCESS:
+            continue
+        if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+            ensure_context(index)
+            (status,) = launch(*first, stream, ctypes.addressof(pointer), 0)
+        checked((status,))
+
+
+def _launch_in_clusters(
+    function: Any, blocks: int, sizes: tuple[int, ...], stream: int, arguments: int, extra: int
+) -> Any:
+    cluster, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = cluster.value.clusterDim
+    shape.x, shape.y, shape.z = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = sizes[3:]
+    config.attrs, config.numAttrs, config.hStream = [cluster], 1, stream
+    return driver.cuLaunchKernelEx(config, function, arguments, extra)
 
 
 @functools.cache

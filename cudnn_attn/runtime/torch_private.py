@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 is_profiling = torch._C._autograd._profiler_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_in_torch_func = torch._C._are_functorch_transforms_active
 
 

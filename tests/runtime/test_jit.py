@@ -1,14 +1,17 @@
 """The JIT. Only the last test needs a GPU."""
 
+import ctypes
 import importlib
 import multiprocessing
 import pkgutil
 import re
+import struct
 import time
 from typing import Annotated, NamedTuple
 
 import pytest
 import torch
+from cuda.bindings import driver
 
 import cudnn_attn as ca
 from cudnn_attn import kernels
@@ -118,6 +121,30 @@ def test_eight_ranks_compile_once(tmp_path, monkeypatch):
     for each in ranks:
         each.join()
     assert len(cubins) == compiles.value == 1
+
+
+def test_a_launch_reaches_the_driver_whole(tmp_path, monkeypatch):
+    """Also on a thread that has no context yet, and with the driver's failures."""
+    result, calls = driver.CUresult, []
+    answers = [result.CUDA_ERROR_INVALID_CONTEXT, result.CUDA_SUCCESS, result.CUDA_ERROR_UNKNOWN]
+
+    def launch(function, *rest):
+        sent = ctypes.string_at(ctypes.c_void_p.from_address(rest[-2]).value, 24)
+        calls.append((function, *rest[:-2], sent))
+        return (answers.pop(0),)
+
+    kernel, params = hopper_kernel(tmp_path), Params(9, (Pair(1, 0.5),))
+    kernel.cluster = 1
+    monkeypatch.setattr(driver, "cuLaunchKernel", launch)
+    monkeypatch.setattr(kernel, "load", lambda index: f"on GPU {index}")
+    monkeypatch.setattr(jit, "current_device", lambda: 3)
+    monkeypatch.setattr(jit, "ensure_context", calls.append)
+    prepared = [kernel.prepared(3, params, 4, 5)]
+    jit.enqueue(prepared, 3, 77)
+    wanted = ("on GPU 3", 4, 5, 1, 128, 1, 1, 160_004, 77, struct.pack("qif8x", 9, 1, 0.5))
+    assert calls == [wanted, 3, wanted]
+    with pytest.raises(ca.AttentionError, match="CUDA_ERROR_UNKNOWN"):
+        jit.enqueue(prepared, 3, 77)
 
 
 @pytest.mark.gpu

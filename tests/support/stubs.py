@@ -1,17 +1,19 @@
 """The GPU path's host code on a CPU, with only the launches left out. It checks no result."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
+from cuda.bindings import driver
 
-from cudnn_attn.engines.cudnn import cache, handles
+from cudnn_attn.engines.cudnn import cache, handles, launch
 from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
-from cudnn_attn.engines.sm90 import operands
+from cudnn_attn.engines.sm90 import backward, forward, operands
 from cudnn_attn.engines.sm90.counters import Counters, counters_of
-from cudnn_attn.runtime.jit import Kernel
-from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime import jit
+from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.target import Target
 
 SIZES = {kind: dtype.itemsize for dtype, kind in sdpa._TYPES.items()}
@@ -20,17 +22,17 @@ SIZES = {kind: dtype.itemsize for dtype, kind in sdpa._TYPES.items()}
 class UnbuiltGraph:
     """The real graph, which is handed its tensors but never compiled or executed."""
 
-    workspace_bytes = 0
-
     def __init__(self, spec, target, launched):
-        self.spec, self.kernel, self.launched = spec, cache.first_kernel(spec, target), launched
+        self.spec, self.launched = spec, launched
         graph = sdpa.make_graph(cache._as_built(spec), **handles.graph_arguments(target))
-        self.tensors = [x for x in graph.tensors.values() if not x.is_virtual]
+        self.tensors = {x.uid: x for x in graph.tensors.values() if not x.is_virtual}
 
-    def __call__(self, args):
-        given = args.by_name()
-        for wanted in self.tensors:
-            x = given[wanted.name]
+    def get_workspace_size(self):
+        return 0
+
+    def execute(self, tensors, workspace, handle, tensor_uids):
+        assert sorted(tensor_uids) == sorted(self.tensors)
+        for x, wanted in zip(tensors, map(self.tensors.get, tensor_uids), strict=True):
             assert isinstance(x, torch.Tensor), wanted.name
             # Offsets and page numbers, which only the kernels compute, place all other tensors.
             placed = wanted.ragged_offset is not None or self.spec.page_size
@@ -48,18 +50,29 @@ def stubbed_launches(target="h100"):
     """Inside, a CPU stands for the target. Yields the names of what would have been launched."""
     gpu, launched = Target.named(target), []
 
-    def launch(kernel, device, params, blocks, blocks_y=1):
-        assert packed(params)
-        assert 0 <= blocks < 2**31 and 0 < blocks_y < 2**16
-        launched.append(kernel.entry)
+    def built_graph(spec, target):
+        graph = UnbuiltGraph(spec, target, launched)
+        uids = {x.name: uid for uid, x in graph.tensors.items()}
+        return launch.BuiltGraph(graph, cache.first_kernel(spec, target), uids, 0), False
+
+    def launch_kernel(entry, x, y, z, *rest):
+        assert 0 < x < 2**31 and 0 < y < 2**16
+        launched.append(entry)
+        return (driver.CUresult.CUDA_SUCCESS,)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDNN_ATTN_ENGINES", "cudnn")
         patch.setattr(Target, "of", staticmethod(lambda device: gpu))
-        patch.setattr(cache, "built_graph", lambda *x: (UnbuiltGraph(*x, launched), False))
-        patch.setattr(Kernel, "launch", launch)
+        patch.setattr(cache, "built_graph", built_graph)
+        patch.setattr(handles.Handles, "on_stream", lambda *_: None)
+        patch.setattr(handles.Handles, "scratch", lambda *_: None)
+        patch.setattr(driver, "cuLaunchKernel", launch_kernel)
+        patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel.entry)
+        patch.setattr(jit.Kernel, "is_loaded", lambda *_: True)
+        patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
+        for module in (jit, launch, forward, backward):
+            patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
-        patch.setattr(Kernel, "is_loaded", lambda *_: True)
         patch.setattr(operands, "_tensor_map", lambda *_: b"")
         patch.setattr(Counters, "__init__", lambda *_: None)
         patch.setattr(Counters, "take", lambda *_: 0)

@@ -17,6 +17,7 @@ from cudnn_attn.engines.cudnn.graph import fp8_support
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
 from cudnn_attn.engines.cudnn.knobs import offered_configs
+from cudnn_attn.engines.cudnn.launch import BuiltGraph
 from cudnn_attn.engines.cudnn.quirks import AMPERE_STYLE, COMPOSITE_FORWARD, QUIRKS
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Switch
 from cudnn_attn.engines.cudnn.remedies.dense import with_full_lengths
@@ -129,18 +130,19 @@ def _lower(
         return Launch(plain, built.kernel, run, built.workspace_bytes, shared)
 
     lowering = Lowering(target, bottom, dry=dry)
-    inner, index = (
-        lowering.lower(GraphSpec.from_spec(spec, target.multiprocessors), rows),
-        target.index,
-    )
+    inner = lowering.lower(GraphSpec.from_spec(spec, target.multiprocessors), rows)
+    index = target.index
+    among_several = index is not None and torch.cuda.device_count() > 1
 
     def run(args: Args) -> None:
-        staged, q, k, v = GraphArgs.of(args), args.q, args.k, args.v
+        if among_several and index != current_device():
+            with torch.cuda.device(index):
+                return run(args)
+        q, k, v = args.q, args.k, args.v
         if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
-            staged.q, staged.k, staged.v = aligned(q), aligned(k), aligned(v)
-        if index is None or index == current_device():
-            return inner(staged)
-        with torch.cuda.device(index):
-            return inner(staged)
+            args = args | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
+        if type(inner) is BuiltGraph:  # no remedy adds to the arguments, so they need no copy
+            return inner.launch(vars(args))
+        return inner(GraphArgs.of(args))
 
     return lowering.finish(CudnnEngine.name, run)

@@ -1,6 +1,7 @@
 """One built cuDNN graph, and its launch."""
 
 import operator
+from collections.abc import Mapping
 
 import cudnn
 import torch
@@ -25,13 +26,16 @@ class BuiltGraph:
         self._pick, self._uids = operator.itemgetter(*uids), tuple(uids.values())
 
     def __call__(self, args: GraphArgs) -> None:
+        self.launch(args.by_name())
+
+    def launch(self, by_name: Mapping[str, object]) -> None:
         index, size = self._index, self.workspace_bytes
         mine, stream = handles.of_this_thread(), current_stream(index)
         if size > handles.SCRATCH_BYTES or stream != DEFAULT_STREAM:
             workspace = torch.empty(max(size, 16), dtype=torch.uint8, device=self._device)
         else:
             workspace = mine.scratch(index)
-        tensors, handle = self._pick(args.by_name()), mine.on_stream(index, stream)
+        tensors, handle = self._pick(by_name), mine.on_stream(index, stream)
         try:
             self._graph.execute(tensors, workspace, handle, tensor_uids=self._uids)
         except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:

@@ -4,7 +4,6 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from cudnn_attn.engines.args import Args
@@ -12,11 +11,10 @@ from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.heuristics import HeadClass
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, place_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
 from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
-    Launch,
     Side,
     Sizes,
     list_bytes,
@@ -26,8 +24,9 @@ from cudnn_attn.engines.sm90.problem import (
 )
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.jit import Kernel, Prepared, enqueue
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime.torch_private import current_stream
 
 
 class Layout(NamedTuple):
@@ -69,7 +68,7 @@ def backward(
 ) -> Runner[Args]:
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
-    counters, device = counters_of(index), torch.device("cuda", index)
+    counters = counters_of(index)
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
@@ -84,20 +83,20 @@ def backward(
         seqs: SeqlenParams | None,
         workspace: int,
         counter: int,
-    ) -> list[Launch]:
+    ) -> list[Prepared]:
         layout = laid_out(sizes)
         statistics, dq_sums, tile_lists, _ = (workspace + start for start in layout.starts)
         tensors = packed(Addresses._make((*addresses, statistics, dq_sums * layout.one_pass)))
         sides = [layout.by_keys, layout.by_queries]
         sides += [layout.by_statistics] * heads.is_wide
-        lists, made = schedule(seqs, sizes, sides, tile_lists)
+        lists, made = schedule(seqs, sizes, sides, tile_lists, index)
 
         def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
             """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
             loaded = [operand(x, order, n, index) for x, n in zip(places, boxes, strict=False)]
             rest = layout.problem, tensors, side.tiling, lists[sides.index(side)], counter
             params = Params._make((*loaded, *[NO_OPERAND] * (5 - len(loaded)), *rest))
-            made.append((kernel, packed(params), min(side.items, most)))
+            made.append(kernel.prepared(index, params, min(side.items, most)))
 
         way = (kernels.one_pass if layout.one_pass else kernels.two_kernels)(variant)
         keys, rows = heads.dq.block, way.rows
@@ -113,7 +112,7 @@ def backward(
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         out, dout, lse, dk, dv = args.out, args["dout"], args["lse"], args["dk"], args["dv"]
-        places = tuple([place_of(x, held) for x in (args.q, args.k, args.v, dout, out)])
+        places = places_of((args.q, args.k, args.v, dout, out), held)
         layout = laid_out(sizes := Sizes.of(args, order))
         if layout.splits > 1:  # in fp32 for each split. No kernel writes their padding
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
@@ -123,10 +122,9 @@ def backward(
             *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
         )
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
-        workspace, counter = lse.new_empty(layout.starts[-1] // 4), counters.take(held)
-        at = workspace.data_ptr()
-        for kernel, params, grid in launches(places, addresses, sizes, seqs, at, counter):
-            kernel.launch(device, params, grid)
+        workspace, stream = lse.new_empty(layout.starts[-1] // 4), current_stream(index)
+        at, counter = workspace.data_ptr(), counters.take(stream, held)
+        enqueue(launches(places, addresses, sizes, seqs, at, counter), index, stream)
         if layout.splits > 1:
             args["dk"].copy_(dk.sum(0))
             args["dv"].copy_(dv.sum(0))

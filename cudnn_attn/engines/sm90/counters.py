@@ -11,8 +11,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
-from cudnn_attn.runtime.torch_private import current_stream
+from cudnn_attn.runtime.driver import DEFAULT_STREAM, checked, ensure_context, setting_up
 
 _STREAMS, _APART = 256, 128  # bytes, so that each has a cache line
 
@@ -32,13 +31,14 @@ class Counters:
             checked(driver.cuStreamDestroy(stream))
         self._first = int(memory)
 
-    def take(self, held: list[Tensor]) -> int:
-        """A counter's address. `held` gets its tensor, if it has one.
+    def take(self, stream: int, held: list[Tensor]) -> int:
+        """A counter's address, for the current stream. `held` gets its tensor, if it has one.
 
         A captured launch gets its own, since it may be replayed on any stream.
         """
-        number = self._numbers[current_stream(self._index)]
-        if number < _STREAMS and not torch.cuda.is_current_stream_capturing():
+        number = self._numbers[stream]
+        captured = stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
+        if number < _STREAMS and not captured:
             return self._first + number * _APART
         held.append(torch.zeros(1, dtype=torch.int32, device=self._index))
         return held[-1].data_ptr()

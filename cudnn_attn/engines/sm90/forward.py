@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cudnn_attn.engines.args import Args
@@ -11,11 +10,10 @@ from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.heuristics import Tiles, forward_tiles
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, place_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
 from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
-    Launch,
     Side,
     Sizes,
     list_bytes,
@@ -25,13 +23,14 @@ from cudnn_attn.engines.sm90.problem import (
 )
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime.jit import Prepared, enqueue
+from cudnn_attn.runtime.torch_private import current_stream
 
 
 def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
     """`blocks` is how many multiprocessors of GPU `index` it may take."""
     heads, order = variant.heads, spec.order
-    counters, device = counters_of(index), torch.device("cuda", index)
+    counters = counters_of(index)
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> tuple[Problem, Side, int, Tiles]:
@@ -41,31 +40,31 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
 
     @functools.lru_cache(maxsize=REMEMBERED_CALLS)
     def launches(
-        places: tuple[Place, Place, Place],
+        places: tuple[Place, ...],
         addresses: tuple[Any, ...],
         sizes: Sizes,
         seqs: SeqlenParams | None,
         workspace: int,
         counter: int,
-    ) -> list[Launch]:
+    ) -> list[Prepared]:
         problem, side, _, tiles = laid_out(sizes)
-        (tile_list,), before = schedule(seqs, sizes, [side], workspace)
+        (tile_list,), before = schedule(seqs, sizes, [side], workspace, index)
         boxes = zip(places, (64, tiles.block, tiles.block), strict=True)
         q, k, v = (operand(place, order, rows, index) for place, rows in boxes)
         rest = problem, Addresses(*addresses), side.tiling, tile_list, counter
-        params = packed(Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest))
-        return [*before, (kernels.forward(variant, tiles), params, min(side.items, blocks))]
+        params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
+        kernel = kernels.forward(variant, tiles)
+        return [*before, kernel.prepared(index, params, min(side.items, blocks))]
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
-        places = place_of(args.q, held), place_of(args.k, held), place_of(args.v, held)
+        places = places_of((args.q, args.k, args.v), held)
         addresses = args.out.data_ptr(), address(args.lse), *score_inputs(args, held)
         sizes, seqs, workspace = Sizes.of(args, order), None, 0
         if args.seqlens is not None:
             held.append(args.out.new_empty(laid_out(sizes)[2] // 2))
             seqs, workspace = SeqlenParams.of(args.seqlens), held[-1].data_ptr()
-        counter = counters.take(held)
-        for kernel, params, grid in launches(places, addresses, sizes, seqs, workspace, counter):
-            kernel.launch(device, params, grid)
+        counter = counters.take(stream := current_stream(index), held)
+        enqueue(launches(places, addresses, sizes, seqs, workspace, counter), index, stream)
 
     return run

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -16,17 +17,22 @@ NO_OPERAND: Any = b""
 _UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
 
 
-def place_of(x: Tensor, copies: list[Tensor]) -> Place:
-    """Where TMA can read it. That may be in a copy, which `copies` then holds."""
-    address, shape, strides = x.data_ptr(), x.shape, x.stride()
-    if address % _UNIT == 0 and _is_readable(shape, strides):
-        return address, shape, strides
-    copies.append(x.new_empty(shape).copy_(x))
-    return copies[-1].data_ptr(), shape, copies[-1].stride()
+def places_of(tensors: Sequence[Tensor], copies: list[Tensor]) -> tuple[Place, ...]:
+    """Where TMA can read each. That may be in a copy, which `copies` then holds."""
+    places = tuple([(x.data_ptr(), x.shape, x.stride()) for x in tensors])
+    if not (unreadable := _unreadable(places)):
+        return places
+    moved = [x.new_empty(x.shape).copy_(x) if i in unreadable else x for i, x in enumerate(tensors)]
+    copies += moved
+    return tuple((x.data_ptr(), x.shape, x.stride()) for x in moved)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_readable(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _unreadable(places: tuple[Place, ...]) -> list[int]:
+    return [i for i, (at, *axes) in enumerate(places) if at % _UNIT or not _steps_fit(*axes)]
+
+
+def _steps_fit(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     outer = zip(shape[:-1], strides[:-1], strict=True)
     return strides[-1] == 1 and all(n == 1 or (step and step % 8 == 0) for n, step in outer)
 

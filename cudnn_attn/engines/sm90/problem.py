@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule,
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.jit import Prepared
 from cudnn_attn.runtime.params import packed
 
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
@@ -24,7 +24,6 @@ _NO_STRIDES = Strides()
 # A pass's launches follow from plain values: shapes, strides and addresses. The allocator brings
 # the same ones at each training step, so they are remembered.
 REMEMBERED_CALLS = 512
-Launch = tuple[Kernel[Any], Any, int]  # with its packed parameters and its blocks
 
 
 class Sizes(NamedTuple):
@@ -139,8 +138,8 @@ def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:
 
 
 def schedule(
-    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int
-) -> tuple[list[Schedule], list[Launch]]:
+    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int, index: int
+) -> tuple[list[Schedule], list[Prepared]]:
     """Where each side's list of tiles will be, from address `at` on, and the launch for them."""
     if seqs is None:
         return [Schedule()] * len(sides), []
@@ -149,5 +148,5 @@ def schedule(
         made = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
         listings.append(Listing(made, side.by_keys, side.tokens))
         at = made.of_tiles + 32 * side.tiles
-    params = packed(Listings(tuple(listings), seqs))
-    return [listing.schedule for listing in listings], [(SCHEDULE, params, len(sides))]
+    launch = SCHEDULE.prepared(index, Listings(tuple(listings), seqs), len(sides))
+    return [listing.schedule for listing in listings], [launch]
