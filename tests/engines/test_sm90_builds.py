@@ -22,7 +22,7 @@ OPTIONS = list(itertools.product([False, True], repeat=3))
 def test_no_product_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
     variant = kernels.Variant(heads, (torch.bfloat16, torch.float16)[sum(options) % 2], *options)
-    every = [kernels.SCHEDULE, *kernels.two_kernels(variant).all]
+    every = [kernels.SCHEDULE, kernels.sum_splits(variant.dtype), *kernels.two_kernels(variant).all]
     every += [kernels.forward(variant, tiles) for tiles in heads.forwards]
     for kernel in every + (kernels.one_pass(variant).all if heads.one_pass else []):
         if kernel.arch or not any(options):
@@ -54,6 +54,7 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
         Inputs(case, "cpu").run()
     assert {record.engine for record in ca.cached_plans()} == {"sm90"}
     assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
+    assert "sum_splits" in launched or not name.startswith("split_rows")
     narrow = max(case.d, case.d_v or 0) <= 128
     assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
 

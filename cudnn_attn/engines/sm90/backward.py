@@ -12,7 +12,7 @@ from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.heuristics import HeadClass
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
-from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
+from cudnn_attn.engines.sm90.params import Addresses, Gradient, Params, Problem, Sums
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
     Side,
@@ -24,7 +24,7 @@ from cudnn_attn.engines.sm90.problem import (
 )
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.jit import Kernel, Prepared, enqueue
+from cudnn_attn.runtime.jit import THREADS, Kernel, Prepared, enqueue
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.torch_private import current_stream
 
@@ -68,7 +68,7 @@ def backward(
 ) -> Runner[Args]:
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
-    counters = counters_of(index)
+    counters, sum_splits = counters_of(index), kernels.sum_splits(variant.dtype)
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
@@ -126,7 +126,12 @@ def backward(
         at, counter = workspace.data_ptr(), counters.take(stream, held)
         enqueue(launches(places, addresses, sizes, seqs, at, counter), index, stream)
         if layout.splits > 1:
-            args["dk"].copy_(dk.sum(0))
-            args["dv"].copy_(dv.sum(0))
+            gradients = _gradient(args["dk"], dk), _gradient(args["dv"], dv)
+            grid = min(-(-gradients[0].fours // THREADS), most_helpers)
+            sum_splits.launch(out.device, Sums(*gradients, layout.splits), grid)
 
     return run
+
+
+def _gradient(result: Tensor, parts: Tensor) -> Gradient:
+    return Gradient(result.data_ptr(), parts.data_ptr(), result.numel() // 4)

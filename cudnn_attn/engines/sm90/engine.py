@@ -88,6 +88,7 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
             one_pass = layout.one_pass
         ways = {None: "one pass or two kernels", True: "one pass", False: "two kernels"}
         name, workspace = f"backward in {ways[one_pass]}", _workspace_bytes(spec, layout)
+        needed += [kernels.sum_splits(variant.dtype)]
         needed += [] if one_pass else kernels.two_kernels(variant).all
         needed += [] if one_pass is False else kernels.one_pass(variant).all
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_attn.engines.sm90.heuristics import HeadClass, Tiles, head_class
-from cudnn_attn.engines.sm90.params import Listings, Params
+from cudnn_attn.engines.sm90.params import Listings, Params, Sums
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
 
 CSRC = Path(__file__).with_name("csrc")
+_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _SHARED_BYTES = 227 * 1024  # all that a block can have
 
 SCHEDULE = Kernel(CSRC / "schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
@@ -75,6 +76,11 @@ def one_pass(variant: Variant) -> BackwardKernels:
     return BackwardKernels(tiles.block, find, None, dkv, round_dq)
 
 
+@functools.cache
+def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
+    return Kernel(CSRC / "sum_splits.cu", "sum_splits", Sums, defines={"ELEMENT": _ELEMENTS[dtype]})
+
+
 def load(kernels: Iterable[Kernel[Any]], index: int) -> bool:
     """Compiles them side by side. Returns whether all were loaded already."""
     missing = [kernel for kernel in kernels if not kernel.is_loaded(index)]
@@ -114,5 +120,4 @@ def _helper(name: str, heads: HeadClass, dtype: torch.dtype, rows: int) -> Kerne
 
 
 def _common(heads: HeadClass, dtype: torch.dtype) -> dict[str, int | str]:
-    element = "bf16" if dtype is torch.bfloat16 else "f16"
-    return {"ELEMENT": element, "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}
+    return {"ELEMENT": _ELEMENTS[dtype], "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}

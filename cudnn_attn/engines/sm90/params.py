@@ -1,4 +1,4 @@
-"""The structs of csrc/params.cuh and csrc/schedule.cu, field for field."""
+"""The structs of csrc/params.cuh, schedule.cu and sum_splits.cu, field for field."""
 
 from typing import Annotated, NamedTuple
 
@@ -98,3 +98,15 @@ class Listing(NamedTuple):
 class Listings(NamedTuple):
     sides: Annotated[tuple[Listing, ...], 3]
     seqs: SeqlenParams
+
+
+class Gradient(NamedTuple):
+    result: int
+    parts: int
+    fours: int
+
+
+class Sums(NamedTuple):
+    dk: Gradient
+    dv: Gradient
+    splits: int
