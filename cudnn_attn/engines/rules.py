@@ -31,6 +31,16 @@ def _suits_sm90(spec: Spec) -> bool:
     return not (spec.has_scales or spec.bias or (decodes and not spec.backward))
 
 
+def _cudnn_is_faster(spec: Spec) -> bool:
+    """On long rows of one shape, in the two passes of benchmarks/engines.py that it wins."""
+    dense = not (spec.ragged or spec.flexible) and spec.s_q == spec.s_kv >= _LONG
+    if not dense or spec.band.low is not None or spec.softcap:
+        return False
+    if spec.backward:
+        return bool(spec.slopes_b) and spec.d == spec.d_v == 128
+    return not spec.slopes_b and spec.d == spec.d_v == 192
+
+
 RULES = (
     Rule("only it skips a mask's hidden tiles", FLEX, lambda s, t: s.mask),
     Rule(
@@ -38,6 +48,7 @@ RULES = (
         SM90,
         lambda s, t: t.sm == 90 and s.descriptor.deterministic and s.descriptor.is_training,
     ),
+    Rule("cuDNN's kernel measures faster", CUDNN, lambda s, t: t.sm == 90 and _cudnn_is_faster(s)),
     Rule("our own kernels measure faster", SM90, lambda s, t: t.sm == 90 and _suits_sm90(s)),
     Rule(
         "it runs a long window and its sink tokens in one launch",

@@ -9,7 +9,10 @@ from typing import NamedTuple, TypeVar
 import torch
 
 K = TypeVar("K", bound=Hashable)
-_FLUSHES = 16  # of the L2 cache before each call, which also keep the host ahead of the GPU
+
+# The L2 cache is flushed many times before each call, which also keeps the host ahead of the GPU.
+_FEWEST_FLUSHES, _MOST_FLUSHES = 16, 128
+_LEAD = 30e-6  # seconds that the host gains with each, at least
 
 
 class Times(NamedTuple):
@@ -31,13 +34,14 @@ def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]
     runs: dict[K, list[tuple[torch.cuda.Event, torch.cuda.Event, float]]] = {
         key: [] for key in calls
     }
+    flushes = _FEWEST_FLUSHES
     for _ in range(rounds):
         draw.shuffle(order)
-        for _ in range(_FLUSHES):  # the host is slow to wake from a wait
+        for _ in range(_FEWEST_FLUSHES):  # the host is slow to wake from a wait
             flush.sum()
         for key in order:
             began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(_FLUSHES):
+            for _ in range(flushes):
                 flush.sum()
             began.record()
             clock = time.perf_counter()
@@ -45,6 +49,8 @@ def race(calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, Times]
             runs[key].append((began, ended, time.perf_counter() - clock))
             ended.record()
         torch.cuda.synchronize()  # a full queue would count as host time
+        slowest = max((each[-1][2] for each in runs.values()), default=0)
+        flushes = min(max(int(slowest / _LEAD), _FEWEST_FLUSHES), _MOST_FLUSHES)
     return {
         key: Times(
             1e3 * statistics.median(began.elapsed_time(ended) for began, ended, _ in each),

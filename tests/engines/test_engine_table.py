@@ -95,3 +95,20 @@ def test_decode_steps_and_fp8_stay_on_cudnn(fields, all_engines):
     assert ca.explain(ca.FADescriptor(**sizes), target="h100").forward.engine == "sm90"
     assert ca.explain(ca.FADescriptor(**sizes), target="a100").forward.engine == "cudnn"
     assert ca.explain(ca.FADescriptor(**sizes | fields), target="h100").forward.engine == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("fields", "engines"),
+    [
+        ({"d": 192}, ("cudnn", "sm90")),
+        ({"d": 128, "bias_type": "alibi"}, ("sm90", "cudnn")),
+        ({"d": 192, "d_v": 128}, ("sm90", "sm90")),
+        ({"d": 192, "flexible": True}, ("sm90", "sm90")),
+        ({"d": 128, "bias_type": "alibi", "deterministic": True}, ("sm90", "sm90")),
+    ],
+    ids=str,
+)
+def test_cudnn_keeps_the_passes_that_it_wins(fields, engines, all_engines):
+    desc = ca.FADescriptor(b=2, h=16, s_q=4096, s_kv=4096, mask_type="causal", **fields)
+    answer = ca.explain(desc, target="h100")
+    assert (answer.forward.engine, answer.backward.engine) == engines
