@@ -1,14 +1,17 @@
 """Every graph gets each of its tensors, and every kernel its struct. No result is looked at."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 
 import cudnn_attn as ca
 from cudnn_attn.engines.cudnn import quirks
+from cudnn_attn.engines.cudnn.launch import BuiltGraph
 from cudnn_attn.engines.registry import CUDNN
 from cudnn_attn.plans import routing
-from tests.support.cases import Inputs
+from tests.support.cases import Inputs, small
 from tests.support.stubs import stubbed_launches
 from tests.support.workaround_cases import CASES, FP8_CASES, lower_the_limits
 
@@ -41,3 +44,17 @@ def test_the_named_case_runs_the_row(quirk, monkeypatch):
     assert any(str(quirk) in record.workarounds for record in ca.cached_plans())
     in_pytorch_on_a_cpu = {"recast", "sink_terms"}
     assert {kernel.entry for kernel in quirk.kernels} - in_pytorch_on_a_cpu <= set(launched)
+
+
+def test_a_dropped_plan_frees_its_graphs_at_once():
+    """With no garbage collection, so no runner may refer to itself."""
+    gc.collect()
+    gc.disable()
+    try:
+        with stubbed_launches():
+            ca.attention(*small("cpu"))
+        graphs = [weakref.ref(x) for x in gc.get_objects() if type(x) is BuiltGraph]
+        ca.clear_cache()
+        assert graphs and not any(graph() for graph in graphs)
+    finally:
+        gc.enable()

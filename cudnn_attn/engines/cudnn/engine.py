@@ -131,13 +131,8 @@ def _lower(
 
     lowering = Lowering(target, bottom, dry=dry)
     inner = lowering.lower(GraphSpec.from_spec(spec, target.multiprocessors), rows)
-    index = target.index
-    among_several = index is not None and torch.cuda.device_count() > 1
 
     def run(args: Args) -> None:
-        if among_several and index != current_device():
-            with torch.cuda.device(index):
-                return run(args)
         q, k, v = args.q, args.k, args.v
         if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             args = args | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
@@ -145,4 +140,11 @@ def _lower(
             return inner.launch(vars(args))
         return inner(GraphArgs.of(args))
 
-    return lowering.finish(CudnnEngine.name, run)
+    def run_on_its_gpu(args: Args) -> None:
+        if target.index == current_device():
+            return run(args)
+        with torch.cuda.device(target.index):
+            return run(args)
+
+    among_several = target.index is not None and torch.cuda.device_count() > 1
+    return lowering.finish(CudnnEngine.name, run_on_its_gpu if among_several else run)
