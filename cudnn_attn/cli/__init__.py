@@ -78,7 +78,7 @@ def _warm(arguments: argparse.Namespace) -> Outcome:
     lines = [str(ca.cached_plans()), *(f"{f['file']}: {f['error']}" for f in failures)]
     if ca.store_path() is None:
         lines.append("the disk store is off, so nothing was kept")
-    elif not any(record.engine not in ("torch", "reference") for record in records):
+    elif all(record.engine in ("torch", "reference") for record in records):
         lines.append("no plan compiles a kernel here, so nothing was stored")
     data = {"store": ca.store_path(), "plans": records, "failures": failures}
     return Outcome(data, "\n".join(lines), ok=not failures)

@@ -111,7 +111,10 @@ def lse_axes(order: str) -> str:
 
 
 def lse_shape(order: str, q_shape: Sequence[int]) -> Shape:
-    return tuple(q_shape[order.index(axis)] for axis in lse_axes(order))
+    """Along `lse_axes`. Each training call asks for it, so it is written out."""
+    if order == "thd":
+        return q_shape[1], q_shape[0]
+    return q_shape[order.index("b")], q_shape[order.index("h")], q_shape[order.index("s")]
 
 
 def as_bhsd(tensor: Tensor, order: str) -> Tensor:

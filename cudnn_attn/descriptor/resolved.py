@@ -187,12 +187,17 @@ class Resolved:
         self.v_shape = (*self.k_shape[:-1], self.d_v)
         q_axes, kv_axes = layouts.storage_axes(self.layout)
         kv_axes = self.key_order if self.page_size else kv_axes
-        self.q_strides = self._strides_of("q_strides", desc.q_strides, q_axes, self.q_shape)
-        self.k_strides = self._strides_of("k_strides", desc.k_strides, kv_axes, self.k_shape)
-        self.v_strides = self._strides_of("v_strides", desc.v_strides, kv_axes, self.v_shape)
+        self.usual_strides = {  # those that the layout tells
+            "q_strides": layouts.view_strides(q_axes, self.q_shape),
+            "k_strides": layouts.view_strides(kv_axes, self.k_shape),
+            "v_strides": layouts.view_strides(kv_axes, self.v_shape),
+        }
+        self.q_strides = self._strides_of("q_strides", desc.q_strides, self.q_shape)
+        self.k_strides = self._strides_of("k_strides", desc.k_strides, self.k_shape)
+        self.v_strides = self._strides_of("v_strides", desc.v_strides, self.v_shape)
 
-    def _strides_of(self, name: str, given: Shape | None, axes: str, shape: Shape) -> Shape:
-        usual = layouts.view_strides(axes, shape)
+    def _strides_of(self, name: str, given: Shape | None, shape: Shape) -> Shape:
+        usual = self.usual_strides[name]
         if given is None:
             return usual
         if len(given) != len(shape):

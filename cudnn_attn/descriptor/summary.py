@@ -43,10 +43,6 @@ def summary(desc: Resolved) -> str:
 
 
 def _unusual_strides(desc: Resolved) -> Iterator[str]:
-    """Those that the layout does not tell."""
-    q_axes, kv_axes = layouts.storage_axes(desc.layout)
-    kv_axes = desc.key_order if desc.page_size else kv_axes
-    for name, axes in zip("qkv", (q_axes, kv_axes, kv_axes), strict=True):
-        strides = getattr(desc, f"{name}_strides")
-        if strides != layouts.view_strides(axes, getattr(desc, f"{name}_shape")):
-            yield f"{name}_strides=" + ",".join(map(str, strides))
+    for name, usual in desc.usual_strides.items():
+        if (strides := getattr(desc, name)) != usual:
+            yield f"{name}=" + ",".join(map(str, strides))

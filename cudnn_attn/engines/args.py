@@ -18,6 +18,7 @@ Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
 
 INPUTS: Names = ("q", "k", "v")
+CACHES: Names = ("k", "v")
 GRADIENTS: Names = ("dq", "dk", "dv")
 QUERY_SIDE: Names = ("q", "out", "dout", "dq")
 KEY_SIDE: Names = ("k", "v", "dk", "dv")

@@ -1,7 +1,6 @@
 """`Executor`: the inside of a `Plan`. It builds passes, and runs them on arguments that fit."""
 
 import logging
-import operator
 import threading
 from collections import Counter
 
@@ -45,7 +44,6 @@ class Executor:
         self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
         self._lock = threading.Lock()
         self._out_is_like_q = desc.d == desc.d_v and not desc.fp8
-        self._lse_shape = operator.itemgetter(*map(desc.order.index, layouts.lse_axes(desc.order)))
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
 
     def forward(
@@ -66,7 +64,9 @@ class Executor:
         args, same = self._args(q, k, v, out, inputs)
         if with_lse:
             if lse is None:
-                lse = q.new_empty(size=self._lse_shape(q.shape), dtype=torch.float32)
+                lse = q.new_empty(
+                    size=layouts.lse_shape(self.desc.order, q.shape), dtype=torch.float32
+                )
             args.lse = lse
         self._run(_FORWARDS[with_lse][same], args)
         return out, lse

@@ -16,7 +16,7 @@ from cudnn_attn.descriptor.summary import summary
 from cudnn_attn.engines.cudnn import handles
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
-from cudnn_attn.engines.cudnn.launch import BuiltGraph
+from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS, BuiltGraph
 from cudnn_attn.errors import AttentionError, UnsupportedError
 from cudnn_attn.runtime import store
 from cudnn_attn.runtime.cute import hide_cute_warnings
@@ -30,8 +30,6 @@ UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to
 # backend's, but compile for seconds, and some of them again for each length.
 PLAN_PREFIX = "eng"
 _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
-
-CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
 
 T = TypeVar("T")
 

@@ -12,6 +12,8 @@ from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.torch_private import current_stream
 
+CUDNN_ERRORS = (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError)
+
 
 class BuiltGraph:
     """Any thread may run it, on that thread's own handle and current stream.
@@ -38,7 +40,7 @@ class BuiltGraph:
         tensors, handle = self._pick(by_name), mine.on_stream(index, stream)
         try:
             self._graph.execute(tensors, workspace, handle, tensor_uids=self._uids)
-        except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError) as error:
+        except CUDNN_ERRORS as error:
             raise AttentionError(f"cuDNN could not launch {self.kernel}: {error}") from error
 
     def release(self) -> None:

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cudnn_attn.engines.args import GRADIENTS, INPUTS, KEY_SIDE, Args, Name, Names, Tensors
+from cudnn_attn.engines.args import CACHES, GRADIENTS, INPUTS, KEY_SIDE, Args, Name, Names, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.torch_private import is_transformed
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.spans import KeyRanges, Spans, seen_keys
-
-_CACHES: Names = ("k", "v")
 
 
 def may_hide_keys(spec: Spec) -> bool:
@@ -30,11 +28,11 @@ def may_hide_keys(spec: Spec) -> bool:
 
 def clear_unseen_keys(spec: S, lower: Lower[S, A]) -> Runner[A]:
     """Runs on copies of k and v with zeros for such keys, and for padding."""
-    inner = lower(spec.replace(b_kv=0).copied(*_CACHES))
+    inner = lower(spec.replace(b_kv=0).copied(*CACHES))
     axes = ["bhsd".index(axis) for axis in spec.order.replace("thd", "bshd")]
 
     def run(args: A) -> None:
-        info, caches = args.batch(spec.order), {name: args[name] for name in _CACHES}
+        info, caches = args.batch(spec.order), {name: args[name] for name in CACHES}
         if args.seqlens is None and spec.band.shows_every_key(info.rows, info.keys):
             return inner(args | {name: x.contiguous() for name, x in caches.items()})
         seen = seen_keys(info, spec.band)[:, None, :, None].permute(axes)
@@ -56,7 +54,7 @@ def isolated(spec: Spec, inner: Runner[A]) -> Runner[A]:
 
     It gets finite numbers alone, and then the results that a NaN or an infinity reaches become NaN.
     """
-    names: Names = (*INPUTS, "out", "dout") if spec.backward else _CACHES
+    names: Names = (*INPUTS, "out", "dout") if spec.backward else CACHES
     names = (*names, "dlse") if spec.dlse else names
 
     def run(args: A) -> None:

@@ -1,6 +1,6 @@
 """Which specs an FP8 graph takes, and the names of its scalars."""
 
-from cudnn_attn.engines.args import INPUTS
+from cudnn_attn.engines.args import CACHES
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE
 from cudnn_attn.engines.spec import GRID_LIMIT
@@ -24,7 +24,7 @@ def refusal(spec: GraphSpec) -> str | None:
         "diagonal with an offset": not band.holds_diagonal,
     }
     if cache:
-        steps = [step for name in INPUTS[1:] for step in spec.stride(name)[:3]]
+        steps = [step for name in CACHES for step in spec.stride(name)[:3]]
         lacks |= {
             "layout but bshd over a cache": spec.order not in ("bshd", "thd") and not spec.flexible,
             "cache but pages of 8 or more": spec.page_size < 8,

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.args import (
-    Names,
+    CACHES,
     Tensors,
 )
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
@@ -25,7 +25,6 @@ from cudnn_attn.kernels.pages import MOST_PAGES
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.torch_private import current_stream
 
-_CACHES: Names = ("k", "v")
 _kept_pages = functools.lru_cache(maxsize=16)(dense_pages)
 
 
@@ -35,7 +34,7 @@ def is_dense_decode(spec: GraphSpec) -> bool:
     plain = plain and spec.h <= GRID_LIMIT
     multiples = spec.d, spec.d_v, spec.stride("k").token, spec.stride("v").token
     sizes_fit = all(n % 8 == 0 for n in multiples) and max(spec.d, spec.d_v) <= 256
-    sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in _CACHES)
+    sizes_fit = sizes_fit and all(spec.stride(n).token >= spec.dims(n)[3] for n in CACHES)
     sizes_fit = sizes_fit and spec.s_kv.bit_count() == 1  # as a page's size must be
     return spec.flexible and spec.s_q == 1 and plain and sizes_fit and spec.order != "sbhd"
 
@@ -43,7 +42,7 @@ def is_dense_decode(spec: GraphSpec) -> bool:
 def run_as_pages(spec: GraphSpec, lower: Lower) -> Runner:
     """One query sees one range of keys, so its band is a slice and the graph needs no mask."""
     count, tokens = spec.b * spec.hg, spec.order.index("s")
-    steps = {name: spec.stride(name).token for name in _CACHES}
+    steps = {name: spec.stride(name).token for name in CACHES}
     paged = spec.replace(
         order="bhsd",
         b=count,
@@ -53,7 +52,7 @@ def run_as_pages(spec: GraphSpec, lower: Lower) -> Runner:
         flexible=False,
         page_size=spec.s_kv,
         strided=tuple(
-            (name, Stride(PAGE_STRIDE, spec.dims(name)[3], steps[name], 1)) for name in _CACHES
+            (name, Stride(PAGE_STRIDE, spec.dims(name)[3], steps[name], 1)) for name in CACHES
         ),
     )
     inner, band = lower(paged), spec.band if spec.band.bounded else None

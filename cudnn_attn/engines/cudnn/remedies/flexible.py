@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import token_major_strides
-from cudnn_attn.engines.args import INPUTS, Names, Tensors
+from cudnn_attn.engines.args import CACHES, INPUTS, Names, Tensors
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.spec import Stride
@@ -22,7 +22,7 @@ def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
     ragged = spec.replace(order=order, ragged=True, strided=())
     pools: Names = ("k", "v") if spec.page_size else ()  # they stay as they are
     strided = [(name, spec.stride(name)) for name in pools]
-    in_place = INPUTS[1:] if spec.backward else INPUTS  # a backward's q must have dq's strides
+    in_place = CACHES if spec.backward else INPUTS  # a backward's q must have dq's strides
     for name in in_place:
         if name in pools:
             continue

@@ -8,7 +8,7 @@ import torch
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.buckets import FEW_QUERIES
-from cudnn_attn.engines.args import INPUTS, Name
+from cudnn_attn.engines.args import CACHES, Name
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.spec import GRID_LIMIT
@@ -63,7 +63,7 @@ def _split_kv(spec: GraphSpec, lower: Lower, most: int, other_rows: Runner) -> R
     how = SplitKV.of(
         spec.b, most, max(wave // spec.hg, 1), keys // page, spec.band, spec.page_size > 0
     )
-    units = {name: _unit(spec, name) for name in INPUTS[1:]}
+    units = {name: _unit(spec, name) for name in CACHES}
     inner = lower(
         spec.replace(
             order="bhsd",
@@ -79,9 +79,7 @@ def _split_kv(spec: GraphSpec, lower: Lower, most: int, other_rows: Runner) -> R
             tokens_kv=0,
             lse=True,
             page_size=page,
-            strided=tuple(
-                (name, spec.stride(name)._replace(batch=units[name])) for name in INPUTS[1:]
-            ),
+            strided=tuple((name, spec.stride(name)._replace(batch=units[name])) for name in CACHES),
         )
     )
     batch_axis, lse_axes = spec.key_order.find("b"), layouts.lse_axes(spec.order)

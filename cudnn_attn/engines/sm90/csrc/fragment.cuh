@@ -32,11 +32,6 @@ INLINE void round_to(u32 (&operand)[N], const float (&x)[2 * N]) {
   UNROLL for (int i = 0; i < N; ++i) operand[i] = pack(x[2 * i], x[2 * i + 1]);
 }
 
-template <int N>
-INLINE void clear(float (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) x[i] = 0;
-}
-
 // Register `i` of lane `j` changes places with register `j` of lane `i`.
 INLINE void transpose_in_quad(u32 (&x)[4]) {
   UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
