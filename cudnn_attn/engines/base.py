@@ -59,6 +59,7 @@ class Pass:
 class Engine(Protocol):
     name: str
     version: int  # keys its stored plans and tunings: raise it when what they describe changes
+    ignores_declared_sizes: bool  # so that a call gives the same bits on any plan that it fits
     features: frozenset[Feature]  # dispatch refuses any other, so a new option is never ignored
     rewrites: "Sequence[Quirk[Any, Any]]"  # shared rows, and its own
 

@@ -13,7 +13,7 @@ from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.engines import tunings
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Choice, Engine, Pass, Runner
-from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE, SM90
+from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE
 from cudnn_attn.engines.rewrites import sm_margin
 from cudnn_attn.engines.rules import RULES
 from cudnn_attn.engines.spec import PassKind, Spec
@@ -163,7 +163,7 @@ def _falls_back(descriptor: FADescriptor, target: Target, permitted: tuple[str, 
 
 
 def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
-    """Whether both passes run on `sm90`, where a call has the same bits on any plan."""
+    """Whether both passes run on engines that give a call the same bits on any plan."""
     return _ignores_declared_sizes(descriptor, target, settings.engines())
 
 
@@ -171,12 +171,12 @@ def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
 def _ignores_declared_sizes(
     descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]
 ) -> bool:
-    def first_willing(backward: bool) -> str | None:
+    def first_willing_ignores(backward: bool) -> bool:
         spec = Spec.of(descriptor, PassKind.usual(resolve(descriptor), backward))
         for name, _ in defaults(spec, target):
             with contextlib.suppress(UnsupportedError):
                 check(ENGINES[name], spec, target)
-                return name
-        return None
+                return ENGINES[name].ignores_declared_sizes
+        return False
 
-    return first_willing(False) == first_willing(True) == SM90.name
+    return first_willing_ignores(False) and first_willing_ignores(True)

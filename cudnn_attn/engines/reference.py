@@ -21,6 +21,7 @@ _TILE_ROWS, _TILE_KEYS = 128, 512
 class ReferenceEngine:
     name = "reference"
     version = 1
+    ignores_declared_sizes = False
     features = frozenset(Feature)
     rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8,)
 

@@ -118,3 +118,15 @@ def test_the_reference_by_name_on_a_gpu(monkeypatch):
         check(case, "cuda", "reference")
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")
     check(case, "cuda", "reference")
+
+
+@pytest.mark.parametrize(
+    ("target", "fields", "expected"),
+    [("h100", {}, True), ("a100", {}, False), ("h100", {"engine": "cudnn"}, False)],
+    ids=str,
+)
+def test_only_sm90_is_deterministic_on_any_plan(target, fields, expected, all_engines):
+    desc = ca.FADescriptor(
+        b=2, h=4, s_q=256, s_kv=256, d=64, deterministic=True, flexible=True, **fields
+    )
+    assert dispatch.ignores_declared_sizes(desc, Target.named(target)) is expected

@@ -41,6 +41,7 @@ class CudnnEngine:
 
     name = "cudnn"
     version = cache.VERSION
+    ignores_declared_sizes = False
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
     rewrites = QUIRKS
 

@@ -48,6 +48,7 @@ _HEAD_SIZES: Quirk[Spec, Args] = Quirk(
 class FlexEngine:
     name = NAME
     version = 1
+    ignores_declared_sizes = False
     features = frozenset(
         {Feature.BF16, Feature.FP16, Feature.FP8, Feature.MASK, Feature.VARLEN}
         | {Feature.SINK_TOKENS, Feature.SINK_LOGITS, Feature.DETERMINISTIC, Feature.LSE_GRADIENT}

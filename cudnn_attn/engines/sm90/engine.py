@@ -28,6 +28,7 @@ ONE_PASS, TWO_KERNELS = Config("one pass"), Config("two kernels")
 class Sm90Engine:
     name = "sm90"
     version = 1
+    ignores_declared_sizes = True
     features = frozenset(Feature) - {
         *(Feature.FP32, Feature.FP64, Feature.PAGED, Feature.MASK, Feature.DROPOUT)
     }

@@ -20,6 +20,7 @@ from cudnn_attn.runtime.target import Target
 class TorchEngine:
     name = "torch"
     version = 1
+    ignores_declared_sizes = False
     features = frozenset(Feature) - {Feature.FP64}
     rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, HEADS_OF_EIGHT)
 
