@@ -3,7 +3,6 @@
 A call's fingerprint holds all that the checks and the choice of plan look at.
 """
 
-import dataclasses
 import operator
 from typing import Any
 
@@ -14,16 +13,13 @@ from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_any_autocast_enabled
-from cudnn_attn.sequences import Packed, Padded
+from cudnn_attn.sequences import FIELDS, Packed, Padded
 
 Fingerprint = tuple[Any, ...]
 
 _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
 # Each kind's fields start with two pairs, of the query side's tensor and the key side's.
-_FIELDS: dict[type, Any] = {
-    kind: operator.attrgetter(*(field.name for field in dataclasses.fields(kind)))
-    for kind in (Packed, Padded)
-}
+_VALUES: dict[type, Any] = {kind: operator.attrgetter(*FIELDS[kind]) for kind in (Packed, Padded)}
 
 
 def recall(
@@ -68,7 +64,7 @@ def _autocast_dtype(q: Tensor) -> torch.dtype | bool:
 
 def _of_sequences(seqs: object) -> Fingerprint:
     """Also whether the two sides have the very same tensors, since that marks self-attention."""
-    fields = _FIELDS[type(seqs)](seqs)
+    fields = _VALUES[type(seqs)](seqs)
     facts = [x if x is None or type(x) is int else (x.shape, x.device) for x in fields]
     return fields[0] is fields[1], fields[2] is fields[3], *facts
 

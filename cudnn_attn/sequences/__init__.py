@@ -126,9 +126,9 @@ class Paged(_Movable):
 Seqs = Padded | Packed | Paged
 
 _KINDS = (Padded, Packed, Paged)
-_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
-_MAXIMA = {kind: [name for name in _FIELDS[kind] if name.startswith("max_")] for kind in _KINDS}
-_COLUMNS = {kind: [name for name in _FIELDS[kind] if name not in _MAXIMA[kind]] for kind in _KINDS}
+FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
+_MAXIMA = {kind: [name for name in FIELDS[kind] if name.startswith("max_")] for kind in _KINDS}
+_COLUMNS = {kind: [name for name in FIELDS[kind] if name not in _MAXIMA[kind]] for kind in _KINDS}
 
 
 def _kind(seqs: Seqs) -> type[Seqs]:

@@ -12,10 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.engines.args import (
-    CACHES,
-    Tensors,
-)
+from cudnn_attn.engines.args import CACHES, Tensors
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE

@@ -20,7 +20,7 @@ def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
     order = "thd" if spec.packed else "bshd"
     axes = [spec.order.index(axis) for axis in order]
     ragged = spec.replace(order=order, ragged=True, strided=())
-    pools: Names = ("k", "v") if spec.page_size else ()  # they stay as they are
+    pools: Names = CACHES if spec.page_size else ()  # they stay as they are
     strided = [(name, spec.stride(name)) for name in pools]
     in_place = CACHES if spec.backward else INPUTS  # a backward's q must have dq's strides
     for name in in_place:
