@@ -21,6 +21,10 @@ CALLS = {
     "few_queries": ((16, 32, 4096, 32, 8, 128), lambda: CAUSAL),
     "alibi": ((2, 4096, 4096, 32, 8, 128), lambda: CAUSAL | {"alibi_slopes": True}),
     "key_mask": ((32, 512, 512, 12, 12, 64), lambda: {"mask": key_mask(32, 512)}),
+    "scattered_keys": (
+        (32, 512, 512, 12, 12, 64),
+        lambda: {"mask": torch.rand(32, 1, 1, 512, device="cuda") < 0.8},
+    ),
     "padded": (
         (16, 2048, 2048, 16, 4, 128),
         lambda: CAUSAL | {"seqs": ca.Padded(torch.randint(2049, (16,), device="cuda"))},

@@ -15,7 +15,9 @@ from .rows import GRID_ROWS, KERNEL_ROWS, SOFTCAP_ROW, Problem
 ROWS = {f"fastest_{name}": row for name, row in (KERNEL_ROWS | GRID_ROWS).items()}
 SOFTCAP = "fastest_softcap"  # not among the workloads of the mean
 ROWS[SOFTCAP] = SOFTCAP_ROW
-DETERMINISTIC_ROWS = {f"deterministic_{name}": KERNEL_ROWS[name] for name in ("causal", "docs32")}
+DETERMINISTIC_ROWS = {
+    f"deterministic_{name}": KERNEL_ROWS[name] for name in ("causal", "docs32", "d64")
+}
 STAGES = ("default", "tuned")
 RIVALS = [name for peer in ("fa3", "fa4") for name in peers.PEERS[peer]]
 

@@ -28,7 +28,7 @@ def _suits_sm90(spec: Spec) -> bool:
     """Only cudnn computes in FP8, and splits the keys of a decode step, also in a mixed batch."""
     inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
     decodes = spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache)
-    return not (spec.has_scales or spec.bias or (decodes and not spec.backward))
+    return not (spec.has_scales or (decodes and not spec.backward))
 
 
 def _cudnn_is_faster(spec: Spec) -> bool:
@@ -38,7 +38,7 @@ def _cudnn_is_faster(spec: Spec) -> bool:
         return False
     if spec.backward:
         return bool(spec.slopes_b) and spec.d == spec.d_v == 128
-    return not spec.slopes_b and spec.d == spec.d_v == 192
+    return not spec.slopes_b and 160 <= spec.d == spec.d_v <= 192
 
 
 RULES = (

@@ -35,11 +35,18 @@ CALLS = {
         {"softcap": 30.0, "alibi_slopes": True} | SINKS | SINK_LOGITS,
         {"deterministic": True},
     ],
-    "A bias or dropout": lambda: [
+    "A key-padding mask, or a bias of one row in q's dtype with no gradient": lambda: [
+        {"mask": torch.ones(1, 1, 1, S, dtype=torch.bool)},
         {"bias": SCORES["bias"].bfloat16()},
+    ],
+    "Any other bias, or dropout": lambda: [
+        {"bias": torch.zeros(1, 1, S, S, dtype=torch.bfloat16)},
         SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])},
     ],
-    "A bool tensor or a `PackedMask`": lambda: [pattern("bool"), {"mask": ca.masks.pack([S], [S])}],
+    "Any other bool tensor, or a `PackedMask`": lambda: [
+        pattern("bool"),
+        {"mask": ca.masks.pack([S], [S])},
+    ],
     "A `Mask` with up to 64 ranges in a row": lambda: [FEW, pattern("three_ranges")],
     "The same with a band, sink logits or `sm_margin`": lambda: [
         FEW | SINKS | SINK_LOGITS | {"sm_margin": 8}
@@ -100,6 +107,7 @@ def test_decode_steps_and_fp8_stay_on_cudnn(fields, all_engines):
 @pytest.mark.parametrize(
     ("fields", "engines"),
     [
+        ({"d": 160}, ("cudnn", "sm90")),
         ({"d": 192}, ("cudnn", "sm90")),
         ({"d": 128, "bias_type": "alibi"}, ("sm90", "cudnn")),
         ({"d": 192, "d_v": 128}, ("sm90", "sm90")),

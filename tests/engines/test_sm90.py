@@ -60,13 +60,15 @@ def test_each_instantiation(name, monkeypatch):
     """Over several blocks and items, with a window, and values whose mean is not 0."""
     band = {"window": (400, 0), "sink_tokens": 5}
     case = packed([700, 1, 0, 129, 257], [900, 64, 9, 129, 200], mask=band, stale=True, spare=5)
-    case = dataclasses.replace(case, engine="sm90", sm_margin=100, **INSTANTIATIONS[name])
+    case = dataclasses.replace(case, engine="sm90", **INSTANTIATIONS[name])
     inputs = Inputs(case, "cuda")
     inputs.v += 1
-    for one_pass in (False, True)[: 1 + (case.d <= 128)]:
+    monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
+    # With no margin, short rows get the kernels that share a multiprocessor.
+    for one_pass, margin in [(False, 100), *[(True, 100), (False, 0)] * (case.d <= 128)]:
         ca.clear_cache()
         monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
-        monkeypatch.setattr(heuristics, "_SHORT", 0 if one_pass else 10**6)
+        inputs.case = dataclasses.replace(case, sm_margin=margin)
         inputs.compare(inputs.run())
         assert {record.engine for record in ca.cached_plans()} == {"sm90"}
 
@@ -78,6 +80,7 @@ CASES = {
     "split_rows_packed": packed([1500, 900], [77, 200], h=2, hg=1, spare=9, d=128),
     "split_rows_wide": Case(b=1, s_q=1100, h=2, hg=1, d=320, mask=CAUSAL),
     "many_sequences": packed([i * 7 % 23 for i in range(700)], mask=CAUSAL, spare=40),
+    "many_sequences_128": packed([i * 7 % 90 for i in range(200)], mask=CAUSAL, d=128),
     "gaps": dataclasses.replace(packed([99, 199]), spans_q=[(4, 60), (90, 100)]),
     "left_padded": Case(spans_q=[(30, 98), (0, 128)], mask=CAUSAL, layout="sbhd_sbhd_sbhd"),
     "no_keys": padded([4, 4], [0, 8], sink_logits=True, dlse=True),
@@ -85,6 +88,7 @@ CASES = {
     "fused_packed": packed([70, 130], layout="thd_th2d"),
     "negative_logits": Case(s_q=77, logit=-120),
     "negative_scale": Case(scale=-0.125),
+    "tiny_scale": Case(s_q=77, scale=1e-38, mask=CAUSAL),
     "odd_strides": Case(spare_columns=1),
     "hidden_keys": Case(bias="b", hidden_rows=True, bias_grad=False),
     "blind_rows": Case(s_q=300, s_kv=72, mask=CAUSAL),
@@ -97,6 +101,35 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, way):
     run(CASES[name])
+
+
+@pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_the_tiles_of_a_key_padding_mask_are_skipped(d, band, way):
+    """A key that a bias hides must be finite, so NaN in one shows whether its tile was read."""
+    shown = [(0, 640), (0, 130), (300, 640), (257, 383), (0, 0)]
+    case = Case(b=5, s_q=640, d=d, mask=band, bias="b", bias_grad=False, engine="sm90")
+    inputs = Inputs(case, "cuda")
+    inputs.bias[1:3] = 0
+    for row, (first, past) in zip(inputs.bias, shown, strict=True):
+        row[..., :first] = row[..., past:] = -math.inf
+    clean = inputs.k.clone(), inputs.v.clone()
+    for x in (inputs.k, inputs.v):
+        x[1, 256:] = x[3, 128:256] = x[3, 384:] = x[4] = math.nan
+    got = inputs.run()
+    inputs.k, inputs.v = clean
+    inputs.compare(got)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("hiding", [-1e9, -3e20, torch.finfo(torch.bfloat16).min])
+def test_rows_that_see_only_a_finite_padding_bias_spoil_no_other(hiding, d, way):
+    case = Case(s_q=200, d=d, mask=CAUSAL, bias="b", bias_grad=False, engine="sm90")
+    inputs = Inputs(case, "cuda")
+    inputs.bias[..., :70], inputs.dout[:, :70] = hiding, 0
+    got = inputs.run()
+    inputs.bias[..., :70] = -math.inf
+    inputs.compare({name: got[name] for name in ("dq", "dk", "dv")})
 
 
 @pytest.mark.parametrize("d", [64, 128])

@@ -21,10 +21,15 @@ OPTIONS = list(itertools.product([False, True], repeat=3))
 @pytest.mark.parametrize("heads", heuristics.HEAD_CLASSES, ids=lambda heads: heads.d)
 def test_no_product_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
-    variant = kernels.Variant(heads, (torch.bfloat16, torch.float16)[sum(options) % 2], *options)
-    every = [kernels.SCHEDULE, kernels.sum_splits(variant.dtype), *kernels.two_kernels(variant).all]
-    every += [kernels.forward(variant, tiles) for tiles in heads.forwards]
-    for kernel in every + (kernels.one_pass(variant).all if heads.one_pass else []):
+    dtype = (torch.bfloat16, torch.float16)[sum(options) % 2]
+    every = [kernels.SCHEDULE, kernels.sum_splits(dtype), kernels.find_keys(dtype)]
+    for has_margin in (False, True):
+        chosen = heuristics.head_class(heads.d, heads.d_v, has_margin)
+        variant = kernels.Variant(chosen, dtype, *options)
+        every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
+        every += kernels.two_kernels(variant).all
+        every += kernels.one_pass(variant).all if heads.one_pass else []
+    for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
             assert "registers" in report
@@ -55,6 +60,7 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
     assert {record.engine for record in ca.cached_plans()} == {"sm90"}
     assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
     assert "sum_splits" in launched or not name.startswith("split_rows")
+    assert launched.count("find_keys") == 2 * bool(case.bias)
     narrow = max(case.d, case.d_v or 0) <= 128
     assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
 

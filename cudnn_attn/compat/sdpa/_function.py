@@ -52,9 +52,24 @@ def scaled_dot_product_attention(
 def _strided(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool, options: dict[str, Any]
 ) -> Tensor:
-    axes = max(q.dim(), k.dim(), v.dim())
-    q, k, v = (_with_axes(x, max(axes, 4)) for x in (q, k, v))
-    q, k, v = _agreeing_heads(q, k, v, -3, grouped)
+    axes, batch = max(q.dim(), k.dim(), v.dim()), q.shape[:-3]
+    if axes != 4 or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        q, k, v = (_with_axes(x, max(axes, 4)) for x in (q, k, v))
+        q, k, v = _agreeing_heads(q, k, v, -3, grouped)
+        batch = _common_batch(q, k, v)
+        q, k, v = (_one_batch(x, batch) for x in (q, k, v))
+    if mask is not None:
+        options = options | _mask(mask, (*batch, *q.shape[1:3], k.shape[2]), axes, options)
+    # The output lies in memory as the queries do, so that the model's own transpose is free.
+    if q.shape[2] > 1 and q.stride(1) < q.stride(2):
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = ca.attention(q, k, v, **options).transpose(1, 2)
+    else:
+        out = ca.attention(q, k, v, layout="bhsd", **options)
+    return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])  # type: ignore[no-any-return]
+
+
+def _common_batch(q: Tensor, k: Tensor, v: Tensor) -> torch.Size:
     batch = q.shape[:-3]
     for name, x in (("key", k), ("value", v)):
         if x.shape[:-3] != batch:
@@ -62,15 +77,7 @@ def _strided(
                 expected = f"leading axes that broadcast with {tuple(batch)}"
                 raise invalid(name, f"shape {tuple(x.shape)}", expected)
             batch = torch.broadcast_shapes(batch, x.shape[:-3])
-    if mask is not None:
-        options = options | _mask(mask, (*batch, *q.shape[-3:-1], k.shape[-2]), axes, options)
-    q, k, v = (_one_batch(x, batch) for x in (q, k, v))
-    # The output lies in memory as the queries do, so that the model's own transpose is free.
-    if q.shape[2] > 1 and q.stride(1) < q.stride(2):
-        out = ca.attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
-    else:
-        out = ca.attention(q, k, v, layout="bhsd", **options)
-    return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])  # type: ignore[no-any-return]
+    return batch
 
 
 def _mask(mask: Any, scores: tuple[int, ...], axes: int, options: dict[str, Any]) -> dict[str, Any]:

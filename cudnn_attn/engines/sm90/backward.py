@@ -46,11 +46,12 @@ class Layout(NamedTuple):
     ) -> "Layout":
         if one_pass is None:
             one_pass = heuristics.prefers_one_pass(heads, spec.band, sizes.typical(sizes.keys))
-        rows = heads.one_pass.block if one_pass and heads.one_pass else 64
+        dkv = heads.one_pass if one_pass and heads.one_pass else heads.dkv
+        rows = dkv.block if one_pass else 64
         by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks)
         if not one_pass:
             by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
-        keys, units = 64 if heads.is_wide else 128, spec.hg * heads.slices
+        keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
         items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
         splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
         grouped = one_pass and spec.h > spec.hg
@@ -58,7 +59,7 @@ class Layout(NamedTuple):
         by_keys = Side.of(sizes, True, keys, units * splits, blocks, splits, section)
         sides = by_keys, by_queries, by_statistics
         padded = by_statistics.tiles * rows
-        parts = 8 * spec.h * padded, 4 * heads.d * spec.h * padded * one_pass
+        parts = 16 * spec.h * padded, 4 * heads.d * spec.h * padded * one_pass
         starts = itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged))
         return Layout(one_pass, problem_of(spec, sizes, padded), *sides, splits, tuple(starts))
 
@@ -99,12 +100,12 @@ def backward(
             made.append(kernel.prepared(index, params, min(side.items, most)))
 
         way = (kernels.one_pass if layout.one_pass else kernels.two_kernels)(variant)
-        keys, rows = heads.dq.block, way.rows
+        keys, rows = heads.dq.block, way.tiles.block
         if way.find_statistics:
             add(way.find_statistics, layout.by_statistics, most_helpers)
         if way.dq:
-            add(way.dq, layout.by_queries, blocks, (64, keys, keys, 64, 64))
-        add(way.dkv, layout.by_keys, blocks, (rows, 64, 64, rows))
+            add(way.dq, layout.by_queries, blocks * heads.dq.residents, (64, keys, keys, 64, 64))
+        add(way.dkv, layout.by_keys, blocks * way.tiles.residents, (rows, 64, 64, rows))
         if way.round_dq:
             add(way.round_dq, layout.by_statistics, most_helpers)
         return made
@@ -118,7 +119,7 @@ def backward(
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
             dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
         addresses = (
-            *(places[4][0], lse.data_ptr(), *score_inputs(args, held)),
+            *(places[4][0], lse.data_ptr(), *score_inputs(args, sizes.b, held)),
             *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
         )
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)

@@ -11,7 +11,12 @@ from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
-from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SCALE_SIGN, overflows
+from cudnn_attn.engines.rewrites.operands import (
+    HEADS_OF_EIGHT,
+    SCALE_SIGN,
+    SMALLEST_SCALE,
+    overflows,
+)
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.backward import Layout, backward
 from cudnn_attn.engines.sm90.forward import forward
@@ -46,6 +51,7 @@ class Sm90Engine:
         faults = {
             "takes no head size over 512": head_class(spec.d, spec.d_v) is None,
             "takes only a bias of one row, in q's dtype, with no gradient": bias and not by_key,
+            "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
             "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
         }
         return [reason for reason, holds in faults.items() if holds] + overflows(spec)
@@ -76,6 +82,7 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
     """With no GPU's `index`, nothing is compiled."""
     variant, workspace = kernels.Variant.of(spec), 0
     needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
+    needed += [kernels.find_keys(variant.dtype)] * variant.bias
     one_pass = {ONE_PASS: True, TWO_KERNELS: False}.get(config) if _has_two_ways(spec) else False
     if not spec.backward:
         name = "forward"

@@ -34,7 +34,7 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> tuple[Problem, Side, int, Tiles]:
-        tiles = forward_tiles(heads, spec.band, sizes.typical(sizes.rows))
+        tiles = forward_tiles(heads, spec.band, sizes.typical(sizes.rows), sizes.mean(sizes.rows))
         side = Side.of_queries(spec, sizes, tiles.warpgroups // heads.slices, blocks)
         return problem_of(spec, sizes), side, list_bytes(sizes, [side]), tiles
 
@@ -54,13 +54,13 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         rest = problem, Addresses(*addresses), side.tiling, tile_list, counter
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
         kernel = kernels.forward(variant, tiles)
-        return [*before, kernel.prepared(index, params, min(side.items, blocks))]
+        return [*before, kernel.prepared(index, params, min(side.items, blocks * tiles.residents))]
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         places = places_of((args.q, args.k, args.v), held)
-        addresses = args.out.data_ptr(), address(args.lse), *score_inputs(args, held)
         sizes, seqs, workspace = Sizes.of(args, order), None, 0
+        addresses = args.out.data_ptr(), address(args.lse), *score_inputs(args, sizes.b, held)
         if args.seqlens is not None:
             held.append(args.out.new_empty(laid_out(sizes)[2] // 2))
             seqs, workspace = SeqlenParams.of(args.seqlens), held[-1].data_ptr()

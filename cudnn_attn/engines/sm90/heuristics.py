@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     item_stages: int  # items in shared memory
     warpgroups: int = 2  # consumers
     registers: int = 232  # of a consumer's thread; the producer gets the rest
+    residents: int = 1  # blocks on a multiprocessor
 
 
 class HeadClass(NamedTuple):
@@ -46,16 +47,15 @@ HEAD_CLASSES = (
         64,
         64,
         forward=Tiles(128, 3, 2, warpgroups=3, registers=160),
-        short_forward=Tiles(128, 3, 2),
         dq=Tiles(128, 3, 2),
         dkv=Tiles(64, 4, 2),
-        one_pass=Tiles(128, 2, 2, registers=240),
+        one_pass=Tiles(128, 2, 1, registers=240),
     ),
     HeadClass(
         128,
         128,
         forward=Tiles(128, 3, 1),
-        dq=Tiles(64, 2, 2),
+        dq=Tiles(64, 4, 1),
         dkv=Tiles(64, 3, 2, registers=240),
         one_pass=Tiles(64, 3, 1, registers=240),
     ),
@@ -64,24 +64,41 @@ HEAD_CLASSES = (
     HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
 )
 
+# On short sequences, small blocks that share a multiprocessor waste less of a tile, and one works
+# while another starts or ends an item. They would spread over those that `sm_margin` keeps free.
+_WITH_NO_MARGIN = {
+    64: HEAD_CLASSES[0]._replace(
+        short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, residents=3),
+        dq=Tiles(64, 2, 2, warpgroups=1, registers=136, residents=3),
+        dkv=Tiles(64, 4, 2, warpgroups=1, residents=2),
+    ),
+    128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, residents=2)),
+}
+
 # Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
 SECTION, LAST_SECTION = 0.5, 3.0
 GROUPED_ONE_PASS_SECTION = 2.0
 
-_ONE_PASS_FROM = {64: 300, 128: 900}  # keys that a query sees on average, by head size
-_SHORT = 768  # queries
+_ONE_PASS_FROM = {64: 600, 128: 1100}  # keys that a query sees on average, by head size
+_SHORT = 768  # queries, at head sizes up to 64
+_VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
 
 
-def head_class(d: int, d_v: int) -> HeadClass | None:
-    return next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
+def head_class(d: int, d_v: int, has_margin: bool = False) -> HeadClass | None:
+    found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
+    return found if has_margin or not found else _WITH_NO_MARGIN.get(found.d, found)
 
 
-def forward_tiles(heads: HeadClass, band: Band, queries: int) -> Tiles:
-    """A third consumer keeps the tensor cores busier, but wastes more at an edge of the band."""
+def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Tiles:
+    """Large tiles keep the tensor cores busier, but waste more at an edge of the band.
+
+    `queries` is the length of a token's sequence, and `mean` that of a sequence.
+    """
     if band.low is not None and band.high is not None:
         queries = min(queries, band.high - band.low)
     is_short = queries <= _SHORT * (4 if band.bounded else 1)
+    is_short = is_short if heads.d == 64 else mean <= _VERY_SHORT
     return heads.short_forward if heads.short_forward and is_short else heads.forward
 
 
@@ -89,7 +106,7 @@ def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:
     """It has five products for seven, but dq's sums cost as much as several hundred keys do."""
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
-        seen = min(seen, (band.high - band.low) / 2)
+        seen = min(seen, (band.high - band.low) * 64 / heads.d)
     return seen >= _ONE_PASS_FROM[heads.d]
 
 

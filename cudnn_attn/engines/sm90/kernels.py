@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_attn.engines.sm90.heuristics import HeadClass, Tiles, head_class
-from cudnn_attn.engines.sm90.params import Listings, Params, Sums
+from cudnn_attn.engines.sm90.params import KeyBias, Listings, Params, Sums
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
 
 CSRC = Path(__file__).with_name("csrc")
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_SHARED_BYTES = 227 * 1024  # all that a block can have
+_SHARED_KIB = 228  # of a multiprocessor. CUDA keeps one for each block
 
 SCHEDULE = Kernel(CSRC / "schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
 
@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
     @staticmethod
     def of(spec: Spec) -> "Variant":
-        heads = head_class(spec.d, spec.d_v)
+        heads = head_class(spec.d, spec.d_v, spec.descriptor.sm_margin > 0)
         assert heads is not None
         return Variant(heads, spec.dtype, *map(bool, (spec.softcap, spec.slopes_b, spec.bias)))
 
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 class BackwardKernels(NamedTuple):
     """One way to run a backward, in the order of the launches."""
 
-    rows: int  # in a block of `dkv`
+    tiles: Tiles  # of `dkv`
     find_statistics: Kernel[Params] | None
     dq: Kernel[Params] | None
     dkv: Kernel[Params]
@@ -62,7 +62,7 @@ def two_kernels(variant: Variant) -> BackwardKernels:
     find = _helper("find_statistics", heads, variant.dtype, rows) if heads.is_wide else None
     dq = _persistent("backward_dq", variant, heads.dq, **own)
     dkv = _persistent("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own)
-    return BackwardKernels(heads.dkv.block, find, dq, dkv, None)
+    return BackwardKernels(heads.dkv, find, dq, dkv, None)
 
 
 @functools.cache
@@ -73,12 +73,18 @@ def one_pass(variant: Variant) -> BackwardKernels:
         _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
     )
     dkv = _persistent("backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1)
-    return BackwardKernels(tiles.block, find, None, dkv, round_dq)
+    return BackwardKernels(tiles, find, None, dkv, round_dq)
 
 
 @functools.cache
 def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
     return Kernel(CSRC / "sum_splits.cu", "sum_splits", Sums, defines={"ELEMENT": _ELEMENTS[dtype]})
+
+
+@functools.cache
+def find_keys(dtype: torch.dtype) -> Kernel[KeyBias]:
+    defines = {"ELEMENT": _ELEMENTS[dtype]}
+    return Kernel(CSRC / "find_keys.cu", "find_keys", KeyBias, defines=defines)
 
 
 def load(kernels: Iterable[Kernel[Any]], index: int) -> bool:
@@ -92,10 +98,11 @@ def load(kernels: Iterable[Kernel[Any]], index: int) -> bool:
 
 
 def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
+    shared_bytes = 1024 * (_SHARED_KIB // tiles.residents - 1)
     defines = _common(variant.heads, variant.dtype) | own
     defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
-    defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": _SHARED_BYTES}
-    defines |= {"CONSUMER_REGISTERS": tiles.registers}
+    defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": shared_bytes}
+    defines |= {"CONSUMER_REGISTERS": tiles.registers, "RESIDENTS": tiles.residents}
     for option in ("softcap", "alibi", "bias"):
         defines[f"HAS_{option.upper()}"] = int(getattr(variant, option))
     return Kernel(
@@ -105,7 +112,7 @@ def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel
         arch="sm_90a",
         defines=defines,
         threads=128 * (tiles.warpgroups + 1),
-        shared_bytes=_SHARED_BYTES,
+        shared_bytes=shared_bytes,
     )
 
 

@@ -1,4 +1,4 @@
-"""The structs of csrc/params.cuh, schedule.cu and sum_splits.cu, field for field."""
+"""The structs of csrc/params.cuh, and of the kernels that have their own, field for field."""
 
 from typing import Annotated, NamedTuple
 
@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     per_sequence_offset: Int32
     scale: float
     softcap: float
+    factor: float
 
 
 class Addresses(NamedTuple):
@@ -51,6 +52,7 @@ class Addresses(NamedTuple):
     slopes_stride: int
     bias: int
     bias_strides: Strides
+    shown_keys: int
     dout: int = 0
     dlse: int = 0
     dq: int = 0
@@ -110,3 +112,10 @@ class Sums(NamedTuple):
     dk: Gradient
     dv: Gradient
     splits: int
+
+
+class KeyBias(NamedTuple):
+    shown_keys: int
+    bias: int
+    strides: Strides
+    keys: int

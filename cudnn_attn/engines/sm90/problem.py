@@ -4,14 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.sm90 import heuristics
-from cudnn_attn.engines.sm90.kernels import SCHEDULE
-from cudnn_attn.engines.sm90.params import Listing, Listings, Problem, Schedule, Strides, Tiling
+from cudnn_attn.engines.sm90 import heuristics, kernels
+from cudnn_attn.engines.sm90.params import (
+    KeyBias,
+    Listing,
+    Listings,
+    Problem,
+    Schedule,
+    Strides,
+    Tiling,
+)
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams, address
@@ -41,9 +49,13 @@ class Sizes(NamedTuple):
         shape, tokens = args.q.shape, order.index("s")
         return Sizes(shape[order.index("b")], shape[tokens], args.k.shape[tokens], False)
 
+    def mean(self, length: int) -> float:
+        """That of the sequences' lengths, on the side whose tensors have this length."""
+        return length / max(self.b, 1) if self.packed else length
+
     def typical(self, length: int) -> int:
         """The length of a token's sequence. Those of a packed batch are taken to vary widely."""
-        return min(length, 2 * length // max(self.b, 1)) if self.packed else length
+        return min(length, int(2 * self.mean(length)))
 
     def most_tiles(self, length: int, tokens: int) -> int:
         """Of so many tokens each, on the side whose tensors have this length."""
@@ -113,23 +125,28 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
         per_sequence_offset=band.per_sequence_offset,
         scale=spec.scale,
         softcap=spec.softcap,
+        factor=(spec.softcap or spec.scale) / math.log(2),
     )
     return packed(problem)
 
 
-def score_inputs(args: Args, held: list[Tensor]) -> tuple[int, int, int, int, Strides]:
-    """`Addresses` from the sink logits to the bias's strides. `held` gets any copies."""
+def score_inputs(args: Args, b: int, held: list[Tensor]) -> tuple[int, int, int, int, Strides, int]:
+    """`Addresses` from the sink logits to the shown keys. `held` gets the tensors that it makes."""
     sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
     if sinks is slopes is bias is None:
-        return 0, 0, 0, 0, _NO_STRIDES
+        return 0, 0, 0, 0, _NO_STRIDES, 0
     sinks, slopes = (x if x is None else x.float().contiguous() for x in (sinks, slopes))
     held += (x for x in (sinks, slopes) if x is not None)
     shared = slopes is None or slopes.numel() == slopes.shape[-1]
-    per_sequence, strides = 0 if shared else args["alibi_slopes"].shape[-1], _NO_STRIDES
+    per_sequence, strides, shown = 0 if shared else args["alibi_slopes"].shape[-1], _NO_STRIDES, 0
     if bias is not None:
         steps = [step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True)]
         strides = Strides(batch=steps[0], token=steps[3], head=steps[1])
-    return address(sinks), address(slopes), per_sequence, address(bias), strides
+        if not strides.head:
+            held.append(bias.new_empty((b, 2), dtype=torch.int32))
+            row = KeyBias(shown := held[-1].data_ptr(), bias.data_ptr(), strides, bias.shape[3])
+            kernels.find_keys(bias.dtype).launch(bias.device, row, b)
+    return address(sinks), address(slopes), per_sequence, address(bias), strides, shown
 
 
 def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:
@@ -148,5 +165,5 @@ def schedule(
         made = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
         listings.append(Listing(made, side.by_keys, side.tokens))
         at = made.of_tiles + 32 * side.tiles
-    launch = SCHEDULE.prepared(index, Listings(tuple(listings), seqs), len(sides))
+    launch = kernels.SCHEDULE.prepared(index, Listings(tuple(listings), seqs), len(sides))
     return [listing.schedule for listing in listings], [launch]

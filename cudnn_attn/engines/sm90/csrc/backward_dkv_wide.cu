@@ -3,11 +3,14 @@
 // and sums dk.
 
 #include "key_item.cuh"
-#include "products.cuh"
+
+struct WeightBarriers : RingBarriers<2> {
+  INLINE void init() { RingBarriers::init(128, 4); }
+};
 
 struct Shared {
   float4 weights[2][BLOCK / 8][128];  // each thread's registers, for the same thread of the other
-  KeyItemMemory<1> item;
+  KeyItemMemory<1, WeightBarriers> item;
 };
 
 // The loop that both consumers run. `add_step` adds one block of queries to the gradient.
@@ -16,6 +19,7 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
   auto &item = shared.item;
   Ring keys(item.key_barriers);
   Ring rows(item.row_barriers);
+  StatisticsReader statistics(item.statistics);
   item.queue.consume_each([&](const Work &work) {
     const int first_column = SLICES > 1 ? KeyUnit(p, work).slice * WIDTH : 0;
     const ColumnBand band(p, work, work.start);
@@ -25,7 +29,8 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
     if (!FOR_DK) clear_unseen_keys(p, work, work.start, 0, item.k[keys.stage()][0]);
     float gradient[WIDTH / 2] = {};
     NO_UNROLL for (; step.left > 0; step.advance(p), rows.release()) {
-      rows.wait_full(), add_step(gradient, work, band, step, keys.stage(), rows.stage(), first_column);
+      rows.wait_full(), statistics.wait_full();
+      add_step(gradient, work, band, step, statistics, keys.stage(), rows.stage(), first_column);
     }
     keys.release();
     const Problem &problem = p.problem;
@@ -36,14 +41,15 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
 
 INLINE void sum_dv(const Params &p, Shared &shared) {
   auto &item = shared.item;
-  Ring handed(item.own_barriers);
+  Ring<2> handed(item.own);
   consume<false, HEAD_SIZE_V / SLICES>(p, shared, [&](auto &dv, const Work &work, const ColumnBand &band,
-                                                      const QuerySteps &step, int keys, int rows, int first_column) {
+                                                      const QuerySteps &step, StatisticsReader &statistics, int keys,
+                                                      int rows, int first_column) {
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
-    start_dots(scores, item.k[keys][0], item.q[rows]);
+    statistics.start_scores(scores, item.k[keys][0], item.q[rows]);
     const Scores<KEYS> rule(p, work, step.head);
-    wait_for<0>(scores), weigh(scores, weights, rule, band, step.row, item.statistics[rows]);
+    wait_for<0>(scores), weigh(scores, weights, rule, band, step.row, statistics), statistics.release();
     start_weighted_sum(dv, weights, item.dout[rows], first_column);
     Barrier &full = handed.wait_empty();
     UNROLL for (int i = 0; i < BLOCK / 2; i += 4) {
@@ -56,17 +62,16 @@ INLINE void sum_dv(const Params &p, Shared &shared) {
 
 INLINE void sum_dk(const Params &p, Shared &shared) {
   auto &item = shared.item;
-  Ring handed(item.own_barriers);
+  Ring<2> handed(item.own);
   consume<true, HEAD_SIZE / SLICES>(p, shared, [&](auto &dk, const Work &, const ColumnBand &, const QuerySteps &,
-                                                   int keys, int rows, int first_column) {
+                                                   StatisticsReader &statistics, int keys, int rows, int first_column) {
     float dweights[BLOCK / 2];
     u32 dscores[BLOCK / 4];
-    start_dots(dweights, item.v[keys][0], item.dout[rows]);
-    wait_for<0>(dweights), handed.wait_full();
+    statistics.start_dweights(dweights, item.v[keys][0], item.dout[rows]);
+    wait_for<0>(dweights), statistics.release(), handed.wait_full();
     UNROLL for (int i = 0; i < BLOCK / 2; i += 4) {
       const float4 four = shared.weights[handed.stage()][i / 4][threadIdx.x % 128];
-      const float weights[] = {four.x, four.y, four.z, four.w};
-      UNROLL for (int j = 0; j < 4; ++j) dweights[i + j] = weights[j] * (dweights[i + j] - item.statistics[rows].delta(i + j));
+      dweights[i] *= four.x, dweights[i + 1] *= four.y, dweights[i + 2] *= four.z, dweights[i + 3] *= four.w;
     }
     round_to(dscores, dweights), start_weighted_sum(dk, dscores, item.q[rows], first_column);
     __syncwarp(), handed.release();
@@ -76,7 +81,7 @@ INLINE void sum_dk(const Params &p, Shared &shared) {
 
 PERSISTENT_KERNEL backward_dkv_wide(const __grid_constant__ Params p) {
   Shared &shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.item.init(p), shared.item.own_barriers.init(128, 4), fence_async_proxy();
+  if (threadIdx.x == 0) shared.item.init(p), fence_async_proxy();
   __syncthreads();
   if (const int number = consumer(); number >= 0) {
     grow_registers<CONSUMER_REGISTERS>();

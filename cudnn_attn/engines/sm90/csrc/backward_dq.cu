@@ -61,13 +61,20 @@ INLINE void produce(const Params &p, Memory<FINDS> &shared) {
   });
 }
 
-INLINE float row_dot(Tile<64, HEAD_SIZE_V> &a, Tile<64, HEAD_SIZE_V> &b, int row) {
-  float sum = 0;
-  UNROLL for (int i = 0; i < 2 * a.SLABS; ++i) {
-    const int chunk = i / 2 * 8 + thread_column() + i % 2;  // so that a quarter warp meets every bank
-    sum += dot(a.chunk(row, chunk), b.chunk(row, chunk));
-  }
-  return quad_sum(sum);
+// q and dout go into registers where there is room, and where their products would otherwise need all
+// of shared memory's bandwidth.
+constexpr bool HOLDS_ROWS = HEAD_SIZE == 128;
+
+template <int DEPTH>
+INLINE decltype(auto) left_operand(Tile<64, DEPTH> &tile) {
+  if constexpr (HOLDS_ROWS) return Held(tile);
+  else return tile;
+}
+
+INLINE void add_dots(RowStatistics (&statistics)[2], const Held<HEAD_SIZE_V> &a, const Held<HEAD_SIZE_V> &b) {
+  float sums[2] = {};
+  UNROLL for (int i = 0; i < HEAD_SIZE_V / 4; ++i) sums[i % 2] += dot(a.pairs[i], b.pairs[i]);
+  UNROLL for (int half = 0; half < 2; ++half) statistics[half].delta += quad_sum(sums[half]);
 }
 
 template <bool FINDS>
@@ -79,20 +86,16 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
   shared.queue.consume_each([&](const Work &work) {
     const QueryTile mine(p, work, tile);
     const bool has_rows = mine.row < work.sequence.q_len;
-    auto &[q, dout] = shared.rows[rows.stage()][tile];
     RowStatistics statistics[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = mine.row + thread_row() + 8 * half;
       statistics[half] = FINDS ? RowStatistics::start(p, work, mine.head, row) : RowStatistics::load(p, work, mine.head, row);
     }
     rows.wait_full();
-    if constexpr (FINDS) {
-      out.wait_full();
-      UNROLL for (int half = 0; half < 2; ++half) {
-        statistics[half].delta += row_dot(shared.out.tiles[tile], dout, thread_row() + 8 * half);
-      }
-      out.release();
-    }
+    auto &&q = left_operand(shared.rows[rows.stage()][tile].q);
+    auto &&dout = left_operand(shared.rows[rows.stage()][tile].dout);
+    if constexpr (FINDS) out.wait_full(), add_dots(statistics, shared.out.tiles[tile], dout), out.release();
+    if (HOLDS_ROWS) rows.release();
 
     const KeyBlocks blocks(p, work);
     const RowBand band(p, work, mine.row);
@@ -103,22 +106,23 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
       auto &[k, v] = shared.keys[keys.stage()];
       keys.wait_full();
       if (!has_rows || band.hides(block)) continue;
-      float scores[BLOCK / 2], dweights[BLOCK / 2];
+      const ColumnBias bias = rule.column_bias(block.first);
+      float scores[BLOCK / 2], powers[BLOCK / 2], dweights[BLOCK / 2];
       u32 dscores[BLOCK / 4];
       start_dots(scores, q, k), start_dots(dweights, dout, v);
       wait_for<1>(scores), rule.cap(scores), band.apply(scores, block);
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
-        const float weight = fast_exp2(rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse));
-        scores[i] = weight * rule.cap_slope(scores[i]);
+        powers[i] = rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse);
       }
-      // ptxas would move the next wait above the powers, unless another wait starts a new basic block.
-      if (HEAD_SIZE == 128) pin(scores), keys.wait_full();
+      bias.add_to(powers);
+      UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.weight(powers[i]) * rule.cap_slope(scores[i]);
+      if (HEAD_SIZE == 128) finish_before_next_wait(keys, scores);
       wait_for<0>(dweights);
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
       round_to(dscores, scores);
       start_weighted_sum(dq, dscores, k, first_column), wait_for<0>(dq, dscores);
     }
-    rows.release();
+    if (!HOLDS_ROWS) rows.release();
     if (FINDS && has_rows && thread_column() == 0) {
       UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.row + thread_row() + 8 * half);
     }

@@ -7,8 +7,8 @@
 
 static_assert(BLOCK * HEAD_SIZE == 2 * 64 * 64 && BLOCK == STATISTIC_ROWS);
 
-struct WarpPiece {
-  float4 values[8][32];
+struct PieceValues {
+  float4 of_threads[8][128];
 };
 
 struct Piece {
@@ -17,9 +17,8 @@ struct Piece {
   INLINE int first_row() const { return BLOCK > 64 ? 64 * number : 0; }
   INLINE int first_column() const { return BLOCK > 64 ? 0 : 64 * number; }
 
-  // This warp's part, for the block of queries that starts at `row`.
-  INLINE WarpPiece *in_global(const Params &p, const Work &work, int head, int row) const {
-    float *const block = p.tensors.dq_sums + padded_row(p.problem, work, head, row) * HEAD_SIZE;
-    return reinterpret_cast<WarpPiece *>(block) + 4 * number + threadIdx.x / 32 % 4;
+  // For the block of queries that starts at `row`.
+  INLINE PieceValues *in_global(const Params &p, const Work &work, int head, int row) const {
+    return reinterpret_cast<PieceValues *>(p.tensors.dq_sums + padded_row(p.problem, work, head, row) * HEAD_SIZE) + number;
   }
 };

@@ -62,30 +62,33 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     Softmax softmax;
 
     // A block at an edge of the band is masked, and the last one frees q.
-    const auto finish_scores = [&](int n, bool at_edge) {
+    const auto finish_scores = [&](int n, bool at_edge, const ColumnBias &bias) {
       k.release();
       if (at_edge && n == 0) q.release();
       rule.cap(scores);
       if (ADDS_TO_SCORES) {
-        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, rows.row, blocks[n].first, 0);
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, rows.row, blocks[n].first);
+        bias.add_to(scores);
       }
       if (at_edge) band.apply(scores, blocks[n]);
     };
     // Finds block n's scores while the block before it is added to the output.
     const auto multiply = [&](int n, bool at_edge) {
+      const ColumnBias bias = rule.column_bias(blocks[n].first);
       k.wait_full();
       if (STAGES > 2) v.wait_full();
       turns.wait(), start_dots(scores, queries, shared.k[k.stage()]);
       if (STAGES <= 2) v.wait_full();  // with so few stages, it may still be on its way
       start_weighted_sum(out, weights, shared.v[v.stage()], first_column);
-      turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge);
+      turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge, bias);
       wait_for<0>(out, weights), v.release();
     };
 
     int n = blocks.count - 1;
+    const ColumnBias bias = rule.column_bias(blocks[n].first);
     q.wait_full(), k.wait_full(), start_dots(scores, queries, shared.k[k.stage()]);
     const int2 inner = band.inner_blocks(blocks);
-    wait_for<0>(scores), finish_scores(n, true), softmax.start(weights, scores, factor);
+    wait_for<0>(scores), finish_scores(n, true, bias), softmax.start(weights, scores, factor);
     NO_UNROLL while (n-- > 0) {
       NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
         multiply(n, false), softmax.step(weights, scores, factor, out);

@@ -6,9 +6,9 @@
 
 #include "mask.cuh"
 #include "padding.cuh"
+#include "column_statistics.cuh"
 #include "roles.cuh"
 #include "scores.cuh"
-#include "statistics.cuh"
 #include "tile.cuh"
 
 // With head sizes over 256, an item has half of the columns.
@@ -30,11 +30,11 @@ struct QuerySteps {
 
   INLINE QuerySteps(const Params &p, const Work &work) {
     const KeyUnit unit(p, work);
-    const int queries = work.sequence.q_len, past_key = min(work.start + p.tiling.tokens, work.sequence.kv_len);
+    const int queries = work.sequence.q_len, past_key = min(work.start + p.tiling.tokens, work.past_key);
     const int begin = max(work.start - work.high, 0);
     const int end = work.start < p.problem.sink_tokens ? queries : min(past_key - work.low, queries);
     const int past_block = ceil_div(max(end, 0), BLOCK);
-    left = begin < end ? (past_block - begin / BLOCK) * p.problem.group : 0;
+    left = begin < end && max(work.start, work.first_key) < past_key ? (past_block - begin / BLOCK) * p.problem.group : 0;
     row = (past_block - 1) * BLOCK, head = first_head = unit.head * p.problem.group;
     if (p.tiling.splits > 1) {
       const u32 share = ceil_div(left, p.tiling.splits), skipped = share * unit.split;
@@ -55,7 +55,7 @@ struct ColumnBand {
   int keys, sink_tokens;
 
   INLINE ColumnBand(const Params &p, const Work &work, int first)
-      : key(first), top(first - work.high), bottom(first - work.low + 1), keys(work.sequence.kv_len),
+      : key(first), top(first - work.high), bottom(first - work.low + 1), keys(work.past_key),
         sink_tokens(p.problem.sink_tokens) {}
 
   INLINE bool hides(int row) const {
@@ -94,27 +94,33 @@ INLINE void clear_unseen_keys(const Params &p, const Work &work, int first, int 
   fence_async_proxy(), sync_warpgroup(number);
 }
 
-// The tiles that every such kernel has. KEY_TILES is how many times 64 keys an item has.
-template <int KEY_TILES>
+struct Nothing {
+  INLINE void init() {}
+};
+
+// The tiles that every such kernel has. KEY_TILES is how many times 64 keys an item has. A kernel's
+// own barriers go into the padding at its end.
+template <int KEY_TILES, class Own = Nothing>
 struct KeyItemMemory {
   Tile<64, HEAD_SIZE> k[ITEM_STAGES][KEY_TILES];
   Tile<64, HEAD_SIZE_V> v[ITEM_STAGES][KEY_TILES];
   Tile<BLOCK, HEAD_SIZE> q[STAGES];
   Tile<BLOCK, HEAD_SIZE_V> dout[STAGES];
-  ColumnStatistics<BLOCK> statistics[STAGES];
+  ColumnStatistics statistics;
   RingBarriers<ITEM_STAGES> key_barriers;
   RingBarriers<STAGES> row_barriers;
-  RingBarriers<2> own_barriers;  // for the kernel's own use
   WorkQueue queue;
+  Own own;
 
   INLINE void init(const Params &p) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
-    key_barriers.init(), row_barriers.init(), queue.init();
+    key_barriers.init(), row_barriers.init(), statistics.init(), queue.init(), own.init();
   }
 
   INLINE void produce(const Params &p) {
     Ring keys(key_barriers);
     Ring rows(row_barriers);
+    Ring columns(statistics.barriers);
     queue.draw_each<KEYS>(p, [&](const Work &work) {
       const Sequence &sequence = work.sequence;
       const int head = KeyUnit(p, work).head;
@@ -126,12 +132,11 @@ struct KeyItemMemory {
       }
       keys.advance();
       NO_UNROLL for (QuerySteps step(p, work); step.left > 0; step.advance(p), rows.advance()) {
-        Barrier &full = rows.expect(sizeof(q[0]) + sizeof(dout[0]) + sizeof(statistics[0]));
+        Barrier &full = rows.expect(sizeof(q[0]) + sizeof(dout[0]));
         const int first = sequence.q_start + step.row, past = sequence.q_start + sequence.q_len;
         q[rows.stage()].load(p.q, work.entry, step.head, first, past, full);
         dout[rows.stage()].load(p.dout, work.entry, step.head, first, past, full);
-        const float *const from = p.tensors.statistics + 2 * padded_row(p.problem, work, step.head, step.row);
-        load_bytes(&statistics[rows.stage()], from, sizeof(statistics[0]), full);
+        statistics.load(columns, p.tensors.statistics + padded_row(p.problem, work, step.head, step.row));
       }
     });
   }
@@ -139,12 +144,12 @@ struct KeyItemMemory {
 
 // From finished dot products: the weights, rounded, and in `scores` what dscores has them as.
 INLINE void weigh(float (&scores)[BLOCK / 2], u32 (&weights)[BLOCK / 4], const Scores<KEYS> &rule,
-                  const ColumnBand &band, int row, const ColumnStatistics<BLOCK> &statistics) {
+                  const ColumnBand &band, int row, const StatisticsReader &statistics) {
   rule.cap(scores), band.apply(scores, row);
   UNROLL for (int i = 0; i < BLOCK / 2; i += 2) {
     float pair[2];
     UNROLL for (int j = 0; j < 2; ++j) {
-      pair[j] = fast_exp2(rule.of(scores[i + j], i + j, row, band.key, -statistics.lse(i + j)));
+      pair[j] = rule.weight(rule.of(statistics.less_lse(scores[i + j], i + j), i + j, row, band.key));
       scores[i + j] = pair[j] * rule.cap_slope(scores[i + j]);
     }
     weights[i / 2] = pack(pair[0], pair[1]);

@@ -25,6 +25,7 @@ struct Problem {
   int sequences, packed, rows, keys, heads, group, d, d_v;
   int low, high, origin, sink_tokens, per_sequence_offset;  // as in descriptor/band.py
   float scale, softcap;
+  float factor;  // from a dot product, or with softcap from its tanh, to a score in base 2
 };
 
 // Those that a pass lacks are null.
@@ -35,11 +36,13 @@ struct Tensors {
   i64 slopes_stride;  // from one sequence to the next
   const Element *bias;
   Strides bias_strides;
+  const int2 *shown_keys;  // see find_keys.cu
   const Element *dout;
   const float *dlse;
   Element *dq;
   void *dk, *dv;  // with splits, each split's fp32 partial sums in turn
-  float *statistics, *dq_sums;
+  struct StoredStatistics *statistics;
+  float *dq_sums;
 };
 
 // How one side of the batch, the queries or the keys, is cut into items of work.

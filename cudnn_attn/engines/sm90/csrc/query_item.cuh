@@ -49,8 +49,8 @@ struct KeyBlocks {
 
   INLINE KeyBlocks(const Params &p, const Work &work) {
     const int past_row = min(work.start + p.tiling.tokens, work.sequence.q_len);
-    end = max(min(past_row + work.high, work.sequence.kv_len), 0);
-    begin = min(work.start + work.low, end);
+    end = max(min(past_row + work.high, work.past_key), 0);
+    begin = min(max(work.start + work.low, work.first_key), end);
     sinks_end = p.problem.sink_tokens;
     if (begin <= sinks_end) begin = sinks_end = 0;
     sink_blocks = ceil_div(sinks_end, BLOCK);

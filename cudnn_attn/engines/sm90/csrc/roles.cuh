@@ -1,12 +1,12 @@
-// A block is one producer warpgroup, then WARPGROUPS consumers.
+// A block is one producer warpgroup, then WARPGROUPS consumers. RESIDENTS blocks share a multiprocessor.
 
 #pragma once
 
 #include "ptx/sync.cuh"
 
-constexpr int PRODUCER_REGISTERS = 65536 / THREADS / 8 * 8 * (WARPGROUPS + 1) - WARPGROUPS * CONSUMER_REGISTERS;
+constexpr int PRODUCER_REGISTERS = 65536 / RESIDENTS / THREADS / 8 * 8 * (WARPGROUPS + 1) - WARPGROUPS * CONSUMER_REGISTERS;
 
-#define PERSISTENT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#define PERSISTENT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS)
 
 // The consumer's number, or -1 in the producer. The shuffle tells the compiler that it is uniform.
 INLINE int consumer() { return __shfl_sync(~0u, threadIdx.x / 128, 0) - 1; }
@@ -28,8 +28,12 @@ struct Turns {
   INLINE Turns(int number) : mine(number) {
     if (mine == WARPGROUPS - 1) pass();
   }
-  INLINE void wait() const { sync_threads(1 + mine, 256); }
-  INLINE void pass() const { signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256); }
+  INLINE void wait() const {
+    if (WARPGROUPS > 1) sync_threads(1 + mine, 256);
+  }
+  INLINE void pass() const {
+    if (WARPGROUPS > 1) signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256);
+  }
 };
 
 template <class Shared>

@@ -9,10 +9,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) round_dq(const __grid_cons
   const int count = count_items<QUERIES>(p);
   for (u32 ticket = blockIdx.x; ticket < count; ticket += gridDim.x) {
     const Work work = item<QUERIES>(p, ticket);
-    const WarpPiece &sums = *piece.in_global(p, work, work.unit, work.start);
+    const PieceValues &sums = *piece.in_global(p, work, work.unit, work.start);
     float dq[32];
     UNROLL for (int i = 0; i < 8; ++i) {
-      const float4 four = sums.values[i][lane()];
+      const float4 four = sums.of_threads[i][threadIdx.x % 128];
       dq[4 * i] = four.x, dq[4 * i + 1] = four.y, dq[4 * i + 2] = four.z, dq[4 * i + 3] = four.w;
     }
     const int row = work.start + piece.first_row();

@@ -1,11 +1,30 @@
-// What a backward needs of each row: its LSE in base 2, and delta, the dot product of out and dout.
+// What a backward needs of each row: its LSE, and delta, the dot product of out and dout.
 //
-// They are stored by head and row, as (lse, lse, delta, delta) for each two rows. Each sequence starts
-// at a multiple of STATISTIC_ROWS, and its last tile is filled up with rows of no weight.
+// They are stored by head and row. Each sequence starts at a multiple of STATISTIC_ROWS, and its last
+// tile is filled up with rows of no weight.
 
 #pragma once
 
 #include "work.cuh"
+
+// A float as the exact sum of three bf16 numbers and a zero, so that the tensor cores can subtract it.
+struct alignas(8) Terms {
+  u32 first_two, third;
+
+  INLINE static Terms of(float x) {
+    const auto leading = [](float y) { return __uint_as_float(__float_as_uint(y) & 0xffff0000); };
+    const float rest = x - leading(x);
+    return {__byte_perm(__float_as_uint(x), __float_as_uint(rest), 0x7632), __float_as_uint(rest - leading(rest)) >> 16};
+  }
+  INLINE float sum() const {
+    return __uint_as_float(first_two << 16) + __uint_as_float(first_two & 0xffff0000) + __uint_as_float(third << 16);
+  }
+};
+
+// The LSE is over `Problem::factor`, which makes it comparable with a dot product.
+struct alignas(16) StoredStatistics {
+  Terms lse, delta;
+};
 
 // The place of a row of the item's sequence, counted in rows. dq's fp32 sums are placed alike.
 INLINE i64 padded_row(const Problem &problem, const Work &work, int head, int row) {
@@ -16,7 +35,7 @@ INLINE i64 padded_row(const Problem &problem, const Work &work, int head, int ro
 }
 
 struct RowStatistics {
-  float lse = INFINITE, delta = 0;  // an infinite LSE makes every weight exactly 0
+  float lse = INFINITE, delta = 0;  // the LSE is in base 2. An infinite one makes every weight exactly 0
 
   // From the forward's LSE, and its gradient if it has one. The caller adds the dot product.
   INLINE static RowStatistics start(const Params &p, const Work &work, int head, int row) {
@@ -26,29 +45,15 @@ struct RowStatistics {
     return lse == -INFINITE ? RowStatistics{} : RowStatistics{lse * LOG2_E, -dlse};
   }
 
-  INLINE static float *place(const Params &p, const Work &work, int head, int row) {
-    return p.tensors.statistics + 2 * padded_row(p.problem, work, head, row) - row % 2;
-  }
   INLINE static RowStatistics load(const Params &p, const Work &work, int head, int row) {
     if (row >= work.sequence.q_len) return {};
-    const float *const from = place(p, work, head, row);
-    return {from[0], from[2]};
+    const StoredStatistics stored = p.tensors.statistics[padded_row(p.problem, work, head, row)];
+    return {stored.lse.sum() * p.problem.factor, stored.delta.sum()};
   }
+
+  // What is stored stays finite, since the product that subtracts delta multiplies the LSE by 0.
   INLINE void store(const Params &p, const Work &work, int head, int row) const {
-    float *const to = place(p, work, head, row);
-    to[0] = lse, to[2] = delta;
+    const float scaled = __fdividef(lse, p.problem.factor), finite = fabsf(scaled) > 1e38f ? 1e38f : scaled;
+    p.tensors.statistics[padded_row(p.problem, work, head, row)] = {Terms::of(finite), Terms::of(delta)};
   }
-};
-
-// Those of a tile of queries in shared memory, for a fragment whose columns they are.
-template <int ROWS>
-struct alignas(16) ColumnStatistics {
-  float2 pairs[ROWS / 2][2];
-
-  INLINE float get(int i, int which) const {
-    const float2 pair = pairs[column_of(i) / 2 + threadIdx.x % 4][which];
-    return i % 2 ? pair.y : pair.x;
-  }
-  INLINE float lse(int i) const { return get(i, 0); }
-  INLINE float delta(int i) const { return get(i, 1); }
 };

@@ -13,7 +13,8 @@ struct Work {
   int entry;  // of the batch
   int start;  // the tile's first token within the sequence, or -1 when no work is left
   int unit;
-  int low, high, origin;  // with the sequence's own offset
+  int low, high, origin;    // with the sequence's own offset
+  int first_key, past_key;  // a bias hides all the others
 
   INLINE bool is_left() const { return start >= 0; }
 };
@@ -58,6 +59,8 @@ INLINE Work item(const Params &p, u32 ticket) {
   work.entry = problem.packed ? 0 : sequence.number;
   const int offset = problem.per_sequence_offset ? sequence.kv_len - sequence.q_len : 0;
   work.low = problem.low + offset, work.high = problem.high + offset, work.origin = problem.origin + offset;
+  const int2 shown = p.tensors.shown_keys ? p.tensors.shown_keys[sequence.number] : int2{0, sequence.kv_len};
+  work.first_key = shown.x, work.past_key = min(shown.y, sequence.kv_len);
   return work;
 }
 

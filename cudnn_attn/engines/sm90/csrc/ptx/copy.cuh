@@ -26,7 +26,7 @@ INLINE void load_bytes(void *to, const void *from, u32 bytes, Barrier &done) {
 }
 
 // Starts adding fp32 numbers in shared memory to those in global memory, atomically.
-INLINE void add_to_global(float *to, const void *from, u32 bytes) {
+INLINE void add_to_global(void *to, const void *from, u32 bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
       "cp.async.bulk.commit_group;" ::"l"(to),
@@ -37,7 +37,13 @@ INLINE void add_to_global(float *to, const void *from, u32 bytes) {
 // Waits until this thread's additions have read their shared memory.
 INLINE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// A warp stores four 8 x 8 matrices. Each lane gives the address of one of their rows.
+// A warp loads or stores four 8 x 8 matrices. Each lane gives the address of one of their rows.
+INLINE void load_matrices(u32 *x, const void *row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
 INLINE void store_matrices(void *row, const u32 *x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(x[0]),
                "r"(x[1]), "r"(x[2]), "r"(x[3])

@@ -11,6 +11,12 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+// Unlike `fminf`, it keeps NaN.
+INLINE float at_most_zero(float x) {
+  asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
 INLINE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -24,10 +30,6 @@ INLINE u32 pack(float low, float high) {
 
 INLINE float widen(Element x) { return Elements<1>{{x}}.get(0, IS_BF16); }
 
-// Of two vectors of eight elements.
-INLINE float dot(uint4 a, uint4 b) {
-  const u32 x[] = {a.x, a.y, a.z, a.w}, y[] = {b.x, b.y, b.z, b.w};
-  float sum = 0;
-  UNROLL for (int i = 0; i < 4; ++i) sum += widen(x[i]) * widen(y[i]) + widen(x[i] >> 16) * widen(y[i] >> 16);
-  return sum;
-}
+// Of two pairs of elements, and of two vectors of eight.
+INLINE float dot(u32 a, u32 b) { return widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16); }
+INLINE float dot(uint4 a, uint4 b) { return dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w); }

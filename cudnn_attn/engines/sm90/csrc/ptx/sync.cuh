@@ -14,6 +14,10 @@ struct Barrier {
   INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  INLINE void arrive_as_warp() {
+    __syncwarp();
+    if (lane() == 0) arrive();
+  }
   INLINE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");

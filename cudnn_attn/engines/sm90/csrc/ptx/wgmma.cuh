@@ -12,6 +12,10 @@ struct Descriptor {
   INLINE u64 after(u32 bytes) const { return u64(0x40000040) << 32 | low + (bytes >> 4); }
 };
 
+// Names an operand with no swizzle, whose 16 columns are the same 8 twice. Its rows are 16 bytes
+// apart, and each 8 of them `step` bytes from the last 8.
+INLINE u64 doubled_columns(const void *start, u32 step) { return u64(step >> 4) << 32 | shared_address(start) >> 4; }
+
 // Keeps the compiler from moving the uses of registers across a product that has them.
 template <int N>
 INLINE void pin(float (&x)[N]) {
@@ -69,31 +73,36 @@ INLINE void wait_for(Registers &...registers) {
 #define BOUND_120 BOUND_112, EIGHT(112)
 #define BOUND_128 BOUND_120, EIGHT(120)
 
-#define WGMMA(N, COUNT, ADD)                           \
-  "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT(ELEMENT) "." TEXT(ELEMENT) " {" NAMES_##COUNT "}, "
+#define WGMMA(N, COUNT, TYPE) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT(TYPE) "." TEXT(TYPE) " {" NAMES_##COUNT "}, "
+#define WGMMA_IF(N, COUNT, ADD) "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" WGMMA(N, COUNT, ELEMENT)
 
 // d = a * b, plus d if `add`. In shared memory, an operand's rows run along the sum unless it is
-// ACROSS. The second form takes `a` from registers, and `b` ACROSS.
-#define DEFINE_WGMMA(N, COUNT, A, B, C, D, E, F)                                                     \
-  template <int ACROSS>                                                                              \
-  INLINE void wgmma(float(&d)[COUNT], u64 a, u64 b, int add) {                                       \
-    asm volatile(WGMMA(N, COUNT, C) "%" #A ", %" #B ", add, 1, 1, %" #D ", %" #D "; }"               \
-                 : BOUND_##COUNT                                                                     \
-                 : "l"(a), "l"(b), "r"(add), "n"(ACROSS));                                           \
-  }                                                                                                  \
-  INLINE void wgmma(float(&d)[COUNT], const u32 *a, u64 b, int add) {                                \
-    asm volatile(WGMMA(N, COUNT, F) "{%" #A ", %" #B ", %" #C ", %" #D "}, %" #E ", add, 1, 1, 1; }" \
-                 : BOUND_##COUNT                                                                     \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                    \
+// ACROSS. The second form takes `a` from registers. The third is in bf16 whatever ELEMENT is, and
+// always adds.
+#define DEFINE_WGMMA(N, COUNT, A, B, C, D, E, F, G)                                                           \
+  template <int ACROSS>                                                                                       \
+  INLINE void wgmma(float(&d)[COUNT], u64 a, u64 b, int add) {                                                \
+    asm volatile(WGMMA_IF(N, COUNT, C) "%" #A ", %" #B ", add, 1, 1, %" #D ", %" #D "; }"                     \
+                 : BOUND_##COUNT                                                                              \
+                 : "l"(a), "l"(b), "r"(add), "n"(ACROSS));                                                    \
+  }                                                                                                           \
+  template <int ACROSS>                                                                                       \
+  INLINE void wgmma(float(&d)[COUNT], const u32 *a, u64 b, int add) {                                         \
+    asm volatile(WGMMA_IF(N, COUNT, F) "{%" #A ", %" #B ", %" #C ", %" #D "}, %" #E ", add, 1, 1, %" #G "; }" \
+                 : BOUND_##COUNT                                                                              \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(ACROSS));                \
+  }                                                                                                           \
+  INLINE void wgmma_bf16(float(&d)[COUNT], u64 a, u64 b) {                                                    \
+    asm volatile(WGMMA(N, COUNT, bf16) "%" #A ", %" #B ", 1, 1, 1, 0, 0;" : BOUND_##COUNT : "l"(a), "l"(b));  \
   }
 
-DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
-DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
-DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29)
-DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
-DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45)
-DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
-DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
-DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
-DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
+DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
+DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
+DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
+DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
+DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
+DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
