@@ -40,7 +40,9 @@ GROUPS = {
     "fallbacks": list(fallbacks.ROWS),
     "masks": list(masks.ROWS),
     "mask_costs": list(mask_costs.ROWS),
-    "serving": list(serving.ROWS),
+    "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
+    "steps": list(serving.STEPS),
+    "decodes": list(serving.DECODES),
     "llama": list(llama.ROWS),
     "ranks": list(ranks.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
@@ -92,7 +94,12 @@ def main():
 
     def write():
         results["summary"] = {}
-        for module, own in ((fastest, fastest.ROWS), (kernels, KERNEL_ROWS), (masks, masks.ROWS)):
+        for module, own in (
+            (fastest, fastest.ROWS),
+            (kernels, KERNEL_ROWS),
+            (masks, masks.ROWS),
+            (serving, serving.STEPS | serving.DECODES),
+        ):
             results["summary"] |= module.summarise({n: rows[n] for n in rows if n in own})
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
@@ -118,6 +125,8 @@ def measure(name, arguments):
         return kernels.measure(DIAGONAL_ROWS[name], raw, arguments.repeats)
     if name in masks.ROWS:
         return masks.measure(name, "flex" in arguments.peers, arguments.repeats)
+    if name in serving.STEPS | serving.DECODES:
+        return serving.measure(name, arguments.peers, arguments.repeats)
     if name in TIMED:
         result = TIMED[name](arguments.repeats)
     else:

@@ -1,25 +1,41 @@
-"""Serving steps, each replayed from a CUDA graph, beside FlashAttention-3 on an unpaged cache."""
+"""Serving steps, each replayed from a CUDA graph, beside FlashAttention-3."""
 
+import dataclasses
 import functools
 import importlib.util
-import itertools
-import math
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.runtime.jit import Kernel
 
-from . import kernels, peers
-from .rows import KERNEL_ROWS, Problem, noise, relative_error, require_close
+from . import kernels, peers, steps
+from .peers import OURS
+from .rows import KERNEL_ROWS, Problem, noise, relative_error
+from .shapes import seconds
+from .steps import E4M3, Cache
 
-H, HG, D, PAGE = 32, 8, 128, 16
-BYTES_A_SECOND = 3.35e12  # an H100 SXM's memory, by its data sheet
-FA3 = "FlashAttention-3"
-UNEVEN = [round(16 * 2048 ** (i / 31)) for i in range(32)]  # from 16 to 32768
+FA3, FA3_PAGED, READ, BF16 = "FlashAttention-3", "FlashAttention-3, paged", "only reading", "bf16"
+STEPS = {f"serving_{name}": step for name, step in steps.STEPS.items()}
+DECODES = {f"decode_{name}": step for name, step in steps.DECODES.items()}
+FP8_PREFILL = "serving_fp8_prefill"  # the peer computes in FP8, so it is not among the mean
+
+
+class Words(NamedTuple):
+    first: int
+    count: int
+    sink: int
+
+
+ONLY_READ = Kernel(
+    Path(__file__).with_name("read.cu"), "only_read", Words, defines={"DEPTH": 4}, threads=512
+)
 
 
 def captured(call):
@@ -37,79 +53,95 @@ def flash_3():
     return importlib.util.find_spec("fa3_fwd_interface") and __import__("fa3_fwd_interface")
 
 
-def column(values):
-    return torch.tensor(list(values), dtype=torch.int32, device="cuda")
+def ours(cache, **more):
+    options = cache.options | {"seqs": cache.seqs} | more
+    return lambda: ca.attention(cache.q, *cache.pools, **options), cache.options
 
 
-class Caches:
-    """The same keys and values, dense, packed and in shuffled pages."""
-
-    def __init__(self, lengths):
-        self.lengths, self.lens, b, longest = lengths, column(lengths), len(lengths), max(lengths)
-        self.dense = [noise(b, longest, HG, D) for _ in "kv"]
-        self.table = torch.randperm(b * longest // PAGE, device="cuda").view(b, -1).int()
-        self.pools = [x.view(-1, PAGE, HG, D)[self.table.flatten().argsort()] for x in self.dense]
-        self.bounds = column(itertools.accumulate(lengths, initial=0))
-
-    def packed(self):
-        return [torch.cat([x[i, :n] for i, n in enumerate(self.lengths)]) for x in self.dense]
-
-    def expected(self, q, i):
-        """The formula for the queries of sequence `i`."""
-        k, v = (x[i, : self.lengths[i]].float() for x in self.dense)
-        scores = torch.einsum("igxd,jgd->gxij", q.float().unflatten(1, (HG, -1)), k) * D**-0.5
-        hidden = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(len(k) - len(q) + 1)
-        weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
-        return torch.einsum("gxij,jgd->igxd", weights, v).flatten(1, 2)
+def theirs(cache, paged):
+    """It runs plain causal attention for a tree, ALiBi or sink logits, and needs q in FP8 too."""
+    step, q, (k, v) = cache.step, cache.q, cache.pools if paged else cache.dense
+    kept = {name: x for name, x in step.options.items() if name in ("window", "softcap")}
+    given = {name.replace("window", "window_size"): x for name, x in kept.items()}
+    given |= {"causal": True, "cache_seqlens": cache.lens, "softmax_scale": step.d**-0.5}
+    given |= {"page_table": cache.table} if paged else {}
+    if cache.is_mixed:
+        given |= {"cu_seqlens_q": cache.bounds, "max_seqlen_q": max(cache.queries)}
+    if step.mla:
+        given["qv"], q, k = q[..., :512], q[..., 512:], k[..., 512:]
+    special = step.fp8 or step.mla or "softcap" in kept or step.d_v
+    module = importlib.import_module("fa3_fwd_interface" if special else "flash_attn_interface")
+    q = q.to(E4M3) if step.fp8 else q
+    return lambda: module.flash_attn_with_kvcache(q, k, v, **given), kept
 
 
-def decode(lengths, queries, targets, repeats):
-    caches, b = Caches(lengths), len(lengths)
-    q, packed = noise(b, queries, H, D), caches.packed()
-    in_a_row = ca.Packed(
-        column(range(0, (b + 1) * queries, queries)), caches.bounds, max_len_q=queries
-    )
-    attend = functools.partial(ca.attention, causal=True)
-    calls = {
-        "paged": lambda: attend(q, *caches.pools, seqs=ca.Paged(caches.table, caches.lens)),
-        "packed": lambda: attend(q.flatten(0, 1), *packed, seqs=in_a_row).view(q.shape),
-        "dense": lambda: attend(q, *caches.dense, seqs=ca.Padded(None, caches.lens)),
-    }
-    if fa3 := flash_3():
-        calls[FA3] = lambda: fa3.flash_attn_with_kvcache(
-            q, *caches.dense, cache_seqlens=caches.lens, causal=True
-        )
-    for call in calls.values():
-        require_close(call()[-1], caches.expected(q[-1], b - 1))
+def checked(cache, call, options, most=0.01):
+    out = call()
+    for i in {0, len(cache.queries) - 1}:
+        if not (error := relative_error(cache.sample(out, i), cache.expected(i, options))) < most:
+            raise ArithmeticError(f"a result is wrong: relative error {error:.3g}")
+    return call
+
+
+def only_reading(size):
+    memory = torch.randint(2**31 - 1, (size // 4,), dtype=torch.int32, device="cuda")
+    words = Words(memory.data_ptr(), size // 16, memory.data_ptr())
+    return lambda: ONLY_READ.launch(memory.device, words, -(-words.count // 2048))
+
+
+def measure(name, chosen, repeats):
+    ca.clear_cache()
+    cache, skipped = Cache(step := (STEPS | DECODES)[name]), {}
+    calls = {OURS: checked(cache, *ours(cache))}
+    engines = [record.engine for record in ca.cached_plans()]
+    torch.cuda.reset_peak_memory_stats()
+    before, size = torch.cuda.memory_allocated(), calls[OURS]().nbytes
+    extra = torch.cuda.max_memory_allocated() - before - size
+    for peer, paged in ((FA3, False), (FA3_PAGED, True)) if "fa3" in chosen else ():
+        try:
+            calls[peer] = checked(cache, *theirs(cache, paged), 0.1 if step.fp8 else 0.01)
+        except (ImportError, RuntimeError, ArithmeticError) as error:
+            skipped[peer] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
+    if "cudnn" in chosen:
+        calls["on cudnn"] = checked(cache, *ours(cache, engine="cudnn"))
+    if name in DECODES:
+        calls[READ] = only_reading(cache.bytes)
+    if name == FP8_PREFILL:
+        wide = Cache(dataclasses.replace(step, fp8=False))
+        calls[BF16] = checked(wide, *ours(wide))
     times = replayed(calls, repeats)
-    share = sum(x.nbytes for x in packed) / (times["paged"] * 1e-6) / BYTES_A_SECOND
-    result = {"microseconds": times, "share of memory bandwidth, paged": round(share, 2)}
-    for name, most in targets.items() if fa3 else ():
-        result[f"{name} over {FA3} (target: at most {most})"] = round(times[name] / times[FA3], 3)
-    return result
+    print(f"{step.title:56}", *engines, times, f"{extra / 1e6:.1f} MB", *skipped.values())
+    return {"title": step.title, "microseconds": times, "extra bytes": extra, "skipped": skipped}
 
 
-def mixed_batch(repeats):
-    """One chunk of 2048 tokens and 63 decodes, each with 4096 keys."""
-    caches, q = Caches([4096] * 64), noise(2048 + 63, H, D)
-    table, lens, attend = caches.table, caches.lens, functools.partial(ca.attention, causal=True)
-    seqs = ca.Paged(table, lens, cu_seqlens_q=column([0, *range(2048, 2048 + 64)]))
-    calls = {
-        "together": lambda: attend(q, *caches.pools, seqs=seqs),
-        "the chunk": lambda: attend(
-            q[None, :2048], *caches.pools, seqs=ca.Paged(table[:1], lens[:1])
-        ),
-        "the decodes": lambda: attend(
-            q[2048:, None], *caches.pools, seqs=ca.Paged(table[1:], lens[1:])
-        ),
+def summarise(rows):
+    times, summary = {name: row["microseconds"] for name, row in rows.items()}, {}
+    peered = {n: t for n, t in times.items() if n in STEPS and n != FP8_PREFILL and FA3 in t}
+    if speeds := {name: round(t[FA3] / t[OURS], 3) for name, t in peered.items()}:
+        mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
+        summary["serving: speed over unpaged FlashAttention-3 (target: 1.05)"] = round(mean, 3)
+        summary[f"serving: the worst of {len(speeds)} (target: 0.85)"] = f"{speeds[worst]}, {worst}"
+    if over := {n: round(t[OURS] - 1.08 * t[READ], 1) for n, t in times.items() if n in DECODES}:
+        summary["decode: microseconds beyond 1.08 times reading (target: at most 7)"] = over
+    if t := times.get(FP8_PREFILL):
+        summary["prefill over FP8, over bf16 (target: at most 1.15)"] = round(t[OURS] / t[BF16], 3)
+    return summary
+
+
+def serving_host(_):
+    """Of calls on tiny tensors, the best of seven runs of 300."""
+    decode, mixed = (Cache(steps.Step("", [64] * 2, n, h=4, hg=2)) for n in (1, [9, 1]))
+    seqs, new, angles = decode.seqs, noise(2, 1, 2, 128), noise(64, 64)
+    rope = {"q": decode.q, "rotary_cos": angles, "rotary_sin": angles}
+    calls = {"decode": ours(decode)[0], "mixed": ours(mixed)[0]}
+    calls["append_kv"] = lambda: ca.append_kv(*decode.pools, new, new, seqs, **rope)
+    if flash_3():
+        calls[FA3] = theirs(decode, paged=True)[0]
+    times = {
+        name: round(seconds(lambda _, call=call: call(), range(300), rounds=7) / 300e-6, 1)
+        for name, call in calls.items()
     }
-    together, chunk, decodes = (call() for call in calls.values())
-    require_close(together, torch.cat([chunk[0], decodes[:, 0]]))
-    require_close(together[:2048], caches.expected(q[:2048], 0))
-    require_close(together[-1:], caches.expected(q[-1:], 63))
-    times = replayed(calls, repeats)
-    ratio = times["together"] / (times["the chunk"] + times["the decodes"])
-    return {"microseconds": times, "over the two apart (target: at most 1.15)": round(ratio, 3)}
+    return {"microseconds (targets: 0.6, 0.6 and 0.4 times FlashAttention-3's)": times}
 
 
 def fp8_prefill(repeats):
@@ -121,7 +153,8 @@ def fp8_prefill(repeats):
     calls = {"bf16 output": attend, "FP8 output": lambda: attend(out_dtype=torch.float8_e4m3fn)}
     if fa3 := flash_3():
         given = {
-            f"{n}_descale": s.expand(2, HG).contiguous() for n, s in zip("qkv", scales, strict=True)
+            f"{n}_descale": s.expand(2, problem.row.hg).contiguous()
+            for n, s in zip("qkv", scales, strict=True)
         }
         calls[FA3] = lambda: peers.first(fa3.flash_attn_func(*stored, causal=True, **given))
     quantising = functools.partial(ca.attention, causal=True, scales=ca.Scales())
@@ -145,28 +178,6 @@ def fp8_prefill(repeats):
     return result
 
 
-def fp8_cache(repeats):
-    """A decode step at 8 x 8192, and the `append_kv` before it."""
-    caches, q, new = Caches([8192] * 8), noise(8, 1, H, D), noise(2, 8, 1, HG, D)
-    pools, (k_scale, v_scale) = zip(*map(ca.quantize, caches.pools), strict=True)
-    seqs, scales, angles = (
-        ca.Paged(caches.table, caches.lens),
-        ca.Scales(k=k_scale, v=v_scale),
-        noise(8192, D // 2),
-    )
-    out = ca.attention(q, *pools, seqs=seqs, scales=scales)
-    error = relative_error(out[-1], caches.expected(q[-1], 7))
-    if not error < 0.1:
-        raise ArithmeticError(f"the result is wrong: relative error {error}")
-    calls = {
-        "attention": lambda: ca.attention(q, *pools, seqs=seqs, scales=scales),
-        "append_kv": lambda: ca.append_kv(
-            *pools, *new, seqs, q=q, rotary_cos=angles, rotary_sin=angles, scales=scales
-        ),
-    }
-    return {"microseconds": replayed(calls, repeats), "relative error": round(error, 3)}
-
-
 def generate(repeats):
     script = Path(__file__).parents[1] / "examples" / "generate.py"
     command = [sys.executable, script, "--model", "random", "--requests", "200", "--compare"]
@@ -175,11 +186,4 @@ def generate(repeats):
     return {"builds after warm-up (target: 0)": count, "work": work, "agreement": agreement}
 
 
-EVEN = {"paged": 1.0, "packed": 1.15}
-ROWS = {
-    "decode_1": functools.partial(decode, [32768], 1, EVEN),
-    "decode_8": functools.partial(decode, [8192] * 8, 1, EVEN),
-    "decode_64": functools.partial(decode, [4096] * 64, 1, EVEN),
-    "decode_uneven": functools.partial(decode, UNEVEN, 1, {"paged": 1.15, "packed": 1.15}),
-    "speculative": functools.partial(decode, [8192] * 32, 4, {"paged": 1.1}),
-} | {row.__name__: row for row in (mixed_batch, fp8_prefill, fp8_cache, generate)}
+ROWS = {row.__name__: row for row in (serving_host, fp8_prefill, generate)}

@@ -14,6 +14,7 @@ from cudnn_attn.kernels import casts
 from cudnn_attn.sequences import Padded, Paged, Seqs
 
 SCALED = ("q", "k", "v", "out", "dout", "dp", "dq", "dk", "dv")
+_OF_CACHES = ("k", "v")
 AMAX = ("out", "dp", "dq", "dk", "dv")
 
 Scale = Tensor | float | None
@@ -24,7 +25,8 @@ class Scales:
     """The scale of each tensor of an FP8 call: one fp32 number on the device, or a float.
 
     Tensors are read at each call. A scale left at None is 1 for a tensor that comes or goes in FP8,
-    and is chosen by the call for one that it quantises itself. `out` defaults to `v`.
+    and is chosen by the call for one that it quantises itself. `out` defaults to `v`. For an FP8
+    cache, `k` and `v` may also be `(hg,)`, with a number for each key head.
 
     Args:
         dp: The scale of the scores' gradient, inside the backward.
@@ -45,7 +47,7 @@ class Scales:
 
     def __post_init__(self) -> None:
         for name in SCALED:
-            _check_scale(f"scales.{name}", getattr(self, name))
+            _check_scale(f"scales.{name}", getattr(self, name), name in _OF_CACHES)
         if self.amax is not None:
             amax = tensor_checks.plain_tensor("amax", self.amax)
             tensor_checks.tensor("amax", amax, (len(AMAX),), torch.float32, amax.device)
@@ -54,8 +56,8 @@ class Scales:
         return [x for x in (self.q, self.k, self.v, self.out) if isinstance(x, Tensor)]
 
 
-def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None) -> Scales:
-    """The scales of a call with this q and k, with every float made a tensor."""
+def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None, hg: int) -> Scales:
+    """The scales of a call with this q and k of `hg` heads, with every float made a tensor."""
     if not isinstance(scales, Scales):
         expected = "a Scales" + ", since k is in FP8" * (k.dtype is E4M3)
         raise invalid("scales", type(scales).__name__, expected)
@@ -70,10 +72,15 @@ def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None) -> Sca
     on_device = {}
     for name in (*SCALED, "amax"):
         scale = getattr(scales, name)
-        if scale is not None and k.dtype != q.dtype and name not in ("k", "v"):
+        if scale is not None and k.dtype != q.dtype and name not in _OF_CACHES:
             raise invalid(f"scales.{name}", "a value", "None, since only k and v are in FP8")
         if isinstance(scale, Tensor):
             tensor_checks.on_device(f"scales.{name}", scale, q.device)
+            if name in _OF_CACHES and scale.numel() > 1:
+                is_cache = k.dtype is E4M3 and (q.dtype is not E4M3 or isinstance(seqs, Paged))
+                if len(scale) != hg or not is_cache:
+                    expected = f"one number, or for an FP8 cache one for each of {hg} key heads"
+                    raise invalid(f"scales.{name}", f"{len(scale)} numbers", expected)
         on_device[name] = scale if name == "amax" else _as_tensor(scale, q.device)
     return Scales(**on_device)
 
@@ -96,19 +103,20 @@ def quantize(x: Tensor, dtype: torch.dtype = E4M3, *, scale: Scale = None) -> tu
     return _quantize(x.detach(), dtype, chosen), chosen
 
 
-def _check_scale(name: str, scale: object) -> None:
+def _check_scale(name: str, scale: object, by_head: bool = False) -> None:
     if isinstance(scale, Tensor):
-        if scale.dtype is not torch.float32 or scale.numel() != 1:
-            raise invalid(
-                name, f"{scale.dtype} of shape {tuple(scale.shape)}", "one float32 number"
-            )
+        fits = scale.numel() == 1 or (by_head and scale.dim() == 1 and len(scale) > 1)
+        if scale.dtype is not torch.float32 or not fits:
+            expected = "one float32 number" + ", or one for each key head" * by_head
+            raise invalid(name, f"{scale.dtype} of shape {tuple(scale.shape)}", expected)
     elif scale is not None:
         values.positive(name, scale)
 
 
 def _as_tensor(scale: Any, device: torch.device) -> Tensor | None:
     if isinstance(scale, Tensor):
-        return scale.detach().view(()).resolve_neg()
+        plain = scale.detach().resolve_neg()
+        return plain.view(()) if scale.numel() == 1 else plain.contiguous()
     return None if scale is None else torch.full((), scale, dtype=torch.float32, device=device)
 
 

@@ -12,11 +12,13 @@ from cudnn_attn.api import call as calls
 from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.api.keys import key_of, reads_lengths
 from cudnn_attn.checks import values
-from cudnn_attn.checks.tensors import has_memory
+from cudnn_attn.checks.tensors import has_memory, tensor
 from cudnn_attn.checks.values import Window
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.errors import invalid
-from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, Inputs
+from cudnn_attn.plans.buffers import Buffers
+from cudnn_attn.plans.executor import Executor
+from cudnn_attn.plans.inputs import ARGUMENTS, NO_INPUTS, AnyMask, Inputs
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_in_forward_mode, is_intercepted
 from cudnn_attn.scales import Scales
@@ -48,6 +50,8 @@ def attention(
     layout: str = "bshd",
     return_lse: bool = False,
     engine: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """Scaled dot-product attention, with autograd and autocast.
 
@@ -83,6 +87,9 @@ def attention(
         return_lse: Also returns each row's log-sum-exp: fp32 `(b, h, s_q)`, or `(h, tokens)`.
         engine: "cudnn", "sm90", "cudnn_intervals", "torch" or "reference" runs both passes on that
             engine, or raises `UnsupportedError`. By default each gets the fastest that takes it.
+        batch_invariant: Makes the bits of a sequence's results the same in any batch. No keys are
+            split then, so a small batch over long caches is slow. It needs a Hopper GPU.
+        out: A buffer to write the output into, which is then returned. No gradient may be needed.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
@@ -101,10 +108,11 @@ def attention(
         sm_margin,
         out_dtype,
         engine,
+        batch_invariant,
     )
     if not (type(q) is type(k) is type(v) is Tensor) and dtensor.is_among(q, k, v):
         extras: dict[str, Any] = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
-        extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales}
+        extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales, "out": out}
         rest = dict(zip(_PLAIN, plain, strict=True)) | {"seqs": seqs, "return_lse": return_lse}
         return dtensor.attend_locally(attention, q, k, v, rest | extras)
     traced = torch.compiler.is_compiling() or is_intercepted()
@@ -122,8 +130,11 @@ def attention(
         if traced and not torch.compiler.is_compiling() and is_in_forward_mode():
             call = derivatives.carrying_tangents(call)
         elif traced or not all(map(has_memory, call[:3])):
-            out, lse = custom_ops.run(call, *calls.needs_gradients(call))
-            return (out, lse) if return_lse else out
+            _check_out(out, call)
+            found, lse = custom_ops.run(call, *calls.needs_gradients(call))
+            found = found if out is None else out.copy_(found)
+            return (found, lse) if return_lse else found
+        _check_out(out, call)
         training, bias_grad = calls.needs_gradients(call)
         plan = autograd.plan_for(call, training, bias_grad, return_lse)
         as_given = call.q is q and call.k is k and call.v is v and rng is None
@@ -131,7 +142,9 @@ def attention(
             fast_path.remember(fingerprint, plan)
         q, k, v, inputs, _ = call
     executor = executor_of(plan)
-    if executor.desc.is_training:
+    if out is not None:
+        results = _forward_into(out, executor, (q, k, v), inputs, bool(return_lse))
+    elif executor.desc.is_training:
         results = autograd.Attention.apply(
             q, k, v, inputs.bias, inputs.sink_logits, inputs, executor
         )
@@ -165,6 +178,8 @@ def describe(
     layout: str = "bshd",
     return_lse: bool = False,
     engine: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> FADescriptor:
     """The exact descriptor of `attention` with these arguments, in the current grad mode."""
     call = _parse_named(locals())
@@ -189,10 +204,33 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **opt
     return autograd.plan_for(call, training, bias_grad, bool(options.get("return_lse")))
 
 
+def _check_out(out: object, call: calls.Call) -> None:
+    if out is not None:
+        q, _, v, _, options = call
+        _refuse_gradients(out, calls.needs_gradients(call)[0])
+        tensor("out", out, (*q.shape[:-1], v.shape[-1]), options.out_dtype or q.dtype, q.device)
+
+
+def _refuse_gradients(out: Any, training: bool) -> None:
+    if training or (torch.is_grad_enabled() and getattr(out, "requires_grad", False)):
+        raise invalid("out", "a buffer", "None, or a call under torch.no_grad()")
+
+
+def _forward_into(
+    out: Tensor, executor: Executor, operands: tuple[Tensor, ...], inputs: Inputs, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    (q, k, v), desc = operands, executor.desc
+    _refuse_gradients(out, desc.is_training)
+    read = q, k, v, inputs.bias, inputs.alibi_slopes, inputs.sink_logits
+    buffers = Buffers({"out": (out, (*q.shape[:-1], desc.d_v), desc.out_dtype)}, q.device, read)
+    found, lse = executor.forward(q, k, v, inputs, with_lse, **buffers.direct)
+    return buffers.deliver("out", found), lse
+
+
 def _parse(
     q: Any, k: Any, v: Any, plain: tuple[Any, ...], given: tuple[Any, ...], return_lse: object
 ) -> calls.Call:
-    """`plain` is in the order of `_PLAIN`, and `given` in that of `Inputs`."""
+    """`plain` is in the order of `_PLAIN`, and `given` in that of `ARGUMENTS`."""
     layout, seqs = plain[0], given[0]
     options = calls.parse_options(*plain, seqs=seqs)
     k, v = calls.in_key_order(k, layout, seqs), calls.in_key_order(v, layout, seqs)
@@ -203,8 +241,10 @@ def _parse(
 def _parse_named(given: dict[str, Any]) -> calls.Call:
     """From every argument of `attention`, by name."""
     q, k, v = given["q"], given["k"], given["v"]
-    return _parse(q, k, v, _plain(given), _inputs(given), given["return_lse"])
+    call = _parse(q, k, v, _plain(given), _inputs(given), given["return_lse"])
+    _check_out(given["out"], call)
+    return call
 
 
 _PLAIN = tuple(inspect.signature(calls.parse_options).parameters)[:-1]
-_plain, _inputs = operator.itemgetter(*_PLAIN), operator.itemgetter(*Inputs._fields)
+_plain, _inputs = operator.itemgetter(*_PLAIN), operator.itemgetter(*ARGUMENTS)

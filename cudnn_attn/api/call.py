@@ -7,9 +7,11 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
-from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor
+from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
+from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.enums import engine_name
 from cudnn_attn.errors import invalid
+from cudnn_attn.masks import TreeMask, trees
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.alibi import default_slopes
@@ -17,6 +19,7 @@ from cudnn_attn.plans.call_key import Options
 from cudnn_attn.plans.inputs import Inputs, as_dense, has_ranges, hide, unexpanded
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.unpage import unpaged
 
 
@@ -41,6 +44,7 @@ def parse_options(
     sm_margin: object,
     out_dtype: object,
     engine: object,
+    batch_invariant: object,
     *,
     seqs: object,
 ) -> Options:
@@ -62,6 +66,7 @@ def parse_options(
         values.integer("sm_margin", sm_margin, 0),
         out_dtype,
         None if engine is None else engine_name("engine", engine),
+        values.flag("batch_invariant", batch_invariant),
     )
 
 
@@ -95,7 +100,7 @@ def parse_order(layout: object) -> str:
 
 
 def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options) -> Call:
-    """Applies autocast, and checks the tensors. `given` is in the order of `Inputs`."""
+    """Applies autocast, and checks the tensors. `given` is in the order of `ARGUMENTS`."""
     seqs, bias, rng, mask, slopes, sinks, scales = given
     q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
     device, order = q.device, options.order
@@ -106,7 +111,7 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
         tensor_checks.floats("q", q)
     call_checks.agree(q, k, v, seqs, order)
     if scales is not None or k.dtype is E4M3:
-        scales = check_scales(scales, q, k, seqs)
+        scales = check_scales(scales, q, k, seqs, k.shape[layouts.head_axis(order)])
     if scales is not None or options.out_dtype is not None:
         options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
     if rng is not None:
@@ -117,6 +122,9 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
         tensor_checks.on_device("bias", tensor_checks.floats("bias", bias), device)
         call_checks.table_agrees("bias", bias.shape, q, k, seqs, order)
         bias = bias if bias.requires_grad else unexpanded(bias)
+    tree = None
+    if isinstance(mask, TreeMask):
+        tree, mask = call_checks.tree_of(mask, q, seqs, order), None
     if mask is not None:
         if not isinstance(mask, Toggles):
             mask = mask._toggles if has_ranges(mask) else as_dense(mask)
@@ -124,20 +132,16 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     if isinstance(mask, Tensor):
-        bias, mask = hide(mask, bias, q.shape[order.index("h")], _wide(q.dtype)), None
-    inputs = Inputs(seqs, bias, rng if options.dropout_p else None, mask, slopes, sinks, scales)
-    call = Call(q, k, v, inputs, options)
-    if scales is not None or isinstance(seqs, Paged):
+        bias, mask = hide(mask, bias, q.shape[order.index("h")], widened(q.dtype)), None
+    rng = rng if options.dropout_p else None
+    call = Call(q, k, v, Inputs(seqs, bias, rng, mask, slopes, sinks, scales, tree), options)
+    if scales is not None or tree is not None or isinstance(seqs, Paged):
         training = needs_gradients(call)[0]
         if training:
             _refuse_fp8_gradients(call)
         if training or options.dropout_p:
-            return _without_cache(call)
+            return _without_cache(_without_tree(call))
     return call
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.bfloat16 if dtype is E4M3 else dtype
 
 
 def _out_dtype(
@@ -152,7 +156,9 @@ def _out_dtype(
         raise invalid("out_dtype", asked, "bfloat16, float16, float32 or float8_e4m3fn")
     if asked is E4M3 and q.dtype is not E4M3 and scales.out is None and scales.v is None:
         raise invalid("scales.out", None, "a scale, without which an FP8 output cannot be read")
-    return asked or _wide(q.dtype)
+    if asked is E4M3 and scales.out is None and isinstance(scales.v, Tensor) and scales.v.dim():
+        raise invalid("scales.out", None, "a scale, since v has one for each key head")
+    return asked or widened(q.dtype)
 
 
 def _refuse_fp8_gradients(call: Call) -> None:
@@ -164,13 +170,27 @@ def _refuse_fp8_gradients(call: Call) -> None:
         raise invalid("out_dtype", E4M3, "a wider dtype, since the output needs a gradient")
 
 
+def _without_tree(call: Call) -> Call:
+    """A tree takes no backward or dropout, so it joins the bias."""
+    q, k, _, inputs, options = call
+    if inputs.tree is None:
+        return call
+    info, bias = SeqlenInfo.of(q, k, inputs.seqs, options.order), inputs.bias
+    rows, keys = (1, info.longest_kv) if bias is None else bias.shape[2:]
+    visible = trees.to_dense(inputs.tree, info, info.longest_q if rows == 1 else rows, keys)
+    bias = hide(visible, bias, 1, widened(q.dtype))
+    return call._replace(inputs=inputs._replace(bias=bias, tree=None))
+
+
 def _without_cache(call: Call) -> Call:
     """Pages and an FP8 cache take no backward or dropout, so PyTorch copies them out first."""
     q, k, v, inputs, options = call
     seqs, scales = inputs.seqs, inputs.scales
     if scales is not None and k.dtype != q.dtype:
         k, v = (
-            (x.float() * (1 if s is None else s)).to(q.dtype)
+            (
+                x.float() * (layouts.along_heads(s, options.order) if isinstance(s, Tensor) else 1)
+            ).to(q.dtype)
             for x, s in ((k, scales.k), (v, scales.v))
         )
         scales = None

@@ -13,7 +13,7 @@ from cudnn_attn.api import call as calls
 from cudnn_attn.api.dropout import draw_rng, for_share
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import Mask, PackedMask
+from cudnn_attn.masks import Mask, PackedMask, TreeMask
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.sequences import Padded, Paged, columns
 
@@ -33,6 +33,8 @@ def attend_locally(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not is_among(x):
             raise invalid(name, type(x).__name__, "a DTensor, like the others of q, k and v")
+    if options["out"] is not None:
+        raise invalid("out", type(options["out"]).__name__, "None, since q is a DTensor")
     seqs, layout = options["seqs"], options["layout"]
     order = calls.order_of(layout, seqs)
     keys_in = calls.parse_order(layout) if isinstance(seqs, Paged) else order
@@ -64,6 +66,8 @@ def _local_inputs(shares: "_Shares", given: dict[str, Any], training: bool) -> d
         slopes = default_slopes(shares.sizes["h"], shares.dtype, shares.device)
     if isinstance(mask, Mask):
         local["mask"] = shares.part_of_mask(mask)
+    elif isinstance(mask, TreeMask):
+        local["mask"] = TreeMask(shares.part("mask", mask.visible, "bqk", broadcasts=True))
     elif mask is not None:
         mask = mask.to_dense() if isinstance(mask, PackedMask) else mask
         if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] > 1:

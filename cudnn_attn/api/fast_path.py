@@ -13,13 +13,13 @@ from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_any_autocast_enabled
-from cudnn_attn.sequences import FIELDS, Packed, Padded
+from cudnn_attn.sequences import FIELDS
 
 Fingerprint = tuple[Any, ...]
 
 _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
-# Each kind's fields start with two pairs, of the query side's tensor and the key side's.
-_VALUES: dict[type, Any] = {kind: operator.attrgetter(*FIELDS[kind]) for kind in (Packed, Padded)}
+# Those of `Padded` and `Packed` start with two pairs, of the queries' tensor and the keys'.
+_VALUES: dict[type, Any] = {kind: operator.attrgetter(*names) for kind, names in FIELDS.items()}
 
 
 def recall(
@@ -31,7 +31,7 @@ def recall(
     """
     cache = thread_cache()
     router = cache.router
-    layout, causal, window, sinks, align, softcap, scale, dropout_p, repeats, margin, _, _ = plain
+    layout, causal, window, sinks, align, softcap, scale, dropout_p, repeats, margin = plain[:10]
     try:
         training = q.requires_grad or k.requires_grad or v.requires_grad
         training = training and torch.is_grad_enabled()
@@ -50,6 +50,7 @@ def recall(
             # 1 equals True and 5.0 equals 5, but the checks take only one of each.
             type(q), type(k), type(v), type(causal), type(sinks), type(align), type(softcap),
             type(scale), type(dropout_p), type(repeats), type(margin), type(return_lse),
+            type(plain[-1]),
             None if window is None else (type(window), *map(type, window)),
         )  # fmt: skip
         return cache.hit(router.recalled.get(fingerprint)), fingerprint

@@ -45,7 +45,7 @@ def _needs_maxima(key: CallKey) -> bool:
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales), options = call
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, tree), options = call
     shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
     info = SeqlenInfo.of(q, k, seqs, options.order)
     b, rows, keys, page_size = info.b, info.rows, info.keys, info.page_size
@@ -69,6 +69,7 @@ def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
         sink_logits=sinks is not None,
         page_size=page_size,
         fp8_cache=k.dtype != q.dtype,
+        tree_drafts=0 if tree is None else tree.shape[1],
     )
     return CallKey(layer, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
 

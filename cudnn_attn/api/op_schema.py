@@ -12,6 +12,7 @@ from cudnn_attn.api import call as calls
 from cudnn_attn.api.call import Call
 from cudnn_attn.api.seqs_schema import SEQS, flatten_seqs, unflatten_seqs
 from cudnn_attn.errors import invalid
+from cudnn_attn.masks import TreeMask
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.scales import SCALED, Scales
 from cudnn_attn.sequences import Paged, Seqs
@@ -25,7 +26,7 @@ SCHEMA = (
     " bool mask_by_row=True, bool mask_causal=False, Tensor? page_table=None, bool fp8=False,"
     " ScalarType? out_dtype=None, "
     + ", ".join(f"Tensor? scale_{name}=None" for name in SCALED)
-    + ", str? engine=None"
+    + ", str? engine=None, bool batch_invariant=False, Tensor? tree=None"
 )
 
 
@@ -77,6 +78,8 @@ class Arguments(NamedTuple):
     scale_dk: Tensor | None = None
     scale_dv: Tensor | None = None
     engine: str | None = None
+    batch_invariant: bool = False
+    tree: Tensor | None = None
 
     @property
     def order(self) -> str:
@@ -106,7 +109,7 @@ def flatten(call: Call, training: bool, bias_grad: bool) -> Arguments:
         inputs.seqs.page_table if isinstance(inputs.seqs, Paged) else None,
         *(scales is not None, options.out_dtype),
         *[None if scales is None else getattr(scales, name) for name in SCALED],
-        options.engine,
+        *(options.engine, options.batch_invariant, inputs.tree),
     )
     return Arguments(*flat)
 
@@ -118,12 +121,15 @@ def unflatten(a: Arguments) -> Call:
         *(a.layout, a.causal, (a.left, a.right), a.sink_tokens),
         "bottom_right" if a.offset is None else a.offset,
         *(a.softcap, a.scale, a.dropout_p, a.deterministic, a.sm_margin, a.out_dtype, a.engine),
+        a.batch_invariant,
         seqs=seqs,
     )
     if a.dropout_p and a.rng is None:
         raise invalid("rng", None, "a tensor, since there is dropout")
-    mask = None
+    mask: Toggles | TreeMask | None = None if a.tree is None else TreeMask(a.tree)
     if a.mask is not None:
+        if a.tree is not None:
+            raise invalid("tree", "a tensor", "None, since there is a mask")
         if a.mask.dtype is not torch.int32 or a.mask.dim() != 4 or not a.mask.numel():
             raise invalid("mask", f"{a.mask.dtype} {tuple(a.mask.shape)}", "a Mask's toggles")
         mask = Toggles(a.mask, a.mask_size, a.mask_by_row, a.mask_causal)

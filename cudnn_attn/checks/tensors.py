@@ -62,3 +62,8 @@ def column(name: str, value: object) -> Tensor:
 def has_memory(x: Tensor) -> bool:
     """Meta tensors and subclasses that handle their own operators must go by the dispatcher."""
     return not x.is_meta and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that stands in for FP8 where that is too narrow."""
+    return torch.bfloat16 if dtype is E4M3 else dtype

@@ -88,6 +88,8 @@ class FADescriptor:
     kv_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
     out_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
     engine: str | None = _field(engine_name, None)
+    batch_invariant: bool = _field(values.flag, False)
+    tree_drafts: int = _field(functools.partial(values.integer, least=0, most=2**24), 0)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

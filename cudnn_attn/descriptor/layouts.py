@@ -117,6 +117,11 @@ def lse_shape(order: str, q_shape: Sequence[int]) -> Shape:
     return q_shape[order.index("b")], q_shape[order.index("h")], q_shape[order.index("s")]
 
 
+def along_heads(x: Tensor, order: str) -> Tensor:
+    """A number for each head, shaped to broadcast over such a tensor. A scalar stays one."""
+    return x.view(-1, *[1] * (len(order) - 1 - order.index("h"))) if x.dim() else x
+
+
 def as_bhsd(tensor: Tensor, order: str) -> Tensor:
     """A view with axes (batch, heads, tokens, head size); packed tokens are a batch of one."""
     if order == "thd":

@@ -26,6 +26,7 @@ class Resolved:
         self.is_training = desc.is_training
         self.dropout_probability = desc.dropout_probability
         self.deterministic = desc.deterministic
+        self.batch_invariant = desc.batch_invariant
         self.engine = desc.engine or ""
         self.attn_scale: float = desc.d**-0.5 if desc.attn_scale is None else desc.attn_scale
         self._resolve_types(desc)
@@ -160,7 +161,11 @@ class Resolved:
 
     def _resolve_ranges(self, desc: FADescriptor) -> None:
         self.has_mask = desc.mask_b is not None
-        self.has_table = self.has_mask or self.has_bias  # something with an entry for each score
+        self.tree_drafts = desc.tree_drafts
+        if self.is_training or self.dropout_probability or self.has_mask:
+            self._refuse(desc, ["tree_drafts"], "with training, dropout or mask_b")
+        # Something with an entry for each score, which a tree becomes on most engines.
+        self.has_table = self.has_mask or self.has_bias or self.tree_drafts > 0
         self.mask_b = self.mask_h = self.mask_row_ranges = self.mask_key_edges = 0
         self.mask_causal = desc.mask_causal
         if desc.mask_b is None:

@@ -103,6 +103,9 @@ def _check(
     as_many_values: bool,
 ) -> ca.FADescriptor:
     """Describes the whole call, so that every rank raises the same error, if any."""
+    for name in ("batch_invariant", "out"):
+        if options[name] is not _DEFAULTS[name]:
+            raise invalid(name, fact(options[name]), f"{_DEFAULTS[name]}, over several ranks")
     if isinstance(options["seqs"], ca.Paged):
         raise invalid("seqs", "a Paged", "None, a Padded or a Packed")
     if not as_many_values:

@@ -12,7 +12,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 Name = Literal[
     "q", "k", "v", "out", "lse", "dout", "dlse", "dq", "dk", "dv",
-    "bias", "dbias", "rng", "alibi_slopes", "sink_logits",
+    "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree",
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
@@ -27,8 +27,8 @@ KEY_SIDE: Names = ("k", "v", "dk", "dv")
 class Args:
     """The inputs, and the buffers for the results. There is a sequence, a query and a key.
 
-    Only q, k, v and the bias may be strided or misaligned. A rewrite never changes the `Args`
-    that it gets: it hands on `args | {"q": other}`, or a `copy()`.
+    Only q, k, v, the bias and the tree may be strided or misaligned. A rewrite never changes the
+    `Args` that it gets: it hands on `args | {"q": other}`, or a `copy()`.
     """
 
     lse: Tensor | None = None
@@ -42,6 +42,7 @@ class Args:
     rng: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
+    tree: Tensor | None = None
     seqlens: SeqlenInfo | None = None  # None for a dense batch
     mask: MaskInfo | None = None
     scales: Scales | None = None

@@ -11,6 +11,7 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
+from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.engines.tiles import Sums, Tiles, tiled
 from cudnn_attn.runtime.target import Target
@@ -22,8 +23,11 @@ class ReferenceEngine:
     name = "reference"
     version = 1
     ignores_declared_sizes = False
-    features = frozenset(Feature)
-    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8,)
+    features = frozenset(Feature) - {Feature.BATCH_INVARIANT}
+    rewrites: Sequence[Quirk[Any, Any]] = (
+        TREE_AS_BIAS,
+        WIDEN_FP8,
+    )
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         return []

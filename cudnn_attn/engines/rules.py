@@ -7,9 +7,9 @@ length. docs/engines.md lists the rows, and a test keeps that list true.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudnn_attn.descriptor.buckets import FEW_QUERIES
 from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
+from cudnn_attn.engines.sm90.engine import may_decode, serves
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
@@ -25,16 +25,14 @@ class Rule(NamedTuple):
 
 
 def _suits_sm90(spec: Spec) -> bool:
-    """Only cudnn computes in FP8, and splits the keys of a decode step, also in a mixed batch."""
-    inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
-    decodes = spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache)
-    return not (spec.has_scales or (decodes and not spec.backward))
+    """Only cudnn computes in FP8, and splits the keys of a decode step that has a bias."""
+    return serves(spec) or not (spec.has_scales or may_decode(spec))
 
 
 def _cudnn_is_faster(spec: Spec) -> bool:
     """On long rows of one shape, in the two passes of benchmarks/engines.py that it wins."""
     dense = not (spec.ragged or spec.flexible) and spec.s_q == spec.s_kv >= _LONG
-    if not dense or spec.band.low is not None or spec.softcap:
+    if not dense or serves(spec) or spec.band.low is not None or spec.softcap:
         return False
     if spec.backward:
         return bool(spec.slopes_b) and spec.d == spec.d_v == 128

@@ -53,11 +53,13 @@ class Feature(StrEnum):
     SINK_TOKENS = "sink tokens"
     SINK_LOGITS = "sink logits"
     MASK = "Mask"
+    TREE = "tree of drafts"
     BIAS = "bias"
     ALIBI = "ALiBi"
     SOFTCAP = "softcap"
     DROPOUT = "dropout"
     DETERMINISTIC = "deterministic backward"
+    BATCH_INVARIANT = "batch_invariant"
     LSE_GRADIENT = "gradient for the LSE"
 
 
@@ -98,11 +100,13 @@ class Spec:
     band: Band
     bias: Bias | None
     mask: MaskKey | None
+    tree_drafts: int  # 0 with no tree
     softcap: float  # 0 is none
     slopes_b: int  # the batch of ALiBi's slopes, or 0. Distances count from `band.origin`
     sink_logits: bool
     dropout: float
     deterministic: bool
+    batch_invariant: bool
     ragged: bool  # each sequence has its own length and offset
     flexible: bool  # the sizes are upper bounds, and the batch strides come with each call
     tokens_q: int
@@ -147,11 +151,13 @@ class Spec:
             band=band.within(desc.s_q, desc.s_kv),
             bias=bias,
             mask=mask,
+            tree_drafts=desc.tree_drafts,
             softcap=desc.softcap,
             slopes_b=desc.alibi_b,
             sink_logits=desc.has_sink_logits,
             dropout=desc.dropout_probability,
             deterministic=desc.deterministic and kind.backward,
+            batch_invariant=desc.batch_invariant,
             ragged=desc.has_lengths,
             flexible=desc.flexible,
             tokens_q=desc.tokens_q,
@@ -177,11 +183,13 @@ class Spec:
             Feature.SINK_TOKENS: self.band.sinks,
             Feature.SINK_LOGITS: self.sink_logits,
             Feature.MASK: self.mask,
+            Feature.TREE: self.tree_drafts,
             Feature.BIAS: self.bias,
             Feature.ALIBI: self.slopes_b,
             Feature.SOFTCAP: self.softcap,
             Feature.DROPOUT: self.dropout,
             Feature.DETERMINISTIC: self.deterministic,
+            Feature.BATCH_INVARIANT: self.batch_invariant,
             Feature.LSE_GRADIENT: self.dlse,
         }
         arithmetic = [] if self.fp8 else [Feature(str(self.dtype).removeprefix("torch."))]

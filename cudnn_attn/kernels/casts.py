@@ -48,9 +48,13 @@ def recast(
     to_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x * from_scale` in `dtype`, contiguous. An FP8 result is over `to_scale`, and saturates."""
+    """`x * from_scale` in `dtype`, contiguous. An FP8 result is over `to_scale`, and saturates.
+
+    A scale that is no scalar broadcasts.
+    """
     out = x.new_empty(x.shape, dtype=dtype) if out is None else out
-    if has_kernel(x.device, x.dtype, dtype):
+    are_scalars = all(scale is None or not scale.dim() for scale in (from_scale, to_scale))
+    if are_scalars and has_kernel(x.device, x.dtype, dtype):
         _launch(x, out, from_scale, to_scale, None)
         return out
     wide = x.double() if dtype is torch.float64 else x.float()

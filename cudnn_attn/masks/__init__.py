@@ -11,10 +11,12 @@ from cudnn_attn.masks.builders import (
 )
 from cudnn_attn.masks.conversions import from_dense, from_flashmask
 from cudnn_attn.masks.mask import Mask, stack
+from cudnn_attn.masks.trees import TreeMask, tree
 
 __all__ = [
     "Mask",
     "PackedMask",
+    "TreeMask",
     "band",
     "chunked",
     "documents",
@@ -25,4 +27,5 @@ __all__ = [
     "prefix_lm",
     "shared_question",
     "stack",
+    "tree",
 ]

@@ -8,6 +8,7 @@ from cudnn_attn.checks.tensors import E4M3, floats, on_device
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.errors import invalid
+from cudnn_attn.masks import TreeMask, trees
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.sequences import Paged, Seqs, columns, query_bounds
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -115,6 +116,14 @@ def mask_agrees(
             raise invalid(
                 "mask", f"shape {tuple(shape)}", f"the lengths of the bias, {tuple(bias.shape[2:])}"
             )
+
+
+def tree_of(mask: TreeMask, q: Tensor, seqs: Seqs | None, order: str) -> Tensor:
+    visible, b = trees.checked(mask.visible), batch_of(q, seqs, order)
+    on_device("mask", visible, q.device)
+    if visible.shape[0] != b and visible.shape[0] != 1:
+        raise invalid("mask", f"trees for {visible.shape[0]} sequences", f"1, or b = {b}")
+    return visible
 
 
 def per_head(name: str, value: object, q: Tensor, order: str, b: int | None = None) -> Tensor:

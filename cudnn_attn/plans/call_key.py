@@ -30,6 +30,7 @@ class Options(NamedTuple):
     sm_margin: int
     out_dtype: torch.dtype | None
     engine: str | None
+    batch_invariant: bool
 
 
 class BiasKey(NamedTuple):
@@ -57,6 +58,7 @@ class LayerKey(NamedTuple):
     sink_logits: bool
     page_size: int
     fp8_cache: bool
+    tree_drafts: int
 
 
 class CallKey(NamedTuple):
@@ -89,7 +91,7 @@ class CallKey(NamedTuple):
             self.sizes,
             sm=sm,
             d=max(layer.d, layer.d_v),
-            has_table=bool(layer.bias or layer.mask),
+            has_table=bool(layer.bias or layer.mask or layer.tree_drafts),
             decodes=not self.training,
             page=layer.page_size,
             fp8_cache=layer.fp8_cache,
@@ -160,6 +162,8 @@ def _exact(call: CallKey) -> FADescriptor:
         kv_tensor_type=TensorType.E4M3 if layer.fp8_cache else None,
         out_tensor_type=options.out_dtype,
         engine=options.engine,
+        batch_invariant=options.batch_invariant,
+        tree_drafts=layer.tree_drafts,
         **fields,
     )
 

@@ -125,7 +125,7 @@ class Executor:
         args = Args(q, k, v, out)
         if inputs is NO_INPUTS:
             return args, False
-        seqs, bias, args.rng, mask, slopes, sinks, args.scales = inputs
+        seqs, bias, args.rng, mask, slopes, sinks, args.scales, args.tree = inputs
         if bias is not None or slopes is not None or sinks is not None:
             args.bias, args.alibi_slopes, args.sink_logits = map(_detached, (bias, slopes, sinks))
         if mask is not None:

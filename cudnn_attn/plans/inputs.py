@@ -8,13 +8,13 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import Mask, PackedMask
+from cudnn_attn.masks import Mask, PackedMask, TreeMask
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.runtime.torch_private import is_intercepted
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 
-AnyMask = Mask | PackedMask | Tensor
+AnyMask = Mask | PackedMask | TreeMask | Tensor
 
 
 class Inputs(NamedTuple):
@@ -25,9 +25,11 @@ class Inputs(NamedTuple):
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     scales: Scales | None = None
+    tree: Tensor | None = None
 
 
 NO_INPUTS = Inputs()
+ARGUMENTS = Inputs._fields[:-1]  # by which a caller gives them. A tree comes as the mask
 
 
 def has_ranges(mask: object) -> bool:

@@ -9,11 +9,18 @@ from cudnn_attn.checks.tensors import FLOATS, floats, on_device, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import Mask
+from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.masks.info import mask_info
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans.alibi import default_slopes
-from cudnn_attn.plans.call_checks import agree, batch_of, mask_agrees, per_head, table_agrees
+from cudnn_attn.plans.call_checks import (
+    agree,
+    batch_of,
+    mask_agrees,
+    per_head,
+    table_agrees,
+    tree_of,
+)
 from cudnn_attn.plans.inputs import Inputs, as_dense, hide
 from cudnn_attn.scales import check_scales
 from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
@@ -26,7 +33,7 @@ def fit_plan(
     operands: tuple[object, object, object],
     given: tuple[Any, ...],
 ) -> Inputs:
-    """`given` is in the order of `Inputs`. Each must be there just when the plan takes it."""
+    """`given` is in the order of `ARGUMENTS`. Each must be there just when the plan takes it."""
     seqs, bias, rng, mask, slopes, sinks, scales = given
     q, k, v = (
         _operand(desc, name, value, device) for name, value in zip("qkv", operands, strict=True)
@@ -36,7 +43,7 @@ def fit_plan(
     if batch is not None or desc.flexible:
         _batch_fits(desc, SeqlenInfo.of(q, k, batch, desc.order))
     if _wanted("scales", scales, desc.has_scales, "an FP8 type"):
-        scales = check_scales(scales, q, k, batch)
+        scales = check_scales(scales, q, k, batch, desc.hg)
     if _wanted("rng", rng, desc.dropout_probability > 0, "dropout"):
         tensor("rng", rng, (2,), torch.int64, device)
     if _wanted("sink_logits", sinks, desc.has_sink_logits, "has_sink_logits"):
@@ -46,6 +53,9 @@ def fit_plan(
     elif _wanted("alibi_slopes", slopes, desc.alibi_b > 0, "ALiBi"):
         b = batch_of(q, batch, desc.order) if desc.alibi_b > 1 else 1
         per_head("alibi_slopes", slopes, q, desc.order, b)
+    tree = None
+    if desc.tree_drafts or isinstance(mask, TreeMask):
+        tree, mask = _tree(desc, mask, q, batch), None
     if mask is not None and desc.has_bias and not desc.has_mask:
         if bias is not None:
             on_device("bias", floats("bias", bias), device)
@@ -65,7 +75,16 @@ def fit_plan(
         mask = mask._toggles
         mask_agrees(mask, bias, q, k, batch, desc.order)
         _mask_fits(desc, mask)
-    return Inputs(batch, bias, rng, mask, slopes, sinks, scales)
+    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, tree)
+
+
+def _tree(desc: Resolved, mask: object, q: Tensor, seqs: Seqs | None) -> Tensor:
+    _wanted("mask", mask, desc.tree_drafts > 0, "tree_drafts")
+    if not isinstance(mask, TreeMask):
+        raise invalid("mask", type(mask).__name__, "a tree, since the descriptor has tree_drafts")
+    if (tree := tree_of(mask, q, seqs, desc.order)).shape[1] != desc.tree_drafts:
+        raise invalid("mask", f"{tree.shape[1]} drafts", f"the descriptor's {desc.tree_drafts}")
+    return tree
 
 
 def _bias_fits(

@@ -39,6 +39,8 @@ class Kernel(Generic[P]):
         defines: Macros. `THREADS` is always one.
         shared_bytes: Of dynamic shared memory.
         cluster: How many blocks along the grid's first axis form a cluster.
+        overlaps: It may start before the stream's last kernel ends, and itself waits for that
+            with `griddepcontrol.wait`.
     """
 
     def __init__(
@@ -52,9 +54,11 @@ class Kernel(Generic[P]):
         threads: int = THREADS,
         shared_bytes: int = 0,
         cluster: int = 1,
+        overlaps: bool = False,
     ) -> None:
         self.source, self.entry, self.arch = source, entry, arch
-        self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
+        self.threads, self.shared_bytes = threads, shared_bytes
+        self.cluster, self.overlaps = cluster, overlaps
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
         self._functions: dict[int, Any] = {}
@@ -92,9 +96,9 @@ class Kernel(Generic[P]):
         function = self.load(index)
         pointer = ctypes.c_char_p(cast(bytes, packed(params)))
         sizes = blocks, blocks_y, 1, self.threads, 1, 1, self.shared_bytes
-        if self.cluster == 1:
+        if self.cluster == 1 and not self.overlaps:
             return driver.cuLaunchKernel, (function, *sizes), pointer
-        return _launch_in_clusters, (function, self.cluster, sizes), pointer
+        return _launch_with_attributes, (function, (self.cluster, self.overlaps, *sizes)), pointer
 
     def _assertions(self) -> str:
         return "\n".join(assertions(*each) for each in _entries[self.source].items())
@@ -115,17 +119,25 @@ def enqueue(launches: Iterable[Prepared], index: int, stream: int) -> None:
         checked((status,))
 
 
-def _launch_in_clusters(
-    function: Any, blocks: int, sizes: tuple[int, ...], stream: int, arguments: int, extra: int
+def _launch_with_attributes(
+    function: Any, settings: tuple[int, ...], stream: int, arguments: int, extra: int
 ) -> Any:
-    cluster, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    shape = cluster.value.clusterDim
+    return driver.cuLaunchKernelEx(_config(stream, *settings), function, arguments, extra)
+
+
+@functools.lru_cache(maxsize=1024)
+def _config(stream: int, blocks: int, overlaps: bool, *sizes: int) -> Any:
+    cluster, overlap = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    names = driver.CUlaunchAttributeID
+    cluster.id, shape = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
     shape.x, shape.y, shape.z = blocks, 1, 1
+    overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config, attributes = driver.CUlaunchConfig(), [cluster] * (blocks > 1) + [overlap] * overlaps
     config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = sizes[3:]
-    config.attrs, config.numAttrs, config.hStream = [cluster], 1, stream
-    return driver.cuLaunchKernelEx(config, function, arguments, extra)
+    config.attrs, config.numAttrs, config.hStream = attributes, len(attributes), stream
+    return config
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
+from cudnn_attn.masks import tree
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
 
@@ -23,7 +24,7 @@ class Sample:
         self.desc, self.device = desc, device
         self.generator, self.draw = torch.Generator(device).manual_seed(0), random.Random(0)
         self.b, self.s_q, self.s_kv = desc.b, desc.s_q, desc.s_kv
-        if "mask" in given and desc.flexible:
+        if "mask" in given and desc.flexible and not desc.tree_drafts:
             self.s_q, self.s_kv = given["mask"].shape[2:]
         elif desc.flexible and not desc.has_table:
             self.s_q = min(desc.s_q, _USUAL_LENGTH, desc.tokens_q)
@@ -73,6 +74,8 @@ class Sample:
         if desc.has_bias:
             shape = desc.bias_b, desc.bias_h, 1 if desc.bias_s_q == 1 else self.s_q, self.s_kv
             inputs["bias"] = self.noise(shape, desc.bias_tensor_type.dtype)
+        if drafts := desc.tree_drafts:
+            inputs["mask"] = tree(self.noise((1, drafts, drafts), torch.float32).tril() > 0)
         if desc.has_sink_logits:
             inputs["sink_logits"] = self.noise((desc.h,), torch.float32)
         if desc.dropout_probability:

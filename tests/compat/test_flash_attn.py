@@ -214,7 +214,7 @@ LENS = torch.tensor([3, 4], dtype=torch.int32)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("num_splits", {"num_splits": 4}),
+        ("num_splits", {"num_splits": -1}),
         ("softmax_scale", {"softmax_scale": float("nan")}),
         ("window_size", {"window_size": 4}),
         ("window_size", {"window_size": (1.5, 0)}),

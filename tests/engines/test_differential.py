@@ -86,6 +86,25 @@ def test_sm90(seed, hopper, monkeypatch):
     check(dataclasses.replace(case, engine="sm90", **lacks, **bias), "cuda")
 
 
+def serving_case(seed):
+    rng, case = random.Random(-seed), draw(seed)
+    fp8 = rng.random() < 0.3 and case.d % 16 == 0
+    fields = {"bias": None, "dropout_p": 0.0, "pattern": None, "dlse": False, "inference": True}
+    fields |= {"fp8_cache": fp8, "head_scales": fp8 and rng.random() < 0.5}
+    return dataclasses.replace(case, tree=rng.choice([0, 0, 0, 4, 70]), **fields)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", sample(range(200), 40))
+def test_sm90_in_inference(seed, hopper):
+    check(dataclasses.replace(serving_case(seed), engine="sm90"), "cuda")
+
+
+@pytest.mark.parametrize("seed", sample(range(60), 10))
+def test_other_engines_in_inference(seed, device):
+    check(serving_case(seed), device)
+
+
 @pytest.mark.parametrize("seed", sample(range(100), 40))
 @pytest.mark.parametrize("engine", ["torch", "reference"])
 def test_in_pytorch(engine, seed, device, lenient, monkeypatch):

@@ -87,21 +87,28 @@ def test_row(row, device, all_engines):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "engine", "kernel"),
     [
-        {"s_q": 1},
-        {"s_q": 8, "mask_type": "padding_causal_bottom_right"},
-        {"layout": "thd_thd_thd", "mask_type": "causal_bottom_right"},
-        {"page_size": 16},
-        {"fwd_tensor_type": "e4m3"},
+        ({}, "sm90", "forward"),
+        ({"s_q": 1}, "sm90", "serving"),
+        ({"s_q": 8, "mask_type": "padding_causal_bottom_right"}, "sm90", "serving"),
+        ({"layout": "thd_thd_thd", "mask_type": "causal_bottom_right"}, "sm90", "serving"),
+        ({"page_size": 16}, "sm90", "serving"),
+        ({"kv_tensor_type": "e4m3"}, "sm90", "serving"),
+        ({"tree_drafts": 8}, "sm90", "serving"),
+        ({"d": 576, "d_v": 512}, "sm90", "serving"),
+        ({"page_size": 16, "d": 36}, "cudnn", ""),
+        ({"s_q": 1, "bias_type": "post_scale_bias"}, "cudnn", ""),
+        ({"fwd_tensor_type": "e4m3"}, "cudnn", ""),
     ],
     ids=str,
 )
-def test_decode_steps_and_fp8_stay_on_cudnn(fields, all_engines):
+def test_who_serves_inference(fields, engine, kernel, all_engines):
     sizes = {"b": 2, "h": 8, "s_q": 512, "s_kv": 1024, "d": 128, "is_training": False}
-    assert ca.explain(ca.FADescriptor(**sizes), target="h100").forward.engine == "sm90"
-    assert ca.explain(ca.FADescriptor(**sizes), target="a100").forward.engine == "cudnn"
-    assert ca.explain(ca.FADescriptor(**sizes | fields), target="h100").forward.engine == "cudnn"
+    desc = ca.FADescriptor(**sizes | fields)
+    answer = ca.explain(desc, target="h100").forward
+    assert answer.engine == engine and answer.kernel.startswith(kernel)
+    assert ca.explain(desc, target="a100").forward.engine in ("cudnn", "torch")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from cuda.core import Program, ProgramOptions
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
+from cudnn_attn.engines.sm90.serving import kernels as serving
+from tests.engines import test_sm90_serving
 from tests.engines.test_sm90 import CASES
 from tests.support.cases import Inputs, small
 from tests.support.stubs import stubbed_launches
@@ -31,6 +33,16 @@ def test_no_product_is_serialised(heads, options):
         every += kernels.one_pass(variant).all if heads.one_pass else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
+            assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+            assert "registers" in report
+
+
+@pytest.mark.parametrize("letters", ["", "f", "cat", "catf"])
+@pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
+def test_no_product_of_a_serving_step_is_serialised(heads, letters):
+    dtype = torch.float16 if "c" in letters else torch.bfloat16
+    for kernel in serving.Variant(heads, dtype, *(x in letters for x in "catf")).kernels:
+        if kernel.arch or not letters:
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
             assert "registers" in report
 
@@ -63,6 +75,13 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
     assert launched.count("find_keys") == 2 * bool(case.bias)
     narrow = max(case.d, case.d_v or 0) <= 128
     assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
+
+
+@pytest.mark.parametrize("name", test_sm90_serving.CASES)
+def test_a_serving_step_reaches_its_kernels(name):
+    with stubbed_launches() as launched:
+        Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
+    assert launched[:2] == ["plan_splits", "serving"] and launched[2:] in ([], ["merge_splits"])
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -61,7 +61,11 @@ class Case:
     sink_logits: bool = False
     sm_margin: int = 0
     page_size: int | None = None  # makes it inference over a paged copy of k and v
+    inference: bool = False
+    tree: int = 0  # drafts
+    batch_invariant: bool = False
     fp8_cache: bool = False
+    head_scales: bool = False  # the FP8 cache has a scale for each key head
     fp8: bool = False  # the call quantises q, k and v. api/test_fp8.py has the rule for its results
     scale: float | None = None
     dropout_p: float = 0.0
@@ -118,14 +122,19 @@ class Inputs:
         lse_shape = (case.h, case.s_q) if self.is_packed else (case.b, case.h, case.s_q)
         self.dlse = self.random(*lse_shape, dtype=torch.float32) if case.dlse else None
         self.scales = ca.Scales(k=2.0**-5, v=2.0**-4) if case.fp8_cache else None
+        if case.head_scales:
+            steps = 2.0 ** (torch.arange(case.hg, device=device) % 3)
+            self.scales = ca.Scales(k=steps / 64, v=1 / steps / 8)
         self.scales = ca.Scales() if case.fp8 else self.scales
         if case.fp8_cache:  # values that it holds exactly
-            for x, scale in ((self.k, self.scales.k), (self.v, self.scales.v)):
+            for x, scale in ((self.k, self.cache_scale("k")), (self.v, self.cache_scale("v"))):
                 x.copy_((x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale)
         self.poison_padding()
         self.bias = None if case.bias is None else self.make_bias()
         self.seqs = self.make_seqs() if case.spans_q or case.spans_kv else None
         self.mask, self.shown = self.make_mask() if case.pattern else (None, None)
+        if case.tree:
+            self.mask, self.shown = self.make_tree()
         self.sink_logits = (
             3 * self.random(case.h, dtype=torch.float32) if case.sink_logits else None
         )
@@ -133,6 +142,11 @@ class Inputs:
         if case.alibi in ("h", "bh"):
             self.slopes = 0.2 * torch.rand((case.b, case.h)[-len(case.alibi) :], device=device)
         self.rng = torch.tensor([1234, 56], device=device) if case.dropout_p else None
+
+    def cache_scale(self, name):
+        scale = getattr(self.scales, name)
+        after_heads = [1] * (len(self.order) - 1 - self.order.index("h"))
+        return scale.view(-1, *after_heads) if self.case.head_scales else scale
 
     def random(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device).to(dtype or self.case.dtype)
@@ -199,6 +213,16 @@ class Inputs:
         shape = case.b if "b" in axes else 1, heads, self.longest_q, self.longest_kv
         return patterns.make(case.pattern, shape, self.device)
 
+    def make_tree(self):
+        case = self.case
+        visible = torch.rand(case.b, case.tree, case.tree, device=self.device) < 0.5
+        shown = visible.new_ones(case.b, 1, self.longest_q, self.longest_kv)
+        for i, ((_, rows), (_, keys)) in enumerate(zip(self.spans_q, self.spans_kv, strict=True)):
+            n, m = min(rows, case.tree), min(keys, case.tree)
+            corner = visible[i, case.tree - n :, case.tree - m :]
+            shown[i, 0, rows - n : rows, keys - m : keys] = corner
+        return ca.masks.tree(visible), shown
+
     def make_seqs(self):
         case, given = self.case, {}
 
@@ -237,6 +261,7 @@ class Inputs:
                 "dropout_p": case.dropout_p,
                 "rng": self.rng,
                 "deterministic": case.deterministic,
+                "batch_invariant": case.batch_invariant,
                 "layout": "bshd" if self.is_packed else self.order,
             }
             | ({} if self.scales is None else {"scales": self.scales})
@@ -289,11 +314,11 @@ class Inputs:
             given["k"], given["v"], given["seqs"] = self.pool()
         if self.case.fp8_cache:
             for name in "kv":
-                given[name] = (given[name] / getattr(self.scales, name)).to(torch.float8_e4m3fn)
+                given[name] = (given[name] / self.cache_scale(name)).to(torch.float8_e4m3fn)
         return given
 
     def run(self):
-        if self.case.page_size or self.case.fp8_cache:
+        if self.case.page_size or self.case.fp8_cache or self.case.inference:
             given = self.for_inference()
             with poison():
                 out, lse = ca.attention(**given, return_lse=True)

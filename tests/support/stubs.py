@@ -12,6 +12,7 @@ from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
 from cudnn_attn.engines.sm90 import backward, forward, operands
 from cudnn_attn.engines.sm90.counters import Counters, counters_of
+from cudnn_attn.engines.sm90.serving import launch as serving
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.target import Target
@@ -67,10 +68,13 @@ def stubbed_launches(target="h100"):
         patch.setattr(handles.Handles, "on_stream", lambda *_: None)
         patch.setattr(handles.Handles, "scratch", lambda *_: None)
         patch.setattr(driver, "cuLaunchKernel", launch_kernel)
+        patch.setattr(
+            driver, "cuLaunchKernelEx", lambda c, entry, *_: launch_kernel(entry, c.gridDimX, 1, 1)
+        )
         patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel.entry)
         patch.setattr(jit.Kernel, "is_loaded", lambda *_: True)
         patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
-        for module in (jit, launch, forward, backward):
+        for module in (jit, launch, forward, backward, serving):
             patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
         patch.setattr(operands, "_tensor_map", lambda *_: b"")

@@ -8,6 +8,7 @@ from cudnn_attn.engines.cudnn.remedies import batch, heads
 from .cases import CAUSAL, Case, packed, padded
 
 CASES = {
+    "tree": padded(None, [100, 39], s_q=7, page_size=16, s_kv=112, tree=7, mask=CAUSAL),
     "growing_cache": Case(s_q=1, s_kv=333, mask=CAUSAL),
     "any_length": Case(s_q=77, mask=CAUSAL),
     "lse_gradient": Case(mask=CAUSAL, dlse=True),

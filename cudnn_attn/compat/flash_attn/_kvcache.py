@@ -45,8 +45,9 @@ def flash_attn_with_kvcache(
     """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = bool(return_softmax_lse)
-    if num_splits != 0:
-        raise invalid("num_splits", num_splits, "0, as the keys are split on the device")
+    if isinstance(num_splits, bool) or not isinstance(num_splits, int) or num_splits < 0:
+        raise invalid("num_splits", repr(num_splits), "an integer of 0 or more")
+    options["batch_invariant"] = num_splits == 1  # any other is a hint: the device splits the keys
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         tensor(name, x, _AXES)
     appends, turns = k is not None or v is not None, not (rotary_cos is rotary_sin is None)

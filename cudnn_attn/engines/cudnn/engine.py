@@ -42,7 +42,7 @@ class CudnnEngine:
     name = "cudnn"
     version = cache.VERSION
     ignores_declared_sizes = False
-    features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
+    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.BATCH_INVARIANT}
     rewrites = QUIRKS
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
@@ -77,6 +77,8 @@ class CudnnEngine:
         )
         if graph.is_empty:
             raise UnsupportedError({self.name: "no query sees a key, so there is no graph"})
+        if graph.tree_drafts:
+            raise UnsupportedError({self.name: "no graph takes a tree of drafts, but as a bias"})
         if graph.has_scales and (reason := fp8_support.refusal(graph)):
             raise UnsupportedError({self.name: reason})
         for quirk in self.rewrites:

@@ -32,6 +32,7 @@ from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.gradients import LSE_GRADIENT, SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import SCALE_SIGN
 from cudnn_attn.engines.rewrites.sinks import SINK_LOGITS
+from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
 from cudnn_attn.engines.spec import GRID_LIMIT
 from cudnn_attn.kernels.casts import RECAST
@@ -68,6 +69,7 @@ COMPOSITE_FORWARD = Quirk(
 )
 
 QUIRKS: Sequence[base.Quirk[Any, Any]] = (
+    TREE_AS_BIAS,
     replace(
         WIDEN_FP8,
         reason="FP8 crashes on an empty sequence, and gives an inexact dq",

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudnn_attn.checks.tensors import E4M3, E5M2
+from cudnn_attn.checks.tensors import E4M3, E5M2, widened
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.engines.args import INPUTS, KEY_SIDE, Args, Name, Names, Tensors
+from cudnn_attn.engines.args import CACHES, INPUTS, KEY_SIDE, Args, Name, Names, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.rewrites.unseen import may_hide_keys
@@ -68,15 +68,16 @@ def _without_padding(spec: Spec, args: Args, name: Name) -> Tensor:
 
 
 def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
-    dtype = torch.bfloat16 if spec.fp8 else spec.dtype
+    dtype = widened(spec.dtype)
     inner = lower(spec.replace(dtype=dtype, kv_dtype=dtype).copied(*INPUTS))
 
     def run(args: A) -> None:
+        args = _with_named_pages(spec, args)
         found, wide = Quantised.of(spec, args), Tensors()
         if spec.backward:
             found.stored["out"] = args.out
         for name, x in found.stored.items():
-            scale = found.scale[name] if x.element_size() == 1 else None
+            scale = layouts.along_heads(found.scale[name], spec.order) if x.itemsize == 1 else None
             wide[name] = x if x.dtype == dtype else recast(x, dtype, from_scale=scale)
         for name in spec.results:
             x = args[name]
@@ -85,6 +86,7 @@ def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
         for name in spec.results:
             if wide[name] is not args[name]:
                 to_scale = found.scale.get(name, found.given_for(name))
+                to_scale = to_scale if args[name].itemsize == 1 else None
                 recast(wide[name], args[name].dtype, to_scale=to_scale, out=args[name])
         if found.given.amax is not None:
             found.report({name: largest(wide[name]) for name in spec.results})
@@ -92,6 +94,47 @@ def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
     return run
 
 
+def _with_named_pages(spec: Spec, args: A) -> A:
+    """With pools of only the pages that the table names, where those are fewer."""
+    info = args.seqlens
+    if info is None or info.page_table is None or not spec.key_order.startswith("b"):
+        return args
+    if (count := info.page_table.numel()) >= info.batch_kv:
+        return args
+    pages = info.page_table.flatten().clamp(0, info.batch_kv - 1)
+    table = torch.arange(count, dtype=torch.int32, device=info.device).view(info.b, -1)
+    pools: Tensors = {
+        n: args[n].view(torch.uint8).index_select(0, pages).view(E4M3) for n in CACHES
+    }
+    return (args | pools).with_seqlens(info._replace(page_table=table, batch_kv=count))
+
+
+def widen_queries(spec: S, lower: Lower[S, A]) -> Runner[A]:
+    inner = lower(spec.replace(dtype=torch.bfloat16).copied("q"))
+
+    def run(args: A) -> None:
+        scales: Any = args.scales
+        q, out = recast(args.q, torch.bfloat16, from_scale=scales.q), args.out
+        wide = out if out.dtype is q.dtype else q.new_empty(out.shape)
+        inner(args | {"q": q, "out": wide})
+        if wide is not out:
+            to_scale = scales.v if scales.out is None else scales.out
+            recast(wide, out.dtype, to_scale=to_scale if out.itemsize == 1 else None, out=out)
+        if scales.amax is not None:
+            scales.amax[AMAX.index("out")].copy_(largest(wide))
+
+    return run
+
+
+WIDEN_QUERIES: Quirk[Any, Any] = Quirk(
+    "it reads only a cache in FP8",
+    "q is widened",
+    kind=Kind.REFUSED,
+    applies=lambda s: s.fp8,
+    remedy=widen_queries,
+    kernels=(RECAST,),
+    test="fp8",
+)
 WIDEN_FP8: Quirk[Any, Any] = Quirk(
     "it has no FP8 kernels",
     "it runs on widened copies",

@@ -54,6 +54,7 @@ class Layout(NamedTuple):
         keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
         items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
         splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
+        splits = 1 if spec.batch_invariant else splits
         grouped = one_pass and spec.h > spec.hg
         section = heuristics.GROUPED_ONE_PASS_SECTION if grouped else heuristics.SECTION
         by_keys = Side.of(sizes, True, keys, units * splits, blocks, splits, section)

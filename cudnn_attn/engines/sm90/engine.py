@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from cudnn_attn.descriptor.buckets import FEW_QUERIES
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
-from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
+from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
 from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import (
     HEADS_OF_EIGHT,
@@ -22,21 +23,23 @@ from cudnn_attn.engines.sm90.backward import Layout, backward
 from cudnn_attn.engines.sm90.forward import forward
 from cudnn_attn.engines.sm90.heuristics import head_class
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
+from cudnn_attn.engines.sm90.serving import kernels as serving_kernels
+from cudnn_attn.engines.sm90.serving import launch as serving
+from cudnn_attn.engines.sm90.serving.kernels import cache_class
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
 ONE_PASS, TWO_KERNELS = Config("one pass"), Config("two kernels")
+_OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, SCALE_SIGN)
 
 
 class Sm90Engine:
     name = "sm90"
     version = 1
     ignores_declared_sizes = True
-    features = frozenset(Feature) - {
-        *(Feature.FP32, Feature.FP64, Feature.PAGED, Feature.MASK, Feature.DROPOUT)
-    }
+    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.MASK, Feature.DROPOUT}
     rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, HEADS_OF_EIGHT, SHARED_KEYS, SCALE_SIGN)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
@@ -48,8 +51,13 @@ class Sm90Engine:
         )
         counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
         counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
+        invariant = spec.batch_invariant and not spec.backward
+        needs_serving = spec.page_size or spec.tree_drafts or invariant
+        fits = serves(spec) or head_class(spec.d, spec.d_v)
         faults = {
-            "takes no head size over 512": head_class(spec.d, spec.d_v) is None,
+            "takes no head size over 512, but for 576 in inference": not fits,
+            "takes pages, trees and batch_invariant only with no bias, no FP8 arithmetic,"
+            " and heads that fill whole 16 bytes": needs_serving and not serves(spec),
             "takes only a bias of one row, in q's dtype, with no gradient": bias and not by_key,
             "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
             "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
@@ -65,20 +73,58 @@ class Sm90Engine:
             expected = f"fewer than this GPU's {target.multiprocessors} multiprocessors"
             raise invalid("sm_margin", margin, expected)
         index = None if dry else target.index or 0
+        launch, rewrites = (_serve, _OF_SERVING) if serves(spec) else (_train, self.rewrites)
         lowering = Lowering[Spec, Args](
-            target, lambda s, _: _launch(s, config, blocks, index), dry=dry
+            target, lambda s, _: launch(s, config, blocks, index), dry=dry
         )
-        built = lowering.finish(self.name, lowering.lower(spec, self.rewrites))
+        built = lowering.finish(self.name, lowering.lower(spec, rewrites))
         return dataclasses.replace(built, keeps_margin=True)
+
+
+def serves(spec: Spec) -> bool:
+    """Whether it takes the serving kernels: a forward over a cache that they read in place."""
+    if spec.backward or spec.bias or not cache_class(spec.d, spec.d_v):
+        return False
+    if (spec.d | spec.d_v) * spec.kv_dtype.itemsize % 16 or (spec.fp8 and not spec.page_size):
+        return False
+    if spec.batch_invariant or spec.descriptor.is_training:
+        return spec.batch_invariant
+    only_here = spec.page_size or spec.has_scales or spec.tree_drafts
+    return bool(only_here or not head_class(spec.d, spec.d_v) or may_decode(spec))
+
+
+def may_decode(spec: Spec) -> bool:
+    """Whether some sequence may have few queries, as in a mixed batch over a packed cache."""
+    inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
+    return not spec.backward and (spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache))
 
 
 def _has_two_ways(spec: Spec) -> bool:
     """One pass adds up dq in no fixed order."""
     heads = head_class(spec.d, spec.d_v)
-    return bool(spec.backward and not spec.deterministic and heads and heads.one_pass)
+    repeats = spec.deterministic or spec.batch_invariant
+    return bool(spec.backward and not repeats and heads and heads.one_pass)
 
 
-def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch[Args]:
+def _serve(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch[Args]:
+    variant = serving_kernels.Variant.of(spec)
+    sizes = Sizes(spec.b, spec.tokens_q if spec.packed else spec.s_q, spec.s_kv, spec.packed)
+    workspace = serving.Layout.of(spec, variant, sizes, spec.s_q, blocks).starts[-1]
+    name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
+    if index is None:
+        return Launch(spec, name, workspace_bytes=workspace)
+    shared = _load(variant.kernels, index)
+    return Launch(spec, name, serving.serve(spec, variant, blocks, index), workspace, shared)
+
+
+def _load(needed: list[Kernel[Any]], index: int) -> bool:
+    try:
+        return kernels.load(needed, index)
+    except AttentionError as error:  # as from an NVRTC or a driver that is too old
+        raise UnsupportedError({Sm90Engine.name: str(error)[:300]}) from None
+
+
+def _train(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch[Args]:
     """With no GPU's `index`, nothing is compiled."""
     variant, workspace = kernels.Variant.of(spec), 0
     needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
@@ -102,10 +148,7 @@ def _launch(spec: Spec, config: Config, blocks: int, index: int | None) -> Launc
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
-    try:
-        shared, common = kernels.load(needed, index), (spec, variant, blocks, index)
-    except AttentionError as error:  # as from an NVRTC or a driver that is too old
-        raise UnsupportedError({Sm90Engine.name: str(error)[:300]}) from None
+    shared, common = _load(needed, index), (spec, variant, blocks, index)
     run = backward(*common, one_pass) if spec.backward else forward(*common)
     return Launch(spec, name, run, workspace, shared)
 

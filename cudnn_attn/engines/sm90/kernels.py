@@ -1,7 +1,7 @@
 """The instantiations of the kernels."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from cudnn_attn.engines.sm90.heuristics import HeadClass, Tiles, head_class
 from cudnn_attn.engines.sm90.params import KeyBias, Listings, Params, Sums
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.params import P
 
 CSRC = Path(__file__).with_name("csrc")
-_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _SHARED_KIB = 228  # of a multiprocessor. CUDA keeps one for each block
 
 SCHEDULE = Kernel(CSRC / "schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
@@ -52,7 +53,7 @@ class BackwardKernels(NamedTuple):
 
 @functools.cache
 def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
-    return _persistent("forward", variant, tiles)
+    return _training("forward", variant, tiles)
 
 
 @functools.cache
@@ -60,8 +61,8 @@ def two_kernels(variant: Variant) -> BackwardKernels:
     heads, rows = variant.heads, 64
     own = {"STATISTIC_ROWS": rows, "FINDS_STATISTICS": int(not heads.is_wide), "ONE_PASS": 0}
     find = _helper("find_statistics", heads, variant.dtype, rows) if heads.is_wide else None
-    dq = _persistent("backward_dq", variant, heads.dq, **own)
-    dkv = _persistent("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own)
+    dq = _training("backward_dq", variant, heads.dq, **own)
+    dkv = _training("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own)
     return BackwardKernels(heads.dkv, find, dq, dkv, None)
 
 
@@ -72,18 +73,18 @@ def one_pass(variant: Variant) -> BackwardKernels:
     find, round_dq = (
         _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
     )
-    dkv = _persistent("backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1)
+    dkv = _training("backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1)
     return BackwardKernels(tiles, find, None, dkv, round_dq)
 
 
 @functools.cache
 def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
-    return Kernel(CSRC / "sum_splits.cu", "sum_splits", Sums, defines={"ELEMENT": _ELEMENTS[dtype]})
+    return Kernel(CSRC / "sum_splits.cu", "sum_splits", Sums, defines={"ELEMENT": ELEMENTS[dtype]})
 
 
 @functools.cache
 def find_keys(dtype: torch.dtype) -> Kernel[KeyBias]:
-    defines = {"ELEMENT": _ELEMENTS[dtype]}
+    defines = {"ELEMENT": ELEMENTS[dtype]}
     return Kernel(CSRC / "find_keys.cu", "find_keys", KeyBias, defines=defines)
 
 
@@ -97,23 +98,32 @@ def load(kernels: Iterable[Kernel[Any]], index: int) -> bool:
     return not missing
 
 
-def _persistent(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
-    shared_bytes = 1024 * (_SHARED_KIB // tiles.residents - 1)
-    defines = _common(variant.heads, variant.dtype) | own
-    defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
-    defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": shared_bytes}
+def shared_bytes(tiles: Tiles) -> int:
+    return 1024 * (_SHARED_KIB // tiles.residents - 1)
+
+
+def persistent(
+    name: str, params: type[P], tiles: Tiles, own: Mapping[str, int | str], overlaps: bool = False
+) -> Kernel[P]:
+    """A kernel with the roles of csrc/roles.cuh, and macros of its own."""
+    defines = {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
+    defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": shared_bytes(tiles)}
     defines |= {"CONSUMER_REGISTERS": tiles.registers, "RESIDENTS": tiles.residents}
-    for option in ("softcap", "alibi", "bias"):
-        defines[f"HAS_{option.upper()}"] = int(getattr(variant, option))
     return Kernel(
         CSRC / f"{name}.cu",
         name,
-        Params,
+        params,
         arch="sm_90a",
-        defines=defines,
+        defines={**defines, **own},
         threads=128 * (tiles.warpgroups + 1),
-        shared_bytes=shared_bytes,
+        shared_bytes=shared_bytes(tiles),
+        overlaps=overlaps,
     )
+
+
+def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
+    options = {f"HAS_{x.upper()}": int(getattr(variant, x)) for x in ("softcap", "alibi", "bias")}
+    return persistent(name, Params, tiles, _common(variant.heads, variant.dtype) | options | own)
 
 
 @functools.cache
@@ -127,4 +137,4 @@ def _helper(name: str, heads: HeadClass, dtype: torch.dtype, rows: int) -> Kerne
 
 
 def _common(heads: HeadClass, dtype: torch.dtype) -> dict[str, int | str]:
-    return {"ELEMENT": _ELEMENTS[dtype], "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}
+    return {"ELEMENT": ELEMENTS[dtype], "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}

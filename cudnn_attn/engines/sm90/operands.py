@@ -17,10 +17,15 @@ NO_OPERAND: Any = b""
 _UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
 
 
-def places_of(tensors: Sequence[Tensor], copies: list[Tensor]) -> tuple[Place, ...]:
-    """Where TMA can read each. That may be in a copy, which `copies` then holds."""
+def places_of(
+    tensors: Sequence[Tensor], copies: list[Tensor], element_bytes: int = 2
+) -> tuple[Place, ...]:
+    """Where each can be read 16 bytes at a time. That may be in a copy, which `copies` then holds.
+
+    `element_bytes` is that of all but the first.
+    """
     places = tuple([(x.data_ptr(), x.shape, x.stride()) for x in tensors])
-    if not (unreadable := _unreadable(places)):
+    if not (unreadable := _unreadable(places, element_bytes)):
         return places
     moved = [x.new_empty(x.shape).copy_(x) if i in unreadable else x for i, x in enumerate(tensors)]
     copies += moved
@@ -28,13 +33,13 @@ def places_of(tensors: Sequence[Tensor], copies: list[Tensor]) -> tuple[Place, .
 
 
 @functools.lru_cache(maxsize=4096)
-def _unreadable(places: tuple[Place, ...]) -> list[int]:
-    return [i for i, (at, *axes) in enumerate(places) if at % _UNIT or not _steps_fit(*axes)]
+def _unreadable(places: tuple[Place, ...], element_bytes: int) -> list[int]:
+    return [i for i, x in enumerate(places) if not _is_aligned(*x, element_bytes if i else 2)]
 
 
-def _steps_fit(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    outer = zip(shape[:-1], strides[:-1], strict=True)
-    return strides[-1] == 1 and all(n == 1 or (step and step % 8 == 0) for n, step in outer)
+def _is_aligned(address: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
+    steps = [step * size for n, step in zip(shape[:-1], strides[:-1], strict=True) if n > 1]
+    return strides[-1] == 1 and all(steps) and not any(n % _UNIT for n in (address, *steps))
 
 
 def operand(place: Place, order: str, rows: int, index: int) -> Operand:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from cudnn_attn.kernels.structs import SeqlenParams
+from cudnn_attn.kernels.structs import Rows, SeqlenParams
 from cudnn_attn.runtime.params import Int32, TensorMap
 
 
@@ -119,3 +119,51 @@ class KeyBias(NamedTuple):
     bias: int
     strides: Strides
     keys: int
+
+
+class SplitLists(NamedTuple):
+    counts: int
+    of_items: int
+    of_partials: int
+
+
+class CacheScale(NamedTuple):
+    data: int = 0
+    stride: int = 0
+
+
+class Tree(NamedTuple):
+    visible: int = 0
+    drafts: int = 0
+    sequence_stride: int = 0
+    row_stride: int = 0
+    column_stride: int = 0
+
+
+class ServingParams(NamedTuple):
+    common: Params
+    q: Rows
+    k: Rows
+    v: Rows
+    seqs: SeqlenParams
+    lists: SplitLists
+    k_scale: CacheScale
+    v_scale: CacheScale
+    tree: Tree
+    partial_outs: int
+    partial_lses: int
+    partial_rows: int
+
+
+class SplitPlan(NamedTuple):
+    schedule: Schedule
+    lists: SplitLists
+    seqs: SeqlenParams
+    rows: Int32
+    group: Int32
+    key_heads: Int32
+    block: Int32
+    widest: Int32
+    slots: Int32
+    shortest: Int32
+    most_partials: Int32

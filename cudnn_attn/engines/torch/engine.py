@@ -10,6 +10,7 @@ from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SMALLEST_SCALE
+from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.spec import GRID_LIMIT, Feature, Spec
 from cudnn_attn.engines.torch.blocks import in_blocks, whole
 from cudnn_attn.engines.torch.matmul import Matmul
@@ -21,8 +22,8 @@ class TorchEngine:
     name = "torch"
     version = 1
     ignores_declared_sizes = False
-    features = frozenset(Feature) - {Feature.FP64}
-    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, HEADS_OF_EIGHT)
+    features = frozenset(Feature) - {Feature.FP64, Feature.BATCH_INVARIANT}
+    rewrites: Sequence[Quirk[Any, Any]] = (TREE_AS_BIAS, WIDEN_FP8, HEADS_OF_EIGHT)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         return []

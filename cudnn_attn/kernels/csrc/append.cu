@@ -5,6 +5,7 @@
 struct Operand {
   Rows source, to;
   const float *scale;  // of an FP8 `to`; may be null
+  i64 scale_stride;    // from head to head
   i64 heads, d;
   Dtype from_dtype, to_dtype;
 };
@@ -19,6 +20,7 @@ struct Append {
   Operand operands[3];  // k, v and q
   Angles angles;
   SeqlenInfo seqs;
+  Column slots;  // each token's, which may be absent
 };
 
 // A block finds where one new token goes, and each of its warps moves one head.
@@ -52,8 +54,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
   const i64 position = real ? found[1] : 0;
   i64 entry = batch, slot = row;
   if (which < 2) {
-    if (!real || position < 0 || position >= found[3]) return;
-    if (p.seqs.table.size) {
+    if (!real) return;
+    if (p.slots.data) {
+      const i64 given = p.slots.at(blockIdx.x, 0), size = p.seqs.table.size ? p.seqs.table.size : p.seqs.kv.rows;
+      if (given < 0 || size == 0) return;
+      entry = given / size, slot = given % size;
+    } else if (position < 0 || position >= found[3]) {
+      return;
+    } else if (p.seqs.table.size) {
       entry = p.seqs.table.given(found[0], position / p.seqs.table.size), slot = position % p.seqs.table.size;
     } else {
       entry = p.seqs.kv.packed ? 0 : p.seqs.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
@@ -67,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
   const Angles &a = p.angles;
   const int pairs = which == 1 ? 0 : a.pairs;
   const i64 angles = clamp(position, 0, a.positions - 1) * pairs;
-  const float over = x.scale ? 1 / *x.scale : 1;
+  const float over = x.scale ? 1 / x.scale[head * x.scale_stride] : 1;
   for (int first = threadIdx.x % 32; first < x.d; first += 4 * 32) {
     float held[4];  // so that four reads are under way before the first write
 #pragma unroll

@@ -42,11 +42,18 @@ def run_in_fp8(spec: GraphSpec, lower: Lower) -> Runner:
 def _over_cache(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:
     """That kernel takes its scales only from the host, so they go into q and the output."""
     assert args.scales is not None
-    q, for_k, for_v = args.q, args.scales.k, args.scales.v
-    scaled = recast(q, q.dtype, from_scale=for_k) if isinstance(for_k, Tensor) else q.contiguous()
+    q, (for_k, for_v) = args.q, (_by_query_head(spec, x) for x in (args.scales.k, args.scales.v))
+    scaled = q.contiguous() if for_k is None else recast(q, q.dtype, from_scale=for_k)
     inner(args | {"q": scaled})
-    if isinstance(for_v, Tensor):
+    if for_v is not None:
         recast(args.out, q.dtype, from_scale=for_v, out=args.out)
+
+
+def _by_query_head(spec: GraphSpec, scale: object) -> Tensor | None:
+    if not isinstance(scale, Tensor):
+        return None
+    each = scale.repeat_interleave(spec.h // spec.hg) if scale.dim() else scale
+    return layouts.along_heads(each, spec.order)
 
 
 def _forward(spec: GraphSpec, inner: Runner, args: GraphArgs) -> None:

@@ -31,7 +31,7 @@ struct Memory {
   RingBarriers<ITEM_STAGES> row_barriers;
   RingBarriers<STAGES> key_barriers;
   RingBarriers<1> out_barriers;
-  WorkQueue queue;
+  WorkQueue<> queue;
 };
 
 template <bool FINDS>
@@ -98,7 +98,7 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
     if (HOLDS_ROWS) rows.release();
 
     const KeyBlocks blocks(p, work);
-    const RowBand band(p, work, mine.row);
+    const RowBand band(p, work, mine);
     const Scores<QUERIES> rule(p, work, mine.head);
     float dq[WIDTH / 2] = {};
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n, keys.release()) {

@@ -44,36 +44,40 @@ INLINE void transpose_in_quad(u32 (&x)[4]) {
   }
 }
 
+// Multiplies the thread's row `half` by a factor, rounds it, and stores its first columns.
+template <int N>
+INLINE void store_row(Element *row, const float (&x)[N], int half, float factor, bool is_real, int columns) {
+  const int column = 4 * thread_column();
+  UNROLL for (int group = 0; group < N / 16; ++group) {
+    u32 pairs[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float *const pair = x + 16 * group + 4 * i + 2 * half;
+      pairs[i] = pack(pair[0] * factor, pair[1] * factor);
+    }
+    transpose_in_quad(pairs);
+    store_16_bytes_if(is_real && 32 * group + column < columns, row + column + 32 * group, pairs);
+  }
+}
+
+// The same with no rounding.
+template <int N>
+INLINE void store_row(float *row, const float (&x)[N], int half, float factor, bool is_real, int columns) {
+  UNROLL for (int i = 2 * half; i < N; i += 4) {
+    const int column = thread_column() + column_of(i);
+    if (is_real && column < columns) *reinterpret_cast<float2 *>(row + column) = {x[i] * factor, x[i + 1] * factor};
+  }
+}
+
 // The part of a tensor that a fragment goes to.
 struct Destination {
   i64 offset, row_stride;  // in elements
   int rows, columns;
 
-  // Each row is multiplied by its factor, and rounded.
-  template <int N>
-  INLINE void store(Element *tensor, const float (&x)[N], const float (&factors)[2]) const {
+  template <class Number, int N>
+  INLINE void store(Number *tensor, const float (&x)[N], const float (&factors)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = thread_row() + 8 * half, column = 4 * thread_column();
-      Element *const to = tensor + offset + row * row_stride + column;
-      UNROLL for (int group = 0; group < N / 16; ++group) {
-        u32 pairs[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const float *const pair = x + 16 * group + 4 * i + 2 * half;
-          pairs[i] = pack(pair[0] * factors[half], pair[1] * factors[half]);
-        }
-        transpose_in_quad(pairs);
-        store_16_bytes_if(row < rows && 32 * group + column < columns, to + 32 * group, pairs);
-      }
-    }
-  }
-
-  template <int N>
-  INLINE void store(float *tensor, const float (&x)[N], float factor) const {
-    UNROLL for (int i = 0; i < N; i += 2) {
-      const int row = thread_row() + 8 * half_of(i), column = thread_column() + column_of(i);
-      if (row < rows && column < columns) {
-        *reinterpret_cast<float2 *>(tensor + offset + row * row_stride + column) = {x[i] * factor, x[i + 1] * factor};
-      }
+      const int row = thread_row() + 8 * half;
+      store_row(tensor + offset + row * row_stride, x, half, factors[half], row < rows, columns);
     }
   }
 };

@@ -109,7 +109,7 @@ struct KeyItemMemory {
   ColumnStatistics statistics;
   RingBarriers<ITEM_STAGES> key_barriers;
   RingBarriers<STAGES> row_barriers;
-  WorkQueue queue;
+  WorkQueue<> queue;
   Own own;
 
   INLINE void init(const Params &p) {
@@ -166,7 +166,7 @@ INLINE void store_key_gradient(const Params &p, const Work &work, int first, voi
   const Destination to = {offset, strides.token, work.sequence.kv_len - first, d - first_column};
   if (p.tiling.splits == 1) return to.store(static_cast<Element *>(tensor), gradient, {factor, factor});
   const i64 entries = p.problem.packed ? 1 : p.problem.sequences, heads = p.problem.heads / p.problem.group;
-  to.store(static_cast<float *>(tensor) + unit.split * entries * p.problem.keys * heads * d, gradient, factor);
+  to.store(static_cast<float *>(tensor) + unit.split * entries * p.problem.keys * heads * d, gradient, {factor, factor});
 }
 
 INLINE void fill_padding(const Params &p) {

@@ -32,3 +32,10 @@ INLINE void clear_row(void *tensor, const Strides &strides, int entry, int row, 
     }
   }
 }
+
+INLINE void clear_output(const Params &p, int entry, int row) {
+  clear_row(p.tensors.out, p.problem.out, entry, row, p.problem.heads, p.problem.d_v);
+  NO_UNROLL for (int head = lane(); p.tensors.lse && head < p.problem.heads; head += 32) {
+    p.tensors.lse[p.problem.lse.of(entry, row, head)] = -INFINITE;
+  }
+}

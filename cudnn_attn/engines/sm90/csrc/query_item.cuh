@@ -13,6 +13,9 @@ constexpr int SLICES = HEAD_SIZE > 256 ? 2 : 1, QUERY_TILES = WARPGROUPS / SLICE
 struct QueryTile {
   int row, head;
 
+  INLINE int last() const { return row + 63; }
+  INLINE int of_thread(int half) const { return row + thread_row() + 8 * half; }
+
   INLINE QueryTile(const Params &p, const Work &work, int number) {
     const bool by_head = p.tiling.heads > 1;
     row = work.start + (by_head ? 0 : 64 * number);
@@ -47,13 +50,22 @@ struct KeyBlock {
 struct KeyBlocks {
   int begin, end, sinks_end, sink_blocks, count;
 
-  INLINE KeyBlocks(const Params &p, const Work &work) {
-    const int past_row = min(work.start + p.tiling.tokens, work.sequence.q_len);
-    end = max(min(past_row + work.high, work.past_key), 0);
-    begin = min(max(work.start + work.low, work.first_key), end);
+  INLINE KeyBlocks(const Params &p, const Work &work) : KeyBlocks(p, work, work.start, work.start + p.tiling.tokens) {}
+
+  INLINE KeyBlocks(const Params &p, const Work &work, int first_query, int past_query) {
+    end = max(min(min(past_query, work.sequence.q_len) + work.high, work.past_key), 0);
+    begin = min(max(first_query + work.low, work.first_key), end);
     sinks_end = p.problem.sink_tokens;
     if (begin <= sinks_end) begin = sinks_end = 0;
     sink_blocks = ceil_div(sinks_end, BLOCK);
+    count = max(sink_blocks + ceil_div(end - begin, BLOCK), 1);
+  }
+
+  // Keeps one of so many even shares of the band. The first has the sink tokens.
+  INLINE void keep_share(int share, int shares) {
+    const int keys = ceil_div(ceil_div(end - begin, BLOCK), shares) * BLOCK;
+    begin = min(begin + share * keys, end), end = min(begin + keys, end);
+    sink_blocks = share ? 0 : sink_blocks;
     count = max(sink_blocks + ceil_div(end - begin, BLOCK), 1);
   }
 
@@ -62,21 +74,25 @@ struct KeyBlocks {
   }
 };
 
-// The band, as one consumer's rows see it.
+// The band, as one consumer's rows see it. Those are the queries from `row` to `last()`.
+template <class Rows>
 struct RowBand {
+  const Rows &rows;
   int left, right;  // the first row's first key, and the one past its last
   int sink_tokens;
 
-  INLINE RowBand(const Params &p, const Work &work, int row)
-      : left(row + work.low), right(row + work.high + 1), sink_tokens(p.problem.sink_tokens) {}
+  INLINE RowBand(const Params &p, const Work &work, const Rows &own)
+      : rows(own), left(own.row + work.low), right(own.row + work.high + 1), sink_tokens(p.problem.sink_tokens) {}
+
+  INLINE int span() const { return rows.last() - rows.row; }
 
   INLINE bool hides(KeyBlock block) const {
-    return block.first >= right + 63 || (block.first + BLOCK <= left && block.first >= sink_tokens);
+    return block.first >= right + span() || (block.first + BLOCK <= left && block.first >= sink_tokens);
   }
 
   // The blocks from x up to y, of which every row sees every key. Block 0 is never among them.
   INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
-    const int first = ceil_div(max(left + 63 - blocks.begin, 0), BLOCK);
+    const int first = ceil_div(max(left + span() - blocks.begin, 0), BLOCK);
     const int past = u32(max(min(right, blocks.end) - blocks.begin, 0)) / BLOCK;
     return {max(blocks.sink_blocks + first, 1), blocks.sink_blocks + past};
   }
@@ -84,12 +100,12 @@ struct RowBand {
   INLINE void apply(float (&scores)[BLOCK / 2], KeyBlock block) const {
     if (block.first + BLOCK > min(block.past, right)) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        hide_from(scores, half, min(block.past, right + thread_row() + 8 * half) - block.first);
+        hide_from(scores, half, min(block.past, right + (rows.of_thread(half) - rows.row)) - block.first);
       }
     }
-    if (block.first < left + 63) {
+    if (block.first < left + span()) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        hide_between(scores, half, sink_tokens - block.first, left + thread_row() + 8 * half - block.first);
+        hide_between(scores, half, sink_tokens - block.first, left + (rows.of_thread(half) - rows.row) - block.first);
       }
     }
   }

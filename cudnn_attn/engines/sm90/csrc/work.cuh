@@ -17,6 +17,16 @@ struct Work {
   int first_key, past_key;  // a bias hides all the others
 
   INLINE bool is_left() const { return start >= 0; }
+
+  // Fills in what follows from the sequence.
+  INLINE void locate(const Params &p) {
+    const Problem &problem = p.problem;
+    entry = problem.packed ? 0 : sequence.number;
+    const int offset = problem.per_sequence_offset ? sequence.kv_len - sequence.q_len : 0;
+    low = problem.low + offset, high = problem.high + offset, origin = problem.origin + offset;
+    const int2 shown = p.tensors.shown_keys ? p.tensors.shown_keys[sequence.number] : int2{0, sequence.kv_len};
+    first_key = shown.x, past_key = min(shown.y, sequence.kv_len);
+  }
 };
 
 template <Axis AXIS>
@@ -56,17 +66,14 @@ INLINE Work item(const Params &p, u32 ticket) {
     sequence.number = sequence.kv_entry = u32(work.unit) / p.tiling.units;
     work.unit -= sequence.number * p.tiling.units;
   }
-  work.entry = problem.packed ? 0 : sequence.number;
-  const int offset = problem.per_sequence_offset ? sequence.kv_len - sequence.q_len : 0;
-  work.low = problem.low + offset, work.high = problem.high + offset, work.origin = problem.origin + offset;
-  const int2 shown = p.tensors.shown_keys ? p.tensors.shown_keys[sequence.number] : int2{0, sequence.kv_len};
-  work.first_key = shown.x, work.past_key = min(shown.y, sequence.kv_len);
+  work.locate(p);
   return work;
 }
 
 // A block's items. Each stays in shared memory until it is done, which saves the consumers registers.
+template <class Item = Work>
 struct WorkQueue {
-  Work items[4];
+  Item items[4];
   RingBarriers<4> barriers;
 
   INLINE void init() { barriers.init(); }

@@ -1,4 +1,4 @@
-// Bulk copies by the tensor memory accelerator (TMA), and wide stores.
+// Bulk copies by the tensor memory accelerator (TMA), a thread's own copies, and wide loads and stores.
 
 #pragma once
 
@@ -36,6 +36,25 @@ INLINE void add_to_global(void *to, const void *from, u32 bytes) {
 
 // Waits until this thread's additions have read their shared memory.
 INLINE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Starts copying 16 bytes to shared memory. Unless they are wanted, it writes zeros and reads nothing.
+INLINE void copy_16_bytes(void *to, const void *from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// The thread arrives once all those copies are done.
+INLINE void arrive_after_copies(Barrier &done) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // A warp loads or stores four 8 x 8 matrices. Each lane gives the address of one of their rows.
 INLINE void load_matrices(u32 *x, const void *row) {

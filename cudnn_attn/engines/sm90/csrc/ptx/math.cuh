@@ -30,6 +30,14 @@ INLINE u32 pack(float low, float high) {
 
 INLINE float widen(Element x) { return Elements<1>{{x}}.get(0, IS_BF16); }
 
+// Two e4m3 numbers as a pair of elements.
+INLINE u32 widen_fp8(unsigned short two) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
+  const Elements<2> pair = {{Element(halves), Element(halves >> 16)}};
+  return IS_BF16 ? pack(pair.get(0, false), pair.get(1, false)) : halves;
+}
+
 // Of two pairs of elements, and of two vectors of eight.
 INLINE float dot(u32 a, u32 b) { return widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16); }
 INLINE float dot(uint4 a, uint4 b) { return dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w); }

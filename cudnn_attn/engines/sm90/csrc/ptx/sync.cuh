@@ -58,3 +58,8 @@ template <int COUNT>
 INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
+
+// A kernel that is launched to overlap with the one before it on the stream waits for that one's
+// results, and lets the next one start early in turn.
+INLINE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

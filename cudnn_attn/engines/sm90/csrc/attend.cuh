@@ -1,0 +1,76 @@
+// A consumer's loop in a forward. Its rows meet their blocks of keys from the last to the first.
+
+#pragma once
+
+#include "products.cuh"
+#include "query_item.cuh"
+#include "roles.cuh"
+#include "scores.cuh"
+#include "softmax.cuh"
+
+constexpr int WIDTH = HEAD_SIZE_V / SLICES;  // of a consumer's output
+
+// `Shared` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes what
+// has arrived in them visible to the tensor cores.
+template <class Shared>
+struct Consumer {
+  Shared &shared;
+  const int tile, first_column;
+  const Turns turns;
+  Ring<ITEM_STAGES> q{shared.q_barriers};
+  Ring<STAGES> k{shared.k_barriers}, v{shared.v_barriers};
+
+  INLINE Consumer(Shared &memory, int number)
+      : shared(memory), tile(number / SLICES), first_column(number % SLICES * WIDTH), turns(number) {}
+
+  // Sums the weighted values into `out`. `finish` gets the softmax while the last product runs.
+  template <class Band, class Rule, class Finish>
+  INLINE void attend(float (&out)[WIDTH / 2], const KeyBlocks &blocks, const Band &band, const Rule &rule,
+                     Finish finish) {
+    const float factor = ADDS_TO_SCORES ? 1 : rule.factor;
+    // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
+    const auto queries = [&]() -> auto & { return shared.q[q.stage() + (HEAD_SIZE > 512) * (k.steps / 256)][tile]; };
+    float scores[BLOCK / 2];
+    u32 weights[BLOCK / 4];
+    Softmax softmax;
+
+    // A block at an edge of the band is masked, and the last one frees q.
+    const auto finish_scores = [&](int n, bool at_edge, const ColumnBias &bias) {
+      k.release();
+      if (at_edge && n == 0) q.release();
+      rule.cap(scores);
+      if (ADDS_TO_SCORES) {
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
+        bias.add_to(scores);
+      }
+      if (at_edge) band.apply(scores, blocks[n]);
+    };
+    // Finds block n's scores while the block before it is added to the output.
+    const auto multiply = [&](int n, bool at_edge) {
+      const ColumnBias bias = rule.column_bias(blocks[n].first);
+      k.wait_full();
+      if (STAGES > 2) v.wait_full();
+      Shared::fence_tiles();
+      turns.wait(), start_dots(scores, queries(), shared.k[k.stage()]);
+      if (STAGES <= 2) v.wait_full(), Shared::fence_tiles();  // with so few stages, it may still be on its way
+      start_weighted_sum(out, weights, shared.values(v.stage()), first_column);
+      turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge, bias);
+      wait_for<0>(out, weights), v.release();
+    };
+
+    int n = blocks.count - 1;
+    const ColumnBias bias = rule.column_bias(blocks[n].first);
+    q.wait_full(), k.wait_full(), Shared::fence_tiles(), start_dots(scores, queries(), shared.k[k.stage()]);
+    const int2 inner = band.inner_blocks(blocks);
+    wait_for<0>(scores), finish_scores(n, true, bias), softmax.start(weights, scores, factor);
+    NO_UNROLL while (n-- > 0) {
+      NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
+        multiply(n, false), softmax.step(weights, scores, factor, out);
+      }
+      multiply(n, true), softmax.step(weights, scores, factor, out);
+    }
+    v.wait_full(), Shared::fence_tiles(), start_weighted_sum(out, weights, shared.values(v.stage()), first_column);
+    finish(softmax);
+    wait_for<0>(out, weights), v.release();
+  }
+};

@@ -1,0 +1,120 @@
+"""The instantiations of the serving kernels."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_attn.engines.sm90.heuristics import Tiles
+from cudnn_attn.engines.sm90.kernels import CSRC, ELEMENTS, persistent, shared_bytes
+from cudnn_attn.engines.sm90.params import ServingParams, SplitPlan
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.runtime.jit import Kernel
+
+PLAN = Kernel(CSRC / "plan_splits.cu", "plan_splits", SplitPlan, defines={"ELEMENT": "bf16"})
+
+
+class CacheClass(NamedTuple):
+    """The kernels for head sizes up to `d` and `d_v`, by the keys in their blocks."""
+
+    d: int
+    d_v: int
+    wide: int  # for two consumers
+    narrow: int = 0  # for one, with two such blocks on a multiprocessor
+
+
+CACHE_CLASSES = (
+    CacheClass(64, 64, 128, 128),
+    CacheClass(128, 128, 128, 64),
+    CacheClass(192, 128, 64, 32),
+    CacheClass(256, 256, 64),
+    CacheClass(576, 512, 32),
+)
+
+
+def cache_class(d: int, d_v: int) -> CacheClass | None:
+    return next((each for each in CACHE_CLASSES if d <= each.d and d_v <= each.d_v), None)
+
+
+class Variant(NamedTuple):
+    """All that the kernel is compiled for. The last two are chosen for each call."""
+
+    heads: CacheClass
+    dtype: torch.dtype
+    softcap: bool = False
+    alibi: bool = False
+    tree: bool = False
+    fp8: bool = False
+    narrow: bool = False
+    values_in_keys: bool = False
+
+    @staticmethod
+    def of(spec: Spec) -> "Variant":
+        heads = cache_class(spec.d, spec.d_v)
+        assert heads is not None
+        # Small blocks would spread over all multiprocessors, and a call's sizes choose them.
+        if spec.descriptor.sm_margin or spec.batch_invariant:
+            heads = heads._replace(narrow=0)
+        options = spec.softcap, spec.slopes_b, spec.tree_drafts, spec.has_scales
+        return Variant(heads, spec.dtype, *map(bool, options))
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether the two consumers take the same rows, and half of the columns each."""
+        return self.heads.d > 256
+
+    @property
+    def rows(self) -> int:
+        return 64 if self.narrow or self.is_sliced else 128
+
+    @property
+    def tiles(self) -> Tiles:
+        """With as many stages as shared memory holds, less those that an FP8 cache needs."""
+        heads, one = self.heads, Tiles(self.heads.narrow, 0, 1, 1, registers=200, residents=2)
+        tiles = one if self.narrow else Tiles(heads.wide, 0, 1, registers=224)
+        room = self._room(tiles) - self.fp8 * _FP8_STAGES * tiles.block * heads.d
+        stages = room // self._stage_bytes(tiles)
+        return tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
+
+    @property
+    def fp8_stages(self) -> int:
+        tiles = self.tiles
+        room = self._room(tiles) - tiles.stages * self._stage_bytes(tiles)
+        return self.fp8 * min(room // (tiles.block * self.heads.d), 2 * _FP8_STAGES)
+
+    def _room(self, tiles: Tiles) -> int:
+        return shared_bytes(tiles) - 1024 - 2 * self.rows * self.heads.d  # less barriers and q
+
+    def _stage_bytes(self, tiles: Tiles) -> int:
+        return 2 * tiles.block * (self.heads.d + self.heads.d_v * (not self.values_in_keys))
+
+    @property
+    def kernels(self) -> list[Kernel[Any]]:
+        """All that some call may launch."""
+        forms = [self, *[self._replace(narrow=True)] * bool(self.heads.narrow)]
+        forms += [self._replace(values_in_keys=True)] * self.is_sliced
+        return [PLAN, merge(self.dtype), *map(forward, forms)]
+
+
+_MOST_STAGES, _FP8_STAGES = 4, 3
+
+
+@functools.cache
+def forward(variant: Variant) -> Kernel[ServingParams]:
+    defines = {"ELEMENT": ELEMENTS[variant.dtype]} | {
+        "HEAD_SIZE": variant.heads.d,
+        "HEAD_SIZE_V": variant.heads.d_v,
+        "HAS_SOFTCAP": int(variant.softcap),
+        "HAS_ALIBI": int(variant.alibi),
+        "HAS_BIAS": 0,
+        "HAS_TREE": int(variant.tree),
+        "FP8_STAGES": variant.fp8_stages,
+        "VALUES_IN_KEYS": int(variant.values_in_keys),
+    }
+    return persistent("serving", ServingParams, variant.tiles, defines, overlaps=True)
+
+
+@functools.cache
+def merge(dtype: torch.dtype) -> Kernel[ServingParams]:
+    source, defines = CSRC / "merge_splits.cu", {"ELEMENT": ELEMENTS[dtype]}
+    return Kernel(source, "merge_splits", ServingParams, defines=defines, overlaps=True)

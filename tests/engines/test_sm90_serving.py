@@ -1,0 +1,205 @@
+"""The serving kernels, by name. test_differential.py combines their options at random."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn.engines.sm90.serving.kernels import CACHE_CLASSES
+from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+E4M3 = torch.float8_e4m3fn
+
+
+def run(inputs):
+    inputs.case = dataclasses.replace(inputs.case, engine="sm90")
+    inputs.compare(inputs.run())
+    assert {record.kernel.partition(",")[0] for record in ca.cached_plans()} == {"serving forward"}
+
+
+OPTIONS = {"f": {"fp8_cache": True}, "c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "t": {"tree": 9}}
+INSTANTIATIONS = {
+    f"{heads.d}-{str(dtype)[6:]}-{''.join(letters)}": {
+        "d": heads.d,
+        "d_v": heads.d_v,
+        "dtype": dtype,
+    }
+    | {name: value for letter in letters for name, value in OPTIONS[letter].items()}
+    for dtype in (torch.bfloat16, torch.float16)
+    for count in range(5)
+    for letters in itertools.combinations(OPTIONS, count)
+    for heads in CACHE_CLASSES
+}
+
+
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(CACHE_CLASSES)))
+def test_each_instantiation(name):
+    """A step of few queries and one of many, with split keys and values whose mean is not 0."""
+    band = {"window": (1500, 0), "sink_tokens": 5}
+    fields = {"mask": band, "stale": True, "spare": 5, "page_size": 16} | INSTANTIATIONS[name]
+    for queries in ([1, 9, 0, 3, 1], [200, 1, 0, 70, 9]):
+        inputs = Inputs(packed(queries, [2100, 64, 9, 700, 0], **fields), "cuda")
+        if not inputs.case.fp8_cache:
+            inputs.v += 1
+        run(inputs)
+
+
+def decode(lens, s_q=1, **fields):
+    return padded(None, lens, s_q=s_q, s_kv=max(lens), mask=CAUSAL, inference=True, **fields)
+
+
+MANY = [i * 37 % 301 for i in range(1, 300)]
+CASES = {
+    "dense": Case(s_q=1, s_kv=3000, d=128, inference=True),
+    "padded": decode([3000, 1, 700], 3, layout="bhsd_bhsd_bhsd", kv_batch_index=[2, 0, 2]),
+    "packed": packed([1, 300, 4], [1000, 333, 2500], mask=CAUSAL, inference=True, spare=7),
+    "pages_of_one": decode([900, 40], 5, page_size=1, h=6, hg=2),
+    "head_major_pages": decode([900, 40], page_size=64, layout="bhsd_bhsd_bhsd"),
+    "one_large_page": decode([900, 40], page_size=1024, layout="sbhd_sbhd_sbhd"),
+    "large_group": decode([1500], 3, h=96, hg=1, page_size=16),
+    "many_splits": decode([20000], h=2, hg=1, page_size=16, sink_logits=True),
+    "many_sequences": packed([n % 3 for n in MANY], MANY, mask=CAUSAL, page_size=16, spare=3),
+    "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
+    "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
+    "fp8_by_head": decode([700, 40], 2, d=80, d_v=48, fp8_cache=True, head_scales=True),
+    "negative_logits": decode([2000], 2, page_size=16, logit=-120),
+    "negative_scale": decode([700], page_size=16, scale=-0.125),
+    "odd_strides": decode([700, 40], spare_columns=1),
+    "odd_head_sizes": decode([700, 40], d=40, d_v=72, page_size=16),
+    "tree": decode([1300, 16, 5], 16, page_size=16, tree=16),
+    "batch_invariant": decode([3000, 40], page_size=16, batch_invariant=True),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    run(Inputs(CASES[name], "cuda"))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
+def test_values_that_are_a_view_of_the_keys(h, s_q, fp8):
+    """As in MLA."""
+    case = decode([1200, 70], s_q, h=h, hg=1, d=576, d_v=512, page_size=64, fp8_cache=fp8)
+    inputs = Inputs(dataclasses.replace(case, engine="sm90"), "cuda")
+    inputs.v = inputs.k[..., :512]
+    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
+    given = inputs.for_inference()
+    with poison():
+        out, lse = ca.attention(**given | {"v": given["k"][..., :512]}, return_lse=True)
+    inputs.compare({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32, E4M3])
+def test_queries_in_fp8(out_dtype):
+    inputs = Inputs(decode([700, 40], 3, page_size=16, fp8_cache=True, head_scales=True), "cuda")
+    stored, q_scale = ca.quantize(inputs.q, scale=2.0**-5)
+    inputs.q = stored.bfloat16() * q_scale
+    given = inputs.for_inference() | {"engine": "sm90"}
+    inputs.compare({"out": (wide := ca.attention(**given))})
+    scales = dataclasses.replace(inputs.scales, q=q_scale, out=2.0**-6)
+    got = ca.attention(**given | {"q": stored, "scales": scales}, out_dtype=out_dtype)
+    wanted = ca.quantize(wide, scale=scales.out)[0] if out_dtype is E4M3 else wide
+    assert got.dtype == out_dtype and torch.equal(got.float(), wanted.float())
+
+
+@pytest.mark.parametrize("d", [64, 256])
+def test_garbage_lengths_and_pages_are_clamped(d, lenient):
+    """docs/development.md has the command that runs this under compute-sanitizer."""
+    q, k, v = small("cuda", b=20, s=3, s_kv=64, d=d)
+
+    def garbage(most, *shape):
+        values = torch.randint(-9, most, shape, device="cuda")
+        return values.where(torch.rand(shape, device="cuda") < 0.8, values << 40)
+
+    for bounds in (None, garbage(70, 21).sort().values, garbage(70, 21)):
+        seqs = ca.Paged(garbage(25, 20, 12), garbage(900, 20), cu_seqlens_q=bounds)
+        given = q if bounds is None else q.flatten(0, 1)
+        with poison():
+            got, wanted = (
+                ca.attention(given, k, v, causal=True, seqs=seqs, engine=engine)
+                for engine in ("sm90", "reference")
+            )
+        assert (got - wanted).norm() <= 0.02 * wanted.norm() + 0.01
+
+
+def test_a_thousand_runs_give_the_same_bits():
+    case = packed([1, 70, 4], [5000, 900, 2500], mask=CAUSAL, page_size=16, d=128, engine="sm90")
+    given = Inputs(case, "cuda").for_inference()
+    first = ca.attention(**given)
+    assert not sum((ca.attention(**given) != first).any() for _ in range(1000))
+
+
+def test_a_captured_step_follows_its_lengths_and_its_tree():
+    inputs = Inputs(decode([1500, 200], 8, page_size=16, tree=8, engine="sm90"), "cuda")
+    given = inputs.for_inference()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ca.attention(**given)
+    graph.replay()
+    inputs.compare({"out": out})
+    inputs.spans_kv = [(0, 90), (0, 133)]
+    tree, inputs.shown = inputs.make_tree()
+    given["mask"].visible.copy_(tree.visible)
+    given["seqs"].lens_kv.copy_(torch.tensor([90, 133]))
+    graph.replay()
+    inputs.compare({"out": out})
+
+
+def test_no_step_after_the_first_builds_or_waits():
+    pool = torch.randn(64, 16, 2, 64, device="cuda", dtype=torch.bfloat16)
+
+    def step(b, queries, entries):
+        table = torch.randint(64, (b, entries), device="cuda")
+        bounds = torch.arange(b + 1, device="cuda") * queries
+        seqs = ca.Paged(table, torch.full_like(bounds[1:], 16 * entries), cu_seqlens_q=bounds)
+        q = pool.new_ones(b * queries, 4, 64)
+        ca.attention(q, pool, pool, causal=True, seqs=seqs, engine="sm90")
+
+    step(1, 1, 1)
+    builds = ca.cache_info().builds
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for sizes in itertools.product([1, 3, 70], [1, 5, 300], [2, 8192]):
+            step(*sizes)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ca.cache_info().builds == builds
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_invariant_bits(training, d):
+    lens_q, lens_kv = [1, 1100, 5] + [2] * 150, [4000, 1300, 77] + [300] * 150
+    inputs = Inputs(packed(lens_q, lens_kv, mask=CAUSAL, d=d), "cuda")
+
+    def results(count, first=0):
+        rows, keys = (slice(sum(x[:first]), sum(x[: first + count])) for x in (lens_q, lens_kv))
+        bounds = (
+            x[first : first + count + 1]
+            for x in (inputs.seqs.cu_seqlens_q, inputs.seqs.cu_seqlens_kv)
+        )
+        seqs = ca.Packed(*(x - x[0] for x in bounds))
+        leaves = [
+            x.detach().requires_grad_(training)
+            for x in (inputs.q[rows], inputs.k[keys], inputs.v[keys])
+        ]
+        out = ca.attention(*leaves, causal=True, seqs=seqs, batch_invariant=True, engine="sm90")
+        return out, *(torch.autograd.grad(out, leaves, inputs.dout[rows]) if training else ())
+
+    together = results(len(lens_q))
+    inputs.compare(dict(zip(("out", "dq", "dk", "dv"), together, strict=False)))
+    for i in range(3):
+        for whole, alone, lens in zip(
+            together, results(1, i), (lens_q, lens_q, lens_kv, lens_kv), strict=False
+        ):
+            assert torch.equal(whole[sum(lens[:i]) :][: lens[i]], alone)
+
+
+def test_it_is_the_default_and_can_be_tuned(all_engines):
+    case = decode([700, 40], 4, page_size=16, tree=4)
+    check(case, "cuda", "sm90")
+    answer = ca.tune(ca.describe(**Inputs(case, "cuda").for_inference()))
+    assert {x.engine for x in answer.forward.timings if x.microseconds} == {"sm90", "cudnn"}
