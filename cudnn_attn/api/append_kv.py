@@ -1,6 +1,7 @@
 """`append_kv`: new keys and values into a cache."""
 
-from typing import Any, cast
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, has_memory
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.kernels.append import Angles, Transfer, append
+from cudnn_attn.kernels.append import Appender, Tokens, appender
 from cudnn_attn.plans import call_checks
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.torch_private import is_intercepted
@@ -23,10 +24,8 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 from cudnn_attn.sequences.value_checks import check_values
 
-Given = tuple[Any, ...]  # k_cache, v_cache, k, v, q, rotary_cos, rotary_sin and slot_mapping
-
 _INTEGERS = (torch.int32, torch.int64)
-_accepted: set[tuple[object, ...]] = set()
+_appenders: dict[Hashable, Appender] = {}  # by the fingerprints of calls that passed the checks
 
 
 def append_kv(
@@ -72,50 +71,57 @@ def append_kv(
         raise invalid("seqs", None, "a Padded, a Packed or a Paged")
     order = calls.order_of(layout, seqs)
     k_cache, v_cache = (calls.in_key_order(x, layout, seqs) for x in (k_cache, v_cache))
-    given = k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping
+    given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
+    interleaved = values.flag("rotary_interleaved", rotary_interleaved)
     traced = torch.compiler.is_compiling() or is_intercepted()
-    (_check if traced else _check_once)(given, seqs, order)
-    if values.flag("rotary_interleaved", rotary_interleaved) and rotary_cos is None:
-        raise invalid("rotary_interleaved", True, "False, unless rotary_cos is given")
-    if k_cache.dtype is E4M3:
-        scales = check_scales(scales, k, k_cache, seqs, k.shape[layouts.head_axis(order)])
-    elif scales is not None:
-        raise invalid("scales", type(scales).__name__, "None, unless the cache is in FP8")
-    stored = (None, None) if scales is None else (scales.k, scales.v)
-    k, v, q, cos, sin = map(_detached, given[2:7])
-    if traced or not (has_memory(k) and has_memory(k_cache)):
+    fingerprint = None if traced else _fingerprint(given, interleaved, seqs, order)
+    append = None if fingerprint is None else _appenders.get(fingerprint)
+    if append is None:
+        _check(given, interleaved, seqs, order)
+    stored = _stored_scales(scales, given, seqs, order)
+    if append is None and (fingerprint is None or not (has_memory(k) and has_memory(k_cache))):
         rotated: Tensor = torch.ops.cudnn_attn.append_kv(
-            *(k_cache, v_cache, k, v, q, cos, sin, *stored, bool(rotary_interleaved), order),
-            *flatten_seqs(k, k_cache, seqs, order),
+            *(k_cache, v_cache, *(x if x is None else x.detach() for x in given[2:7])),
+            *(*stored, interleaved, order, *flatten_seqs(k, k_cache, seqs, order)),
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
         )
         return None if q is None else rotated
-    tensors = k_cache, v_cache, k, v, q, cos, sin, slot_mapping
-    torch.autograd.graph.increment_version([k_cache, v_cache])
-    return _write(tensors, stored, bool(rotary_interleaved), seqs, order)
+    info = _batch(given, seqs, order)
+    if append is None:
+        if len(_appenders) >= 1024:
+            _appenders.clear()
+        append = _appenders[fingerprint] = _appender(given, interleaved, info, order)
+    torch.autograd.graph.increment_version((k_cache, v_cache))
+    return append(given, stored, info)
 
 
-def _detached(x: Any) -> Any:
-    return x if x is None else (x.detach() if x.requires_grad else x).resolve_neg()
-
-
-def _check_once(given: Given, seqs: Seqs, order: str) -> None:
-    """Every layer of a model makes the same call, so an equal one is not checked again."""
-    tensors = *given, *(named := columns(seqs)).values()
-    if not all(x is None or (type(x) is Tensor and x.layout is torch.strided) for x in tensors):
-        return _check(given, seqs, order)
+def _fingerprint(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Hashable | None:
+    """All that the checks look at. Every layer of a model has the same. None if one is unusual."""
+    for x in given:
+        if x is not None and (
+            type(x) is not Tensor or x.layout is not torch.strided or x.is_nested
+        ):
+            return None
+    named = columns(seqs)
     facts = [
-        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg())
-        for x in tensors
+        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in given
     ]
-    if (fingerprint := (order, *named, *facts)) not in _accepted:
-        _check(given, seqs, order)
-        if len(_accepted) >= 1024:
-            _accepted.clear()
-        _accepted.add(fingerprint)
+    lengths = [(x.shape, x.device) for x in named.values()]
+    gradients = [x.requires_grad for x in given[:2] if x is not None]
+    return order, interleaved, *gradients, *named, *lengths, *facts
 
 
-def _check(given: Given, seqs: Seqs, order: str) -> None:
+def _stored_scales(scales: object, given: Tokens, seqs: Seqs, order: str) -> tuple[Any, Any]:
+    if given.k_cache.dtype is E4M3:
+        hg = given.k.shape[layouts.head_axis(order)]
+        checked = check_scales(scales, given.k, given.k_cache, seqs, hg)
+        return checked.k, checked.v
+    if scales is not None:
+        raise invalid("scales", type(scales).__name__, "None, unless the cache is in FP8")
+    return None, None
+
+
+def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
     k_cache, v_cache, k, v, q, cos, sin, slots = given
     tensor_checks.floats("k", k)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
@@ -144,6 +150,8 @@ def _check(given: Given, seqs: Seqs, order: str) -> None:
     if cos is None and sin is None:
         if q is not None:
             raise invalid("q", "a tensor", "None, unless rotary_cos is given")
+        if interleaved:
+            raise invalid("rotary_interleaved", True, "False, unless rotary_cos is given")
         return
     check_angles(cos, sin, k)
 
@@ -161,23 +169,17 @@ def _check_values(info: SeqlenInfo, cos: Tensor | None, slots: Tensor | None) ->
             raise invalid("rotary_cos", f"{len(cos)} positions", f"{length}, for sequence {i}")
 
 
-def _write(
-    given: Given, scales: tuple[Any, Any], interleaved: bool, seqs: Seqs, order: str
-) -> Tensor | None:
-    k_cache, v_cache, k, v, q, cos, sin, slots = given
-    info = SeqlenInfo.of(k, k_cache, seqs, order)
+def _batch(given: Tokens, seqs: Seqs, order: str) -> SeqlenInfo:
+    info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
     if settings.checking():
-        _check_values(info, cos, slots)
-    rotated: Any = None if q is None else q.new_empty(size=q.shape)
-    if not (k.numel() and info.b):
-        return None if q is None else rotated.zero_()
-    transfers = [Transfer(k, k_cache, scales[0]), Transfer(v, v_cache, scales[1])]
-    transfers += [] if q is None else [Transfer(q, rotated)]
-    transfers = [
-        t if t.new.stride(-1) == 1 else t._replace(new=t.new.contiguous()) for t in transfers
-    ]
-    append(transfers, None if cos is None else Angles(cos, sin, interleaved), info, order, slots)
-    return cast(Tensor | None, rotated)
+        _check_values(info, given.cos, given.slot_mapping)
+    return info
+
+
+def _appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> Appender:
+    if like.k.numel() and info.b:
+        return appender(like, interleaved, info, order)
+    return lambda given, *_: None if given.q is None else given.q.new_zeros(given.q.shape)
 
 
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
@@ -185,12 +187,10 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     v, q, cos, sin, k_scale, v_scale, interleaved, order, *flat = rest
     seqs, slots = unflatten_seqs(*flat[:9]), flat[9] if len(flat) > 9 else None
     assert seqs is not None
-    _check(given := (k_cache, v_cache, k, v, q, cos, sin, slots), seqs, order)
-    if k_scale is not None or v_scale is not None:
-        hg = k.shape[layouts.head_axis(order)]
-        scales: Any = check_scales(Scales(k=k_scale, v=v_scale), k, k_cache, seqs, hg)
-        k_scale, v_scale = scales.k, scales.v
-    rotated = _write(given, (k_scale, v_scale), interleaved, seqs, order)
+    _check(given := Tokens(k_cache, v_cache, k, v, q, cos, sin, slots), interleaved, seqs, order)
+    scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
+    stored, info = _stored_scales(scales, given, seqs, order), _batch(given, seqs, order)
+    rotated = _appender(given, interleaved, info, order)(given, stored, info)
     return k.new_empty(0) if rotated is None else rotated
 
 

@@ -1,5 +1,7 @@
 """Writes new tokens into a KV cache, on a GPU in one kernel and elsewhere in PyTorch."""
 
+import functools
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import torch
@@ -10,27 +12,33 @@ from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
 from cudnn_attn.kernels.rope import apply_rope
 from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
 
-class Transfer(NamedTuple):
-    new: Tensor
-    to: Tensor
-    scale: Tensor | None = None
+class Tokens(NamedTuple):
+    """The tensors of one call."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor
+    v: Tensor
+    q: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    slot_mapping: Tensor | None
 
 
-class Angles(NamedTuple):
-    cos: Tensor
-    sin: Tensor
-    interleaved: bool
+Scales = tuple[Tensor | None, Tensor | None]  # of an FP8 cache's k and v
+
+# Takes tensors that are laid out like those that it was made for, and returns the rotated queries.
+Appender = Callable[[Tokens, Scales, SeqlenInfo], Tensor | None]
 
 
 class _Operand(NamedTuple):
     source: Rows
     to: Rows
-    scale: int
-    scale_stride: int
     heads: int
     d: int
     from_dtype: int
@@ -38,92 +46,119 @@ class _Operand(NamedTuple):
 
 
 class _Angles(NamedTuple):
-    cos: int = 0
-    sin: int = 0
     positions: int = 1
     pairs: int = 0
     interleaved: bool = False
     dtype: int = 0
 
 
-class _Append(NamedTuple):
+class _Layout(NamedTuple):
     operands: Annotated[tuple[_Operand, ...], 3]
     angles: _Angles
+
+
+class _Append(NamedTuple):
+    layout: _Layout
     seqs: SeqlenParams
     slots: Column
+    k_cache: int
+    v_cache: int
+    rotated: int
+    k: int
+    v: int
+    q: int
+    cos: int
+    sin: int
+    k_scale: int
+    v_scale: int
+    k_scale_stride: int
+    v_scale_stride: int
 
 
 APPEND_KV = Kernel(CSRC / "append.cu", "append_kv", _Append)
 
 
-def append(
-    transfers: list[Transfer],
-    angles: Angles | None,
-    info: SeqlenInfo,
-    order: str,
-    slot_mapping: Tensor | None,
-) -> None:
-    """`transfers` are those of k, v and perhaps q. Every last axis is contiguous."""
-    new, cache, _ = transfers[0]
+def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> Appender:
+    """There is a token and a sequence. `info` matters only by its sizes."""
+    plain = _plain(like)
+    copies = any(x is not y for x, y in zip(like, plain, strict=True))
+    k_cache, v_cache, k, v, q, cos, _, _ = plain
     keys_in = layouts.key_order(order, info.page_size > 0)
-    dtypes = (new.dtype, cache.dtype, *([angles.cos.dtype] if angles else []))
-    heads = sum(each.new.shape[order.index("h")] for each in transfers)
-    grid = info.rows * (1 if info.packed_q else info.b), -(-heads // (THREADS // 32))
+    moves = [(k, k_cache, keys_in), (v, v_cache, keys_in)]
+    moves += [] if q is None else [(q, torch.empty(q.shape, dtype=q.dtype, device="meta"), order)]
+    heads = [x.shape[order.index("h")] for x, _, _ in moves]
+    grid = info.rows * (1 if info.packed_q else info.b), -(-sum(heads) // (THREADS // 32))
+    dtypes = [x.dtype for x in (k, k_cache, cos) if x is not None]
     if not has_kernel(info.device, *dtypes) or grid[1] >= 2**16:
-        return _in_pytorch(transfers, angles, info, order, keys_in, slot_mapping)
+        return functools.partial(_in_pytorch, interleaved, order, keys_in)
     operands = tuple(
         _Operand(
-            source=Rows.of(x, order),
-            to=Rows.of(to, axes),
-            scale=address(scale),
-            scale_stride=0 if scale is None else scale.dim(),
-            heads=x.shape[order.index("h")],
-            d=x.shape[-1],
-            from_dtype=DTYPES.index(x.dtype),
-            to_dtype=DTYPES.index(to.dtype),
+            *(Rows.of(x, order)._replace(data=0), Rows.of(to, axes)._replace(data=0)),
+            *(count, x.shape[-1], DTYPES.index(x.dtype), DTYPES.index(to.dtype)),
         )
-        for (x, to, scale), axes in zip(transfers, (keys_in, keys_in, order), strict=False)
+        for (x, to, axes), count in zip(moves, heads, strict=True)
     )
-    rope = _Angles()
-    if angles:
-        cos, sin = layouts.as_plain(angles.cos), layouts.as_plain(angles.sin)
-        (positions, pairs), dtype = cos.shape, DTYPES.index(cos.dtype)
-        rope = _Angles(cos.data_ptr(), sin.data_ptr(), positions, pairs, angles.interleaved, dtype)
-    slots = None if slot_mapping is None else slot_mapping.flatten()
-    params = _Append(operands, rope, SeqlenParams.of(info), Column.of(slots))
-    APPEND_KV.launch(info.device, params, *grid)
+    angles = _Angles()
+    if cos is not None:
+        angles = _Angles(cos.shape[0], cos.shape[1], interleaved, DTYPES.index(cos.dtype))
+    layout = packed(_Layout(operands, angles))
+
+    def run(given: Tokens, scales: Scales, info: SeqlenInfo) -> Tensor | None:
+        k_cache, v_cache, k, v, q, cos, sin, slots = _plain(given) if copies else given
+        rotated = None if q is None else q.new_empty(size=q.shape)
+        slots = None if slots is None else slots.flatten()
+        addresses = map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales))
+        strides = [0 if x is None else x.dim() for x in scales]
+        fields = layout, SeqlenParams.of(info), Column.of(slots), *addresses, *strides
+        APPEND_KV.launch(info.device, _Append._make(fields), *grid)
+        return rotated
+
+    return run
 
 
+def _plain(given: Tokens) -> Tokens:
+    """With contiguous heads and angles, whose memory holds their values."""
+    new = (x if x is None or x.stride(-1) == 1 else x.contiguous() for x in given[2:5])
+    angles = (x if x is None else x.contiguous() for x in given[5:7])
+    read = (x if x is None else x.resolve_neg() for x in (*new, *angles, given.slot_mapping))
+    return Tokens._make((*given[:2], *read))
+
+
+@torch.no_grad()
 def _in_pytorch(
-    transfers: list[Transfer],
-    angles: Angles | None,
-    info: SeqlenInfo,
-    order: str,
-    keys_in: str,
-    slot_mapping: Tensor | None,
-) -> None:
+    interleaved: bool, order: str, keys_in: str, given: Tokens, scales: Scales, info: SeqlenInfo
+) -> Tensor | None:
     q, slots = Spans.of_queries(info), Spans.of_keys(info._replace(lens_kv=None))
     sequence, position, real = q.locate()
     lens = slots.lens if info.lens_kv is None else info.lens_kv.long().clamp(-1, 2**40)
     position = position + (lens - q.lens)[sequence]
     fits = real & (position >= 0) & (position < slots.lens[sequence])
     entry, slot = sequence * (not info.packed_kv), slots.starts[sequence] + position
-    if slot_mapping is not None:
-        given, size = slot_mapping.reshape(real.shape).long(), info.page_size or info.keys
-        entry, slot, fits = given // max(size, 1), given % max(size, 1), real & (size > 0)
+    if given.slot_mapping is not None:
+        flat, size = given.slot_mapping.reshape(real.shape).long(), info.page_size or info.keys
+        entry, slot, fits = flat // max(size, 1), flat % max(size, 1), real & (size > 0)
     elif info.page_table is not None:
         entry = info.page_table[sequence, position.where(fits, 0) // info.page_size]
         slot = position % info.page_size
     elif info.kv_batch_index is not None:
         entry = info.kv_batch_index[sequence]
     fits &= (entry >= 0) & (entry < info.batch_kv)
-    for which, (new, to, scale) in enumerate(transfers):
-        new = layouts.as_bhsd(new, order).transpose(1, 2)
-        new = apply_rope(new, position, *angles) if angles and which != 1 else new
-        to = layouts.as_bhsd(to, order if which == 2 else keys_in).transpose(1, 2)
-        if which == 2:
-            to.copy_(new.where(real[..., None, None], 0))
-        else:
-            by_head = None if scale is None else layouts.along_heads(scale, "thd")
-            stored = recast(new[fits], to.dtype, to_scale=by_head)
-            to.view(torch.uint8)[entry[fits].long(), slot[fits]] = stored.view(torch.uint8)
+
+    def by_token(x: Tensor, axes: str, turns: bool = False) -> Tensor:
+        x = layouts.as_bhsd(x, axes).transpose(1, 2)
+        if turns and given.cos is not None and given.sin is not None:
+            return apply_rope(x, position, given.cos, given.sin, interleaved)
+        return x
+
+    news = by_token(given.k, order, turns=True), by_token(given.v, order)
+    for new, cache, scale in zip(news, (given.k_cache, given.v_cache), scales, strict=True):
+        by_head = None if scale is None else layouts.along_heads(scale, "thd")
+        stored = recast(new[fits], cache.dtype, to_scale=by_head).view(torch.uint8)
+        by_token(cache, keys_in).view(torch.uint8)[entry[fits].long(), slot[fits]] = stored
+    if given.q is None:
+        return None
+    rotated = given.q.new_empty(given.q.shape)
+    by_token(rotated, order).copy_(
+        by_token(given.q, order, turns=True).where(real[..., None, None], 0)
+    )
+    return rotated

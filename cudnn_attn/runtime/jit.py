@@ -39,8 +39,6 @@ class Kernel(Generic[P]):
         defines: Macros. `THREADS` is always one.
         shared_bytes: Of dynamic shared memory.
         cluster: How many blocks along the grid's first axis form a cluster.
-        overlaps: It may start before the stream's last kernel ends, and itself waits for that
-            with `griddepcontrol.wait`.
     """
 
     def __init__(
@@ -54,11 +52,9 @@ class Kernel(Generic[P]):
         threads: int = THREADS,
         shared_bytes: int = 0,
         cluster: int = 1,
-        overlaps: bool = False,
     ) -> None:
         self.source, self.entry, self.arch = source, entry, arch
-        self.threads, self.shared_bytes = threads, shared_bytes
-        self.cluster, self.overlaps = cluster, overlaps
+        self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
         self._functions: dict[int, Any] = {}
@@ -91,14 +87,20 @@ class Kernel(Generic[P]):
             index = device.index
             enqueue([self.prepared(index, params, blocks, blocks_y)], index, current_stream(index))
 
-    def prepared(self, index: int, params: P, blocks: int, blocks_y: int = 1) -> Prepared:
-        """A launch of at least one block on a GPU, which `enqueue` can take any number of times."""
+    def prepared(
+        self, index: int, params: P, blocks: int, blocks_y: int = 1, *, overlaps: bool = False
+    ) -> Prepared:
+        """A launch of at least one block on a GPU, which `enqueue` can take any number of times.
+
+        One that `overlaps` may start before the stream's last kernel ends, and must itself wait
+        for that with `griddepcontrol.wait`.
+        """
         function = self.load(index)
         pointer = ctypes.c_char_p(cast(bytes, packed(params)))
         sizes = blocks, blocks_y, 1, self.threads, 1, 1, self.shared_bytes
-        if self.cluster == 1 and not self.overlaps:
+        if self.cluster == 1 and not overlaps:
             return driver.cuLaunchKernel, (function, *sizes), pointer
-        return _launch_with_attributes, (function, (self.cluster, self.overlaps, *sizes)), pointer
+        return _launch_with_attributes, (function, (self.cluster, overlaps, *sizes)), pointer
 
     def _assertions(self) -> str:
         return "\n".join(assertions(*each) for each in _entries[self.source].items())

@@ -97,6 +97,12 @@ def test_row(row, device, all_engines):
         ({"kv_tensor_type": "e4m3"}, "sm90", "serving"),
         ({"tree_drafts": 8}, "sm90", "serving"),
         ({"d": 576, "d_v": 512}, "sm90", "serving"),
+        (
+            {"b": 4096, "h": 128, "hg": 1, "s_q": 65536, "layout": "thd_thd_thd", "flexible": True}
+            | {"page_size": 16},
+            "sm90",
+            "serving",
+        ),
         ({"page_size": 16, "d": 36}, "cudnn", ""),
         ({"s_q": 1, "bias_type": "post_scale_bias"}, "cudnn", ""),
         ({"fwd_tensor_type": "e4m3"}, "cudnn", ""),
@@ -108,7 +114,7 @@ def test_who_serves_inference(fields, engine, kernel, all_engines):
     desc = ca.FADescriptor(**sizes | fields)
     answer = ca.explain(desc, target="h100").forward
     assert answer.engine == engine and answer.kernel.startswith(kernel)
-    assert ca.explain(desc, target="a100").forward.engine in ("cudnn", "torch")
+    assert desc.flexible or ca.explain(desc, target="a100").forward.engine in ("cudnn", "torch")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import itertools
+import re
 
 import pytest
 import torch
@@ -81,7 +82,8 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
-    assert launched[:2] == ["plan_splits", "serving"] and launched[2:] in ([], ["merge_splits"])
+    assert re.fullmatch("(plan_splits )?serving(_fp8)?( merge_splits)?", " ".join(launched))
+    assert ("plan_splits" in launched) == ("many_sequences" in name or "margin" in name)
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -37,10 +37,16 @@ INSTANTIATIONS = {
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(CACHE_CLASSES)))
 def test_each_instantiation(name):
-    """A step of few queries and one of many, with split keys and values whose mean is not 0."""
+    """A step for each size of tile, with split keys and values whose mean is not 0."""
     band = {"window": (1500, 0), "sink_tokens": 5}
-    fields = {"mask": band, "stale": True, "spare": 5, "page_size": 16} | INSTANTIATIONS[name]
-    for queries in ([1, 9, 0, 3, 1], [200, 1, 0, 70, 9]):
+    fields = {
+        "mask": band,
+        "stale": True,
+        "spare": 5,
+        "page_size": 16,
+        "maxima": True,
+    } | INSTANTIATIONS[name]
+    for queries in ([1, 9, 0, 3, 1], [200, 1, 0, 70, 9], [1, 8, 0, 3, 1]):
         inputs = Inputs(packed(queries, [2100, 64, 9, 700, 0], **fields), "cuda")
         if not inputs.case.fp8_cache:
             inputs.v += 1
@@ -65,6 +71,8 @@ CASES = {
     "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
     "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
     "fp8_by_head": decode([700, 40], 2, d=80, d_v=48, fp8_cache=True, head_scales=True),
+    "fp8_many_sequences": decode(MANY, page_size=16, d=128, fp8_cache=True, sink_logits=True),
+    "fp8_negative_logits": decode([2000], 2, page_size=16, logit=-120, fp8_cache=True),
     "negative_logits": decode([2000], 2, page_size=16, logit=-120),
     "negative_scale": decode([700], page_size=16, scale=-0.125),
     "odd_strides": decode([700, 40], spare_columns=1),
@@ -91,6 +99,33 @@ def test_values_that_are_a_view_of_the_keys(h, s_q, fp8):
     with poison():
         out, lse = ca.attention(**given | {"v": given["k"][..., :512]}, return_lse=True)
     inputs.compare({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("size", [2.0**-38, 2.0**38])
+def test_queries_beyond_the_range_of_fp16_over_an_fp8_cache(size):
+    inputs = Inputs(decode([700, 40], 2, page_size=16, fp8_cache=True, engine="sm90"), "cuda")
+    given = inputs.for_inference()
+    given["q"] = given["q"] / size
+    inputs.compare({"out": ca.attention(**given | {"scale": size / 8})})
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_nan_in_a_cache_shows_in_its_own_sequence(name, fp8):
+    for s_q in (1, 20):
+        inputs = Inputs(decode([700, 600], s_q, page_size=16, fp8_cache=fp8, engine="sm90"), "cuda")
+        getattr(inputs, name)[1, 333] = torch.nan
+        out = inputs.run()["out"]
+        assert out[0].isfinite().all() and out[1].isnan().all()
+
+
+@pytest.mark.parametrize("s_q", [1, 20])
+def test_a_scale_of_zero_or_below(s_q):
+    inputs = Inputs(decode([700, 40], s_q, page_size=16, fp8_cache=True, engine="sm90"), "cuda")
+    given, signs = inputs.for_inference(), torch.tensor([0.0, -1.0], device="cuda")
+    scales = ca.Scales(k=signs * inputs.scales.k, v=inputs.scales.v)
+    inputs.k *= signs[:, None]
+    inputs.compare({"out": ca.attention(**given | {"scales": scales})})
 
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32, E4M3])

@@ -108,7 +108,10 @@ def _has_two_ways(spec: Spec) -> bool:
 
 def _serve(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch[Args]:
     variant = serving_kernels.Variant.of(spec)
-    sizes = Sizes(spec.b, spec.tokens_q if spec.packed else spec.s_q, spec.s_kv, spec.packed)
+    most = (LONGEST - 1) * spec.hg // spec.h  # a flexible plan may declare more than any call has
+    sizes = Sizes(
+        spec.b, min(spec.tokens_q if spec.packed else spec.s_q, most), spec.s_kv, spec.packed
+    )
     workspace = serving.Layout.of(spec, variant, sizes, spec.s_q, blocks).starts[-1]
     name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:

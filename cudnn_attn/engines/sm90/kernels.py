@@ -102,9 +102,7 @@ def shared_bytes(tiles: Tiles) -> int:
     return 1024 * (_SHARED_KIB // tiles.residents - 1)
 
 
-def persistent(
-    name: str, params: type[P], tiles: Tiles, own: Mapping[str, int | str], overlaps: bool = False
-) -> Kernel[P]:
+def persistent(name: str, params: type[P], tiles: Tiles, own: Mapping[str, int | str]) -> Kernel[P]:
     """A kernel with the roles of csrc/roles.cuh, and macros of its own."""
     defines = {"BLOCK": tiles.block, "STAGES": tiles.stages, "ITEM_STAGES": tiles.item_stages}
     defines |= {"WARPGROUPS": tiles.warpgroups, "SHARED_BYTES": shared_bytes(tiles)}
@@ -117,7 +115,6 @@ def persistent(
         defines={**defines, **own},
         threads=128 * (tiles.warpgroups + 1),
         shared_bytes=shared_bytes(tiles),
-        overlaps=overlaps,
     )
 
 

@@ -122,9 +122,20 @@ class KeyBias(NamedTuple):
 
 
 class SplitLists(NamedTuple):
-    counts: int
-    of_items: int
-    of_partials: int
+    counts: int = 0
+    of_items: int = 0
+    of_partials: int = 0
+
+
+class SplitRule(NamedTuple):
+    rows: Int32
+    group: Int32
+    key_heads: Int32
+    block: Int32
+    widest: Int32
+    slots: Int32
+    shortest: Int32
+    most_partials: Int32
 
 
 class CacheScale(NamedTuple):
@@ -146,6 +157,7 @@ class ServingParams(NamedTuple):
     k: Rows
     v: Rows
     seqs: SeqlenParams
+    rule: SplitRule
     lists: SplitLists
     k_scale: CacheScale
     v_scale: CacheScale
@@ -159,11 +171,4 @@ class SplitPlan(NamedTuple):
     schedule: Schedule
     lists: SplitLists
     seqs: SeqlenParams
-    rows: Int32
-    group: Int32
-    key_heads: Int32
-    block: Int32
-    widest: Int32
-    slots: Int32
-    shortest: Int32
-    most_partials: Int32
+    rule: SplitRule

@@ -3,24 +3,28 @@
 #include "numbers.cuh"
 
 struct Operand {
-  Rows source, to;
-  const float *scale;  // of an FP8 `to`; may be null
-  i64 scale_stride;    // from head to head
+  Rows source, to;  // with no addresses
   i64 heads, d;
   Dtype from_dtype, to_dtype;
 };
 
 struct Angles {
-  const void *cos, *sin;  // contiguous (positions, pairs); null with no RoPE
   i64 positions, pairs, interleaved;
   Dtype dtype;
 };
 
 struct Append {
-  Operand operands[3];  // k, v and q
-  Angles angles;
+  struct {
+    Operand operands[3];  // k, v and q
+    Angles angles;
+  } layout;
   SeqlenInfo seqs;
   Column slots;  // each token's, which may be absent
+  char *k_cache, *v_cache, *rotated;
+  const char *k, *v, *q;
+  const void *cos, *sin;               // contiguous (positions, pairs); null with no RoPE
+  const float *k_scale, *v_scale;      // of an FP8 cache; may be null
+  i64 k_scale_stride, v_scale_stride;  // from head to head
 };
 
 // A block finds where one new token goes, and each of its warps moves one head.
@@ -47,9 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
 
   int which = 0;
   i64 head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32;
-  while (which < 3 && head >= p.operands[which].heads) head -= p.operands[which++].heads;
+  while (which < 3 && head >= p.layout.operands[which].heads) head -= p.layout.operands[which++].heads;
   if (which == 3) return;
-  const Operand &x = p.operands[which];
+  const Operand &x = p.layout.operands[which];
   const bool real = found[0] >= 0;
   const i64 position = real ? found[1] : 0;
   i64 entry = batch, slot = row;
@@ -68,14 +72,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
     }
     if (entry < 0 || entry >= p.seqs.table.pages) return;
   }
-  const char *const from =
-      x.source.data + batch * x.source.batch_stride + row * x.source.token_stride + head * x.source.head_stride;
-  char *const to = x.to.data + entry * x.to.batch_stride + slot * x.to.token_stride + head * x.to.head_stride;
+  const char *const from = (which == 0 ? p.k : which == 1 ? p.v : p.q) + batch * x.source.batch_stride +
+                           row * x.source.token_stride + head * x.source.head_stride;
+  char *const to = (which == 0 ? p.k_cache : which == 1 ? p.v_cache : p.rotated) + entry * x.to.batch_stride +
+                   slot * x.to.token_stride + head * x.to.head_stride;
 
-  const Angles &a = p.angles;
+  const Angles &a = p.layout.angles;
   const int pairs = which == 1 ? 0 : a.pairs;
   const i64 angles = clamp(position, 0, a.positions - 1) * pairs;
-  const float over = x.scale ? 1 / x.scale[head * x.scale_stride] : 1;
+  const float *const scale = which == 0 ? p.k_scale : which == 1 ? p.v_scale : nullptr;
+  const float over = scale ? 1 / scale[head * (which == 0 ? p.k_scale_stride : p.v_scale_stride)] : 1;
   for (int first = threadIdx.x % 32; first < x.d; first += 4 * 32) {
     float held[4];  // so that four reads are under way before the first write
 #pragma unroll
@@ -86,8 +92,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
       const bool second = a.interleaved ? e % 2 : e >= pairs;
       const int step = a.interleaved ? 1 : pairs, pair = a.interleaved ? e / 2 : e - second * pairs;
       const float other = read(from, second ? e - step : e + step, x.from_dtype);
-      held[n] = held[n] * read(a.cos, angles + pair, a.dtype) +
-                (second ? other : -other) * read(a.sin, angles + pair, a.dtype);
+      held[n] = held[n] * read(p.cos, angles + pair, a.dtype) +
+                (second ? other : -other) * read(p.sin, angles + pair, a.dtype);
     }
 #pragma unroll
     for (int n = 0; n < 4; ++n) {

@@ -28,14 +28,21 @@ __device__ i64 last_at_most(const int *values, i64 count, i64 x) {
   return found;
 }
 
-// `join` of the values of this thread and all before it, with `carry`, which then takes them all in.
+// `join` of the values of this lane and all before it.
 template <typename T, typename Combine>
-__device__ T scan(T value, T &carry, Combine join) {
-  __shared__ T warps[THREADS / 32];
+__device__ T scan_in_warp(T value, Combine join) {
   for (int step = 1; step < 32; step *= 2) {
     const T before = __shfl_up_sync(~0u, value, step);
     if (threadIdx.x % 32 >= step) value = join(value, before);
   }
+  return value;
+}
+
+// The same over the threads of a block, and with `carry`, which then takes them all in.
+template <typename T, typename Combine>
+__device__ T scan(T value, T &carry, Combine join) {
+  __shared__ T warps[THREADS / 32];
+  value = scan_in_warp(value, join);
   if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
   __syncthreads();
   value = join(value, carry);
@@ -68,10 +75,16 @@ struct Side {
   // Sequence `i` of `count`. Whatever the values are, spans lie inside the tensor and packed ones
   // never overlap. The whole block calls this together, for ascending `i`.
   __device__ Span span(i64 i, i64 count, int &carry) const {
+    return span_with(i, count, [&](int start) { return running_max(start, carry); });
+  }
+
+  // `largest_so_far` is the running maximum over the sequences.
+  template <class Scan>
+  __device__ Span span_with(i64 i, i64 count, Scan largest_so_far) const {
     const bool real = i < count;
     i64 start = 0, end = rows;
     if (packed) {
-      start = running_max(clamp(starts.at(min(i, count), 0), 0, rows), carry);
+      start = largest_so_far(clamp(starts.at(min(i, count), 0), 0, rows));
       end = clamp(starts.at(min(i + 1, count), 0), start, rows);
     } else if (real) {
       start = clamp(starts.at(i, 0), 0, rows);

@@ -11,7 +11,8 @@
 constexpr int WIDTH = HEAD_SIZE_V / SLICES;  // of a consumer's output
 
 // `Shared` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes what
-// has arrived in them visible to the tensor cores.
+// has arrived in them visible to the tensor cores. With HOLDS_ONE_BLOCK, one block's two products
+// end before the next block's start, so that a stage is always free to be loaded.
 template <class Shared>
 struct Consumer {
   Shared &shared;
@@ -27,19 +28,19 @@ struct Consumer {
   template <class Band, class Rule, class Finish>
   INLINE void attend(float (&out)[WIDTH / 2], const KeyBlocks &blocks, const Band &band, const Rule &rule,
                      Finish finish) {
-    const float factor = ADDS_TO_SCORES ? 1 : rule.factor;
+    const float factor = Rule::IS_PLAIN ? rule.factor : 1;
     // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
     const auto queries = [&]() -> auto & { return shared.q[q.stage() + (HEAD_SIZE > 512) * (k.steps / 256)][tile]; };
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
-    Softmax softmax;
+    Softmax<> softmax;
 
     // A block at an edge of the band is masked, and the last one frees q.
     const auto finish_scores = [&](int n, bool at_edge, const ColumnBias &bias) {
       k.release();
       if (at_edge && n == 0) q.release();
       rule.cap(scores);
-      if (ADDS_TO_SCORES) {
+      if (!Rule::IS_PLAIN) {
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
         bias.add_to(scores);
       }
@@ -48,6 +49,11 @@ struct Consumer {
     // Finds block n's scores while the block before it is added to the output.
     const auto multiply = [&](int n, bool at_edge) {
       const ColumnBias bias = rule.column_bias(blocks[n].first);
+      if constexpr (Shared::HOLDS_ONE_BLOCK) {
+        start_weighted_sum(out, weights, shared.values(v.stage()), first_column), wait_for<0>(out, weights), v.release();
+        k.wait_full(), Shared::fence_tiles(), start_dots(scores, queries(), shared.k[k.stage()]);
+        return wait_for<0>(scores), finish_scores(n, at_edge, bias);
+      }
       k.wait_full();
       if (STAGES > 2) v.wait_full();
       Shared::fence_tiles();

@@ -34,12 +34,15 @@ struct Piece {
 // Starts the copies. A row that was found at null, and the columns from `d` on, become zeros.
 template <class Piece, class Place>
 INLINE void gather(const char *found, int d, Place place_of) {
-  const char *row;
+  const char *rows[Piece::COUNT / Piece::SLABS];  // all at once, as a shuffle waits behind the tensor cores' loads
+  UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; piece.n += Piece::SLABS) {
+    const int finder = piece.rows_before() + lane() / Piece::LANES;
+    rows[piece.n / Piece::SLABS] = reinterpret_cast<const char *>(__shfl_sync(~0u, u64(found), finder));
+  }
   UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; ++piece.n) {
-    const int finder = piece.rows_before() + lane() / Piece::LANES, bytes = Piece::LANES * 16;
-    if (piece.slab() == 0) row = reinterpret_cast<const char *>(__shfl_sync(~0u, u64(found), finder));
+    const char *const row = rows[piece.n / Piece::SLABS];
     const bool wanted = row && 64 * piece.slab() < d - Piece::first_column();
-    copy_16_bytes(&place_of(piece), row + lane() % Piece::LANES * 16 + piece.slab() * bytes, wanted);
+    copy_16_bytes(&place_of(piece), row + (lane() % Piece::LANES + piece.slab() * Piece::LANES) * 16, wanted);
   }
 }
 

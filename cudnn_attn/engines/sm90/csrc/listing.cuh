@@ -1,4 +1,4 @@
-// What the kernels that list a batch's items share. One block makes a list.
+// What the kernels that list a batch's items share.
 
 #pragma once
 
@@ -29,6 +29,25 @@ struct Classes {
   }
 };
 
+INLINE Sequence sequence_of(const SeqlenInfo &seqs, int i, Span q, Span kv) {
+  const int entry = seqs.kv.packed || i >= seqs.count ? 0 : clamp(seqs.kv_batch_index.at(i, i), 0, seqs.table.pages - 1);
+  return {i, entry, int(q.start), int(q.len), int(kv.start), int(kv.len)};
+}
+
+INLINE bool has_padding(const SeqlenInfo &seqs, const Side &side, i64 real_tokens) {
+  return real_tokens < side.rows * (side.packed ? 1 : seqs.count);
+}
+
+// A whole struct from another lane.
+template <class T>
+INLINE T of_lane(T x, int number) {
+  int fields[sizeof(T) / 4];
+  memcpy(fields, &x, sizeof(T));
+  for (int &field : fields) field = __shfl_sync(~0u, field, number);
+  memcpy(&x, fields, sizeof(T));
+  return x;
+}
+
 // Calls `visit(sequence)` in every thread, for one sequence after another. Those past the end are empty.
 struct Sequences {
   const SeqlenInfo &seqs;
@@ -42,8 +61,7 @@ struct Sequences {
     NO_UNROLL for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += THREADS) {
       if (!is_read) {
         const Span q = seqs.q.span(i, count, carry_q), kv = seqs.kv.span(i, count, carry_kv);
-        const int entry = seqs.kv.packed || i >= count ? 0 : clamp(seqs.kv_batch_index.at(i, i), 0, seqs.table.pages - 1);
-        own = {i, entry, int(q.start), int(q.len), int(kv.start), int(kv.len)};
+        own = sequence_of(seqs, i, q, kv);
       }
       visit(own);
     }
@@ -57,12 +75,8 @@ INLINE void repeat_entry(Entry *list, const Entry &entry, int first, int count) 
   constexpr int FEW = 8;  // a thread writes so many alone, and its warp any more
   for (int n = 0; n < min(count, FEW); ++n) list[first + n] = entry;
   for (u32 longer = __ballot_sync(~0u, count > FEW); longer; longer &= longer - 1) {
-    const auto of_owner = [&](int x) { return __shfl_sync(~0u, x, __ffs(longer) - 1); };
-    int fields[sizeof(Entry) / 4];
-    memcpy(fields, &entry, sizeof(Entry));
-    for (int &field : fields) field = of_owner(field);
-    Entry owners;
-    memcpy(&owners, fields, sizeof(Entry));
-    for (int n = of_owner(first) + FEW + lane(), past = of_owner(first + count); n < past; n += 32) list[n] = owners;
+    const Entry owners = of_lane(entry, __ffs(longer) - 1);
+    const int2 range = of_lane(int2{first + FEW, first + count}, __ffs(longer) - 1);
+    for (int n = range.x + lane(); n < range.y; n += 32) list[n] = owners;
   }
 }

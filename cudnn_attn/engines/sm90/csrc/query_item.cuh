@@ -97,8 +97,9 @@ struct RowBand {
     return {max(blocks.sink_blocks + first, 1), blocks.sink_blocks + past};
   }
 
-  INLINE void apply(float (&scores)[BLOCK / 2], KeyBlock block) const {
-    if (block.first + BLOCK > min(block.past, right)) {
+  template <int N>
+  INLINE void apply(float (&scores)[N], KeyBlock block) const {
+    if (block.first + 2 * N > min(block.past, right)) {
       UNROLL for (int half = 0; half < 2; ++half) {
         hide_from(scores, half, min(block.past, right + (rows.of_thread(half) - rows.row)) - block.first);
       }

@@ -35,7 +35,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
     });
     if (pass == 1) return;
     const int tiles = classes.accumulate();
-    const Side &side = by_keys ? p.seqs.kv : p.seqs.q;
-    if (threadIdx.x == 0) *schedule.header = {tiles, i64(real_tokens) < side.rows * (side.packed ? 1 : count)};
+    if (threadIdx.x == 0) *schedule.header = {tiles, has_padding(p.seqs, by_keys ? p.seqs.kv : p.seqs.q, real_tokens)};
   }
 }

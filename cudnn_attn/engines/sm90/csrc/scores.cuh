@@ -4,8 +4,6 @@
 
 #include "work.cuh"
 
-constexpr bool ADDS_TO_SCORES = HAS_ALIBI || HAS_BIAS;
-
 // The bias of a block of keys that are a fragment's columns. Each lane holds two of every 64.
 struct ColumnBias {
   u32 pairs[(BLOCK + 63) / 64] = {};
@@ -24,6 +22,9 @@ struct ColumnBias {
 // A fragment's rows are along AXIS, and its columns along the other.
 template <Axis AXIS>
 struct Scores {
+  // Whether a score is its dot product, or that one's tanh, times a `factor` above 0.
+  static constexpr bool IS_PLAIN = !HAS_ALIBI && !HAS_BIAS;
+
   float factor, over_cap, slope;
   const Element *bias;
   i64 bias_stride;

@@ -5,6 +5,7 @@
 #include "fragment.cuh"
 
 // `top` need only be near a row's maximum, so most blocks keep it and never look for their own.
+template <Format WEIGHTS = Format::ELEMENT>
 struct Softmax {
   static constexpr float LOWEST = -1e37f;  // the `top` of a row that has seen no key
   static constexpr float LARGEST = 4096;   // sum of a thread's weights in a block, so that fp16 holds each
@@ -46,7 +47,7 @@ struct Softmax {
       const float shift = -top[half_of(i)];
       const float pair[] = {fast_exp2(fmaf(scores[i], factor, shift)), fast_exp2(fmaf(scores[i + 1], factor, shift))};
       sums[half_of(i)] = i < 4 ? pair[0] + pair[1] : sums[half_of(i)] + (pair[0] + pair[1]);
-      weights[i / 2] = pack(pair[0], pair[1]);
+      weights[i / 2] = pack<WEIGHTS>(pair[0], pair[1]);
     }
   }
 

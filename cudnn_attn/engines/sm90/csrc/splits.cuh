@@ -5,7 +5,7 @@
 
 #pragma once
 
-#include "params.cuh"
+#include "listing.cuh"
 
 struct SplitSequence : Sequence {
   int splits, first_partial;  // `first_tile` and `first_partial` are its places in the two lists
@@ -17,6 +17,28 @@ struct SplitLists {
   } *counts;
   SplitSequence *of_items;     // an entry for each tile and split, those with the most keys first
   SplitSequence *of_partials;  // the same for the sequences that are split
+};
+
+// How sequences are cut into items.
+struct SplitRule {
+  int rows, group, key_heads;   // `rows` are a tile's
+  int block, widest;            // keys in a block, and that a tile can see
+  int slots;                    // blocks that run at once
+  int shortest, most_partials;  // blocks of keys in a split, and entries in `of_partials`
+
+  INLINE int tiles(const Sequence &x) const { return ceil_div(x.q_len * group, rows); }
+  INLINE int blocks(const Sequence &x) const { return x.q_len ? max(ceil_div(min(x.kv_len, widest), block), 1) : 0; }
+
+  // How many blocks of keys an item may have, given the batch's sums. Few tiles are cut so that the
+  // items just fill the GPU once. Many are cut only if the longest would leave most of it waiting.
+  INLINE u32 limit(float all_tiles, float all_blocks, float longest) const {
+    const float work = all_blocks * key_heads, items = all_tiles * key_heads, fair = __fdividef(work, slots);
+    const float wanted = 2 * items <= slots ? __fdividef(work, slots - items) : longest <= 1.4f * fair ? longest : fair / 2;
+    // A split sequence has fewer than twice `blocks / limit` entries.
+    return ceilf(fminf(fmaxf(fmaxf(wanted, shortest), __fdividef(2 * all_blocks, most_partials)), 1e9f));
+  }
+
+  INLINE SplitSequence split(const Sequence &x, u32 limit) const { return {x, max(ceil_div(blocks(x), limit), 1)}; }
 };
 
 // One number, or one for each key head. It is 1 when `data` is null.
@@ -37,11 +59,41 @@ struct ServingParams {
   Params common;
   Rows q, k, v;  // a pool's pages are its batch entries
   SeqlenInfo seqs;
-  SplitLists lists;
+  SplitRule rule;
+  SplitLists lists;  // absent in a small step
   CacheScale k_scale, v_scale;
   Tree tree;
   float *partial_outs, *partial_lses;  // by entry of `of_partials`, key head and row
   i64 partial_rows;
+};
+
+// A small step has at most 32 sequences, and a block for each item. A kernel that listed them would
+// take a fifth of its time, so any warp finds the entries itself, with a sequence in each lane.
+struct SmallStep {
+  SplitSequence own;
+  int past_entry;
+
+  SmallStep() = default;
+  INLINE SmallStep(const ServingParams &p) {
+    const SeqlenInfo &seqs = p.seqs;
+    const auto largest = [](int start) { return scan_in_warp(start, [](int a, int b) { return max(a, b); }); };
+    const Span kv = seqs.kv.span_with(lane(), seqs.count, largest), q = seqs.q.span_with(lane(), seqs.count, largest);
+    const Sequence x = sequence_of(seqs, lane(), q, kv);
+    const int tiles = p.rule.tiles(x), blocks = p.rule.blocks(x);
+    const u32 all_tiles = __reduce_add_sync(~0u, tiles), all_blocks = __reduce_add_sync(~0u, tiles * blocks);
+    own = p.rule.split(x, p.rule.limit(all_tiles, all_blocks, __reduce_max_sync(~0u, blocks)));
+    past_entry = scan_in_warp(tiles * own.splits, [](int a, int b) { return a + b; });
+    own.first_tile = own.first_partial = past_entry - tiles * own.splits;
+  }
+
+  INLINE u32 entries() const { return __shfl_sync(~0u, past_entry, 31); }
+  INLINE SplitSequence entry(int number) const { return of_lane(own, __popc(__ballot_sync(~0u, past_entry <= number))); }
+
+  // For padding.cuh.
+  INLINE void write(const Schedule &schedule, const SeqlenInfo &seqs) const {
+    if (lane() < seqs.count) schedule.begin[lane()] = own.q_start, schedule.end[lane()] = own.q_start + own.q_len;
+    *schedule.header = {0, has_padding(seqs, seqs.q, __reduce_add_sync(~0u, own.q_len))};
+  }
 };
 
 // One entry of a list, for one key head.

@@ -37,7 +37,7 @@ def cache_class(d: int, d_v: int) -> CacheClass | None:
 
 
 class Variant(NamedTuple):
-    """All that the kernel is compiled for. The last two are chosen for each call."""
+    """All that the kernel is compiled for. The last three are chosen for each call."""
 
     heads: CacheClass
     dtype: torch.dtype
@@ -47,6 +47,7 @@ class Variant(NamedTuple):
     fp8: bool = False
     narrow: bool = False
     values_in_keys: bool = False
+    few_rows: bool = False  # for csrc/serving_fp8.cu
 
     @staticmethod
     def of(spec: Spec) -> "Variant":
@@ -64,14 +65,22 @@ class Variant(NamedTuple):
         return self.heads.d > 256
 
     @property
+    def has_few_rows_form(self) -> bool:
+        return self.fp8 and self.heads.d <= 128 and self.heads.narrow > 0
+
+    @property
     def rows(self) -> int:
-        return 64 if self.narrow or self.is_sliced else 128
+        return FEW_ROWS if self.few_rows else 64 if self.narrow or self.is_sliced else 128
 
     @property
     def tiles(self) -> Tiles:
         """With as many stages as shared memory holds, less those that an FP8 cache needs."""
+        if self.few_rows:
+            return Tiles(128, 3, 1, 1, registers=200, residents=2)
         heads, one = self.heads, Tiles(self.heads.narrow, 0, 1, 1, registers=200, residents=2)
         tiles = one if self.narrow else Tiles(heads.wide, 0, 1, registers=224)
+        if self.values_in_keys and not self.fp8:  # there is room for blocks twice as large
+            tiles = tiles._replace(block=2 * tiles.block)
         room = self._room(tiles) - self.fp8 * _FP8_STAGES * tiles.block * heads.d
         stages = room // self._stage_bytes(tiles)
         return tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
@@ -80,7 +89,9 @@ class Variant(NamedTuple):
     def fp8_stages(self) -> int:
         tiles = self.tiles
         room = self._room(tiles) - tiles.stages * self._stage_bytes(tiles)
-        return self.fp8 * min(room // (tiles.block * self.heads.d), 2 * _FP8_STAGES)
+        return (self.fp8 and not self.few_rows) * min(
+            room // (tiles.block * self.heads.d), 2 * _FP8_STAGES
+        )
 
     def _room(self, tiles: Tiles) -> int:
         return shared_bytes(tiles) - 1024 - 2 * self.rows * self.heads.d  # less barriers and q
@@ -93,28 +104,32 @@ class Variant(NamedTuple):
         """All that some call may launch."""
         forms = [self, *[self._replace(narrow=True)] * bool(self.heads.narrow)]
         forms += [self._replace(values_in_keys=True)] * self.is_sliced
+        forms += [self._replace(few_rows=True)] * self.has_few_rows_form
         return [PLAN, merge(self.dtype), *map(forward, forms)]
 
 
+FEW_ROWS = 16
 _MOST_STAGES, _FP8_STAGES = 4, 3
 
 
 @functools.cache
 def forward(variant: Variant) -> Kernel[ServingParams]:
     defines = {"ELEMENT": ELEMENTS[variant.dtype]} | {
-        "HEAD_SIZE": variant.heads.d,
-        "HEAD_SIZE_V": variant.heads.d_v,
+        "HEAD_SIZE": 128 if variant.few_rows else variant.heads.d,
+        "HEAD_SIZE_V": 128 if variant.few_rows else variant.heads.d_v,
         "HAS_SOFTCAP": int(variant.softcap),
         "HAS_ALIBI": int(variant.alibi),
         "HAS_BIAS": 0,
+        "HAS_SCALES": int(variant.fp8),
         "HAS_TREE": int(variant.tree),
         "FP8_STAGES": variant.fp8_stages,
         "VALUES_IN_KEYS": int(variant.values_in_keys),
     }
-    return persistent("serving", ServingParams, variant.tiles, defines, overlaps=True)
+    name = "serving_fp8" if variant.few_rows else "serving"
+    return persistent(name, ServingParams, variant.tiles, defines)
 
 
 @functools.cache
 def merge(dtype: torch.dtype) -> Kernel[ServingParams]:
     source, defines = CSRC / "merge_splits.cu", {"ELEMENT": ELEMENTS[dtype]}
-    return Kernel(source, "merge_splits", ServingParams, defines=defines, overlaps=True)
+    return Kernel(source, "merge_splits", ServingParams, defines=defines)

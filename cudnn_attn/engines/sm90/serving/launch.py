@@ -19,6 +19,7 @@ from cudnn_attn.engines.sm90.params import (
     ServingParams,
     SplitLists,
     SplitPlan,
+    SplitRule,
     Tiling,
     Tree,
 )
@@ -46,9 +47,8 @@ class Layout(NamedTuple):
     """A step's work and its workspace, for one call's sizes."""
 
     variant: kernels.Variant
-    widest: int  # keys that a tile can see
-    slots: int  # blocks that run at once
-    shortest: int  # blocks of keys in a split
+    rule: SplitRule
+    is_small: bool  # see `SmallStep` in csrc/splits.cuh
     entries: int  # tiles and their splits, at most
     partials: int  # those of them that are splits, at most
     partial_rows: int
@@ -62,31 +62,41 @@ class Layout(NamedTuple):
         group, band = spec.h // spec.hg, spec.band
         if sizes.rows * group >= LONGEST:
             raise UnsupportedError({"sm90": "takes no 2**29 queries and heads of a group"})
-        is_narrow = (
-            bool(variant.heads.narrow) and min(sizes.mean(sizes.rows), longest) * group <= 64
-        )
-        variant = variant._replace(narrow=is_narrow)
+        mean = min(sizes.mean(sizes.rows), longest)
+        if variant.has_few_rows_form and (longest if mean > 1 else 1) * group <= kernels.FEW_ROWS:
+            variant = variant._replace(few_rows=True)
+        elif variant.heads.narrow and mean * group <= 64:
+            variant = variant._replace(narrow=True)
         tiles, rows = variant.tiles, min(variant.rows, longest * group)
         widest = sizes.keys
         if band.low is not None and band.high is not None:
             widest = min(widest, max(band.high - band.low, 0) + band.sinks + rows)
-        slots, shortest = blocks * tiles.residents, 2 if rows <= 16 else 4
+        slots, shortest = (
+            blocks * tiles.residents,
+            1 if variant.few_rows else 2 if rows <= 16 else 4,
+        )
         shortest = LONGEST // tiles.block if spec.batch_invariant else shortest
         whole = sizes.most_tiles(sizes.rows * group, variant.rows)
         most_splits = -(-widest // (tiles.block * shortest))
-        # csrc/plan_splits.cu makes no split shorter than this many of them allow.
-        partials = min(4 * slots // spec.hg, 2 * whole * most_splits) + 2 if most_splits > 1 else 0
+        # A `SplitRule` makes no split shorter than this many of them allow.
+        most = min(4 * slots // spec.hg, 2 * whole * most_splits) + 1
+        rule = SplitRule(variant.rows, group, spec.hg, tiles.block, widest, slots, shortest, most)
+        partials = (most + 1) * (most_splits > 1)
+        entries = whole + partials
+        is_small = sizes.b <= 32 and 2 * whole * spec.hg <= slots
+        if is_small:  # the rule then makes no more items than there are slots
+            entries = min(slots // spec.hg, whole * max(most_splits, 1))
+            partials = entries * (most_splits > 1)
         lses = 4 * partials * spec.hg * rows
-        lists = _ENTRY_BYTES * (whole + partials), _ENTRY_BYTES * partials
+        lists = _ENTRY_BYTES * entries, _ENTRY_BYTES * partials
         parts = 16, 16, 4 * sizes.b, 4 * sizes.b, *lists, lses, lses * spec.d_v
         starts = itertools.accumulate((0, *(round_up(part, 16) for part in parts)))
-        entries = whole + partials
-        return Layout(variant, widest, slots, shortest, entries, partials, rows, tuple(starts))
+        return Layout(variant, rule, is_small, entries, partials, rows, tuple(starts))
 
 
 def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
     """`blocks` is how many multiprocessors of GPU `index` it may take."""
-    order, group = spec.order, spec.h // spec.hg
+    order = spec.order
 
     @functools.lru_cache(maxsize=256)
     def laid_out(sizes: Sizes, longest: int, values_in_keys: bool) -> Layout:
@@ -106,25 +116,32 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         header, counts, begin, end, items, partials, lses, outs, _ = (
             workspace + start for start in layout.starts
         )
-        schedule, lists = Schedule(header, begin, end), SplitLists(counts, items, partials)
-        rows, block = layout.variant.rows, layout.variant.tiles.block
-        limits = layout.widest, layout.slots, layout.shortest, max(layout.partials - 1, 1)
-        plan = SplitPlan(schedule, lists, seqs, rows, group, spec.hg, block, *limits)
-        rest = problem_of(spec, shape[0]), Addresses(*addresses), Tiling(rows, spec.hg, 1, 1, 0, 0)
+        schedule, rule = Schedule(header, begin, end), layout.rule
+        lists = SplitLists() if layout.is_small else SplitLists(counts, items, partials)
+        rest = (
+            problem_of(spec, shape[0]),
+            Addresses(*addresses),
+            Tiling(rule.rows, spec.hg, 1, 1, 0, 0),
+        )
         common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0))
         q = _rows(places[0], order, 2)
         k, v = (_rows(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
         params = packed(
-            ServingParams(common, q, k, v, seqs, lists, *extras, outs, lses, layout.partial_rows)
+            ServingParams(
+                common, q, k, v, seqs, rule, lists, *extras, outs, lses, layout.partial_rows
+            )
         )
-        grid = min(layout.entries * spec.hg, layout.slots)
-        made = [
-            kernels.PLAN.prepared(index, plan, 1),
-            kernels.forward(layout.variant).prepared(index, params, grid),
-        ]
+        forward, grid = kernels.forward(layout.variant), layout.entries * spec.hg
+        if layout.is_small:
+            made = [forward.prepared(index, params, grid)]
+        else:
+            plan = kernels.PLAN.prepared(index, SplitPlan(schedule, lists, seqs, rule), 1)
+            made = [plan, forward.prepared(index, params, min(grid, rule.slots), overlaps=True)]
         if layout.partials or spec.ragged:
             most = blocks if spec.descriptor.sm_margin else 2 * blocks
-            made.append(kernels.merge(variant.dtype).prepared(index, params, min(grid, most)))
+            made.append(
+                kernels.merge(variant.dtype).prepared(index, params, min(grid, most), overlaps=True)
+            )
         return made
 
     def run(args: Args) -> None:

@@ -57,11 +57,15 @@ INLINE void wait_for_copies() {
 }
 
 // A warp loads or stores four 8 x 8 matrices. Each lane gives the address of one of their rows.
+template <bool TRANSPOSED = false>
 INLINE void load_matrices(u32 *x, const void *row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(shared_address(row))
-               : "memory");
+#define LOAD_MATRICES(MODE)                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                    \
+               : "r"(shared_address(row))                                          \
+               : "memory")
+  if (TRANSPOSED) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
 }
 INLINE void store_matrices(void *row, const u32 *x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(x[0]),

@@ -22,18 +22,24 @@ INLINE float fast_tanh(float x) {
   return x;
 }
 
+template <Format FORMAT = Format::ELEMENT>
 INLINE u32 pack(float low, float high) {
   u32 pair;
-  asm("cvt.rn." TEXT(ELEMENT) "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if (FORMAT == Format::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
 INLINE float widen(Element x) { return Elements<1>{{x}}.get(0, IS_BF16); }
 
-// Two e4m3 numbers as a pair of elements.
-INLINE u32 widen_fp8(unsigned short two) {
+// Two e4m3 numbers as a pair in fp16, and as a pair of elements.
+INLINE u32 fp8_to_f16(unsigned short two) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
+  return halves;
+}
+INLINE u32 widen_fp8(unsigned short two) {
+  const u32 halves = fp8_to_f16(two);
   const Elements<2> pair = {{Element(halves), Element(halves >> 16)}};
   return IS_BF16 ? pack(pair.get(0, false), pair.get(1, false)) : halves;
 }

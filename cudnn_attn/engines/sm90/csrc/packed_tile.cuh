@@ -1,0 +1,116 @@
+// An item of a serving step, and the mask, the scores and the results of its rows.
+
+#pragma once
+
+#include "query_item.cuh"
+#include "scores.cuh"
+#include "splits.cuh"
+
+// `start` is the tile's first row, and `unit` the key head.
+struct SplitWork : Work {
+  int split, splits;
+  i64 partial;
+
+  INLINE KeyBlocks key_blocks(const Params &p) const {
+    const u32 group = p.problem.group;
+    KeyBlocks blocks(p, *this, start / group, (start + p.tiling.tokens - 1) / group + 1);
+    if (splits > 1) blocks.keep_share(split, splits);
+    return blocks;
+  }
+};
+
+INLINE SplitWork split_work(const ServingParams &p, const SplitSequence &sequence, u32 ticket) {
+  const u32 key_heads = p.common.tiling.units, entry = ticket / key_heads;
+  SplitWork work;
+  work.sequence = sequence, work.unit = ticket - entry * key_heads, work.locate(p.common);
+  const SplitTile tile(p, sequence, entry - sequence.first_tile, work.unit);
+  work.start = tile.first_row, work.split = tile.split, work.splits = sequence.splits, work.partial = tile.partial;
+  return work;
+}
+
+// A consumer's rows, of which the first is in query `row`.
+struct PackedTile {
+  int row, last_query;
+  PackedRow own[2];
+
+  // It has `count` rows from row `first` of its sequence on, and the thread those from `first + own_row`.
+  INLINE PackedTile(const Problem &problem, const Work &work, u32 first, int count, int own_row) {
+    row = first / problem.group, last_query = min((first + count - 1) / problem.group, work.sequence.q_len - 1);
+    UNROLL for (int half = 0; half < 2; ++half) own[half] = {problem, work.unit, first + own_row + 8 * half};
+  }
+
+  INLINE int last() const { return last_query; }
+  INLINE int of_thread(int half) const { return own[half].query; }
+};
+
+// The band, and with HAS_TREE the tree over the last keys.
+struct TreeBand : RowBand<PackedTile> {
+  const Tree &tree;
+  const Sequence &sequence;
+
+  INLINE TreeBand(const ServingParams &p, const Work &work, const PackedTile &tile)
+      : RowBand(p.common, work, tile), tree(p.tree), sequence(work.sequence) {}
+
+  INLINE int first_draft() const { return sequence.kv_len - int(tree.drafts); }
+
+  INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
+    const int2 inner = RowBand::inner_blocks(blocks);
+    return {inner.x, HAS_TREE ? min(inner.y, blocks.sink_blocks + max(first_draft() - blocks.begin, 0) / BLOCK) : inner.y};
+  }
+
+  template <int N>
+  INLINE void apply(float (&scores)[N], KeyBlock block) const {
+    RowBand::apply(scores, block);
+    if (!HAS_TREE || block.first + 2 * N <= first_draft()) return;
+    const u32 drafts = tree.drafts, first = block.first + thread_column() - first_draft();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 row = rows.of_thread(half) - sequence.q_len + drafts;  // unsigned, so one comparison checks both ends
+      const bool *const visible = tree.visible + sequence.number * tree.sequence_stride + row * tree.row_stride;
+      UNROLL for (int i = 0; i < N; ++i) {
+        const u32 column = first + column_of(i);
+        if (half_of(i) == half && row < drafts && column < drafts && !visible[column * tree.column_stride]) scores[i] = -INFINITE;
+      }
+    }
+  }
+};
+
+// Each row has its own head and query, and an FP8 cache has a scale.
+struct PackedScores : Scores<QUERIES> {
+  static constexpr bool IS_PLAIN = Scores::IS_PLAIN && !HAS_SCALES;  // a scale in a tensor may be 0
+
+  const PackedTile &rows;
+  float slopes[2];
+
+  INLINE PackedScores(const ServingParams &p, const Work &work, const PackedTile &tile)
+      : Scores(p.common, work, tile.own[0].head), rows(tile) {
+    if (HAS_ALIBI) slopes[0] = slope, slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
+    if (HAS_SCALES) (HAS_SOFTCAP ? over_cap : factor) *= p.k_scale.of(work.unit);
+  }
+
+  INLINE float of(float capped, int i, int, int key) const {
+    const float distance = float(key + thread_column() - rows.of_thread(half_of(i)) - origin) + column_of(i);
+    return capped * factor - (HAS_ALIBI ? slopes[half_of(i)] * fabsf(distance) : 0);
+  }
+};
+
+// The logit that joins a row's softmax in this item, or -inf.
+INLINE float sink_of(const ServingParams &p, const SplitWork &work, PackedRow row) {
+  const float *const logits = p.common.tensors.sink_logits;
+  return logits && !work.split ? logits[row.head] : -INFINITE;
+}
+
+// Stores the LSE of row `number` of the item, and calls `store(first element, is_real)` for its output.
+template <class Store>
+INLINE void store_results(const ServingParams &p, const SplitWork &work, PackedRow row, int number, float lse, Store store) {
+  const Problem &problem = p.common.problem;
+  const Tensors &tensors = p.common.tensors;
+  const bool is_real = row.query < work.sequence.q_len, writes_lse = is_real && thread_column() == 0;
+  if (work.splits > 1) {
+    store(p.partial_outs + (work.partial + number) * problem.d_v, is_real);
+    if (writes_lse) p.partial_lses[work.partial + number] = lse;
+  } else {
+    const int token = work.sequence.q_start + row.query;
+    store(tensors.out + problem.out.of(work.entry, token, row.head), is_real);
+    if (writes_lse && tensors.lse) tensors.lse[problem.lse.of(work.entry, token, row.head)] = lse;
+  }
+}
