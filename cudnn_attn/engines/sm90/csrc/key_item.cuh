@@ -99,18 +99,19 @@ struct Nothing {
 };
 
 // The tiles that every such kernel has. KEY_TILES is how many times 64 keys an item has. A kernel's
-// own barriers go into the padding at its end.
+// own barriers go into the padding before the tiles.
 template <int KEY_TILES, class Own = Nothing>
 struct KeyItemMemory {
-  Tile<64, HEAD_SIZE> k[ITEM_STAGES][KEY_TILES];
-  Tile<64, HEAD_SIZE_V> v[ITEM_STAGES][KEY_TILES];
-  Tile<BLOCK, HEAD_SIZE> q[STAGES];
-  Tile<BLOCK, HEAD_SIZE_V> dout[STAGES];
+  // Not last: compute-sanitizer takes an operand with a stride of 0 for as long as a usual one.
   ColumnStatistics statistics;
   RingBarriers<ITEM_STAGES> key_barriers;
   RingBarriers<STAGES> row_barriers;
   WorkQueue<> queue;
   Own own;
+  Tile<64, HEAD_SIZE> k[ITEM_STAGES][KEY_TILES];
+  Tile<64, HEAD_SIZE_V> v[ITEM_STAGES][KEY_TILES];
+  Tile<BLOCK, HEAD_SIZE> q[STAGES];
+  Tile<BLOCK, HEAD_SIZE_V> dout[STAGES];
 
   INLINE void init(const Params &p) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
