@@ -36,7 +36,7 @@ def _cudnn_is_faster(spec: Spec) -> bool:
         return False
     if spec.backward:
         return bool(spec.slopes_b) and spec.d == spec.d_v == 128
-    return not spec.slopes_b and 160 <= spec.d == spec.d_v <= 192
+    return not spec.slopes_b and spec.d == spec.d_v == 192
 
 
 RULES = (

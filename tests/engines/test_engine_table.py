@@ -120,7 +120,6 @@ def test_who_serves_inference(fields, engine, kernel, all_engines):
 @pytest.mark.parametrize(
     ("fields", "engines"),
     [
-        ({"d": 160}, ("cudnn", "sm90")),
         ({"d": 192}, ("cudnn", "sm90")),
         ({"d": 128, "bias_type": "alibi"}, ("sm90", "cudnn")),
         ({"d": 192, "d_v": 128}, ("sm90", "sm90")),
