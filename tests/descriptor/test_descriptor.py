@@ -68,6 +68,7 @@ CHANGES = {
     "mask_row_ranges": 1,
     "mask_key_edges": 2,
     "mask_causal": True,
+    "batch_invariant": True,
 }
 
 
@@ -80,6 +81,7 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
             "page_size",
             "kv_tensor_type",
             "out_tensor_type",
+            "tree_drafts",
         )
     }
     changes = [{}, *({name: value} for name, value in CHANGES.items())]
@@ -89,6 +91,7 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
         for change in ({"page_size": 8}, {"page_size": 16}, {"kv_tensor_type": "e4m3"})
     ]
     changes += [{"fwd_tensor_type": "e4m3", "out_tensor_type": name} for name in ("bf16", "e4m3")]
+    changes += [{"is_training": False, "mask_b": None, "tree_drafts": n} for n in (0, 4)]
     descs = [ca.FADescriptor(**BIASED | {"mask_b": 1} | change) for change in changes]
     assert len(set(descs)) == len(descs)
     random.Random(0).shuffle(descs)
