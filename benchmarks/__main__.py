@@ -39,6 +39,7 @@ GROUPS = {
     "engines": list(engines.ROWS),
     "fallbacks": list(fallbacks.ROWS),
     "masks": list(masks.ROWS),
+    "score_mods": list(masks.SCORE_ROWS),
     "mask_costs": list(mask_costs.ROWS),
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
     "steps": list(serving.STEPS),

@@ -25,6 +25,12 @@ CALLS = {
         (32, 512, 512, 12, 12, 64),
         lambda: {"mask": torch.rand(32, 1, 1, 512, device="cuda") < 0.8},
     ),
+    "bias_d64": ((16, 512, 512, 12, 12, 64), lambda: {"bias": noise(1, 12, 512, 512)}),
+    "bias_d128": ((4, 2048, 2048, 16, 16, 128), lambda: {"bias": noise(4, 1, 2048, 2048)}),
+    "bias_causal": (
+        (4, 2048, 2048, 16, 4, 128),
+        lambda: CAUSAL | {"bias": noise(4, 16, 2048, 2048)},
+    ),
     "padded": (
         (16, 2048, 2048, 16, 4, 128),
         lambda: CAUSAL | {"seqs": ca.Padded(torch.randint(2049, (16,), device="cuda"))},

@@ -1,13 +1,15 @@
 """What score options, preparing a mask, and moving padding and bits cost."""
 
 import functools
+import math
 import statistics
 import time
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import cudnn_attn as ca
+from cudnn_attn.masks.info import mask_info
 
 from . import kernels, peers
 from .families import FAMILIES, Documents, indices_of
@@ -57,21 +59,24 @@ def wall_microseconds(call, repeats):
 
 
 def preparing(repeats, s=32768):
-    """A mask is prepared by its first call, so that costs a new mask's call less a used one's."""
-    q, k, v = (noise(1, s, heads, 128).requires_grad_() for heads in (32, 8, 8))
+    """Making a mask, and mapping its tiles as its first call would."""
     lengths, makers = Documents(s).of.bincount().tolist(), {}
     for name in ("causal_document", "global_window"):
         (causal, vectors), visible = FAMILIES[name](s)
         make = functools.partial(ca.masks.from_flashmask, indices_of(vectors, s), causal)
         makers[f"from_flashmask, {name}"] = make, visible
+        make = functools.partial(ca.masks.from_function, visible, None, None, s, s, device="cuda")
+        makers[f"from_function, {name}"] = make, visible
     build = functools.partial(ca.masks.documents, lengths, causal=True, device="cuda")
     makers["documents"] = build, makers["from_flashmask, causal_document"][1]
+    blocks = torch.rand(1, 1, s // 128, s // 128, device="cuda") < 0.1
+    make = functools.partial(ca.masks.from_blocks, blocks, 128)
+    makers["from_blocks"] = make, lambda b, h, i, j: blocks[0, 0, i // 128, j // 128]
 
     def ours(make):
-        used = make()
-        new = wall_microseconds(lambda: ca.attention(q, k, v, mask=make()), repeats)
-        return new - wall_microseconds(lambda: ca.attention(q, k, v, mask=used), repeats)
+        return wall_microseconds(lambda: mask_info(make()._form).on_gpu(32), repeats)
 
+    @functools.cache
     def theirs(visible):
         torch.compiler.reset()
         compiled = torch.compile(create_block_mask, dynamic=False)
@@ -83,6 +88,59 @@ def preparing(repeats, s=32768):
             "create_block_mask": theirs(visible),
         }
         for name, (make, visible) in makers.items()
+    }
+
+
+def top_k(repeats, s=16384, h=8):
+    """Both passes with a new mask, in which each block of 128 queries sees 12 of the 128 blocks."""
+    *inputs, dout = (noise(1, h, s, 128).requires_grad_() for _ in range(4))
+    picked = torch.rand(1, h, s // 128, s // 128, device="cuda").argsort(-1).int()
+    counts = torch.full_like(picked[..., 0], 12)
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def ours():
+        visible = torch.zeros_like(picked, dtype=torch.bool).scatter_(
+            3, picked[..., :12].long(), True
+        )
+        out = ca.attention(*inputs, mask=ca.masks.from_blocks(visible, 128), layout="bhsd")
+        return out, *torch.autograd.grad(out, inputs, dout)
+
+    def theirs():
+        mask = BlockMask.from_kv_blocks(torch.zeros_like(counts), picked, counts, picked)
+        out = compiled(*inputs, block_mask=mask)
+        return out, *torch.autograd.grad(out, inputs, dout)
+
+    for got, wanted in zip(ours(), theirs(), strict=True):
+        require_close(got, wanted)
+    times = [wall_microseconds(step, repeats) for step in (ours, theirs)]
+    return {
+        "microseconds on the wall clock, ours and FlexAttention's": times,
+        "speed (target: at least 1.2)": round(times[1] / times[0], 2),
+    }
+
+
+def neighborhood(repeats, shape=(26, 45, 80), box=(13, 23, 41)):
+    """A video of 93,600 tokens. The memory is the peak of making the mask and preparing it."""
+    torch.cuda.reset_peak_memory_stats()
+    before, make = (
+        torch.cuda.memory_allocated(),
+        functools.partial(ca.masks.neighborhood, shape, box, device="cuda"),
+    )
+    mask_info((mask := make())._form).on_gpu(8)
+    peak = torch.cuda.max_memory_allocated() - before
+    q, k, v, dout = (noise(1, math.prod(shape), 8, 128) for _ in range(4))
+    calls = peers.differentiated(functools.partial(ca.attention, mask=mask), (q, k, v), dout)
+    seen = (
+        x.view(*shape, 8, 128)[: box[0], : box[1], : box[2]].reshape(1, -1, 8, 128) for x in (k, v)
+    )
+    require_close(calls[0]()[:, :1], ca.attention(q[:, :1], *seen))
+    return {
+        "MB (target: under 200)": round(peak / 1e6),
+        "microseconds to make it": wall_microseconds(make, repeats),
+        "and for 8 heads of 128": kernels.microseconds(
+            dict(zip(kernels.PASSES, calls, strict=True)), repeats
+        ),
     }
 
 
@@ -140,4 +198,7 @@ def mask_memory(repeats):
     return {"MiB of the prepared mask (target: linear)": held, "peak MiB (target: linear)": peaks}
 
 
-ROWS = {row.__name__: row for row in (score_options, preparing, bandwidth, mask_memory)}
+ROWS = {
+    row.__name__: row
+    for row in (score_options, preparing, top_k, neighborhood, bandwidth, mask_memory)
+}

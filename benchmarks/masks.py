@@ -3,6 +3,8 @@
 import functools
 import statistics
 
+import torch
+
 import cudnn_attn as ca
 
 from . import kernels, peers
@@ -24,23 +26,52 @@ def sink_tokens():
     return 1, 16384, options, lambda b, h, i, j: (j <= i) & ((j > i - 1024) | (j < 128))
 
 
+def with_scores(score_mod, family="causal", **options):
+    """Ours gets `options` in place of the function, if there are any."""
+    (_, vectors), visible = FAMILIES[family](8192)
+    if family == "causal":
+        return 4, 8192, {"causal": True, "score_mod": score_mod}, visible, score_mod
+    mask = ca.masks.from_flashmask(indices_of(vectors, 8192), True)
+    return 4, 8192, {"mask": mask} | options, visible, score_mod
+
+
+def softcap(score, b, h, i, j):
+    return 30 * torch.tanh(score / 30)
+
+
+def alibi():
+    slopes = ca.usual_slopes(32, device="cuda")
+    return with_scores(lambda score, b, h, i, j: score + slopes[h] * (j - i))
+
+
+def relative_positions():
+    table = torch.randn(32, 257, device="cuda")
+    return with_scores(lambda score, b, h, i, j: score + table[h, (j - i).clamp(-128, 128) + 128])
+
+
+SCORE_ROWS = {
+    "documents_softcap": lambda: with_scores(softcap, "causal_document", softcap=30.0),
+    "softcap_function": lambda: with_scores(softcap),
+    "alibi_function": alibi,
+    "relative_positions": relative_positions,
+}
 FAMILY_ROWS = {
     f"{name}_{s // 1024}k": functools.partial(of_family, name, s)
     for s in (8192, 32768)
     for name in FAMILIES
 }
-ROWS = FAMILY_ROWS | {"sink_tokens": sink_tokens}
+ROWS = FAMILY_ROWS | SCORE_ROWS | {"sink_tokens": sink_tokens}
 
 
 def measure(name, with_flex, repeats):
-    b, s, options, visible = ROWS[name]()
+    b, s, options, visible, *score_mod = ROWS[name]()
     *inputs, dout = (noise(b, s, heads, 128) for heads in (32, 8, 8, 32))
     ca.clear_cache()
     calls = {
         peers.OURS: peers.differentiated(functools.partial(ca.attention, **options), inputs, dout)
     }
     if with_flex:
-        calls[FLEX] = peers.flex_calls(visible, inputs, dout)
+        calls[FLEX] = peers.flex_calls(visible, inputs, dout, *score_mod)
         for got, wanted in zip(*([f(), *g()] for f, g in calls.values()), strict=True):
             require_close(got, wanted)
     result = kernels.timed(name, calls, {}, max(repeats // 4, 1))
@@ -57,8 +88,10 @@ def summarise(rows):
     speeds, summary = {name: row["speed"] for name, row in rows.items() if "speed" in row}, {}
     if "sink_tokens" in speeds:
         summary["sink tokens over FlexAttention (target: at least 1.6)"] = speeds.pop("sink_tokens")
+    if scored := {name: speeds.pop(name) for name in SCORE_ROWS if name in speeds}:
+        summary["over FlexAttention (targets: 1.6 for documents, and else 1.3)"] = scored
     if speeds:
         mean = round(statistics.geometric_mean(speeds.values()), 3)
-        summary[f"{len(speeds)} masks over FlexAttention (target: at least 1.4)"] = mean
-        summary["the worst of those (target: at least 0.9)"] = min(speeds.values())
+        summary[f"{len(speeds)} masks over FlexAttention (target: at least 1.8)"] = mean
+        summary["the worst of those (target: at least 1.3)"] = min(speeds.values())
     return summary

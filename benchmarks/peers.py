@@ -137,11 +137,11 @@ def flex(problem):
     return flex_calls(visible, (problem.q, problem.k, problem.v), problem.dout)
 
 
-def flex_calls(visible, inputs, dout):
+def flex_calls(visible, inputs, dout, score_mod=None):
     torch.compiler.reset()
     mask = create_block_mask(visible, None, None, dout.shape[1], dout.shape[1])
     compiled = torch.compile(flex_attention, dynamic=False)
-    attend = by_head(lambda q, k, v: compiled(q, k, v, block_mask=mask, enable_gqa=True))
+    attend = by_head(lambda q, k, v: compiled(q, k, v, score_mod, mask, enable_gqa=True))
     with torch._functorch.config.patch(donated_buffer=False):  # the backward runs many times
         forward, backward = differentiated(attend, inputs, dout)
         backward()

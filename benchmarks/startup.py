@@ -69,7 +69,7 @@ def warm_store(_):
         environment = os.environ | {"CUDNN_ATTN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
         cold, warm = (json.loads(subprocess.check_output(command, env=environment)) for _ in "12")
     return {
-        "ms with an empty store (target: at most 3000 a pass)": cold["ms"],
+        "ms with an empty store (target: at most 3000 a pass, or 5000 with a mask)": cold["ms"],
         "ms with a warm store (target: at most 30 a plan)": warm["ms"],
         "plans compiled with a warm store (target: 0)": warm["compiled"],
     }
@@ -101,6 +101,16 @@ def first_calls(folder):
     packed = timed("packed forward", lambda: ca.attention(*flat, causal=True, seqs=seqs))
     timed("packed backward", lambda: torch.autograd.grad(packed, inputs, dout.flatten(0, 1)))
     require_close(packed, out.flatten(0, 1))
+    mask = timed(
+        "from_function",
+        lambda: ca.masks.from_function(lambda b, h, i, j: j <= i, 1, 1, 1024, 1024, device="cuda"),
+    )
+    for name, options in (
+        ("mask", {"mask": mask}),
+        ("score_mod", {"causal": True, "score_mod": lambda x, b, h, i, j: x + (j - i) * 0.01}),
+    ):
+        masked = timed(f"{name} forward", functools.partial(ca.attention, *inputs, **options))
+        timed(f"{name} backward", functools.partial(torch.autograd.grad, masked, inputs, dout))
     for name, backend in BACKENDS.items():
         timed(f"{name}, dense forward", functools.partial(sdpa_call(backend), *inputs))
     return {"ms": times, "compiled": len(ca.stored_plans()) - stored}

@@ -16,9 +16,10 @@ from cudnn_attn.checks.tensors import has_memory, tensor
 from cudnn_attn.checks.values import Window
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.errors import invalid
+from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.plans.buffers import Buffers
 from cudnn_attn.plans.executor import Executor
-from cudnn_attn.plans.inputs import ARGUMENTS, NO_INPUTS, AnyMask, Inputs
+from cudnn_attn.plans.inputs import ARGUMENTS, NO_INPUTS, AnyMask, Inputs, ScoreMod
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_in_forward_mode, is_intercepted
 from cudnn_attn.scales import Scales
@@ -52,6 +53,7 @@ def attention(
     engine: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> Any:
     """Scaled dot-product attention, with autograd and autocast.
 
@@ -90,6 +92,8 @@ def attention(
         batch_invariant: Makes the bits of a sequence's results the same in any batch. No keys are
             split then, so a small batch over long caches is slow. It needs a Hopper GPU.
         out: A buffer to write the output into, which is then returned. No gradient may be needed.
+        score_mod: FlexAttention's `(score, b, h, q_idx, kv_idx) -> score`, which comes after the
+            bias. Tensors that it captures are read at each call, and get gradients.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
@@ -113,16 +117,20 @@ def attention(
     if not (type(q) is type(k) is type(v) is Tensor) and dtensor.is_among(q, k, v):
         extras: dict[str, Any] = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
         extras |= {"sink_logits": sink_logits, "rng": rng, "scales": scales, "out": out}
+        extras["score_mod"] = score_mod
         rest = dict(zip(_PLAIN, plain, strict=True)) | {"seqs": seqs, "return_lse": return_lse}
         return dtensor.attend_locally(attention, q, k, v, rest | extras)
     traced = torch.compiler.is_compiling() or is_intercepted()
     plan = fingerprint = None
-    alone = mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
-    if not traced and alone:
-        plan, fingerprint = fast_path.recall(q, k, v, seqs, plain, return_lse)
     inputs = NO_INPUTS if seqs is None else Inputs(seqs)
+    if not traced and rng is score_mod is None:  # type: ignore[comparison-overlap]
+        extra = None
+        if not (mask is bias is alibi_slopes is sink_logits is scales is None):  # type: ignore[comparison-overlap]
+            inputs, extra = fast_path.of_others(seqs, bias, mask, alibi_slopes, sink_logits, scales)
+        if extra is not fast_path.UNUSUAL:
+            plan, fingerprint = fast_path.recall(q, k, v, seqs, plain, return_lse, extra)
     if plan is None:
-        given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales
+        given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod
         call = _parse(q, k, v, plain, given, return_lse)
         if call.options.dropout_p and rng is None:
             rng = draw_rng(call.q.device, calls.needs_gradients(call)[0])
@@ -138,6 +146,7 @@ def attention(
         training, bias_grad = calls.needs_gradients(call)
         plan = autograd.plan_for(call, training, bias_grad, return_lse)
         as_given = call.q is q and call.k is k and call.v is v and rng is None
+        as_given = as_given and fast_path.are_same(call.inputs, inputs)
         if fingerprint and as_given and not reads_lengths(call, training, bias_grad):
             fast_path.remember(fingerprint, plan)
         q, k, v, inputs, _ = call
@@ -145,8 +154,9 @@ def attention(
     if out is not None:
         results = _forward_into(out, executor, (q, k, v), inputs, bool(return_lse))
     elif executor.desc.is_training:
+        captured = () if inputs.score_mod is None else inputs.score_mod.tensors
         results = autograd.Attention.apply(
-            q, k, v, inputs.bias, inputs.sink_logits, inputs, executor
+            q, k, v, inputs.bias, inputs.sink_logits, inputs, executor, *captured
         )
     else:
         results = executor.forward(q, k, v, inputs, bool(return_lse))
@@ -180,10 +190,11 @@ def describe(
     engine: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> FADescriptor:
     """The exact descriptor of `attention` with these arguments, in the current grad mode."""
     call = _parse_named(locals())
-    return key_of(call, *calls.needs_gradients(call)).exact()
+    return key_of(call, *calls.needs_gradients(call), with_ranges=True).exact()
 
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **options: Any) -> Plan:
@@ -198,6 +209,9 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **opt
     training = values.flag("is_training", is_training)
     if training and isinstance(options.get("seqs"), Paged):
         raise invalid("is_training", True, "False with a Paged")
+    if (function := options.get("score_mod")) is not None and isinstance(q, Tensor):
+        with torch.set_grad_enabled(training):
+            options["score_mod"] = trace_score_mod(function, q.device)
     with torch.no_grad():
         call = _parse_named(defaults | options | {"q": q, "k": k, "v": v})
     bias_grad = training and call.inputs.bias is not None and call.inputs.bias.requires_grad
@@ -221,7 +235,8 @@ def _forward_into(
 ) -> tuple[Tensor, Tensor | None]:
     (q, k, v), desc = operands, executor.desc
     _refuse_gradients(out, desc.is_training)
-    read = q, k, v, inputs.bias, inputs.alibi_slopes, inputs.sink_logits
+    read: tuple[Tensor | None, ...] = q, k, v, inputs.bias, inputs.alibi_slopes, inputs.sink_logits
+    read += () if inputs.score_mod is None else inputs.score_mod.tensors
     buffers = Buffers({"out": (out, (*q.shape[:-1], desc.d_v), desc.out_dtype)}, q.device, read)
     found, lse = executor.forward(q, k, v, inputs, with_lse, **buffers.direct)
     return buffers.deliver("out", found), lse

@@ -34,14 +34,15 @@ class Attention(torch.autograd.Function):
         sink_logits: Tensor | None,
         inputs: Inputs,
         plan: Executor,
+        *captured: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
         out, lse = plan.forward(q, k, v, inputs, True)
         # Saving lengths and scales makes autograd object if they change before the backward.
         lengths = () if inputs.seqs is None else columns(inputs.seqs).values()
         scales = () if inputs.scales is None else inputs.scales._of_forward()
-        ctx.save_for_backward(
-            q, k, v, out, lse, bias, inputs.rng, inputs.alibi_slopes, sink_logits, *lengths, *scales
-        )
+        given = bias, inputs.rng, inputs.alibi_slopes, sink_logits
+        ctx.save_for_backward(q, k, v, out, lse, *given, *captured, *lengths, *scales)
+        ctx.score_mod = inputs.score_mod and inputs.score_mod._replace(tensors=())
         ctx.plan, ctx.seqs, ctx.mask, ctx.scales = plan, inputs.seqs, inputs.mask, inputs.scales
         ctx.strides = q.stride(), k.stride(), v.stride()
         ctx.set_materialize_grads(False)
@@ -50,16 +51,20 @@ class Attention(torch.autograd.Function):
     @staticmethod
     @differentiable_once
     def backward(ctx: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
-        dout, dlse, q, k, v, out, lse, bias, rng, slopes, sinks, *_ = tensors
+        dout, dlse, q, k, v, out, lse, bias, rng, slopes, sinks, *rest = tensors
+        captured = tuple(rest[: len(ctx.needs_input_grad) - 7])
         if (q.stride(), k.stride(), v.stride()) != ctx.strides:
             q, k, v = map(_restrided, (q, k, v), ctx.strides)
         dout = torch.zeros_like(out) if dout is None else dout
-        inputs = Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales)
-        found = ctx.plan.backward(q, k, v, inputs, out, lse, dout, dlse, ctx.needs_input_grad[3])
+        score_mod = ctx.score_mod and ctx.score_mod._replace(tensors=captured)
+        inputs = Inputs(ctx.seqs, bias, rng, ctx.mask, slopes, sinks, ctx.scales, score_mod)
+        with_dbias = ctx.needs_input_grad[3]
+        found = ctx.plan.backward(q, k, v, inputs, out, lse, dout, dlse, with_dbias, None, True)
         dsink = None
         if ctx.needs_input_grad[4]:
             dsink = sink_gradient(found.dout, dlse, out, lse, sinks, ctx.plan.desc.order)
-        return found.dq, found.dk, found.dv, found.dbias, dsink, None, None
+        dcaptured = [found.dcaptured.get(i) for i in range(len(captured))]  # autograd rounds them
+        return found.dq, found.dk, found.dv, found.dbias, dsink, None, None, *dcaptured
 
 
 def _restrided(saved: Tensor, strides: tuple[int, ...]) -> Tensor:

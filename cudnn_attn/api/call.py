@@ -11,7 +11,10 @@ from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.enums import engine_name
 from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import Traced
+from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.masks import TreeMask, trees
+from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.alibi import default_slopes
@@ -101,7 +104,7 @@ def parse_order(layout: object) -> str:
 
 def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options) -> Call:
     """Applies autocast, and checks the tensors. `given` is in the order of `ARGUMENTS`."""
-    seqs, bias, rng, mask, slopes, sinks, scales = given
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = given
     q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
     device, order = q.device, options.order
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
@@ -126,15 +129,18 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
     if isinstance(mask, TreeMask):
         tree, mask = call_checks.tree_of(mask, q, seqs, order), None
     if mask is not None:
-        if not isinstance(mask, Toggles):
-            mask = mask._toggles if has_ranges(mask) else as_dense(mask)
+        if not isinstance(mask, Toggles | Tiled):
+            mask = mask._form if has_ranges(mask) else as_dense(mask)
         call_checks.mask_agrees(mask, bias, q, k, seqs, order)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     if isinstance(mask, Tensor):
         bias, mask = hide(mask, bias, q.shape[order.index("h")], widened(q.dtype)), None
+    if score_mod is not None and not isinstance(score_mod, Traced):
+        score_mod = trace_score_mod(score_mod, device)
     rng = rng if options.dropout_p else None
-    call = Call(q, k, v, Inputs(seqs, bias, rng, mask, slopes, sinks, scales, tree), options)
+    inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, tree)
+    call = Call(q, k, v, inputs, options)
     if scales is not None or tree is not None or isinstance(seqs, Paged):
         training = needs_gradients(call)[0]
         if training:
@@ -218,4 +224,6 @@ def needs_gradients(call: Call) -> tuple[bool, bool]:
     (q, k, v), bias, sinks = call[:3], call.inputs.bias, call.inputs.sink_logits
     for_bias = bias is not None and bias.requires_grad
     for_sinks = sinks is not None and sinks.requires_grad
+    if call.inputs.score_mod is not None and "learn:" in call.inputs.score_mod.text:
+        return True, for_bias
     return for_bias or for_sinks or q.requires_grad or k.requires_grad or v.requires_grad, for_bias

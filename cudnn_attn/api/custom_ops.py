@@ -20,9 +20,11 @@ from cudnn_attn.api.derivatives import (
     refuse_second_derivative,
 )
 from cudnn_attn.api.keys import key_of
-from cudnn_attn.api.op_schema import SCHEMA, Arguments, flatten, unflatten
+from cudnn_attn.api.op_schema import CAPTURED, SCHEMA, Arguments, flatten, unflatten
 from cudnn_attn.checks.tensors import E4M3, E5M2, tensor
 from cudnn_attn.descriptor import layouts
+from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import learned
 from cudnn_attn.kernels.merge import sink_gradient
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import cache_for
@@ -38,8 +40,13 @@ def run(call: Call, training: bool, bias_grad: bool) -> tuple[Tensor, Tensor]:
 
 
 def _attend(*arguments: Any) -> Any:
-    ops, masked = torch.ops.cudnn_attn, Arguments(*arguments).mask is not None
-    return (ops.masked_attention if masked else ops.attention)(*arguments)
+    return getattr(torch.ops.cudnn_attn, _name(Arguments(*arguments)))(*arguments)
+
+
+def _name(a: Arguments) -> str:
+    if a.score_mod is not None:
+        return "modified_attention"
+    return "attention" if a.mask is None else "masked_attention"
 
 
 def _parsed(arguments: tuple[Any, ...]) -> Arguments:
@@ -59,15 +66,30 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _backward(
     dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     a = _parsed(arguments)
     call = unflatten(a)
     key = key_of(call, True, a.bias_grad)
     cache = cache_for(key)
     plan = cache.router.find(key) or executor_of(cache.serve(key, with_lse=True))
-    found = plan.backward(*call[:4], out, lse, dout, dlse, a.bias_grad)
+    found = plan.backward(*call[:4], out, lse, dout, dlse, a.bias_grad, None, True)
     dbias = found["dbias"] if a.bias_grad else dout.new_empty(0)
-    return found["dq"], found["dk"], found["dv"], dbias
+    dcaptured = [
+        found.dcaptured[i].to(x.dtype) if i in found.dcaptured else x
+        for i, x in enumerate(_captured_shapes(a, dout))
+    ]
+    return found["dq"], found["dk"], found["dv"], dbias, *dcaptured
+
+
+def _captured_shapes(a: Arguments, dout: Tensor) -> list[Tensor]:
+    """The last results of a backward with a score_mod. Those that get no gradient are empty."""
+    if a.score_mod is None:
+        return []
+    like = {i: a.captured[i] for i in learned(a.score_mod)}
+    return [
+        like[i].new_empty(like[i].shape) if i in like else dout.new_empty(0)
+        for i in range(len(CAPTURED))
+    ]
 
 
 @torch.library.custom_op("cudnn_attn::sink_gradient", mutates_args=())
@@ -98,7 +120,11 @@ def _backward_shapes(
     a = _parsed(arguments)
     dbias = a.bias.new_empty(a.bias.shape) if a.bias_grad else dout.new_empty(0)
     dtype = E5M2 if a.q.dtype is E4M3 else None
-    return *(x.new_empty(x.shape, dtype=dtype) for x in (a.q, a.k, a.v)), dbias
+    return (
+        *(x.new_empty(x.shape, dtype=dtype) for x in (a.q, a.k, a.v)),
+        dbias,
+        *_captured_shapes(a, dout),
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -117,8 +143,13 @@ def _differentiate(
     needed = dict(zip(Arguments._fields, ctx.needs_input_grad, strict=False))
     a = Arguments(**ctx.values, **dict(zip(ctx.names, tensors, strict=True)))
     a, ops = a._replace(training=True, bias_grad=needed["bias"]), torch.ops.cudnn_attn
-    backward = ops.attention_backward if a.mask is None else ops.masked_attention_backward
-    gradients = dict(zip(("q", "k", "v", "bias"), backward(dout, dlse, out, lse, *a), strict=True))
+    found = getattr(ops, f"{_name(a)}_backward")(dout, dlse, out, lse, *a)
+    gradients = dict(zip(("q", "k", "v", "bias", *CAPTURED), found, strict=False))
+    if a.score_mod is not None:  # the others may have come to require one since it was traced
+        wanted = {CAPTURED[i] for i in learned(a.score_mod)}
+        if unlearned := [name for name in CAPTURED if needed.get(name) and name not in wanted]:
+            expected = "one that required a gradient when the function was traced"
+            raise invalid(f"score_mod's {unlearned[0]}", "one that did not", expected)
     if needed.get("sink_logits"):
         gradients["sink_logits"] = ops.sink_gradient(dout, dlse, out, lse, a.sink_logits, a.layout)
     return tuple(gradients.get(name) if wanted else None for name, wanted in needed.items())
@@ -132,14 +163,14 @@ class _InTorchFunc(torch.autograd.Function):
     setup_context = staticmethod(_save)
 
 
-def _define(name: str, *tags: torch.Tag) -> None:
+def _define(name: str, gradients: int, *tags: torch.Tag) -> None:
     options: dict[str, Any] = {"mutates_args": (), "tags": tags}
     schema = f"({SCHEMA}) -> (Tensor, Tensor)"
     forward = torch.library.custom_op(f"cudnn_attn::{name}", _forward, schema=schema, **options)
     forward.register_fake(_forward_shapes)
     forward.register_autograd(_differentiate, setup_context=_save)
     schema = f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {SCHEMA})"
-    schema += " -> (Tensor, Tensor, Tensor, Tensor)"
+    schema += f" -> ({', '.join(['Tensor'] * gradients)})"
     backward = torch.library.custom_op(
         f"cudnn_attn::{name}_backward", _backward, schema=schema, **options
     )
@@ -153,7 +184,8 @@ def _define(name: str, *tags: torch.Tag) -> None:
     )
 
 
-_define("attention")
+_define("attention", 4)
 # A prepared mask is baked into a CUDA graph, so Inductor, which would replay one with another
 # mask copied in, must leave these calls out of its graphs.
-_define("masked_attention", torch.Tag.cudagraph_unsafe)
+_define("masked_attention", 4, torch.Tag.cudagraph_unsafe)
+_define("modified_attention", 4 + len(CAPTURED), torch.Tag.cudagraph_unsafe)

@@ -24,7 +24,7 @@ def refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
 def refuse_forward_mode() -> NoReturn:
     reason = (
         'has a forward-mode derivative only in eager code with engine="reference",'
-        " with no FP8 and no input that requires a gradient"
+        " with no FP8, no score_mod and no input that requires a gradient"
     )
     raise UnsupportedError({"attention": reason})
 
@@ -67,13 +67,26 @@ def carrying_tangents(call: Call) -> Call:
     On a GPU that is far slower than a 16-bit kernel, so there it must be asked for.
     """
     q, k, v, inputs, options = call
-    tensors = q, k, v, inputs.bias, inputs.alibi_slopes, inputs.sink_logits
+    tensors: tuple[Tensor | None, ...] = (
+        q,
+        k,
+        v,
+        inputs.bias,
+        inputs.alibi_slopes,
+        inputs.sink_logits,
+    )
+    tensors += () if inputs.score_mod is None else inputs.score_mod.tensors
     tangents = [unpack_dual(x).tangent for x in tensors if x is not None and not is_in_torch_func()]
     if tangents and all(tangent is None for tangent in tangents):
         return call
     unnamed = None if q.is_cuda and q.element_size() == 2 else EngineName.REFERENCE
     engine = options.engine or unnamed
-    if engine != EngineName.REFERENCE or inputs.scales is not None or needs_gradients(call)[0]:
+    if (
+        engine != EngineName.REFERENCE
+        or inputs.scales
+        or inputs.score_mod
+        or needs_gradients(call)[0]
+    ):
         refuse_forward_mode()
     q, k, v = map(_outside_autograd, (q, k, v))
     bias, slopes, sinks = (x if x is None else _outside_autograd(x) for x in tensors[3:])

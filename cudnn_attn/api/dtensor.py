@@ -33,8 +33,9 @@ def attend_locally(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not is_among(x):
             raise invalid(name, type(x).__name__, "a DTensor, like the others of q, k and v")
-    if options["out"] is not None:
-        raise invalid("out", type(options["out"]).__name__, "None, since q is a DTensor")
+    for name in ("out", "score_mod"):
+        if options[name] is not None:
+            raise invalid(name, type(options[name]).__name__, "None, since q is a DTensor")
     seqs, layout = options["seqs"], options["layout"]
     order = calls.order_of(layout, seqs)
     keys_in = calls.parse_order(layout) if isinstance(seqs, Paged) else order

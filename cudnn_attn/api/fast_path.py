@@ -9,21 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
+from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_any_autocast_enabled
+from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import FIELDS
 
 Fingerprint = tuple[Any, ...]
 
+UNUSUAL: Fingerprint = ("unusual",)  # inputs that always take the checks
+
+_PLAIN = {type(None), Tensor, torch.nn.Parameter}
 _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
 # Those of `Padded` and `Packed` start with two pairs, of the queries' tensor and the keys'.
 _VALUES: dict[type, Any] = {kind: operator.attrgetter(*names) for kind, names in FIELDS.items()}
 
 
 def recall(
-    q: Tensor, k: Tensor, v: Tensor, seqs: object, plain: tuple[Any, ...], return_lse: object
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqs: object,
+    plain: tuple[Any, ...],
+    return_lse: object,
+    others: Fingerprint | None,
 ) -> tuple[Plan | None, Fingerprint | None]:
     """The plan of an equal call, if any, and this one's fingerprint.
 
@@ -36,13 +48,14 @@ def recall(
         training = q.requires_grad or k.requires_grad or v.requires_grad
         training = training and torch.is_grad_enabled()
         axis = _TOKEN_AXES.get(layout, 0)
-        growing = axis and seqs is None and not training and q.shape[axis] == 1
+        growing = axis and seqs is others is None and not training and q.shape[axis] == 1
         growing = growing and k.shape[axis] not in router.exact_key_counts
         fingerprint = (
             growing,
             _less_key_count(q, k, v, axis) if growing else call_checks.fingerprint(q, k, v),
             None if seqs is None else _of_sequences(seqs),
             plain,
+            others,
             return_lse,
             training,
             is_any_autocast_enabled() and _autocast_dtype(q),
@@ -56,6 +69,38 @@ def recall(
         return cache.hit(router.recalled.get(fingerprint)), fingerprint
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
         return None, None  # the checks will say what is wrong, if anything is
+
+
+def of_others(
+    seqs: Any, bias: Any, mask: Any, slopes: Any, sinks: Any, scales: Any
+) -> tuple[Inputs, Fingerprint]:
+    """These inputs as a plan takes them if the checks change nothing, and their fingerprint."""
+    tree = mask.visible if type(mask) is TreeMask else None
+    form = mask._form if type(mask) is Mask else None
+    tensors = [bias, slopes, sinks, tree]
+    if type(scales) is Scales:
+        tensors += vars(scales).values()
+    elif scales is not None:
+        return NO_INPUTS, UNUSUAL
+    if (mask is not None and tree is form is None) or not set(map(type, tensors)) <= _PLAIN:
+        return NO_INPUTS, UNUSUAL
+    try:
+        facts = [
+            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+            for x in tensors
+        ]
+    except RuntimeError:
+        return NO_INPUTS, UNUSUAL
+    of_mask = form and (form.shape, form.causal, form.device)
+    inputs = Inputs(seqs, bias, None, form, slopes, sinks, scales, None, tree)
+    return inputs, (torch.is_grad_enabled(), of_mask, *facts)
+
+
+def are_same(checked: Inputs, given: Inputs) -> bool:
+    if checked.scales is not None and given.scales is not None:
+        pairs = zip(vars(checked.scales).values(), vars(given.scales).values(), strict=True)
+        given = given._replace(scales=checked.scales) if all(a is b for a, b in pairs) else given
+    return all(map(operator.is_, checked, given))
 
 
 def _autocast_dtype(q: Tensor) -> torch.dtype | bool:
@@ -82,5 +127,7 @@ def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:
 
 
 def remember(fingerprint: Fingerprint, plan: Plan) -> None:
-    if plan.descriptor.flexible or not fingerprint[0]:
+    desc = executor_of(plan).desc
+    by_values = desc.mask_row_ranges or desc.mask_key_edges  # a mask's shape does not tell those
+    if (desc.flexible or not fingerprint[0]) and not by_values:
         thread_cache().router.remember(fingerprint, executor_of(plan))

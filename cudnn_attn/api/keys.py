@@ -5,9 +5,15 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import Sizes
+from cudnn_attn.descriptor.enums import EngineName
+from cudnn_attn.engines import tunings
 from cudnn_attn.engines.cudnn.engine import sizes_by_declared_lengths
+from cudnn_attn.engines.dispatch import first_willing
 from cudnn_attn.errors import invalid
+from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.ranges import MaskKey
+from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans.call_key import BiasKey, CallKey, LayerKey
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.sequences import Packed
@@ -16,9 +22,21 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
 
-def key_of(call: Call, training: bool, bias_grad: bool) -> CallKey:
+def key_of(call: Call, training: bool, bias_grad: bool, with_ranges: bool = False) -> CallKey:
+    """Bounding a mask's ranges reads the device, so it is done only if asked for or needed."""
     key = _key(call, training, bias_grad, tight=False)
-    return _key(call, training, bias_grad, tight=True) if _needs_maxima(key) else key
+    key = _key(call, training, bias_grad, tight=True) if _needs_maxima(key) else key
+    if (mask := call.inputs.mask) is not None and _needs_ranges(key, mask, with_ranges):
+        return key._replace(layer=key.layer._replace(mask=mask_info(mask).key))
+    return key
+
+
+def _needs_ranges(key: CallKey, mask: Form, asked: bool) -> bool:
+    target = Target.of(key.layer.device)
+    if asked or not target.sm or not all(key.sizes[:3]):
+        return asked or isinstance(mask, Toggles)
+    is_tuned = key.sizes in tunings.sizes_on(target) and not is_capturing(key.layer.device)
+    return is_tuned or first_willing(key.flexible(), target) != {EngineName.SM90}
 
 
 def reads_lengths(call: Call, training: bool, bias_grad: bool) -> bool:
@@ -45,7 +63,7 @@ def _needs_maxima(key: CallKey) -> bool:
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, tree), options = call
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, tree), options = call
     shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
     info = SeqlenInfo.of(q, k, seqs, options.order)
     b, rows, keys, page_size = info.b, info.rows, info.keys, info.page_size
@@ -64,12 +82,13 @@ def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
     h, hg, d, d_v = shapes[0][heads], shapes[1][heads], shapes[0][-1], shapes[2][-1]
     layer = LayerKey(
         *(q.device, dtype, h, hg, d, d_v, options, seqs is not None, same, bias_key),
-        mask=None if mask is None else mask_info(mask).key,
+        mask=None if mask is None else MaskKey(*mask.shape[:2], 0, 0, mask.causal),
         slope_axes=0 if slopes is None else 2 if slopes.numel() > h else 1,
         sink_logits=sinks is not None,
         page_size=page_size,
         fp8_cache=k.dtype != q.dtype,
         tree_drafts=0 if tree is None else tree.shape[1],
+        score_mod=score_mod and score_mod.text,
     )
     return CallKey(layer, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
 

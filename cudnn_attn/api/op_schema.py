@@ -12,11 +12,12 @@ from cudnn_attn.api import call as calls
 from cudnn_attn.api.call import Call
 from cudnn_attn.api.seqs_schema import SEQS, flatten_seqs, unflatten_seqs
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import TreeMask
-from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.functions.program import MOST_TENSORS, Traced
+from cudnn_attn.masks import TreeMask, forms
 from cudnn_attn.scales import SCALED, Scales
 from cudnn_attn.sequences import Paged, Seqs
 
+CAPTURED = tuple(f"captured_{i}" for i in range(MOST_TENSORS))  # by a score_mod
 SCHEMA = (
     f"Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? rng, {SEQS},"
     " bool causal, SymInt? left, SymInt? right, SymInt? offset,"
@@ -27,6 +28,8 @@ SCHEMA = (
     " ScalarType? out_dtype=None, "
     + ", ".join(f"Tensor? scale_{name}=None" for name in SCALED)
     + ", str? engine=None, bool batch_invariant=False, Tensor? tree=None"
+    + ", Tensor? mask_patterns=None, SymInt mask_rows=0, str? score_mod=None, str? numbers=None, "
+    + ", ".join(f"Tensor? {name}=None" for name in CAPTURED)
 )
 
 
@@ -80,10 +83,26 @@ class Arguments(NamedTuple):
     engine: str | None = None
     batch_invariant: bool = False
     tree: Tensor | None = None
+    mask_patterns: Tensor | None = None
+    mask_rows: int = 0
+    score_mod: str | None = None
+    numbers: str | None = None
+    captured_0: Tensor | None = None
+    captured_1: Tensor | None = None
+    captured_2: Tensor | None = None
+    captured_3: Tensor | None = None
+    captured_4: Tensor | None = None
+    captured_5: Tensor | None = None
+    captured_6: Tensor | None = None
+    captured_7: Tensor | None = None
 
     @property
     def order(self) -> str:
         return "thd" if self.q.dim() == 3 else self.layout
+
+    @property
+    def captured(self) -> list[Tensor]:
+        return [x for x in self[-len(CAPTURED) :] if isinstance(x, Tensor)]
 
     def sequences(self) -> Seqs | None:
         return unflatten_seqs(*self[5:13], self.page_table)
@@ -98,6 +117,8 @@ def flatten(call: Call, training: bool, bias_grad: bool) -> Arguments:
     scales = inputs.scales
     if scales is not None and scales.amax is not None:
         raise invalid("scales.amax", "a tensor", "None in traced code, where no input is written")
+    mask = (None, 0, True, False, None, 0) if inputs.mask is None else forms.flatten(inputs.mask)
+    traced = inputs.score_mod
     flat: tuple[Any, ...] = (
         *(q, k, v, inputs.bias, inputs.rng),
         *flatten_seqs(q, k, inputs.seqs, options.order),
@@ -105,11 +126,12 @@ def flatten(call: Call, training: bool, bias_grad: bool) -> Arguments:
         *(options.deterministic, "bshd" if options.order == "thd" else options.order),
         *(training, bias_grad, inputs.alibi_slopes, inputs.sink_logits),
         *(options.sink_tokens, options.softcap, options.sm_margin),
-        *((None, 0, True, False) if inputs.mask is None else inputs.mask),
+        *mask[:4],
         inputs.seqs.page_table if isinstance(inputs.seqs, Paged) else None,
         *(scales is not None, options.out_dtype),
         *[None if scales is None else getattr(scales, name) for name in SCALED],
-        *(options.engine, options.batch_invariant, inputs.tree),
+        *(options.engine, options.batch_invariant, inputs.tree, *mask[4:]),
+        *(() if traced is None else (traced.text, repr(traced.numbers), *traced.tensors)),
     )
     return Arguments(*flat)
 
@@ -126,16 +148,18 @@ def unflatten(a: Arguments) -> Call:
     )
     if a.dropout_p and a.rng is None:
         raise invalid("rng", None, "a tensor, since there is dropout")
-    mask: Toggles | TreeMask | None = None if a.tree is None else TreeMask(a.tree)
+    mask: forms.Form | TreeMask | None = None if a.tree is None else TreeMask(a.tree)
     if a.mask is not None:
         if a.tree is not None:
             raise invalid("tree", "a tensor", "None, since there is a mask")
-        if a.mask.dtype is not torch.int32 or a.mask.dim() != 4 or not a.mask.numel():
-            raise invalid("mask", f"{a.mask.dtype} {tuple(a.mask.shape)}", "a Mask's toggles")
-        mask = Toggles(a.mask, a.mask_size, a.mask_by_row, a.mask_causal)
+        toggles = a.mask, a.mask_size, a.mask_by_row, a.mask_causal
+        mask = forms.unflatten(*toggles, a.mask_patterns, a.mask_rows)
+    traced = None
+    if a.score_mod is not None:
+        traced = Traced.checked("score_mod", a.score_mod, a.numbers or "()", a.captured, a.q.device)
     scales = Scales(**{name: getattr(a, f"scale_{name}") for name in SCALED}) if a.fp8 else None
     with torch.autocast(a.q.device.type, enabled=False), torch.no_grad():
-        given = (seqs, a.bias, a.rng, mask, a.alibi_slopes, a.sink_logits, scales)
+        given = (seqs, a.bias, a.rng, mask, a.alibi_slopes, a.sink_logits, scales, traced)
         call = calls.parse_call(a.q, a.k, a.v, given, options)
     # The bias goes on as it came, since its gradient must have its shape.
     return call._replace(inputs=call.inputs._replace(bias=a.bias))

@@ -29,7 +29,7 @@ def attention(
     """The mapped axis joins the batch, unless another input than q, k and v has a batch too."""
     first = 4 if backward else 0  # a backward starts with dout, dlse, out and lse
     a, count = Arguments(*arguments[first:]), info.batch_size
-    batched = a.bias, a.rng, a.mask, a.tree, a.alibi_slopes
+    batched = a.bias, a.rng, a.mask, a.tree, a.alibi_slopes, a.score_mod
     if (
         a.seqs != "dense"
         or a.fp8

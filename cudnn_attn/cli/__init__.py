@@ -92,9 +92,9 @@ def _tune(arguments: argparse.Namespace) -> Outcome:
         raise ca.AttentionError("the disk store is off, so no result would be kept")
     for file, desc in tqdm(wanted, desc="tuning", unit="plan", disable=arguments.json):
         try:
-            if desc.mask_b is not None:
+            if desc.mask_b is not None or desc.score_mod:
                 raise ca.UnsupportedError(
-                    {"tune": "a file has no mask: call ca.tune(desc, mask=...)"}
+                    {"tune": "a file has no mask or score_mod: call ca.tune with it"}
                 )
             answers.append((file, ca.tune(desc, device=arguments.device)))
         except (ca.UnsupportedError, torch.OutOfMemoryError) as error:

@@ -1,13 +1,13 @@
-"""Other libraries' interfaces on cudnn_attn. They use only its public interface."""
+"""Other libraries' interfaces on cudnn_attn. They attend only through its public interface."""
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import flash_attn, sdpa, transformers
+    from . import flash_attn, flex_attention, sdpa, transformers
 
-__all__ = ["flash_attn", "sdpa", "transformers"]
+__all__ = ["flash_attn", "flex_attention", "sdpa", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -14,6 +14,7 @@ from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, engine_n
 from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import checked_text
 
 
 def _strides(name: str, value: object) -> Shape:
@@ -90,6 +91,7 @@ class FADescriptor:
     engine: str | None = _field(engine_name, None)
     batch_invariant: bool = _field(values.flag, False)
     tree_drafts: int = _field(functools.partial(values.integer, least=0, most=2**24), 0)
+    score_mod: str | None = _field(checked_text, None)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

@@ -33,8 +33,21 @@ FEW_QUERIES = 8  # up to this many in each sequence are a decode step
 BATCH_PART = 32768  # a batch that is too large for one launch runs in parts of this size
 
 
+def is_decode_step(b: int, s_q: int, s_kv: int) -> bool:
+    """Whether its queries are too few to fill a GPU, so that its keys are best split."""
+    return s_q <= FEW_QUERIES or (s_q <= 64 and b <= 16 and s_kv >= 2048)
+
+
 def bucket(
-    sizes: Sizes, *, sm: int, d: int, has_table: bool, decodes: bool, page: int, fp8_cache: bool
+    sizes: Sizes,
+    *,
+    sm: int,
+    d: int,
+    has_table: bool,
+    has_key_bias: bool,
+    decodes: bool,
+    page: int,
+    fp8_cache: bool,
 ) -> tuple[int, int, int, int]:
     """The `b`, `s_q`, `s_kv` and `b_kv` that a flexible plan declares.
 
@@ -42,18 +55,23 @@ def bucket(
         sm: The GPU's compute capability, or 0 on another device.
         d: The larger head size.
         has_table: There is a bias or a mask.
+        has_key_bias: That is only a bias of one row, with no gradient.
         decodes: A few queries may run as a decode step.
         page: The page size, or 0.
     """
     b, s_q, s_kv, b_kv, _, _ = sizes
+    if has_key_bias:
+        rows = s_q if s_q == 1 else _round_up_geometric(s_q, 128, 2)
+        keys = _round_up_geometric(s_kv, max(128, page), 2)
+        return _round_up_batch(b, 1, 2), rows, keys, b_kv
     if has_table:  # it is copied out to the declared lengths, so they must stay close
         s_kv = round_up(round_up_sqrt2(s_kv, 128), page or 1)
         return b, s_q if s_q == 1 else round_up_sqrt2(s_q, 128), s_kv, b_kv
     b_kv = b_kv if page else b_kv and _round_up_geometric(b_kv, 1024, 4)
-    if s_q <= (FEW_QUERIES if decodes else 1):  # split-KV divides the declared sizes
+    if s_q <= 1 or (decodes and is_decode_step(b, s_q, s_kv)):  # split-KV divides declared sizes
         return (
             _round_up_batch(b, 1, 2),
-            _round_up_geometric(s_q, 1, 2),
+            _round_up_geometric(s_q, 1, 2 if s_q <= FEW_QUERIES else 4),
             _round_up_geometric(s_kv, 4096, 4),
             b_kv,
         )
@@ -120,6 +138,7 @@ def to_flexible(exact: FADescriptor, *, sm: int) -> FADescriptor:
         sm=sm,
         d=max(desc.d, desc.d_v),
         has_table=desc.has_table,
+        has_key_bias=desc.has_key_bias,
         decodes=not (desc.is_training or desc.dropout_probability),
         page=desc.page_size,
         fp8_cache=desc.has_scales and not desc.fp8,
@@ -128,6 +147,8 @@ def to_flexible(exact: FADescriptor, *, sm: int) -> FADescriptor:
     changes |= {"b_kv": sizes[3] or None, "tokens_q": None, "tokens_kv": None}
     if desc.has_bias:
         changes["bias_s_q"] = 1 if desc.bias_s_q == 1 else None
+    if desc.bias_b > 1:
+        changes["bias_b"] = sizes[0]
     if desc.alibi_b > 1:
         changes["alibi_b"] = sizes[0]
     if not desc.has_lengths and desc.s_q == desc.s_kv and desc.align[0] == "bottom_right":

@@ -153,6 +153,7 @@ class Resolved:
     def _resolve_scores(self, desc: FADescriptor) -> None:
         self.sink_tokens, self.has_sink_logits = desc.sink_tokens, desc.has_sink_logits
         self.softcap, self.sm_margin = desc.softcap or 0.0, desc.sm_margin
+        self.score_mod = desc.score_mod or ""
         self.alibi_b = desc.alibi_b or int(self.bias_type is BiasType.ALIBI)
         if self.alibi_b not in (0, 1, self.b):
             raise invalid("alibi_b", self.alibi_b, f"1 or b = {self.b}")
@@ -166,6 +167,10 @@ class Resolved:
             self._refuse(desc, ["tree_drafts"], "with training, dropout or mask_b")
         # Something with an entry for each score, which a tree becomes on most engines.
         self.has_table = self.has_mask or self.has_bias or self.tree_drafts > 0
+        # A bias of one row with no gradient costs next to nothing to pad, along the batch too.
+        only_bias = self.has_bias and not (self.has_mask or self.tree_drafts)
+        self.has_key_bias = only_bias and self.bias_s_q == 1 and not self.bias_requires_grad
+        self.fixes_batch = self.has_table and not self.has_key_bias
         self.mask_b = self.mask_h = self.mask_row_ranges = self.mask_key_edges = 0
         self.mask_causal = desc.mask_causal
         if desc.mask_b is None:

@@ -30,6 +30,7 @@ def summary(desc: Resolved) -> str:
         **dict.fromkeys(_unusual_strides(desc), True),
         f"kv={desc.kv_tensor_type}": desc.has_scales and not desc.fp8,
         "mask": desc.has_mask,
+        "score_mod": desc.score_mod,
         f"tree={desc.tree_drafts}": desc.tree_drafts,
         f"softcap={desc.softcap:g}": desc.softcap,
         desc.bias_type: desc.has_bias,

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from torch import Tensor
 
+from cudnn_attn.functions.program import Traced
 from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -46,6 +47,8 @@ class Args:
     seqlens: SeqlenInfo | None = None  # None for a dense batch
     mask: MaskInfo | None = None
     scales: Scales | None = None
+    score_mod: Traced | None = None
+    dcaptured: Mapping[int, Tensor] = {}  # by its captured tensors: zeros that a backward adds to
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         self.q, self.k, self.v, self.out = q, k, v, out

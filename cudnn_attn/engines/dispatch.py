@@ -164,19 +164,25 @@ def _falls_back(descriptor: FADescriptor, target: Target, permitted: tuple[str, 
 
 def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
     """Whether both passes run on engines that give a call the same bits on any plan."""
-    return _ignores_declared_sizes(descriptor, target, settings.engines())
+    engines = first_willing(descriptor, target)
+    return all(name and ENGINES[name].ignores_declared_sizes for name in engines)
+
+
+def first_willing(descriptor: FADescriptor, target: Target) -> frozenset[str | None]:
+    """For each pass, the first of the default engines that does not object. Nothing is built."""
+    return _first_willing(descriptor, target, settings.engines())
 
 
 @functools.lru_cache(maxsize=256)
-def _ignores_declared_sizes(
+def _first_willing(
     descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]
-) -> bool:
-    def first_willing_ignores(backward: bool) -> bool:
+) -> frozenset[str | None]:
+    def of_pass(backward: bool) -> str | None:
         spec = Spec.of(descriptor, PassKind.usual(resolve(descriptor), backward))
         for name, _ in defaults(spec, target):
             with contextlib.suppress(UnsupportedError):
                 check(ENGINES[name], spec, target)
-                return ENGINES[name].ignores_declared_sizes
-        return False
+                return name
+        return None
 
-    return first_willing_ignores(False) and first_willing_ignores(True)
+    return frozenset(map(of_pass, {False, descriptor.is_training}))

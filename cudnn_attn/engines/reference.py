@@ -14,6 +14,8 @@ from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.engines.tiles import Sums, Tiles, tiled
+from cudnn_attn.functions.derivative import derivative
+from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.runtime.target import Target
 
 _TILE_ROWS, _TILE_KEYS = 128, 512
@@ -51,7 +53,7 @@ def _forward(call: Tiles) -> None:
         total = (top != -math.inf).to(call.dtype)
         mixed = q.new_zeros((*q.shape[:-1], spec.d_v))
         for keys in key_tiles:
-            scores = _scores(call, _capped(spec, q, _keys(call, call.k, keys)), rows, keys)
+            scores = _scores(call, _capped(spec, q, _keys(call, call.k, keys)), rows, keys)[0]
             before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
             base = top.where(top != -math.inf, 0)
             weights, decay = (scores - base).exp(), (before - base).exp()
@@ -77,8 +79,10 @@ def _backward(call: Tiles) -> None:
         for keys in key_tiles:
             k, v = _keys(call, call.k, keys), _keys(call, call.v, keys)
             capped, kept = _capped(spec, q, k), _kept(call, rows, keys)
-            weights = (_scores(call, capped, rows, keys) - lse).exp()
+            scores, modified = _scores(call, capped, rows, keys)
+            weights = (scores - lse).exp()
             dscores = weights * ((dout @ v.mT) * kept - delta)
+            dscores = dscores if modified is None else _before_score_mod(call, modified, dscores)
             if spec.dbias:
                 sums.add_to_bias(rows, keys, dscores)
             if spec.softcap:
@@ -95,7 +99,7 @@ def _refined(call: Tiles, lse: Tensor, q: Tensor, rows: slice, key_tiles: list[s
     """The LSE is stored in fp32. Where it is this call's own, recompute its lost digits."""
     exact = call.lse_before_keys(rows)
     for keys in key_tiles:
-        scores = _scores(call, _capped(call.spec, q, _keys(call, call.k, keys)), rows, keys)
+        scores = _scores(call, _capped(call.spec, q, _keys(call, call.k, keys)), rows, keys)[0]
         exact = torch.logaddexp(exact, scores.logsumexp(-1, keepdim=True))
     return exact.where(exact.float() == lse, lse)
 
@@ -120,9 +124,30 @@ def _capped(spec: Spec, q: Tensor, k: Tensor) -> Tensor:
     return cap * (scores / cap).tanh() if cap else scores
 
 
-def _scores(call: Tiles, capped: Tensor, rows: slice, keys: slice) -> Tensor:
-    added = call.added(rows, keys)
-    return (capped if added is None else capped + added).where(call.visible(rows, keys), -math.inf)
+def _scores(
+    call: Tiles, capped: Tensor, rows: slice, keys: slice
+) -> tuple[Tensor, Evaluation | None]:
+    """With the score_mod's values, if there is one."""
+    added, visible = call.added(rows, keys), call.visible(rows, keys)
+    scores, traced = capped if added is None else capped + added, call.args.score_mod
+    if traced is None:
+        return scores.where(visible, -math.inf), None
+    found = derivative(call.spec.score_mod)
+    values = Evaluation(found.steps, traced, (scores, *call.coordinates(rows, keys)))
+    return values[found.result].where(visible & (scores != -math.inf), -math.inf).expand_as(
+        scores
+    ), values
+
+
+def _before_score_mod(call: Tiles, values: Evaluation, dscores: Tensor) -> Tensor:
+    """Also adds to the captured tensors' gradients. A hidden score's derivative may be NaN."""
+    found = derivative(call.spec.score_mod)
+    for load, by in found.by_loads:
+        if (gradient := call.args.dcaptured.get(load.args[0])) is not None:
+            terms, offsets = (dscores * values[by]).where(dscores != 0, 0), values.offsets(load)
+            terms = terms.sum_to_size(offsets.shape).to(gradient.dtype)
+            gradient.view(-1).index_put_((offsets.flatten(),), terms.flatten(), accumulate=True)
+    return (dscores * values[found.slope]).where(dscores != 0, 0)
 
 
 def _kept(call: Tiles, rows: slice, keys: slice) -> Tensor | float:

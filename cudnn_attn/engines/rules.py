@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
-from cudnn_attn.engines.sm90.engine import may_decode, serves
+from cudnn_attn.engines.sm90.serving.scope import may_decode, serves
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
@@ -40,7 +40,12 @@ def _cudnn_is_faster(spec: Spec) -> bool:
 
 
 RULES = (
-    Rule("only it skips a mask's hidden tiles", FLEX, lambda s, t: s.mask),
+    Rule(
+        "it skips a mask's empty tiles, and compiles a score_mod into its kernels",
+        SM90,
+        lambda s, t: t.sm == 90 and (s.mask or s.score_mod),
+    ),
+    Rule("it skips a mask's empty tiles, which cudnn does not", FLEX, lambda s, t: s.mask),
     Rule(
         "it repeats bit for bit with no large workspace, on a plan for any shape",
         SM90,

@@ -13,7 +13,7 @@ from cudnn_attn.descriptor.enums import BiasType
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.engines.args import GRADIENTS, KEY_SIDE, QUERY_SIDE, Name, Names
-from cudnn_attn.masks.info import MaskKey
+from cudnn_attn.masks.ranges import MaskKey
 
 GRID_LIMIT = 65535  # CUDA's, on the axes along which kernels lay out batch entries and heads
 
@@ -57,6 +57,7 @@ class Feature(StrEnum):
     BIAS = "bias"
     ALIBI = "ALiBi"
     SOFTCAP = "softcap"
+    SCORE_MOD = "score_mod"
     DROPOUT = "dropout"
     DETERMINISTIC = "deterministic backward"
     BATCH_INVARIANT = "batch_invariant"
@@ -103,6 +104,7 @@ class Spec:
     tree_drafts: int  # 0 with no tree
     softcap: float  # 0 is none
     slopes_b: int  # the batch of ALiBi's slopes, or 0. Distances count from `band.origin`
+    score_mod: str  # its program, or nothing
     sink_logits: bool
     dropout: float
     deterministic: bool
@@ -154,6 +156,7 @@ class Spec:
             tree_drafts=desc.tree_drafts,
             softcap=desc.softcap,
             slopes_b=desc.alibi_b,
+            score_mod=desc.score_mod,
             sink_logits=desc.has_sink_logits,
             dropout=desc.dropout_probability,
             deterministic=desc.deterministic and kind.backward,
@@ -187,6 +190,7 @@ class Spec:
             Feature.BIAS: self.bias,
             Feature.ALIBI: self.slopes_b,
             Feature.SOFTCAP: self.softcap,
+            Feature.SCORE_MOD: self.score_mod,
             Feature.DROPOUT: self.dropout,
             Feature.DETERMINISTIC: self.deterministic,
             Feature.BATCH_INVARIANT: self.batch_invariant,

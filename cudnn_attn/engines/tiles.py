@@ -41,8 +41,8 @@ class Tiles:
         ranges = KeyRanges.of(Spans.of_queries(info), Spans.of_keys(info), spec.band)
         self.sequence, self.position, self.real, self.diagonal, self.origin = ranges[:5]
         first, past, self.past_sinks = ranges.first, ranges.past, ranges.past_sinks
-        if self.mask is not None and self.mask.rows is not None:  # only to skip tiles
-            starts, ends = self.mask.row_hull()
+        if self.mask is not None and (hull := self.mask.row_hull()):  # only to skip tiles
+            starts, ends = hull
             at = (
                 self.sequence.clamp(max=len(starts) - 1),
                 self.position.clamp(0, starts.shape[2] - 1),
@@ -124,7 +124,7 @@ class Tiles:
         if self.mask is None:
             return visible
         shape = self.mask.shape
-        sequence, head, query, key = self._coordinates(rows, keys)
+        sequence, head, query, key = self.coordinates(rows, keys)
         head = head // (self.spec.h // shape[1]) if shape[1] > 1 else head[:, :1]
         return visible & self.mask.shows(*_within(shape, (sequence, head, query, key)))
 
@@ -135,7 +135,7 @@ class Tiles:
             added = self.args["bias"][self.bias_index(rows, keys)].to(self.dtype) * self.bias_scale
         if band.origin is not None:
             slopes = self.args["alibi_slopes"].to(self.dtype).reshape(-1, self.spec.h)
-            sequence, head, _, key = self._coordinates(rows, keys)
+            sequence, head, _, key = self.coordinates(rows, keys)
             distance = (key - self.diagonal[:, None, rows, None] - band.origin).abs()
             alibi = -slopes[_within(slopes.shape, (sequence, head))] * distance
             added = alibi if added is None else added + alibi
@@ -151,7 +151,7 @@ class Tiles:
     def _columns(self, keys: slice) -> Tensor:
         return torch.arange(keys.start, keys.stop, device=self.info.device)
 
-    def _coordinates(self, rows: slice, keys: slice) -> tuple[Tensor, ...]:
+    def coordinates(self, rows: slice, keys: slice) -> tuple[Tensor, ...]:
         """A tile's sequence, head, query and key, the last two counted within the sequence."""
         head = torch.arange(self.spec.h, device=self.info.device)[None, :, None, None]
         sequence, query, origin = (
@@ -164,7 +164,7 @@ class Tiles:
         shape, info = self.args["bias"].shape, self.info
         if info.starts_q is None and info.starts_kv is None and shape[3] == info.keys:
             return slice(None), slice(None), rows if shape[2] > 1 else slice(None), keys
-        return _within(shape, self._coordinates(rows, keys))
+        return _within(shape, self.coordinates(rows, keys))
 
 
 def _within(shape: tuple[int, ...], indices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

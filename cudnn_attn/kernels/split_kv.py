@@ -42,6 +42,7 @@ class _Plan(NamedTuple):
     queries: Rows
     heads: int
     most: int
+    shares: int
     chunks: int
     width: int
     wave: int
@@ -59,6 +60,7 @@ class _Merge(NamedTuple):
     sequences: int
     heads: int
     most: int
+    shares: int
     chunks: int
     count: int  # type: ignore[assignment]
     splits: int
@@ -74,7 +76,8 @@ COMBINE_SPLITS = Kernel(CSRC / "split_kv.cu", "combine_splits", _Merge)
 class SplitKV(NamedTuple):
     """How a plan cuts the keys of its batches into splits."""
 
-    most: int  # queries in a sequence
+    most: int  # queries in a split
+    shares: int  # into which a sequence's queries are cut
     wave: int  # splits that fill the GPU once
     width: int  # entries in a split's page table
     band: BandParams
@@ -82,11 +85,14 @@ class SplitKV(NamedTuple):
     splits: int
 
     @staticmethod
-    def of(b: int, most: int, wave: int, width: int, band: Band, paged: bool) -> "SplitKV":
+    def of(
+        b: int, most: int, shares: int, wave: int, width: int, band: Band, paged: bool
+    ) -> "SplitKV":
         left, right = band.low is not None, band.high is not None
         extras = _Extras(band.sinks > 0, left and paged, left * (most - 1), right * (most - 1))
-        splits = (wave if b == 1 else 2 * wave + b) + b * sum(extras)
-        return SplitKV(most, wave, width, BandParams.of(band), extras, splits)
+        count = b * shares
+        splits = (wave if count == 1 else 2 * wave + count) + count * sum(extras)
+        return SplitKV(most, shares, wave, width, BandParams.of(band), extras, splits)
 
 
 class Splits(NamedTuple):
@@ -107,7 +113,7 @@ def plan_splits(
     """`strides` are k's and v's over batch and tokens, in the units of the graph's pages."""
     heads, d = q.shape[order.index("h")], q.shape[-1]
     column, table = round_up(how.splits, 4), round_up(how.splits * how.width, 4)
-    sizes = column, column, table, table, column, 4 * info.b
+    sizes = column, column, table, table, column, 4 * info.b * how.shares
     memory = q.new_empty(sum(sizes), dtype=torch.int32).split_with_sizes(sizes)
     made = Splits(q.new_empty((how.splits, heads * how.most, d)), *memory)
     params = _Plan(
@@ -121,6 +127,7 @@ def plan_splits(
         queries=Rows.of(q, order),
         heads=heads,
         most=how.most,
+        shares=how.shares,
         chunks=d // 8,
         width=how.width,
         wave=how.wave,
@@ -148,6 +155,7 @@ def combine_splits(
         sequences=made.sequences.data_ptr(),
         heads=folded // how.most,
         most=how.most,
+        shares=how.shares,
         chunks=d_v // 8,
         count=count,
         splits=how.splits,

@@ -10,6 +10,7 @@ from cudnn_attn.masks.builders import (
     shared_question,
 )
 from cudnn_attn.masks.conversions import from_dense, from_flashmask
+from cudnn_attn.masks.functions import from_blocks, from_function, neighborhood
 from cudnn_attn.masks.mask import Mask, stack
 from cudnn_attn.masks.trees import TreeMask, tree
 
@@ -20,9 +21,12 @@ __all__ = [
     "band",
     "chunked",
     "documents",
+    "from_blocks",
     "from_dense",
     "from_flashmask",
+    "from_function",
     "global_window",
+    "neighborhood",
     "pack",
     "prefix_lm",
     "shared_question",

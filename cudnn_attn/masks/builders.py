@@ -5,15 +5,17 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.values import Device, Window
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks.conversions import OUTSIDE_CAPTURE
+from cudnn_attn.masks import arguments, forms
 from cudnn_attn.masks.mask import Mask
 from cudnn_attn.masks.toggles import Toggles
-from cudnn_attn.sequences.lengths import INT32_MAX, Lengths, on_host, refuse_capture
+from cudnn_attn.sequences.lengths import Lengths, on_host, refuse_capture
 
 
 def documents(
@@ -21,11 +23,23 @@ def documents(
 ) -> Mask:
     """Documents of these lengths, end to end. Each token sees its own document.
 
-    Tokens after the last document, up to a `length` in all, see nothing.
+    Tokens after the last document, up to a `length` in all, see nothing. Compiled code and a CUDA
+    graph take `lengths` as a tensor, if `length` is given, and then clamp its values.
     """
+    if (
+        isinstance(lengths, Tensor)
+        and length is not None
+        and not forms.may_read_back(lengths.device)
+    ):
+        total, where = arguments.length("length", length), arguments.device(device, lengths)
+        ends = tensor_checks.column("lengths", lengths).to(where).clamp(0, total).cumsum(0)
+        ends = pad(pad(ends.clamp(max=total), (1, 0)), (0, 1), value=total)
+        after = torch.searchsorted(ends, torch.arange(total, device=where), right=True)
+        starts = ends[after - 1].where(after < len(ends) - 1, total)
+        return _square(torch.stack([starts, ends[after]], -1), values.flag("causal", causal))
     sizes = on_host("lengths", lengths)
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    bounds = _by_segment("lengths", sizes, list(spans), length, _device(device, lengths))
+    bounds = _by_segment("lengths", sizes, list(spans), length, arguments.device(device, lengths))
     return _square(bounds, values.flag("causal", causal))
 
 
@@ -47,7 +61,7 @@ def prefix_lm(
         raise invalid("prefix", prefixes, f"one within each of the lengths {sizes}")
     starts = itertools.accumulate(sizes, initial=0)
     spans = [(start, start + n) for start, n in zip(starts, prefixes, strict=False)]
-    bounds = _by_segment("lengths", sizes, spans, length, _device(device, lengths))
+    bounds = _by_segment("lengths", sizes, spans, length, arguments.device(device, lengths))
     ends = bounds[: sum(sizes), 1]
     ends.clamp_(min=_count(len(ends), ends.device) + 1)
     return _square(bounds, causal=False)
@@ -55,9 +69,9 @@ def prefix_lm(
 
 def chunked(length: int, chunk: int, *, causal: bool = False, device: Device = None) -> Mask:
     """Each token sees its own chunk of `chunk` tokens. The last chunk may be shorter."""
-    length = _length("length", length)
+    length = arguments.length("length", length)
     chunk = min(values.integer("chunk", chunk, 1), length)
-    starts = _count(length, _device(device)) // chunk * chunk
+    starts = _count(length, arguments.device(device)) // chunk * chunk
     bounds = torch.stack([starts, (starts + chunk).clamp(max=length)], -1)
     return _square(bounds, values.flag("causal", causal))
 
@@ -79,19 +93,21 @@ def shared_question(
             start, end = end, end + size
             spans.append((first, first + parts[0], start if j else end, end))
         sizes += parts
-    return _square(_by_segment("groups", sizes, spans, length, _device(device, groups)), True)
+    return _square(
+        _by_segment("groups", sizes, spans, length, arguments.device(device, groups)), True
+    )
 
 
 def global_window(
     length: int, global_tokens: int, window: Window, *, causal: bool = False, device: Device = None
 ) -> Mask:
     """A `(left, right)` window, where the first `global_tokens` see all and are seen by all."""
-    length, (left, right) = _length("length", length), values.window("window", window)
+    length, (left, right) = arguments.length("length", length), values.window("window", window)
     count = min(values.integer("global_tokens", global_tokens, 0), length)
     local = Band(None if left < 0 else -left, None if right < 0 else right).within(length, length)
-    bounds = local.bounds(length, length, _device(device)).clamp(min=count)
+    bounds = local.bounds(length, length, arguments.device(device)).clamp(min=count)
     bounds[:count, 0], bounds[:count, 1] = count, length
-    leading = torch.tensor([0, count], dtype=torch.int32, device=bounds.device).expand(length, 2)
+    leading = (_count(2, bounds.device) * count).expand(length, 2)
     return _square(torch.cat([leading, bounds], -1), values.flag("causal", causal))
 
 
@@ -106,15 +122,15 @@ def band(
     device: Device = None,
 ) -> Mask:
     """What these arguments of `attention` show, as a mask to combine with others."""
-    s_q = _length("s_q", s_q)
-    s_kv = s_q if s_kv is None else _length("s_kv", s_kv)
+    s_q = arguments.length("s_q", s_q)
+    s_kv = s_q if s_kv is None else arguments.length("s_kv", s_kv)
     left, right = values.window("window", window)
     right = 0 if values.flag("causal", causal) else right
     align = values.alignment("align", align)
     offset = align if isinstance(align, int) else 0 if align == "top_left" else s_kv - s_q
     low, high = None if left < 0 else offset - left, None if right < 0 else offset + right
     shown = Band(low, high, sinks=values.integer("sink_tokens", sink_tokens, 0)).within(s_q, s_kv)
-    bounds = shown.bounds(s_q, s_kv, _device(device))[None, None]
+    bounds = shown.bounds(s_q, s_kv, arguments.device(device))[None, None]
     return _of_rows(bounds, s_kv, causal=high is not None and high <= 0)
 
 
@@ -126,8 +142,13 @@ def _by_segment(
     device: torch.device,
 ) -> Tensor:
     """Each token's bounds, from those of the segments that have these sizes."""
+    refuse_capture(name, device, "lengths that need no copy from the host")
     used = sum(sizes)
-    total = _length(f"sum({name})", used) if length is None else _length("length", length)
+    total = (
+        arguments.length(f"sum({name})", used)
+        if length is None
+        else arguments.length("length", length)
+    )
     if total < used:
         raise invalid("length", total, f"at least the {used} tokens in {name}")
     idle = [total] * (len(bounds[0]) if bounds else 2)
@@ -144,23 +165,5 @@ def _of_rows(bounds: Tensor, size: int, causal: bool) -> Mask:
     return Mask(Toggles.of_bounds(bounds, size, by_row=True, causal=causal))
 
 
-def _length(name: str, value: object) -> int:
-    length = values.integer(name, value, 1)
-    if length > INT32_MAX // 2:
-        raise invalid(name, length, f"a length of at most {INT32_MAX // 2}")
-    return length
-
-
 def _count(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, dtype=torch.int32, device=device)
-
-
-def _device(device: Device, lengths: object = None) -> torch.device:
-    if device is None and isinstance(lengths, Tensor):
-        device = lengths.device
-    try:
-        where = torch.get_default_device() if device is None else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise invalid("device", repr(device), "a device such as 'cuda:0' or 'cpu'") from None
-    refuse_capture("device", where, OUTSIDE_CAPTURE)
-    return where

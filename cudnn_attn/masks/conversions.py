@@ -7,12 +7,12 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
 from cudnn_attn.errors import invalid
+from cudnn_attn.masks import forms
+from cudnn_attn.masks.functions import from_blocks
 from cudnn_attn.masks.mask import Mask
 from cudnn_attn.masks.toggles import Toggles, concatenated, listed
 from cudnn_attn.masks.transpose import transposed
-from cudnn_attn.sequences.lengths import refuse_capture
 
-OUTSIDE_CAPTURE = "a mask that is made before the capture"
 _TILE = 2**24  # elements of a dense mask that are read at a time
 
 
@@ -36,8 +36,8 @@ def from_flashmask(
         raise invalid(name, f"shape {tuple(given.shape)}", expected)
     s_kv, n = given.shape[2:]
     s_q = s_kv if s_q is None else values.integer("s_q", s_q, 1)
-    refuse_capture(name, given.device, OUTSIDE_CAPTURE)
-    for extreme in torch.stack(given.aminmax()).tolist():
+    given = given if (checks := forms.may_read_back(given.device)) else given.clamp(0, s_q)
+    for extreme in torch.stack(given.aminmax()).tolist() if checks else ():
         if not 0 <= extreme <= s_q:
             where = (given == extreme).nonzero()[0].tolist()
             raise invalid(f"{name}{where}", extreme, f"a row from 0 to s_q = {s_q}")
@@ -66,11 +66,12 @@ def from_dense(visible: Tensor) -> Mask:
     if visible.dim() not in (2, 4) or not visible.numel():
         expected = "shape (s_q, s_kv) or (b, h, s_q, s_kv), with no size of 0"
         raise invalid("visible", f"shape {tuple(visible.shape)}", expected)
-    refuse_capture("visible", visible.device, OUTSIDE_CAPTURE)
     visible = visible if visible.dim() == 4 else visible[None, None]
     for axis in (0, 1):
         if visible.stride(axis) == 0:
             visible = visible.narrow(axis, 0, 1)
+    if not forms.may_read_back(visible.device):
+        return from_blocks(visible, 1)
     size = visible.shape[3]
     keys = torch.arange(size, dtype=torch.int32, device=visible.device)
     tiles = visible.split(max(_TILE * visible.shape[2] // visible.numel(), 1), 2)

@@ -1,130 +1,120 @@
-"""What the engines need to know of a mask. It is found once, and lives as long as the mask."""
+"""A mask as the engines get it, with what has been prepared of it, which lives as long."""
 
 import threading
 from collections import deque
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudnn_attn.descriptor.band import Band
-from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
-from cudnn_attn.masks.toggles import Toggles
-from cudnn_attn.masks.transpose import transposed
-from cudnn_attn.runtime.driver import DEFAULT_STREAM
+from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap, map_mask
+from cudnn_attn.masks.forms import Form, source_of
+from cudnn_attn.masks.ranges import UNPREPARED, MaskKey, Ranges
+from cudnn_attn.masks.tiled import Tiled
+from cudnn_attn.runtime.driver import DEFAULT_STREAM, capture_number
+from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.torch_private import current_stream, version_of
 from cudnn_attn.sequences.lengths import refuse_capture
 
-UNPREPARED = "a mask that an earlier call of the same kind has prepared"
-_FEW_TOGGLES = 2 * FEW_RANGES - 1
+_MOST_TOGGLES = 1024  # in a row of a tiled mask, for it to be turned into ranges
 
 
-class MaskKey(NamedTuple):
-    """A descriptor's mask fields. The counts are coarse, so that like masks share a plan."""
+class _OnGpu(NamedTuple):
+    source: MaskSource
+    tensors: list[Tensor]  # the copies that `source` points to, and last the map of the tiles
+    ready: torch.cuda.Event | None
+    streams: set[int]  # that have waited for it
 
-    b: int
-    h: int
-    row_ranges: int
-    key_edges: int
-    causal: bool
+
+@dataclass
+class _Prepared:
+    """It must not refer to the mask's own tensors, which would then never be freed."""
+
+    identity: object
+    ranges: Ranges | None = None
+    lacks_ranges: bool = False
+    on_gpu: dict[object, _OnGpu] = field(default_factory=dict)  # by capture, or None for all
+    structs: dict[object, tuple[MaskSource, TileMap]] = field(default_factory=dict)
 
 
 class MaskInfo:
-    """A mask along each axis on which it is compact, and along at least one.
+    def __init__(self, form: Form, prepared: _Prepared) -> None:
+        self.form, self.shape, self.device, self._prepared = form, form.shape, form.device, prepared
 
-    Attention does not care about the order of its keys. Where rows see many ranges only because
-    a few kinds of keys are mixed, as when some are dropped, `order` sorts the kinds apart.
-    """
+    @property
+    def plain_key(self) -> MaskKey:
+        """With no bound on its ranges, which takes nothing to find out."""
+        return MaskKey(*self.shape[:2], 0, 0, self.form.causal)
 
-    rows: Toggles | None
-    keys: Toggles | None
+    @property
+    def key(self) -> MaskKey:
+        """The first use reads the device."""
+        held, form = self._prepared, self.form
+        if held.ranges is None and not held.lacks_ranges:
+            refuse_capture("mask", self.device, UNPREPARED)
+            toggles = form.toggles(_MOST_TOGGLES) if isinstance(form, Tiled) else form
+            held.lacks_ranges = toggles is None
+            held.ranges = toggles and Ranges(toggles, stream_of(self.device))
+        return held.ranges.key if held.ranges else self.plain_key
 
-    def __init__(self, given: Toggles) -> None:
-        refuse_capture("mask", given.at.device, UNPREPARED)
-        self.shape = given.shape
-        self.device, own = given.at.device, given.narrowed()
-        other = transposed(own, MOST_KEY_EDGES if own.by_row else _FEW_TOGGLES)
-        self.rows, self.keys = (own, other) if own.by_row else (other, own)
-        row_ranges = 0 if self.rows is None else _row_ranges(self.rows)
-        key_edges = 0 if self.keys is None else self.keys.at.shape[3]
-        key_edges = key_edges if key_edges <= MOST_KEY_EDGES else 0
-        self.order: Tensor | None = None  # (b, s_kv)
-        if self.keys and key_edges and given.shape[1] == 1 and not 0 < row_ranges <= FEW_RANGES:
-            self.order = _sorted_order(self.keys.at[:, 0])
-            if self.rows_in_order(self.keys.bounds(), _FEW_TOGGLES):
-                row_ranges = FEW_RANGES
-            else:
-                self.order = None
-        self.key = MaskKey(*given.shape[:2], row_ranges, key_edges, given.causal)
-        self.stream = stream_of(self.device)
-        self.prepared: dict[Hashable, Any] = {}  # what an engine has made of it
-        if given.at.is_cuda:  # other streams may use it next
-            torch.cuda.current_stream(given.at.device).synchronize()
+    @property
+    def ranges(self) -> Ranges:
+        """For an engine that has taken a descriptor with a bound on them."""
+        assert self.key and self._prepared.ranges
+        return self._prepared.ranges
 
-    def bounds_within(self, band: Band) -> Tensor:
-        """Each row's ranges inside a band, as for `Toggles.of_bounds`, with the keys in `order`."""
-        held = self.rows if self.order is None else self.keys
-        assert held is not None
-        bounds, (s_q, s_kv) = held.bounds(), held.shape[2:]
-        if band.bounded and held.by_row:
-            ranges = band.bounds(s_q, s_kv, bounds.device)[..., None].split(2, 1)
-            return torch.cat([bounds.clamp(*each.unbind(1)) for each in ranges], -1)
-        if held.by_row:
-            return bounds
-        low, high = (None if bound is None else -bound for bound in (band.high, band.low))
-        start, end = Band(low, high).bounds(s_kv, s_q, bounds.device)[..., None].unbind(1)
-        end[: band.sinks] = s_q
-        rows = self.rows_in_order(bounds.clamp(start, end), s_kv)
-        assert rows is not None
-        return rows.bounds()
+    @property
+    def stream(self) -> int:
+        """That allocated its ranges."""
+        return self._prepared.ranges.stream if self._prepared.ranges else stream_of(self.device)
 
-    def rows_in_order(self, key_bounds: Tensor, limit: int) -> Toggles | None:
-        assert self.keys is not None and self.order is not None
-        in_order = key_bounds.take_along_dim(self.order[:, None, :, None], 2)
-        return transposed(Toggles.of_bounds(in_order, self.keys.size, by_row=False), limit)
+    def row_hull(self) -> tuple[Tensor, Tensor] | None:
+        """Bounds on each row's visible keys, `(b, h, s_q)`, if they are at hand."""
+        if isinstance(self.form, Tiled):
+            return self.form.row_hull()
+        toggles = self._prepared.ranges.rows if self._prepared.ranges else self.form
+        return toggles.hull() if toggles and toggles.by_row else None
 
-    def row_hull(self) -> tuple[Tensor, Tensor]:
-        """Each row's first visible key and the one past its last, `(b, h, s_q)`."""
-        assert self.rows is not None
-        starts, ends = self.rows.bounds().unflatten(-1, (-1, 2)).unbind(-1)
-        filled = starts < ends
-        return starts.where(filled, self.rows.size).amin(-1), ends.where(filled, 0).amax(-1)
-
-    def key_edges(self, count: int) -> tuple[Tensor, ...]:
-        """`count` vectors `(b, h, s_kv)`: the rows where each key is hidden and shown in turn."""
-        assert self.keys is not None
-        return self.keys.widened(count).at.unbind(-1)
-
-    def shows(self, sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    def shows(self, entry: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Whether each key is visible, by indices that are in bounds and broadcast together."""
-        held = min(filter(None, (self.rows, self.keys)), key=lambda toggles: toggles.at.shape[3])
-        line, position = (query, key) if held.by_row else (key, query)
-        seen = (key <= query) | (not held.causal)
-        if held.by_row:
-            at = held.at[sequence[..., 0], head[..., 0], line[..., 0]]
-            return seen & held._replace(at=at).parity(position.int())
-        flips = sum(at[sequence, head, line] <= position for at in held.at.unbind(-1))
-        return seen & (flips % 2 == 0)
+        ranges = self._prepared.ranges
+        return (ranges.narrowest if ranges else self.form).shows(entry, head, query, key)
 
+    def on_gpu(self, query_heads: int) -> tuple[MaskSource, TileMap]:
+        """Packed for a kernel on the current stream. Nothing is read back.
 
-def _sorted_order(at: Tensor) -> Tensor:
-    """The stable order that sorts `(b, lines, width)` toggles, so equal lines become neighbours."""
-    order = at[..., -1].argsort(dim=1, stable=True)
-    for column in reversed(at.unbind(-1)[:-1]):
-        order = order.gather(1, column.gather(1, order).argsort(dim=1, stable=True))
-    return order
+        What a capture prepares has no values until it is replayed, so it serves only that capture.
+        """
+        held, stream = self._prepared, stream_of(self.device)
+        capture = capture_number(stream)
+        scope = None if capture is None or None in held.on_gpu else (capture, stream)
+        if (found := held.on_gpu.get(scope)) is None:
+            found = held.on_gpu.setdefault(scope, self._mapped(capture is None))
+        if found.ready is not None and capture is None and stream not in found.streams:
+            current = torch.cuda.current_stream(self.device)
+            current.wait_event(found.ready)
+            for x in (*found.tensors, *self.form[:2]):
+                if isinstance(x, Tensor):
+                    x.record_stream(current)
+            found.streams.add(stream)
+        if (scope, query_heads) not in held.structs:
+            planes = found.source.planes._replace(group=max(query_heads // self.shape[1], 1))
+            tiles = TileMap(found.tensors[-1].data_ptr(), planes)
+            held.structs[scope, query_heads] = (
+                packed(found.source._replace(planes=planes)),
+                packed(tiles),
+            )
+        return held.structs[scope, query_heads]
 
-
-def _row_ranges(rows: Toggles) -> int:
-    """A bound on the ranges of keys that a row sees: 1, `FEW_RANGES` or a larger power of 2."""
-    width = rows.at.shape[3]
-    if width > 3:
-        return max(FEW_RANGES, 1 << (width // 2).bit_length())
-    # A row of two or three toggles has one range if it starts hidden, or never shows again.
-    single = width == 1 or bool(((rows.at[..., 0] == 0) | (rows.at[..., 1] == rows.size)).all())
-    return 1 if single else FEW_RANGES
+    def _mapped(self, is_eager: bool) -> _OnGpu:
+        tensors: list[Tensor] = []
+        source = source_of(self.form, 0, tensors)
+        tensors.append(map_mask(source, self.shape, self.device))
+        waits = is_eager and self.device.type == "cuda"
+        ready = torch.cuda.current_stream(self.device).record_event() if waits else None
+        return _OnGpu(source, tensors, ready, set())
 
 
 # By storage, because a compiled graph hands on a mask's memory but not its tensor object.
@@ -134,17 +124,15 @@ _captured: dict[int, object] = {}
 _in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
 
-def mask_info(toggles: Toggles) -> MaskInfo:
-    at = toggles.at
-    identity = (version_of(at), at.storage_offset(), at.shape, toggles[1:])
+def mask_info(form: Form) -> MaskInfo:
+    data = form[0]
+    rest = (form.patterns.data_ptr(), *form[2:]) if isinstance(form, Tiled) else form[1:]
+    identity = version_of(data), data.data_ptr(), data.shape, rest
     with _lock:
-        held = _known.get(at.untyped_storage())
-    if held is None or held[0] != identity:
-        held = identity, MaskInfo(toggles)
-        with _lock:
-            _known[at.untyped_storage()] = held
-    info: MaskInfo = held[1]
-    return info
+        held = _known.get(data.untyped_storage())
+        if held is None or held.identity != identity:
+            held = _known[data.untyped_storage()] = _Prepared(identity)
+    return MaskInfo(form, held)
 
 
 def stream_of(device: torch.device) -> int:

@@ -1,32 +1,39 @@
-"""Small pictures of a mask, drawn from its ranges."""
+"""Small pictures of a mask."""
 
 import struct
 import zlib
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d
+from torch.nn.functional import adaptive_avg_pool1d, pad
 
-from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.masks.forms import Form
+from cudnn_attn.masks.tiled import Tiled
 
 PIXELS = 256
 _SHADES = "·░▒▓█"
 _LINES_PER_CELL = 8  # more are sampled
 
 
-def coverage(toggles: Toggles, batch: int, head: int, cells: int) -> Tensor:
+def coverage(form: Form, batch: int, head: int, cells: int) -> Tensor:
     """The visible share of each cell of a grid, which is at most `cells` on its longer side."""
-    lines, size = toggles.at.shape[2], toggles.size
+    by_row = isinstance(form, Tiled) or form.by_row
+    lines, size = form.shape[2:] if by_row else form.shape[:1:-1]
     zoom = min(cells / max(lines, size), 1)
     down, across = (max(round(n * zoom), 1) for n in (lines, size))
     step = max(lines // (down * _LINES_PER_CELL), 1)
-    bounds = toggles.bounds()[batch, head, step // 2 :: step].cpu()
+    picked = torch.arange(step // 2, lines, step, device=form.device)
     cuts = torch.arange(across + 1) * size // across
-    before = torch.zeros(len(bounds), across + 1, dtype=torch.int64)
-    for start, end in zip(bounds.T[::2], bounds.T[1::2], strict=True):
-        before += cuts.clamp(start[:, None], end[:, None]) - start[:, None]
+    before = torch.zeros(len(picked), across + 1, dtype=torch.int64)  # visible, up to each cut
+    if isinstance(form, Tiled):
+        rows = form._replace(index=form.index[batch, head][None, None]).dense_rows(picked)
+        before = torch.cat([pad(seen[0, 0].cumsum(1), (1, 0))[:, cuts] for seen in rows]).cpu()
+    else:
+        bounds = form.bounds()[batch, head, picked].cpu()
+        for start, end in zip(bounds.T[::2], bounds.T[1::2], strict=True):
+            before += cuts.clamp(start[:, None], end[:, None]) - start[:, None]
     grid = adaptive_avg_pool1d((before.diff() / cuts.diff()).T, down)
-    return grid.T if toggles.by_row else grid
+    return grid.T if by_row else grid
 
 
 def as_text(grid: Tensor) -> str:

@@ -33,6 +33,10 @@ class Toggles(NamedTuple):
         b, h, lines, _ = self.at.shape
         return (b, h, lines, self.size) if self.by_row else (b, h, self.size, lines)
 
+    @property
+    def device(self) -> torch.device:
+        return self.at.device
+
     def lines(self) -> Tensor:
         """Each line's number, `(lines, 1)`."""
         return torch.arange(self.at.shape[2], dtype=torch.int32, device=self.at.device)[:, None]
@@ -64,6 +68,25 @@ class Toggles(NamedTuple):
         shape = torch.broadcast_shapes(positions.shape[:-1], self.at.shape[:-1])
         at, positions = (x.expand(*shape, -1).contiguous() for x in (self.at, positions))
         return torch.searchsorted(at, positions, right=True, out_int32=True) % 2 == 0
+
+    def shows(self, entry: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """By indices of four axes that are in bounds and broadcast together."""
+        seen = (key <= query) | (not self.causal)
+        if self.by_row:
+            at = self.at[entry[..., 0], head[..., 0], query[..., 0]]
+            return seen & self._replace(at=at).parity(key.int())
+        flips = sum(at[entry, head, key] <= query for at in self.at.unbind(-1))
+        return seen & (flips % 2 == 0)
+
+    def hull(self) -> tuple[Tensor, Tensor]:
+        """Each line's first visible place and the one past its last, `(b, h, lines)`."""
+        starts, ends = self.bounds().unflatten(-1, (-1, 2)).unbind(-1)
+        filled = starts < ends
+        return starts.where(filled, self.size).amin(-1), ends.where(filled, 0).amax(-1)
+
+    def count_visible(self) -> int:
+        bounds = self.bounds()
+        return int((bounds[..., 1::2] - bounds[..., ::2]).sum())
 
     def dense(self) -> Tensor:
         seen = self.parity(torch.arange(self.size, dtype=torch.int32, device=self.at.device))

@@ -9,7 +9,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks import TreeMask, trees
-from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.masks.forms import Form
 from cudnn_attn.sequences import Paged, Seqs, columns, query_bounds
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
@@ -103,12 +103,11 @@ def table_agrees(
 
 
 def mask_agrees(
-    mask: Tensor | Toggles, bias: Tensor | None, q: Tensor, k: Tensor, seqs: Seqs | None, order: str
+    mask: Tensor | Form, bias: Tensor | None, q: Tensor, k: Tensor, seqs: Seqs | None, order: str
 ) -> None:
     shape, dense = mask.shape, isinstance(mask, Tensor)
-    device = mask.device if isinstance(mask, Tensor) else mask.at.device
-    if device != q.device:
-        raise invalid("mask", f"one on {device}", f"a mask on {q.device}")
+    if mask.device != q.device:
+        raise invalid("mask", f"one on {mask.device}", f"a mask on {q.device}")
     table_agrees("mask", shape, q, k, seqs, order, one_row=dense)
     if bias is not None:
         rows_agree = bias.shape[2] == shape[2] or bias.shape[2] == 1 or shape[2] == 1

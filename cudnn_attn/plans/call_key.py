@@ -10,7 +10,7 @@ from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_padding
 from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.engines.dispatch import ignores_declared_sizes
-from cudnn_attn.masks.info import MaskKey
+from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.runtime.target import Target
 
 
@@ -59,6 +59,7 @@ class LayerKey(NamedTuple):
     page_size: int
     fp8_cache: bool
     tree_drafts: int
+    score_mod: str | None
 
 
 class CallKey(NamedTuple):
@@ -87,11 +88,13 @@ class CallKey(NamedTuple):
         """The flexible descriptor of its bucket, found without making the exact one."""
         layer, order = self.layer, self.layer.options.order
         sm = Target.of(layer.device).sm
+        by_key = layer.bias and not (layer.bias.per_row or self.bias_grad)
         bucket = buckets.bucket(
             self.sizes,
             sm=sm,
             d=max(layer.d, layer.d_v),
             has_table=bool(layer.bias or layer.mask or layer.tree_drafts),
+            has_key_bias=bool(by_key and not (layer.mask or layer.tree_drafts)),
             decodes=not self.training,
             page=layer.page_size,
             fp8_cache=layer.fp8_cache,
@@ -164,6 +167,7 @@ def _exact(call: CallKey) -> FADescriptor:
         engine=options.engine,
         batch_invariant=options.batch_invariant,
         tree_drafts=layer.tree_drafts,
+        score_mod=layer.score_mod,
         **fields,
     )
 

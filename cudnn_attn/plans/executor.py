@@ -16,6 +16,7 @@ from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name, Tensors
 from cudnn_attn.engines.base import Pass
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import PassKind, Spec
+from cudnn_attn.functions.program import learned
 from cudnn_attn.masks.info import keep_while_read, mask_info
 from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.runtime import settings
@@ -83,6 +84,7 @@ class Executor:
         dlse: Tensor | None,
         with_dbias: bool,
         buffers: Tensors | None = None,
+        with_dcaptured: bool = False,
     ) -> Args:
         """Returns the arguments that it ran on, with the gradients among them."""
         args, same = self._args(q, k, v, _plain(out), inputs)
@@ -93,6 +95,10 @@ class Executor:
                 x = args[of]
                 gradient = x.new_empty(size=x.shape, dtype=self.gradient_dtype(x))
             setattr(args, name, gradient)
+        if with_dcaptured and inputs.score_mod is not None:
+            captured, wide = inputs.score_mod.tensors, torch.promote_types(lse.dtype, out.dtype)
+            numbers = learned(self.desc.score_mod)
+            args.dcaptured = {i: lse.new_zeros(captured[i].shape, dtype=wide) for i in numbers}
         kind = PassKind(True, True, with_dbias, dlse is not None, same)
         self.backward_hits[kind] += kind in self.passes
         self._run(kind, args)
@@ -125,7 +131,7 @@ class Executor:
         args = Args(q, k, v, out)
         if inputs is NO_INPUTS:
             return args, False
-        seqs, bias, args.rng, mask, slopes, sinks, args.scales, args.tree = inputs
+        seqs, bias, args.rng, mask, slopes, sinks, args.scales, args.score_mod, args.tree = inputs
         if bias is not None or slopes is not None or sinks is not None:
             args.bias, args.alibi_slopes, args.sink_logits = map(_detached, (bias, slopes, sinks))
         if mask is not None:

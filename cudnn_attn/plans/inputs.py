@@ -1,30 +1,33 @@
 """A call's inputs besides q, k and v, and how a mask that has no ranges becomes a bias."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import Traced
 from cudnn_attn.masks import Mask, PackedMask, TreeMask
-from cudnn_attn.masks.toggles import Toggles
-from cudnn_attn.runtime.torch_private import is_intercepted
+from cudnn_attn.masks.forms import Form, is_traced
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 
 AnyMask = Mask | PackedMask | TreeMask | Tensor
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
 
 
 class Inputs(NamedTuple):
     seqs: Seqs | None = None
     bias: Tensor | None = None
     rng: Tensor | None = None
-    mask: Toggles | None = None
+    mask: Form | None = None
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     scales: Scales | None = None
+    score_mod: Traced | None = None
     tree: Tensor | None = None
 
 
@@ -34,13 +37,14 @@ ARGUMENTS = Inputs._fields[:-1]  # by which a caller gives them. A tree comes as
 
 def has_ranges(mask: object) -> bool:
     """A single row or column is as small as its ranges, and cuDNN misreads operands of one."""
-    return isinstance(mask, Mask) and min(mask._toggles.shape[2:]) > 1
+    return isinstance(mask, Mask) and min(mask._form.shape[2:]) > 1
 
 
 def as_dense(mask: object) -> Tensor:
-    eager = not (torch.compiler.is_compiling() or is_intercepted())
-    if eager and isinstance(mask, Mask) and mask.device.type == "cuda":  # it may be freed in flight
-        mask._toggles.at.record_stream(torch.cuda.current_stream(mask.device))
+    if not is_traced() and isinstance(mask, Mask) and mask.device.type == "cuda":
+        for x in mask._form:  # it may be freed in flight
+            if isinstance(x, Tensor):
+                x.record_stream(torch.cuda.current_stream(mask.device))
     if isinstance(mask, Mask | PackedMask):
         return mask.to_dense()
     if not isinstance(mask, Tensor):

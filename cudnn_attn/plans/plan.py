@@ -14,7 +14,7 @@ from cudnn_attn.kernels.merge import sink_gradient
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.buffers import Buffers, Wanted
 from cudnn_attn.plans.executor import Executor
-from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask
+from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, ScoreMod
 from cudnn_attn.plans.plan_checks import fit_plan
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
@@ -63,6 +63,7 @@ class Plan:
         sink_logits: Tensor | None = None,
         scales: Scales | None = None,
         rng: Tensor | None = None,
+        score_mod: ScoreMod | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns `(out, lse)`; `lse` is None unless the plan is for training or it was passed.
 
@@ -70,11 +71,21 @@ class Plan:
         the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
         in for a bias or join it.
         """
-        alone = seqs is mask is bias is alibi_slopes is sink_logits is scales is rng is None  # type: ignore[comparison-overlap]
+        alone = (
+            seqs
+            is mask
+            is bias
+            is alibi_slopes
+            is sink_logits
+            is scales
+            is rng
+            is score_mod
+            is None
+        )  # type: ignore[comparison-overlap]
         fingerprint = call_checks.fingerprint(q, k, v) if alone else None
         inputs = NO_INPUTS
         if fingerprint != self._accepted:
-            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales)
+            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
             inputs = fit_plan(self._desc, self._device, (q, k, v), given)
             if fingerprint and not self._desc.alibi_b:
                 self._accepted = fingerprint
@@ -112,15 +123,17 @@ class Plan:
         sink_logits: Tensor | None = None,
         scales: Scales | None = None,
         rng: Tensor | None = None,
+        score_mod: ScoreMod | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `(dq, dk, dv)`. `out` and `lse` come from the forward, or from a merge.
 
         `dq`, `dk` and `dv` are optional buffers. The gradients of the bias and the sink logits are
         computed only into a given `dbias` and `dsink`. The other inputs must be the forward's.
+        Only `attention` gives the tensors that a `score_mod` captures their gradients.
         """
         if not self._desc.is_training:
             raise invalid("is_training", False, "True in the descriptor of a backward")
-        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales)
+        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
         inputs = fit_plan(self._desc, self._device, (q, k, v), given)
         out_shape, lse_shape = self._result_shapes(q)
         desc, gradient = self._desc, self._executor.gradient_dtype(q)

@@ -9,9 +9,11 @@ from cudnn_attn.checks.tensors import FLOATS, floats, on_device, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import without_gradients
+from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.masks import Mask, TreeMask
+from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.info import mask_info
-from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.call_checks import (
     agree,
@@ -34,7 +36,7 @@ def fit_plan(
     given: tuple[Any, ...],
 ) -> Inputs:
     """`given` is in the order of `ARGUMENTS`. Each must be there just when the plan takes it."""
-    seqs, bias, rng, mask, slopes, sinks, scales = given
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = given
     q, k, v = (
         _operand(desc, name, value, device) for name, value in zip("qkv", operands, strict=True)
     )
@@ -53,6 +55,10 @@ def fit_plan(
     elif _wanted("alibi_slopes", slopes, desc.alibi_b > 0, "ALiBi"):
         b = batch_of(q, batch, desc.order) if desc.alibi_b > 1 else 1
         per_head("alibi_slopes", slopes, q, desc.order, b)
+    if _wanted("score_mod", score_mod, bool(desc.score_mod), "a score_mod"):
+        score_mod = trace_score_mod(score_mod, device)
+        if without_gradients(score_mod.text) != without_gradients(desc.score_mod):
+            raise invalid("score_mod", "other operations", "those of the descriptor's score_mod")
     tree = None
     if desc.tree_drafts or isinstance(mask, TreeMask):
         tree, mask = _tree(desc, mask, q, batch), None
@@ -72,10 +78,10 @@ def fit_plan(
     if _wanted("mask", mask, desc.has_mask, "mask_b, or a bias_type for a dense mask"):
         if not isinstance(mask, Mask):
             raise invalid("mask", type(mask).__name__, "a Mask, since the descriptor has mask_b")
-        mask = mask._toggles
+        mask = mask._form
         mask_agrees(mask, bias, q, k, batch, desc.order)
         _mask_fits(desc, mask)
-    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, tree)
+    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, score_mod, tree)
 
 
 def _tree(desc: Resolved, mask: object, q: Tensor, seqs: Seqs | None) -> Tensor:
@@ -99,18 +105,20 @@ def _bias_fits(
         rows, keys = bias.shape[2:]
         one_row = rows == 1 < q.shape[layouts.token_axis(desc.order)] and not desc.packed
         too_large = rows > shape[2] or keys > shape[3]
-        if bias.shape[:2] != shape[:2] or too_large or (one_row and shape[2] > 1):
+        entries_fit = len(bias) == shape[0] or (desc.has_key_bias and len(bias) < shape[0])
+        if not entries_fit or bias.shape[1] != shape[1] or too_large or (one_row and shape[2] > 1):
             raise invalid(
                 name, tuple(bias.shape), f"shape {shape}, or one with the call's own lengths"
             )
 
 
-def _mask_fits(desc: Resolved, mask: Toggles) -> None:
+def _mask_fits(desc: Resolved, mask: Form) -> None:
     shape = (desc.mask_b, desc.mask_h, desc.s_q, desc.s_kv)
     smaller = desc.flexible and mask.shape[2] <= shape[2] and mask.shape[3] <= shape[3]
     if mask.shape[:2] != shape[:2] or not (smaller or mask.shape == shape):
         raise invalid("mask", f"shape {mask.shape}", f"shape {shape}, as in the descriptor")
-    key = mask_info(mask).key
+    info = mask_info(mask)
+    key = info.key if desc.mask_row_ranges or desc.mask_key_edges else info.plain_key
     for name, has in (("row_ranges", key.row_ranges), ("key_edges", key.key_edges)):
         most = getattr(desc, f"mask_{name}")
         if most and not 0 < has <= most:
@@ -128,7 +136,7 @@ def _operand(desc: Resolved, name: str, value: object, device: torch.device) -> 
     shape, strides = getattr(desc, f"{name}_shape"), getattr(desc, f"{name}_strides")
     flexible = desc.flexible and (name == "q" or not desc.page_size)
     # The axes along which a tensor may be smaller than the descriptor says.
-    loose = "t" + ("s" if desc.has_table else "bs") * flexible
+    loose = "t" + ("s" if desc.fixes_batch else "bs") * flexible
     axes = list(zip(desc.order if name == "q" else desc.key_order, shape, strict=True))
     if value.dim() != len(shape) or not all(
         got <= size if axis in loose else got == size
@@ -162,7 +170,7 @@ def _seqs(desc: Resolved, seqs: object) -> Seqs:
 
 
 def _batch_fits(desc: Resolved, info: SeqlenInfo) -> None:
-    count, spare_allowed = info.b, not desc.has_table
+    count, spare_allowed = info.b, not (desc.fixes_batch if desc.flexible else desc.has_table)
     if desc.page_size and info.keys > desc.s_kv:
         expected = f"at most {desc.s_kv // desc.page_size} entries in a row, for s_kv = {desc.s_kv}"
         raise invalid("seqs.page_table", info.keys // desc.page_size, expected)

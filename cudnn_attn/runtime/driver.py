@@ -27,6 +27,13 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def capture_number(stream: int) -> int | None:
+    """What tells a stream's capture of a CUDA graph from every other, if one is under way."""
+    if stream == DEFAULT_STREAM or not torch.cuda.is_current_stream_capturing():
+        return None
+    return int(driver.cuStreamGetCaptureInfo(stream)[2])
+
+
 def ensure_context(index: int) -> None:
     """A new thread has no context until its first call into the CUDA runtime."""
     if not int(checked(driver.cuCtxGetCurrent())):

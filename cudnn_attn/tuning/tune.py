@@ -10,6 +10,7 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.masks import Mask
 from cudnn_attn.plans.cache import caches
 from cudnn_attn.plans.explain import Explanation, explain_on
+from cudnn_attn.plans.inputs import ScoreMod
 from cudnn_attn.plans.manager import as_device
 from cudnn_attn.plans.plan import executor_of
 from cudnn_attn.plans.warming import warm
@@ -21,7 +22,12 @@ from cudnn_attn.tuning.search import Search
 
 
 def tune(
-    desc: FADescriptor, *, device: Device = None, seqs: Seqs | None = None, mask: Mask | None = None
+    desc: FADescriptor,
+    *,
+    device: Device = None,
+    seqs: Seqs | None = None,
+    mask: Mask | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> Explanation:
     """Times every kernel that serves each pass, and keeps the fastest that is right.
 
@@ -33,6 +39,7 @@ def tune(
         device: The current GPU by default.
         seqs: Typical lengths, in place of random ones.
         mask: A typical mask, which a descriptor with `mask_b` needs.
+        score_mod: The function, which a descriptor with a `score_mod` needs.
 
     Returns:
         What `explain` now gives, with each candidate's time.
@@ -41,13 +48,17 @@ def tune(
     if resolved.has_mask != isinstance(mask, Mask):
         expected = "a Mask, since the descriptor has mask_b" if resolved.has_mask else "None"
         raise invalid("mask", type(mask).__name__, expected)
+    if bool(resolved.score_mod) != (score_mod is not None):
+        expected = "the descriptor's function" if resolved.score_mod else "None"
+        raise invalid("score_mod", type(score_mod).__name__, expected)
     if not all((*resolved.q_shape, *resolved.k_shape, resolved.b, resolved.s_q, resolved.s_kv)):
         raise invalid("desc", desc, "a problem with some queries and keys, to time")
     target = Target.of(where)
     if target.index is None:
         return explain_on(desc, target)
     refuse_capture("desc", where, "a call before the capture")
-    given = {name: x for name, x in (("seqs", seqs), ("mask", mask)) if x is not None}
+    named = {"seqs": seqs, "mask": mask, "score_mod": score_mod}
+    given = {name: x for name, x in named.items() if x is not None}
     with torch.cuda.device(where), torch.no_grad():
         samples = [Sample(resolved, where, given) for _ in range(2)]
         samples[1].lower_scores()

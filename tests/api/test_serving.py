@@ -44,6 +44,11 @@ CASES = {
     ),
     "packed_cache": packed([1, 1, 1, 0], [2500, 0, 333, 9], spare=2, maxima=True, mask=CAUSAL),
     "one_long_sequence": decode(lens=[2560], page_size=4),
+    "drafts_in_shares": decode(37, page_size=16, h=8, mask=SINKS),
+    "packed_shares": packed([20, 1, 64], [2500, 9, 40], maxima=True, inference=True, mask=CAUSAL),
+    "head_major_drafts": Case(
+        s_q=9, s_kv=2100, layout="bhsd_bhsd_bhsd", inference=True, mask=CAUSAL
+    ),
     # Those below run on a GPU only with --thorough.
     "many_sequences": decode(lens=[i % 7 * 40 for i in range(300)], page_size=8, h=2, hg=1, d=16),
     "like_lengths": decode(lens=[2500, 2400, 2560], page_size=2),
@@ -83,9 +88,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", sample(CASES, 8))
+@pytest.mark.parametrize("name", sample(CASES, 11))
 def test_case(name, device):
     check(CASES[name], device)
+
+
+@pytest.mark.parametrize("target", ["a100", "h100"])
+@pytest.mark.parametrize("s_q", [5, 9, 64])
+def test_many_queries_over_a_long_cache_are_split(s_q, target):
+    desc = ca.FADescriptor(b=1, h=64, hg=4, s_q=s_q, s_kv=16384, d=128, is_training=False)
+    assert any("split-KV" in text for text in ca.explain(desc, target=target).forward.workarounds)
 
 
 @pytest.mark.parametrize("seed", sample(range(24), 4))

@@ -46,13 +46,16 @@ def test_a_neighbours_nan(engine, name, device, lenient):
 
 
 @pytest.mark.gpu
-def test_a_decode_step_repeats_bit_for_bit():
-    q, k, v = small("cuda", b=60, s=3, hg=4, d=96, s_kv=799, dtype=torch.float16)
-    first = ca.attention(q, k, v)
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("b", "s", "s_kv"), [(60, 3, 799), (8, 2, 8192), (8, 1, 8192)])
+def test_a_decode_step_repeats_bit_for_bit(b, s, s_kv, biased):
+    q, k, v = small("cuda", b=b, s=s, h=32, hg=8, d=128, s_kv=s_kv, dtype=torch.float16)
+    bias = q.new_empty(b, 1, 1, s_kv).normal_() if biased else None
+    first = ca.attention(q, k, v, bias=bias)
     for size in (1, 30, 1e4, math.nan) * 2:
         litter = [size * torch.randn(2**n, dtype=q.dtype, device="cuda") for n in range(10, 23)]
         del litter
-        assert torch.equal(ca.attention(q, k, v), first)
+        assert torch.equal(ca.attention(q, k, v, bias=bias), first)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,8 @@ import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.torch import blocks
 from cudnn_attn.plans import routing
-from tests.support.cases import Case, check, packed, padded, sample
+from tests.support import score_mods
+from tests.support.cases import Case, Inputs, check, packed, padded, sample
 
 
 def draw_band(rng):
@@ -76,14 +77,20 @@ def test_cudnn(seed, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 60))
+@pytest.mark.parametrize("seed", sample(range(200), 44))
 def test_sm90(seed, hopper, monkeypatch):
-    """Less the options that it lacks. Its one kind of bias stands in for a key-padding mask."""
+    """Less the options that it lacks, and with masks and score functions more often."""
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: seed % 2)
-    case, lacks = draw(seed), {"page_size": None, "dropout_p": 0.0, "pattern": None}
-    bias = {"bias": case.bias and case.bias.replace("q", ""), "bias_grad": False}
-    check(dataclasses.replace(case, engine="sm90", **lacks, **bias), "cuda")
+    rng, case = random.Random(-seed), draw(seed)
+    fields = {"page_size": None, "dropout_p": 0.0, "bias_grad": "q" in (case.bias or "")}
+    if seed % 4 == 3:
+        fields["pattern"] = rng.choice(["eviction", "three_ranges", "small_blocks", "dilated"])
+        fields["pattern_axes"] = rng.choice(["", "b", "g", "bh"])
+    if seed % 10 == 7:
+        fields["score_mod"] = rng.choice(list(score_mods.ALL))
+    fields["bias_grad"] &= Inputs(case, "cpu").longest_q > 1
+    check(dataclasses.replace(case, engine="sm90", **fields), "cuda")
 
 
 def serving_case(seed):

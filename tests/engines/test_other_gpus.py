@@ -50,7 +50,7 @@ def test_each_model_compiles(path, target):
 def test_no_workaround_case_lands_on_the_reference(target):
     for case in CASES.values():
         inputs = Inputs(case, "cpu")
-        given = inputs.for_inference() if case.page_size else inputs.leaves() | inputs.options
+        given = inputs.for_inference() if case.page_size else inputs.arguments(inputs.leaves())
         answer = ca.explain(ca.describe(**given), target=target)
         assert "reference" not in (
             answer.forward.engine,
@@ -61,7 +61,7 @@ def test_no_workaround_case_lands_on_the_reference(target):
 @pytest.mark.parametrize("target", PROFILES)
 def test_decode_splits_its_keys_everywhere(target):
     sizes = {"b": 1, "h": 32, "hg": 8, "s_q": 1, "s_kv": 32768, "d": 128, "is_training": False}
-    for fields, word in (({"page_size": 16}, "split-KV"), ({"flexible": True}, "one page")):
+    for fields, word in (({"page_size": 16}, "split-KV"), ({"flexible": True}, "split-KV")):
         answer = ca.explain(ca.FADescriptor(**sizes, **fields), target=target)
         assert any(word in text for text in answer.forward.workarounds)
 

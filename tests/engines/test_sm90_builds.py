@@ -12,9 +12,10 @@ from cuda.core import Program, ProgramOptions
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.serving import kernels as serving
-from tests.engines import test_sm90_serving
+from cudnn_attn.engines.spec import PassKind, Spec
+from tests.engines import test_sm90_masks, test_sm90_serving
 from tests.engines.test_sm90 import CASES
-from tests.support.cases import Inputs, small
+from tests.support.cases import Case, Inputs, small
 from tests.support.stubs import stubbed_launches
 
 OPTIONS = list(itertools.product([False, True], repeat=3))
@@ -36,6 +37,30 @@ def test_no_product_is_serialised(heads, options):
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
             assert "registers" in report
+
+
+@pytest.mark.parametrize("name", [*test_sm90_masks.INSTANTIATIONS][:10])
+def test_no_product_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
+    inputs = Inputs(Case(**test_sm90_masks.INSTANTIATIONS[name]), "cpu")
+    desc = ca.describe(**inputs.arguments(inputs.leaves()))
+    variant = kernels.Variant.of(Spec.of(desc, PassKind(True, dbias=inputs.bias is not None)))
+    every = [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
+    every += kernels.two_kernels(variant).all
+    every += kernels.one_pass(variant).all if variant.heads.one_pass and not variant.table else []
+    for kernel in (kernel for kernel in every if kernel.arch):
+        assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+
+
+@pytest.mark.parametrize("name", test_sm90_masks.CASES)
+def test_a_masked_case_reaches_its_kernels(name):
+    inputs = Inputs(dataclasses.replace(test_sm90_masks.CASES[name], engine="sm90"), "cpu")
+    with stubbed_launches() as launched:
+        inputs.run()
+    has_ranges = isinstance(inputs.mask, ca.masks.Mask)
+    assert (launched.count("map_mask"), launched.count("map_bias")) == (
+        (1, 0) if has_ranges else (0, 2)
+    )
+    assert {"forward", "backward_dkv"} <= set(launched)
 
 
 @pytest.mark.parametrize("letters", ["", "f", "cat", "catf"])

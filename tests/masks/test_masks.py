@@ -19,6 +19,7 @@ from tests.support.cases import small
 from tests.support.programs import ROOT
 
 KINDS = [*patterns.FLASHMASK, "one_range", "three_ranges", "noise"]
+TILED = [*patterns.FUNCTIONS, "blocks", "small_blocks"]
 
 
 def assert_shows(mask, expected):
@@ -26,13 +27,14 @@ def assert_shows(mask, expected):
     assert mask.shape == expected.shape
     assert torch.equal(mask.to_dense().cpu(), expected.cpu())
     assert mask.density == pytest.approx(expected.double().mean().item())
-    assert torch.equal(transposed(mask._toggles, 10**6).dense().cpu(), expected.cpu())
+    toggles = mask._form if isinstance(mask._form, Toggles) else mask._form.toggles(10**6)
+    assert torch.equal(transposed(toggles, 10**6).dense().cpu(), expected.cpu())
 
 
 @pytest.mark.parametrize(
     "shape", [(2, 3, 40, 40), (1, 1, 300, 700), (1, 2, 530, 1), (1, 1, 600, 600)]
 )
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + TILED)
 def test_flashmask_and_dense_forms(kind, shape, device):
     mask, expected = patterns.make(kind, shape, device)
     assert_shows(mask, expected)
@@ -45,7 +47,9 @@ def test_and_or_and_stack(seed, device):
     torch.manual_seed(seed)
     lengths = draw.choice([(70, 70), (300, 300), (33, 90), (90, 33)])
     shapes = [(draw.choice([1, 2]), draw.choice([1, 3]), *lengths) for _ in range(3)]
-    (a, x), (b, y), (c, z) = (patterns.make(draw.choice(KINDS), s, device) for s in shapes)
+    (a, x), (b, y), (c, z) = (
+        patterns.make(draw.choice(KINDS + TILED[: seed % 2 * 9]), s, device) for s in shapes
+    )
     causal, triangle = (
         ca.masks.band(*lengths, causal=True, align=0, device=device),
         x.new_ones(lengths).tril(),
@@ -99,13 +103,13 @@ def test_band(seed):
 
 def test_from_dense_finds_the_structure(device):
     def form(visible):
-        return mask_info(ca.masks.from_dense(visible)._toggles).key[2:]
+        return mask_info(ca.masks.from_dense(visible)._form).key[2:]
 
     documents = ca.masks.documents([300, 400], causal=True, device=device).to_dense()
     assert form(documents) == (1, 1, True)
     evicted = patterns.make("eviction", (1, 1, 900, 900), device)[1]
     assert form(evicted) == (0, 1, True)
-    assert ca.masks.from_dense(evicted)._toggles.at.shape == (1, 1, 900, 8)
+    assert ca.masks.from_dense(evicted)._form.at.shape == (1, 1, 900, 8)
     assert ca.masks.from_dense(documents.expand(5, 4, -1, -1)).shape == (1, 1, 700, 700)
 
 
@@ -113,7 +117,7 @@ def test_from_dense_finds_the_structure(device):
 @pytest.mark.parametrize("band", [Band(), Band(-200, 30), Band(-200, sinks=9), Band(high=-900)])
 def test_dropped_keys_are_sorted_into_few_ranges(kind, band, device):
     mask, expected = patterns.make(kind, (2, 1, 700, 700), device)
-    structure = mask_info(mask._toggles)
+    structure = mask_info(mask._form).ranges
     assert structure.rows is None and structure.key.row_ranges == 64
     bounds = structure.bounds_within(band)
     assert bounds.shape[3] <= 8
@@ -128,7 +132,7 @@ def test_a_mask_is_prepared_once_and_owns_its_values(device):
     indices = patterns.flashmask_indices("between", (1, 1, 64, 64)).to(device)
     mask, expected = ca.masks.from_flashmask(indices), formula.flashmask_visible(indices, False, 64)
     indices.zero_()
-    assert mask_info(mask._toggles) is mask_info(mask._toggles)
+    assert mask_info(mask._form).ranges is mask_info(mask._form).ranges
     for same in (mask, mask.to("cpu"), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
         assert_shows(same, expected)
 

@@ -9,7 +9,7 @@ import torch
 
 import cudnn_attn as ca
 
-from . import formula, patterns
+from . import formula, patterns, score_mods
 
 CAUSAL = {"causal": True}
 
@@ -56,6 +56,7 @@ class Case:
     bias_dtype: torch.dtype | None = None
     bias_grad: bool = True
     hidden_rows: bool = False  # the bias hides every key from some rows
+    score_mod: str | None = None  # the name of one in score_mods.py
     softcap: float | None = None
     alibi: str | None = None  # "usual", "h" or "bh"
     sink_logits: bool = False
@@ -138,7 +139,9 @@ class Inputs:
         self.sink_logits = (
             3 * self.random(case.h, dtype=torch.float32) if case.sink_logits else None
         )
-        self.slopes = None
+        self.slopes, self.table = None, None
+        if case.score_mod:
+            self.table = self.random(case.h, score_mods.WIDTH, dtype=torch.float32)
         if case.alibi in ("h", "bh"):
             self.slopes = 0.2 * torch.rand((case.b, case.h)[-len(case.alibi) :], device=device)
         self.rng = torch.tensor([1234, 56], device=device) if case.dropout_p else None
@@ -270,6 +273,7 @@ class Inputs:
     def leaves(self, dtype=None):
         given = {"q": self.q, "k": self.k, "v": self.v, "bias": self.bias}
         given["sink_logits"] = self.sink_logits
+        given["table"] = self.table if "learned" in (self.case.score_mod or "") else None
         return {
             name: x.detach()
             .to(dtype or x.dtype)
@@ -307,9 +311,16 @@ class Inputs:
             queries = {"cu_seqlens_q": self.seqs.cu_seqlens_q, "max_len_q": self.seqs.max_len_q}
         return *pools, ca.Paged(table, lens, **queries)
 
+    def score_mod(self, leaves):
+        return score_mods.ALL[self.case.score_mod](leaves.get("table", self.table))
+
+    def arguments(self, leaves):
+        given = {name: x for name, x in leaves.items() if name != "table"} | self.options
+        return given | {"score_mod": self.score_mod(leaves)} if self.case.score_mod else given
+
     def for_inference(self):
         """Every argument of the call, with no gradient, and the cache as the case wants it."""
-        given = {name: x.detach() for name, x in self.leaves().items()} | self.options
+        given = self.arguments({name: x.detach() for name, x in self.leaves().items()})
         if self.case.page_size:
             given["k"], given["v"], given["seqs"] = self.pool()
         if self.case.fp8_cache:
@@ -325,7 +336,7 @@ class Inputs:
             return {"out": out, "lse": lse}
         leaves = self.leaves()
         with poison():
-            out, lse = ca.attention(**leaves, **self.options, return_lse=True)
+            out, lse = ca.attention(**self.arguments(leaves), return_lse=True)
             return self.differentiate(leaves, out, lse)
 
     def dropout_factors(self):
@@ -371,6 +382,9 @@ class Inputs:
                 bias = bias[i % len(bias), :, : len(q), : len(k)]
             keep = factors and factors[i]
             options = self.case.mask | self.score_options(i, len(q), len(k)) | extra
+            if self.case.score_mod:
+                entry, function = torch.tensor(i, device=self.device), self.score_mod(leaves)
+                options["score_mod"] = lambda x, *place, b=entry, f=function: f(x, b, *place)
             options["sinks"] = leaves.get("sink_logits")
             part = formula.attend(q, k, v, scale=self.case.scale, bias=bias, keep=keep, **options)
             self.rows(out, i, span_q).copy_(part[0])

@@ -56,6 +56,7 @@ def attend(
     slopes=None,
     sinks=None,
     shown=None,
+    score_mod=None,
     **mask,
 ):
     """One sequence: q, k and v are (tokens, heads, d). Returns its output, and an (h, s_q) LSE.
@@ -77,6 +78,11 @@ def attend(
     seen = visible(len(q), len(k), device=q.device, **mask) & (scores != -math.inf)
     if shown is not None:
         seen = seen & shown.repeat_interleave(len(seen) // len(shown), dim=0)
+    if score_mod is not None:  # of the scores, the head, the query and the key
+        place = (torch.arange(n, device=q.device) for n in scores.shape)
+        modified = score_mod(scores.where(seen, 0), *torch.meshgrid(*place, indexing="ij"))
+        scores = modified.to(q.dtype).expand_as(scores)
+        seen = seen & (scores != -math.inf)
     if sinks is not None:  # one more key, which has no value
         scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(-1, len(q), 1)], -1)
         seen = torch.cat([seen, scores[..., -1:] != -math.inf], -1)

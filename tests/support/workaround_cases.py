@@ -9,7 +9,8 @@ from .cases import CAUSAL, Case, packed, padded
 
 CASES = {
     "tree": padded(None, [100, 39], s_q=7, page_size=16, s_kv=112, tree=7, mask=CAUSAL),
-    "growing_cache": Case(s_q=1, s_kv=333, mask=CAUSAL),
+    "growing_cache": Case(s_q=1, s_kv=333, mask=CAUSAL, layout="bhsd_bhsd_bhsd"),
+    "dense_decode": Case(s_q=1, s_kv=1333, mask={"window": (900, 0)}),
     "any_length": Case(s_q=77, mask=CAUSAL),
     "lse_gradient": Case(mask=CAUSAL, dlse=True),
     "odd_head_size": Case(d=60, d_v=35, mask=CAUSAL),
@@ -48,6 +49,8 @@ CASES = {
     "alibi_decode": Case(s_q=1, s_kv=300, alibi="usual", mask=CAUSAL),
     "alibi_padded_decode": padded(None, [32, 128], s_q=1, s_kv=128, hg=4, alibi="h", mask=CAUSAL),
     "alibi_for_each_sequence": packed([100, 31, 0, 7], [60, 170, 5, 0], alibi="bh", mask=CAUSAL),
+    "score_mod": Case(s_q=200, score_mod="mixed", mask=CAUSAL),
+    "score_mod_decode": Case(s_q=1, s_kv=300, score_mod="slopes"),
     "mask_by_key": Case(b=1, s_q=640, pattern="eviction"),
     "mask_with_idle_rows": Case(s_q=170, s_kv=100, pattern="one_range", softcap=1.7, mask=CAUSAL),
     "speculative_decode": padded(None, [700, 2, 333], s_q=4, s_kv=704, mask=CAUSAL),

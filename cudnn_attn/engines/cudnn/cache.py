@@ -30,6 +30,7 @@ UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to
 # backend's, but compile for seconds, and some of them again for each length.
 PLAN_PREFIX = "eng"
 _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
+_STREAM_K = re.compile(r"_k38=1|_k24=35")  # in a plan's name: its own knob, and 9.19's config
 
 T = TypeVar("T")
 
@@ -115,6 +116,8 @@ def _candidates(spec: GraphSpec, target: Target) -> tuple[cudnn.pygraph, dict[in
     plans = {index: name for index, name in enumerate(names) if name.startswith(prefix)}
     if not plans:
         raise UnsupportedError({"cudnn": "no kernel of the cuDNN backend takes this graph"})
+    if spec.no_stream_k:
+        plans = dict(sorted(plans.items(), key=lambda plan: bool(_STREAM_K.search(plan[1]))))
     return graph, plans
 
 

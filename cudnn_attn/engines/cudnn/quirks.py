@@ -14,7 +14,6 @@ from cudnn_attn.engines.cudnn.remedies import (
     Switch,
     batch,
     dense,
-    dense_decode,
     flexible,
     fp8,
     heads,
@@ -36,7 +35,6 @@ from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
 from cudnn_attn.engines.spec import GRID_LIMIT
 from cudnn_attn.kernels.casts import RECAST
-from cudnn_attn.kernels.dense_decode import DENSE_PAGES
 from cudnn_attn.kernels.merge import MERGE_STATES
 from cudnn_attn.kernels.pages import STAGE_PAGES
 from cudnn_attn.kernels.ragged import MOVE_ROWS, PREPARE_RAGGED
@@ -103,12 +101,11 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
     ),
     SINK_LOGITS,
     Quirk(
-        "a ragged forward with one query splits no keys",
-        "each head's keys become one page of a paged graph",
+        "a graph fixes the stride of heads, which grows with a head-major cache",
+        "each key head becomes a batch entry, so the cache is not copied",
         kind=Kind.SLOW,
-        applies=dense_decode.is_dense_decode,
-        remedy=dense_decode.run_as_pages,
-        kernels=(DENSE_PAGES,),
+        applies=flexible.is_head_major_decode,
+        remedy=flexible.heads_as_batch,
         test="growing_cache",
     ),
     Quirk(
@@ -178,6 +175,16 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="speculative_decode",
     ),
     Quirk(
+        "the one kernel that splits a dense decode step's keys does not repeat bit for bit",
+        "split-KV takes its place",
+        kind=Kind.SLOW,
+        below=(9, 28),
+        applies=split_kv.is_dense_decode,
+        remedy=split_kv.split_keys,
+        kernels=(PLAN_SPLITS, COMBINE_SPLITS),
+        test="dense_decode",
+    ),
+    Quirk(
         "a prefill kernel is slow on the decode steps in its batch",
         "they get a launch of their own",
         kind=Kind.SLOW,
@@ -212,6 +219,14 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         applies=lambda s: not s.ragged and dense.has_idle_rows(s),
         remedy=flexible.run_as_ragged,
         test="mask_with_idle_rows",
+    ),
+    Quirk(
+        "a dense score_mod with one query may get positions wrong",
+        "the graph is ragged, and can so declare two",
+        kind=Kind.WRONG,
+        applies=lambda s: not s.ragged and s.s_q == 1 and s.score_mod,
+        remedy=flexible.run_as_ragged,
+        test="score_mod_decode",
     ),
     replace(UNSEEN_KEYS, applies=lambda s: s.reads_unseen_front),
     Quirk(
@@ -330,7 +345,10 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "the graph declares two queries",
         kind=Kind.WRONG,
         applies=lambda s: (
-            s.ragged and s.s_q == 1 and s.needs_score_mod and (s.slopes_b or s.band.bounded)
+            s.ragged
+            and s.s_q == 1
+            and s.needs_score_mod
+            and (s.slopes_b or s.score_mod or s.band.bounded)
         ),
         remedy=Switch("two_queries"),
         test="alibi_padded_decode",
@@ -382,6 +400,14 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         applies=lambda s: s.slopes_b,
         remedy=score_mod.stage_slopes,
         test="alibi",
+    ),
+    Quirk(
+        "a graph's score_mod takes no Python function",
+        "its traced steps become pointwise operations, and its numbers operands",
+        kind=Kind.REFUSED,
+        applies=lambda s: s.score_mod,
+        remedy=score_mod.stage_operands,
+        test="score_mod",
     ),
     Quirk(
         "there are no masks but bands",
@@ -564,6 +590,15 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         applies=lambda s: s.b > GRID_LIMIT,
         remedy=batch.split_batch,
         test="too_many_sequences",
+    ),
+    Quirk(
+        "the stream-K kernel for one query can differ in its last bit from call to call",
+        "cuDNN's next plan is taken",
+        kind=Kind.WRONG,
+        below=(9, 28),
+        applies=lambda s: not s.backward and s.declared_rows == 1,
+        remedy=Switch("no_stream_k"),
+        test="speculative_decode",
     ),
     Quirk(
         "frontend 1.35 takes twice the workspace that a packed GQA backward needs",

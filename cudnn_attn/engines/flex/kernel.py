@@ -15,7 +15,8 @@ from cudnn_attn.engines.flex import frontend
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.padding import gather_rows
-from cudnn_attn.masks.info import UNPREPARED, MaskInfo, keep_while_read, stream_of
+from cudnn_attn.masks.info import keep_while_read, stream_of
+from cudnn_attn.masks.ranges import UNPREPARED, Ranges
 from cudnn_attn.runtime.driver import DEFAULT_STREAM, apart
 from cudnn_attn.sequences.lengths import refuse_capture
 
@@ -92,7 +93,7 @@ class FlexKernel:
     def __call__(self, args: Args) -> None:
         if args.mask is not None:
             (b, s_q, _, _), s_kv = self.as_bshd(args.q).shape, self.as_bshd(args.k).shape[1]
-            return self.run(args, self.prepare(args.mask, b, s_q, s_kv))
+            return self.run(args, self.prepare(args.mask.ranges, b, s_q, s_kv))
         if self.band_plan is None:  # it was built during a capture
             self.set_up()
         assert self.band_plan is not None
@@ -135,7 +136,7 @@ class FlexKernel:
         steps = [view.data_ptr(), *(2 * stride for stride in outer)]
         return element == 1 and all(step and step % self.alignment == 0 for step in steps)
 
-    def prepare(self, mask: MaskInfo, b: int, s_q: int, s_kv: int) -> BlockMaskPlan:
+    def prepare(self, mask: Ranges, b: int, s_q: int, s_kv: int) -> BlockMaskPlan:
         band = self.spec.band.fixed(s_q, s_kv)
         key = (NAME, self.geometry, band, b)
         if key not in mask.prepared:

@@ -109,6 +109,8 @@ def _spoil_sequences(spec: Spec, args: Args, names: Names) -> None:
         sequence, _, real = (kv if name in KEY_SIDE else q).locate()
         rows = spoilt[sequence[0]] & (seen if name in KEY_SIDE else real[0])[:, None]
         args[name].unflatten(1, (spec.hg, -1)).masked_fill_(rows[..., None, None], math.nan)
+    for gradient in args.dcaptured.values():
+        gradient.masked_fill_(spoilt.any(), math.nan)
     if spec.dbias:
         entries = spoilt.any(1) if len(args["dbias"]) > 1 else spoilt.any()[None]
         args["dbias"].masked_fill_(entries[:, None, None, None], math.nan)

@@ -10,9 +10,10 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
+from cudnn_attn.engines.sm90.extras import preparer
 from cudnn_attn.engines.sm90.heuristics import HeadClass
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
-from cudnn_attn.engines.sm90.params import Addresses, Gradient, Params, Problem, Sums
+from cudnn_attn.engines.sm90.params import Addresses, Extras, Gradient, Params, Problem, Sums
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
     Side,
@@ -71,6 +72,7 @@ def backward(
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
     counters, sum_splits = counters_of(index), kernels.sum_splits(variant.dtype)
+    prepare = preparer(spec)
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
@@ -85,6 +87,7 @@ def backward(
         seqs: SeqlenParams | None,
         workspace: int,
         counter: int,
+        extras: Extras,
     ) -> list[Prepared]:
         layout = laid_out(sizes)
         statistics, dq_sums, tile_lists, _ = (workspace + start for start in layout.starts)
@@ -96,7 +99,7 @@ def backward(
         def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
             """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
             loaded = [operand(x, order, n, index) for x, n in zip(places, boxes, strict=False)]
-            rest = layout.problem, tensors, side.tiling, lists[sides.index(side)], counter
+            rest = layout.problem, tensors, side.tiling, lists[sides.index(side)], counter, extras
             params = Params._make((*loaded, *[NO_OPERAND] * (5 - len(loaded)), *rest))
             made.append(kernel.prepared(index, params, min(side.items, most)))
 
@@ -111,8 +114,9 @@ def backward(
             add(way.round_dq, layout.by_statistics, most_helpers)
         return made
 
-    def run(args: Args) -> None:
+    def run(given: Args) -> None:
         held: list[Tensor] = []  # until the launches
+        args, extras = prepare(given, held)
         out, dout, lse, dk, dv = args.out, args["dout"], args["lse"], args["dk"], args["dv"]
         places = places_of((args.q, args.k, args.v, dout, out), held)
         layout = laid_out(sizes := Sizes.of(args, order))
@@ -120,13 +124,15 @@ def backward(
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
             dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
         addresses = (
-            *(places[4][0], lse.data_ptr(), *score_inputs(args, sizes.b, held)),
+            *(places[4][0], lse.data_ptr(), *score_inputs(args, sizes.b, held, variant.table)),
             *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
         )
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
         workspace, stream = lse.new_empty(layout.starts[-1] // 4), current_stream(index)
         at, counter = workspace.data_ptr(), counters.take(stream, held)
-        enqueue(launches(places, addresses, sizes, seqs, at, counter), index, stream)
+        enqueue(launches(places, addresses, sizes, seqs, at, counter, extras), index, stream)
+        if spec.dbias:
+            given["dbias"].copy_(args["dbias"][..., : given["dbias"].shape[3]])
         if layout.splits > 1:
             gradients = _gradient(args["dk"], dk), _gradient(args["dv"], dv)
             grid = min(-(-gradients[0].fours // THREADS), most_helpers)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from cudnn_attn.descriptor.buckets import FEW_QUERIES
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
@@ -18,6 +17,7 @@ from cudnn_attn.engines.rewrites.operands import (
     SMALLEST_SCALE,
     overflows,
 )
+from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS, may_hide_keys
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.backward import Layout, backward
 from cudnn_attn.engines.sm90.forward import forward
@@ -25,13 +25,20 @@ from cudnn_attn.engines.sm90.heuristics import head_class
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
 from cudnn_attn.engines.sm90.serving import kernels as serving_kernels
 from cudnn_attn.engines.sm90.serving import launch as serving
-from cudnn_attn.engines.sm90.serving.kernels import cache_class
+from cudnn_attn.engines.sm90.serving.scope import serves
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
+from cudnn_attn.functions.program import learned
+from cudnn_attn.kernels.mask_tiles import MAP_BIAS, MAP_MASK
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
 ONE_PASS, TWO_KERNELS = Config("one pass"), Config("two kernels")
+# A walk reads whole blocks, also where a window starts inside one.
+_BEHIND_A_WINDOW = dataclasses.replace(
+    UNSEEN_KEYS, applies=lambda s: kernels.walks(s) and s.band.low is not None and may_hide_keys(s)
+)
+_OF_TRAINING = (WIDEN_FP8, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
 _OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, SCALE_SIGN)
 
 
@@ -39,16 +46,15 @@ class Sm90Engine:
     name = "sm90"
     version = 1
     ignores_declared_sizes = True
-    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.MASK, Feature.DROPOUT}
-    rewrites: Sequence[Quirk[Any, Any]] = (WIDEN_FP8, HEADS_OF_EIGHT, SHARED_KEYS, SCALE_SIGN)
+    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.DROPOUT}
+    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         if target.sm != 90:
             return [f"has no kernel for {f'sm_{target.sm}' if target.sm else target.name}"]
         bias, dtype = spec.bias, torch.bfloat16 if spec.fp8 else spec.dtype
-        by_key = (
-            bias and bias.one_row and bias.dtype == dtype and not (bias.pre_scale or spec.dbias)
-        )
+        usual_bias = not bias or (bias.dtype == dtype and not bias.pre_scale)
+        repeats = spec.deterministic or spec.batch_invariant
         counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
         counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
         invariant = spec.batch_invariant and not spec.backward
@@ -56,9 +62,13 @@ class Sm90Engine:
         fits = serves(spec) or head_class(spec.d, spec.d_v)
         faults = {
             "takes no head size over 512, but for 576 in inference": not fits,
-            "takes pages, trees and batch_invariant only with no bias, no FP8 arithmetic,"
-            " and heads that fill whole 16 bytes": needs_serving and not serves(spec),
-            "takes only a bias of one row, in q's dtype, with no gradient": bias and not by_key,
+            "takes pages, trees and batch_invariant only with no bias, mask, score_mod or FP8"
+            " arithmetic, and with heads that fill whole 16 bytes": needs_serving
+            and not serves(spec),
+            "takes only a post-scale bias in q's dtype": not usual_bias,
+            "gives a bias of one row no gradient": spec.dbias and not kernels.has_table(spec),
+            "sums the gradients of a bias and of captured tensors in no fixed order": repeats
+            and _learns(spec),
             "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
             "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
         }
@@ -73,7 +83,7 @@ class Sm90Engine:
             expected = f"fewer than this GPU's {target.multiprocessors} multiprocessors"
             raise invalid("sm_margin", margin, expected)
         index = None if dry else target.index or 0
-        launch, rewrites = (_serve, _OF_SERVING) if serves(spec) else (_train, self.rewrites)
+        launch, rewrites = (_serve, _OF_SERVING) if serves(spec) else (_train, _OF_TRAINING)
         lowering = Lowering[Spec, Args](
             target, lambda s, _: launch(s, config, blocks, index), dry=dry
         )
@@ -81,29 +91,18 @@ class Sm90Engine:
         return dataclasses.replace(built, keeps_margin=True)
 
 
-def serves(spec: Spec) -> bool:
-    """Whether it takes the serving kernels: a forward over a cache that they read in place."""
-    if spec.backward or spec.bias or not cache_class(spec.d, spec.d_v):
-        return False
-    if (spec.d | spec.d_v) * spec.kv_dtype.itemsize % 16 or (spec.fp8 and not spec.page_size):
-        return False
-    if spec.batch_invariant or spec.descriptor.is_training:
-        return spec.batch_invariant
-    only_here = spec.page_size or spec.has_scales or spec.tree_drafts
-    return bool(only_here or not head_class(spec.d, spec.d_v) or may_decode(spec))
-
-
-def may_decode(spec: Spec) -> bool:
-    """Whether some sequence may have few queries, as in a mixed batch over a packed cache."""
-    inference_over_cache = spec.band.per_sequence_offset and not spec.descriptor.is_training
-    return not spec.backward and (spec.s_q <= FEW_QUERIES or (spec.packed and inference_over_cache))
+def _learns(spec: Spec) -> bool:
+    """Whether the pass finds more gradients than those of q, k and v."""
+    return spec.dbias or bool(spec.backward and spec.score_mod and learned(spec.score_mod))
 
 
 def _has_two_ways(spec: Spec) -> bool:
-    """One pass adds up dq in no fixed order."""
+    """One pass adds up dq in no fixed order, and has no registers left for a bias table."""
     heads = head_class(spec.d, spec.d_v)
-    repeats = spec.deterministic or spec.batch_invariant
-    return bool(spec.backward and not repeats and heads and heads.one_pass)
+    needs_two = (
+        spec.deterministic or spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
+    )
+    return bool(spec.backward and not needs_two and heads and heads.one_pass)
 
 
 def _serve(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch[Args]:
@@ -132,6 +131,7 @@ def _train(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch
     variant, workspace = kernels.Variant.of(spec), 0
     needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
     needed += [kernels.find_keys(variant.dtype)] * variant.bias
+    needed += [MAP_MASK] * variant.mask + [MAP_BIAS] * variant.table
     one_pass = {ONE_PASS: True, TWO_KERNELS: False}.get(config) if _has_two_ways(spec) else False
     if not spec.backward:
         name = "forward"
@@ -161,5 +161,7 @@ def _workspace_bytes(spec: Spec, layout: Layout) -> int:
     size = layout.starts[-1]
     if spec.flexible and not spec.packed:
         size = size * spec.tokens_q // max(spec.b * spec.s_q, 1)
+    if spec.dbias and spec.bias:
+        size += 4 * spec.bias.b * spec.bias.h * spec.s_q * spec.s_kv
     keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
     return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)

@@ -9,9 +9,10 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import kernels
 from cudnn_attn.engines.sm90.counters import counters_of
+from cudnn_attn.engines.sm90.extras import preparer
 from cudnn_attn.engines.sm90.heuristics import Tiles, forward_tiles
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
-from cudnn_attn.engines.sm90.params import Addresses, Params, Problem
+from cudnn_attn.engines.sm90.params import Addresses, Extras, Params, Problem
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
     Side,
@@ -30,7 +31,7 @@ from cudnn_attn.runtime.torch_private import current_stream
 def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
     """`blocks` is how many multiprocessors of GPU `index` it may take."""
     heads, order = variant.heads, spec.order
-    counters = counters_of(index)
+    counters, prepare = counters_of(index), preparer(spec)
 
     @functools.lru_cache(maxsize=64)
     def laid_out(sizes: Sizes) -> tuple[Problem, Side, int, Tiles]:
@@ -46,25 +47,28 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         seqs: SeqlenParams | None,
         workspace: int,
         counter: int,
+        extras: Extras,
     ) -> list[Prepared]:
         problem, side, _, tiles = laid_out(sizes)
         (tile_list,), before = schedule(seqs, sizes, [side], workspace, index)
         boxes = zip(places, (64, tiles.block, tiles.block), strict=True)
         q, k, v = (operand(place, order, rows, index) for place, rows in boxes)
-        rest = problem, Addresses(*addresses), side.tiling, tile_list, counter
+        rest = problem, Addresses(*addresses), side.tiling, tile_list, counter, extras
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
         kernel = kernels.forward(variant, tiles)
         return [*before, kernel.prepared(index, params, min(side.items, blocks * tiles.residents))]
 
-    def run(args: Args) -> None:
+    def run(given: Args) -> None:
         held: list[Tensor] = []  # until the launches
+        args, extras = prepare(given, held)
         places = places_of((args.q, args.k, args.v), held)
         sizes, seqs, workspace = Sizes.of(args, order), None, 0
-        addresses = args.out.data_ptr(), address(args.lse), *score_inputs(args, sizes.b, held)
+        scores = score_inputs(args, sizes.b, held, variant.table)
+        addresses = args.out.data_ptr(), address(args.lse), *scores
         if args.seqlens is not None:
             held.append(args.out.new_empty(laid_out(sizes)[2] // 2))
             seqs, workspace = SeqlenParams.of(args.seqlens), held[-1].data_ptr()
         counter = counters.take(stream := current_stream(index), held)
-        enqueue(launches(places, addresses, sizes, seqs, workspace, counter), index, stream)
+        enqueue(launches(places, addresses, sizes, seqs, workspace, counter, extras), index, stream)
 
     return run

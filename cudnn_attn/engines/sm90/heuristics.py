@@ -85,9 +85,16 @@ _VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
 
 
-def head_class(d: int, d_v: int, has_margin: bool = False) -> HeadClass | None:
+def head_class(d: int, d_v: int, has_margin: bool = False, walks: bool = False) -> HeadClass | None:
+    """`walks` tells that blocks must fit the 64 x 64 tiles of a mask's or a bias's map."""
     found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
-    return found if has_margin or not found else _WITH_NO_MARGIN.get(found.d, found)
+    if found and not has_margin:
+        found = _WITH_NO_MARGIN.get(found.d, found)
+    if found and walks and found.d == 64:  # 192 rows would straddle the blocks of a sparse mask
+        return found._replace(forward=Tiles(128, 3, 2))
+    if found and walks and found.d == 256:
+        return found._replace(forward=Tiles(64, 2, 1), dq=Tiles(32, 3, 1))
+    return found
 
 
 def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Tiles:

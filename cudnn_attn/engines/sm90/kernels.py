@@ -11,6 +11,9 @@ import torch
 from cudnn_attn.engines.sm90.heuristics import HeadClass, Tiles, head_class
 from cudnn_attn.engines.sm90.params import KeyBias, Listings, Params, Sums
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.functions.derivative import derivative
+from cudnn_attn.functions.program import without_gradients
+from cudnn_attn.kernels.programs import statements
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import P
 
@@ -28,13 +31,28 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     softcap: bool = False
     alibi: bool = False
-    bias: bool = False
+    bias: bool = False  # of one row
+    mask: bool = False
+    table: bool = False  # a bias with every row
+    dbias: bool = False
+    score_mod: str = ""
 
     @staticmethod
     def of(spec: Spec) -> "Variant":
-        heads = head_class(spec.d, spec.d_v, spec.descriptor.sm_margin > 0)
+        table = has_table(spec)
+        heads = head_class(spec.d, spec.d_v, spec.descriptor.sm_margin > 0, walks(spec))
         assert heads is not None
-        return Variant(heads, spec.dtype, *map(bool, (spec.softcap, spec.slopes_b, spec.bias)))
+        options = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
+        return Variant(heads, spec.dtype, *map(bool, options), score_mod=spec.score_mod)  # type: ignore[misc]
+
+
+def has_table(spec: Spec) -> bool:
+    return spec.bias is not None and not spec.bias.one_row
+
+
+def walks(spec: Spec) -> bool:
+    """Whether the kernels follow a map of tiles. See csrc/walk.cuh."""
+    return spec.mask is not None or has_table(spec)
 
 
 class BackwardKernels(NamedTuple):
@@ -119,8 +137,17 @@ def persistent(name: str, params: type[P], tiles: Tiles, own: Mapping[str, int |
 
 
 def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
-    options = {f"HAS_{x.upper()}": int(getattr(variant, x)) for x in ("softcap", "alibi", "bias")}
-    return persistent(name, Params, tiles, _common(variant.heads, variant.dtype) | options | own)
+    flags = ("softcap", "alibi", "bias", "mask", "table", "score_mod")
+    defines = _common(variant.heads, variant.dtype) | own
+    defines |= {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
+    program = variant.score_mod
+    if name == "backward_dq":  # it alone finds the gradients of a bias and of captured tensors
+        sites = len(derivative(program).by_loads) if program else 0
+        defines |= {"HAS_DBIAS": int(variant.dbias), "SITES": sites}
+    else:
+        program = without_gradients(program)
+    defines |= {"PROGRAM": statements(program)} if program else {}
+    return persistent(name, Params, tiles, defines)
 
 
 @functools.cache

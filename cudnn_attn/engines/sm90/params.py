@@ -2,8 +2,10 @@
 
 from typing import Annotated, NamedTuple
 
+from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap
+from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams
 from cudnn_attn.kernels.structs import Rows, SeqlenParams
-from cudnn_attn.runtime.params import Int32, TensorMap
+from cudnn_attn.runtime.params import Int32, TensorMap, packed
 
 
 class Strides(NamedTuple):
@@ -78,6 +80,19 @@ class Schedule(NamedTuple):
     of_tiles: int = 0
 
 
+class Extras(NamedTuple):
+    mask: MaskSource = packed(MaskSource())
+    mask_tiles: TileMap = packed(TileMap())
+    bias_tiles: TileMap = packed(TileMap())
+    group_shares_tiles: bool = True
+    dbias: int = 0
+    dbias_strides: Strides = packed(Strides())
+    program: ProgramParams = NO_PROGRAM
+
+
+NO_EXTRAS = packed(Extras())
+
+
 class Params(NamedTuple):
     q: Operand
     k: Operand
@@ -89,6 +104,7 @@ class Params(NamedTuple):
     tiling: Tiling
     schedule: Schedule
     counter: int
+    extras: Extras
 
 
 class Listing(NamedTuple):

@@ -90,8 +90,14 @@ class Side(NamedTuple):
     @staticmethod
     def of_queries(spec: Spec, sizes: Sizes, tiles: int, blocks: int) -> "Side":
         """For items of so many tiles of 64 rows. Heads of one group waste less of a diagonal."""
-        heads = 1 if spec.h // spec.hg % tiles else tiles
+        heads = 1 if spec.h // spec.hg % tiles or not group_shares_tiles(spec) else tiles
         return Side.of(sizes, False, 64 * tiles // heads, spec.h // heads, blocks, heads)
+
+
+def group_shares_tiles(spec: Spec) -> bool:
+    """Whether all the heads of a group skip the same tiles."""
+    by_head = (spec.mask, spec.bias if kernels.has_table(spec) else None)
+    return all(x is None or x.h <= spec.hg for x in by_head)
 
 
 def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
@@ -130,7 +136,9 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
     return packed(problem)
 
 
-def score_inputs(args: Args, b: int, held: list[Tensor]) -> tuple[int, int, int, int, Strides, int]:
+def score_inputs(
+    args: Args, b: int, held: list[Tensor], is_table: bool = False
+) -> tuple[int, int, int, int, Strides, int]:
     """`Addresses` from the sink logits to the shown keys. `held` gets the tensors that it makes."""
     sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
     if sinks is slopes is bias is None:
@@ -140,13 +148,17 @@ def score_inputs(args: Args, b: int, held: list[Tensor]) -> tuple[int, int, int,
     shared = slopes is None or slopes.numel() == slopes.shape[-1]
     per_sequence, strides, shown = 0 if shared else args["alibi_slopes"].shape[-1], _NO_STRIDES, 0
     if bias is not None:
-        steps = [step * (n > 1) for n, step in zip(bias.shape, bias.stride(), strict=True)]
-        strides = Strides(batch=steps[0], token=steps[3], head=steps[1])
-        if not strides.head:
+        strides = broadcast_strides(bias, 2 if is_table else 3)
+        if not (is_table or strides.head):
             held.append(bias.new_empty((b, 2), dtype=torch.int32))
             row = KeyBias(shown := held[-1].data_ptr(), bias.data_ptr(), strides, bias.shape[3])
             kernels.find_keys(bias.dtype).launch(bias.device, row, b)
     return address(sinks), address(slopes), per_sequence, address(bias), strides, shown
+
+
+def broadcast_strides(table: Tensor, token_axis: int) -> Strides:
+    steps = [step * (n > 1) for n, step in zip(table.shape, table.stride(), strict=True)]
+    return Strides(batch=steps[0], token=steps[token_axis], head=steps[1])
 
 
 def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:

@@ -22,7 +22,7 @@ class TorchEngine:
     name = "torch"
     version = 1
     ignores_declared_sizes = False
-    features = frozenset(Feature) - {Feature.FP64, Feature.BATCH_INVARIANT}
+    features = frozenset(Feature) - {Feature.FP64, Feature.BATCH_INVARIANT, Feature.SCORE_MOD}
     rewrites: Sequence[Quirk[Any, Any]] = (TREE_AS_BIAS, WIDEN_FP8, HEADS_OF_EIGHT)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:

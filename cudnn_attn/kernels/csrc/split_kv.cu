@@ -4,6 +4,7 @@
 // Every query of a sequence sees all of a split's keys or none. Most splits are "pieces" of the keys
 // that they all see. Each sequence also has a fixed number of "extras": its sink tokens, its keys
 // up to the first page boundary, and one for each key at the edges of the band.
+// A sequence with more queries than a split holds counts as several, its "shares".
 
 #include "common.cuh"
 
@@ -28,8 +29,8 @@ struct Plan {
   uint4 *folded;  // (splits, heads, most, chunks): the queries of each split
   Addresses k, v;
   Rows queries;
-  i64 heads, most, chunks;  // `most` queries; a longer sequence is left out
-  i64 width, wave;          // `wave` splits fill the GPU once
+  i64 heads, most, shares;  // `most` queries in a share; a longer sequence than all hold is left out
+  i64 chunks, width, wave;  // `wave` splits fill the GPU once
   Extras extras;
   Band band;
   SeqlenInfo seqs;
@@ -46,10 +47,11 @@ struct Keys {
 };
 
 __device__ Keys keys_of(const Plan &p, int i, int &carry_q, int &carry_kv) {
-  const Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv);
-  const int queries = q.len > p.most ? 0 : q.len, length = queries ? kv.len : 0;
-  const i64 shift = p.band.per_sequence_offset ? length - queries : 0;
-  Keys s = {(int)q.start, queries, (int)kv.start, length};
+  const int number = (unsigned)i / (unsigned)p.shares, before = (i - number * (int)p.shares) * p.most;
+  const Span q = p.seqs.q.span(number, p.seqs.count, carry_q), kv = p.seqs.kv.span(number, p.seqs.count, carry_kv);
+  const int queries = q.len > p.most * p.shares ? 0 : clamp(q.len - before, 0, p.most), length = queries ? kv.len : 0;
+  const i64 shift = before + (p.band.per_sequence_offset ? length - q.len : 0);
+  Keys s = {(int)q.start + before, queries, (int)kv.start, length};
   s.left = clamp(shift + p.band.low, -queries, length);
   s.right = clamp(shift + p.band.high + 1, -queries, length);
   s.begin = s.first(queries - 1), s.end = max(s.past(0), s.begin);
@@ -71,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_c
   if (threadIdx.x == 0) split = {}, all = {};
   __syncthreads();
 
-  const int mine = blockIdx.x, count = p.seqs.count, page = p.seqs.table.size, extras = p.extras.count();
+  const int mine = blockIdx.x, count = p.seqs.count * p.shares, page = p.seqs.table.size, extras = p.extras.count();
   const int extra = mine - (gridDim.x - count * extras);
   int used = 0;
   Keys s;
@@ -120,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_c
       const int from = max(begin - s.right + 1, 0);
       const int to = begin < p.band.sinks ? s.queries : min(begin - s.left + 1, s.queries);
       const int seen_by = from < to ? (1 << to) - (1 << from) : 0;
-      split = {i, s.q_start, s.queries, s.kv_start, begin, end - begin, seen_by};
+      split = {i / (int)p.shares, s.q_start, s.queries, s.kv_start, begin, end - begin, seen_by};
     }
     __syncthreads();
   }
@@ -181,7 +183,7 @@ struct Merge {
   const float *lses;
   const int *seen_by;
   const Sequence *sequences;
-  i64 heads, most, chunks, count, splits, extras, ways, bf16;
+  i64 heads, most, shares, chunks, count, splits, extras, ways, bf16;
 };
 
 struct Sum {
@@ -231,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_splits(const __gri
     }
     if (way || !real || chunk >= p.chunks) continue;
     auto address = [&](const Rows &rows) {
-      return rows.data + i * rows.batch_stride + (s.start + t) * rows.token_stride + head * rows.head_stride;
+      return rows.data + i / (int)p.shares * rows.batch_stride + (s.start + t) * rows.token_stride + head * rows.head_stride;
     };
     const float share = sum.total == 0 ? 0 : __fdividef(1, sum.total);
     Elements<8> x;

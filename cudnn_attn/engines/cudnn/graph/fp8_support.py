@@ -17,7 +17,10 @@ def refusal(spec: GraphSpec) -> str | None:
     """Why no FP8 kernel serves it, or none whose faults the table of workarounds covers."""
     band, cache = spec.band, spec.kv_dtype != spec.dtype
     lacks: dict[str, object] = {
-        "bias, mask or dropout": spec.bias or spec.mask or spec.dropout,
+        "bias, mask, score_mod or dropout": spec.bias
+        or spec.mask
+        or spec.score_mod
+        or spec.dropout,
         "softcap, ALiBi or sink tokens": spec.softcap or spec.slopes_b or band.sinks,
         "scale near 0 or below": spec.scale < SMALLEST_SCALE,
         f"batch or heads beyond {GRID_LIMIT}": max(spec.b, spec.h) > GRID_LIMIT,

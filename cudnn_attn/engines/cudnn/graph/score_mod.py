@@ -6,12 +6,13 @@ cuDNN skips tiles for them only in the very form that the frontend itself would 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cudnn
 import numpy as np
 
+from cudnn_attn.engines.cudnn.graph.program import ProgramWriter
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 
 _INT, _BOOL = cudnn.data_type.INT32, cudnn.data_type.BOOLEAN
@@ -28,19 +29,16 @@ class ScoreMod:
         shifts: Any,
         slopes: Any,
         edges: Sequence[Any],
+        operands: Mapping[int, Any],
     ) -> None:
-        self.spec, self.lens, self.shifts, self.slopes, self.edges = (
-            spec,
-            lens,
-            shifts,
-            slopes,
-            edges,
-        )
+        """`operands` are those of the user's own score_mod."""
+        self.spec, self.lens, self.shifts = spec, lens, shifts
+        self.slopes, self.edges, self.operands = slopes, edges, operands
 
     def options(self) -> dict[str, Any]:
         cap = self.spec.softcap
         options = {"score_mod": self.forward, "attn_scale": self.spec.scale / (cap or 1)}
-        if cap and self.spec.backward and not self.spec.only_dbias:
+        if (cap or self.spec.score_mod) and self.spec.backward and not self.spec.only_dbias:
             options["score_mod_bprop"] = self.backward
         return options
 
@@ -51,6 +49,9 @@ class ScoreMod:
             self.scores = graph.mul(graph.tanh(scores), self.constant(spec.softcap))
         if spec.band.origin is not None:
             self.add_alibi(spec.band.origin)
+        if spec.score_mod:
+            self.program = ProgramWriter(spec.score_mod, graph, self.scores, self.operands)
+            self.scores = self.program.result()
         if spec.edges:
             self.hide_by_rows() if spec.edges.by_row else self.hide_by_keys()
         if self.lens:
@@ -65,6 +66,10 @@ class ScoreMod:
 
     def backward(self, graph: Any, gradient: Any) -> Any:
         self.graph = graph
+        if self.spec.score_mod:
+            gradient = self.program.gradient(graph, gradient)
+        if not self.spec.softcap:
+            return gradient
         return graph.mul(
             graph.tanh_backward(gradient, self.before_cap), self.constant(self.spec.softcap)
         )

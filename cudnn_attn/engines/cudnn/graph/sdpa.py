@@ -10,9 +10,11 @@ from cudnn_attn.descriptor.layouts import contiguous_strides
 from cudnn_attn.descriptor.resolved import MOST_KEY_EDGES
 from cudnn_attn.engines.args import INPUTS, KEY_SIDE, QUERY_SIDE, Name
 from cudnn_attn.engines.cudnn.graph import fp8_support
+from cudnn_attn.engines.cudnn.graph.program import outline
 from cudnn_attn.engines.cudnn.graph.score_mod import ScoreMod
 from cudnn_attn.engines.cudnn.graph.spec import Edges, GraphSpec
 from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.functions.tracing import DTYPES
 
 _TYPES = {
     torch.bfloat16: cudnn.data_type.BFLOAT16,
@@ -143,8 +145,19 @@ class _Writer:
             if spec.slopes_b
             else None,
             edges=self.edges(spec.edges) if spec.edges else [],
+            operands=self.score_mod_operands() if spec.score_mod else {},
         )
         return options | score_mod.options()
+
+    def score_mod_operands(self) -> dict[int, Any]:
+        spec = self.spec
+        _, operands, refusal = outline(spec.score_mod, spec.backward)
+        if refusal or spec.bias:
+            raise UnsupportedError({"cudnn": f"takes no score_mod with {refusal or 'a bias'}"})
+        return {
+            x.value: self.per_sequence(x.name, 1, spec.h if x.by_head else 1, DTYPES[x.kind])
+            for x in operands
+        }
 
     def edges(self, mask: Edges) -> list[Any]:
         if not mask.count:

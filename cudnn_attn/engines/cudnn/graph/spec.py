@@ -48,6 +48,7 @@ class GraphSpec(Spec):
     spare_pages: bool = False  # pages that hold unseen keys are read from clean copies
     longest_first: bool = False  # the offsets and lengths list the sequences in that order
     two_queries: bool = False  # a ragged graph declares room for a second query
+    no_stream_k: bool = False  # plans that share one row of keys among blocks come last
 
     @staticmethod
     def from_spec(spec: Spec, multiprocessors: int) -> "GraphSpec":
@@ -71,7 +72,7 @@ class GraphSpec(Spec):
         refused = not band.holds_diagonal or (
             band.per_sequence_offset and (self.bias or self.dropout)
         )
-        scores = self.softcap or self.slopes_b or self.mask
+        scores = self.softcap or self.slopes_b or self.mask or self.score_mod
         return bool(scores or band.sinks or self.shifts or (self.page_size and refused))
 
     @property
@@ -85,13 +86,13 @@ class GraphSpec(Spec):
     @property
     def movable(self) -> bool:
         """Whether the queries may shift with their band. Over pages that takes too much memory."""
-        return not (self.mask or self.shifts or self.page_size)
+        return not (self.mask or self.score_mod or self.shifts or self.page_size)
 
     @property
     def can_cut_front(self) -> bool:
         """Whether the keys behind a window can be left out: nothing counts from the first key."""
         band = self.band
-        counted = self.bias or self.mask or band.sinks or self.shifts or self.page_size
+        counted = self.bias or band.sinks or not self.movable
         return band.per_sequence_offset and band.low is not None and not counted
 
     @property

@@ -1,11 +1,11 @@
-"""The remedy that lets one graph serve every call up to a flexible descriptor's sizes."""
+"""The remedies that let one graph serve every call up to a flexible descriptor's sizes."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.descriptor.buckets import token_major_strides
+from cudnn_attn.descriptor.buckets import is_decode_step, token_major_strides
 from cudnn_attn.engines.args import CACHES, INPUTS, Names, Tensors
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
@@ -52,9 +52,15 @@ def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
             else:
                 staged[name] = view.contiguous()
         if spec.bias:
-            rows, keys = args["bias"].shape[2:]
-            margins = (0, spec.s_kv - keys, 0, 0 if spec.bias.one_row else spec.s_q - rows)
             bias = args["bias"]
+            bias = (
+                bias.expand(args.batch(spec.order).b, -1, -1, -1)
+                if len(bias) < spec.bias.b
+                else bias
+            )
+            rows, keys = bias.shape[2:]
+            more_rows = 0 if spec.bias.one_row else spec.s_q - rows
+            margins = 0, spec.s_kv - keys, 0, more_rows, 0, 0, 0, spec.bias.b - len(bias)
             staged["bias"] = pad(bias, margins) if any(margins) else bias
             if spec.dbias:
                 staged["dbias"] = bias.new_empty(staged["bias"].shape)
@@ -64,6 +70,26 @@ def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
                 views[name].copy_(staged[name])
         if spec.dbias:
             args["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
+
+    return run
+
+
+def is_head_major_decode(spec: GraphSpec) -> bool:
+    by_head = spec.bias or spec.mask or spec.slopes_b or spec.score_mod or spec.dropout
+    if not spec.flexible or spec.ragged or spec.backward or by_head or spec.order != "bhsd":
+        return False
+    head_major = spec.hg > 1 and any(spec.stride(n).head > spec.stride(n).token for n in CACHES)
+    return head_major and is_decode_step(spec.b, spec.s_q, spec.s_kv)
+
+
+def heads_as_batch(spec: GraphSpec, lower: Lower) -> Runner:
+    """A ragged graph takes each batch entry's address at run time."""
+    group = spec.h // spec.hg
+    inner = lower(spec.replace(b=spec.b * spec.hg, h=group, hg=1, strided=()))
+
+    def run(args: GraphArgs) -> None:
+        count, names = len(args.q) * spec.hg, args.present((*spec.operands, "lse"))
+        inner(args | {name: args[name].reshape(count, -1, *args[name].shape[2:]) for name in names})
 
     return run
 

@@ -68,7 +68,7 @@ def clear_bias_padding(spec: GraphSpec, lower: Lower) -> Runner:
         bias, ragged = args["bias"], args.ragged
 
         def beyond(column: Tensor, size: int) -> Tensor:
-            lens = column.view(torch.int32)[: ragged.sequences, None]
+            lens = column.view(torch.int32)[: max(len(bias), ragged.sequences), None]
             lens = lens if len(bias) > 1 else lens.amax(0, keepdim=True)
             return torch.arange(size, device=bias.device) >= lens
 

@@ -5,9 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.cudnn.graph.program import outline
 from cudnn_attn.engines.cudnn.graph.sdpa import edge_name
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
+from cudnn_attn.functions.derivative import derivative
+from cudnn_attn.functions.evaluation import Evaluation
 
 
 def stage_slopes(spec: GraphSpec, lower: Lower) -> Runner:
@@ -20,6 +23,20 @@ def stage_slopes(spec: GraphSpec, lower: Lower) -> Runner:
         elif len(given) < spec.slopes_b:
             given = pad(given, (0, 0, 0, spec.slopes_b - len(given)))
         inner(args | {"alibi_slopes": layouts.as_plain(given)})
+
+    return run
+
+
+def stage_operands(spec: GraphSpec, lower: Lower) -> Runner:
+    """Of a user's score_mod."""
+    inner, steps = lower(spec), derivative(spec.score_mod).steps
+    operands = outline(spec.score_mod, spec.backward).operands
+
+    def run(args: GraphArgs) -> None:
+        assert args.score_mod is not None
+        head = torch.arange(args.first_head, args.first_head + spec.h, device=args.q.device)
+        values = Evaluation(steps, args.score_mod, (head[0].float(), head, head, head, head))
+        inner(args.bind({x.name: layouts.as_plain(values[x.value]) for x in operands}))
 
     return run
 
@@ -49,7 +66,10 @@ def stage_edges(spec: GraphSpec, lower: Lower) -> Runner:
 
     def run(args: GraphArgs) -> None:
         assert args.mask is not None
-        vectors = args.mask.row_hull() if edges.by_row else args.mask.key_edges(edges.count)
+        ranges = args.mask.ranges
+        vectors = (
+            ranges.rows.hull() if edges.by_row and ranges.rows else ranges.key_edges(edges.count)
+        )
         inner(args.bind({edge_name(i): laid_out(x, args) for i, x in enumerate(vectors)}))
 
     return run

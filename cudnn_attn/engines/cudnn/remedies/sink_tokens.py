@@ -17,7 +17,7 @@ from cudnn_attn.sequences.spans import Spans
 
 def can_split(spec: GraphSpec) -> bool:
     """A bias or a mask is read for every score anyway, and a dropout mask follows its graph."""
-    return bool(spec.band.sinks) and not (spec.bias or spec.mask or spec.dropout)
+    return bool(spec.band.sinks) and not (spec.bias or spec.mask or spec.score_mod or spec.dropout)
 
 
 def split_off_sink_tokens(spec: GraphSpec, lower: Lower) -> Runner:

@@ -7,7 +7,7 @@ import torch
 
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.descriptor.buckets import FEW_QUERIES
+from cudnn_attn.descriptor.buckets import FEW_QUERIES, is_decode_step
 from cudnn_attn.engines.args import CACHES, Name
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
@@ -17,22 +17,34 @@ from cudnn_attn.kernels.split_kv import SplitKV, combine_splits, plan_splits
 from cudnn_attn.kernels.structs import Rows
 
 _BLOCKS_PER_MULTIPROCESSOR = 2
-_MOST_FOLDED = 64  # queries for each key head, beyond which a prefill kernel does better
+_MOST_FOLDED = 64  # queries and heads of a group that the decode kernel takes at once
+_LARGEST_CHUNK = 16  # queries
 _MIXED_QUERIES = 4
 _LONG = 256  # fewer keys are not worth splitting
 
 
 def _can_split(spec: GraphSpec) -> bool:
     plain = not (spec.backward or spec.bias or spec.mask or spec.dropout or spec.slopes_b)
-    plain = plain and spec.h * FEW_QUERIES <= GRID_LIMIT
+    plain = plain and not spec.score_mod and spec.h * _LARGEST_CHUNK <= GRID_LIMIT
     return plain and spec.s_kv > _LONG and spec.kv_dtype == spec.dtype and spec.dtype.itemsize == 2
 
 
+def _chunk(spec: GraphSpec, queries: int) -> int:
+    return max(min(queries, _LARGEST_CHUNK, _MOST_FOLDED * spec.hg // spec.h), 1)
+
+
 def is_decode(spec: GraphSpec) -> bool:
-    """One query in a dense graph needs no help."""
-    folded = spec.s_q * spec.h // spec.hg
-    several = 1 < spec.s_q <= FEW_QUERIES and folded <= _MOST_FOLDED
-    return _can_split(spec) and (several or (spec.s_q == 1 and spec.ragged))
+    """Many queries qualify only where a prefill kernel, with a block for each head, leaves room."""
+    if not _can_split(spec) or (spec.s_q == 1 and not spec.ragged):
+        return False
+    if _chunk(spec, spec.s_q) == spec.s_q <= FEW_QUERIES:
+        return True
+    has_room = spec.b * spec.h <= _BLOCKS_PER_MULTIPROCESSOR * spec.multiprocessors
+    return has_room and not spec.descriptor.is_training and is_decode_step(1, spec.s_q, spec.s_kv)
+
+
+def is_dense_decode(spec: GraphSpec) -> bool:
+    return _can_split(spec) and spec.s_q == 1 and not spec.has_lengths
 
 
 def may_hold_decodes(spec: GraphSpec) -> bool:
@@ -51,18 +63,18 @@ def split_keys(spec: GraphSpec, lower: Lower) -> Runner:
 
 def split_off_decodes(spec: GraphSpec, lower: Lower) -> Runner:
     """The device decides which sequences are short. The prefill zeroes their rows, as padding."""
-    most = max(min(_MIXED_QUERIES, _MOST_FOLDED * spec.hg // spec.h), 1)
+    most = _chunk(spec, _MIXED_QUERIES)
     return _split_kv(spec, lower, most, lower(spec.replace(skip_up_to=most)))
 
 
-def _split_kv(spec: GraphSpec, lower: Lower, most: int, other_rows: Runner) -> Runner:
-    """A sequence's queries become more heads of one query, so its keys are read only once."""
+def _split_kv(spec: GraphSpec, lower: Lower, longest: int, other_rows: Runner) -> Runner:
+    """A chunk of a sequence's queries becomes more heads of one query, which read each key once."""
+    most = _chunk(spec, longest)
     page = spec.page_size or 1 << (spec.s_kv - 1).bit_length()  # one holds a whole sequence
     keys = max(spec.s_kv, page)
     wave = _BLOCKS_PER_MULTIPROCESSOR * spec.multiprocessors
-    how = SplitKV.of(
-        spec.b, most, max(wave // spec.hg, 1), keys // page, spec.band, spec.page_size > 0
-    )
+    wave, paged = max(wave // spec.hg, 1), spec.page_size > 0
+    how = SplitKV.of(spec.b, most, -(-longest // most), wave, keys // page, spec.band, paged)
     units = {name: _unit(spec, name) for name in CACHES}
     inner = lower(
         spec.replace(

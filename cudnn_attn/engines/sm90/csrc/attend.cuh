@@ -11,8 +11,7 @@
 constexpr int WIDTH = HEAD_SIZE_V / SLICES;  // of a consumer's output
 
 // `Shared` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes what
-// has arrived in them visible to the tensor cores. With HOLDS_ONE_BLOCK, one block's two products
-// end before the next block's start, so that a stage is always free to be loaded.
+// has arrived in them visible to the tensor cores.
 template <class Shared>
 struct Consumer {
   Shared &shared;
@@ -24,51 +23,55 @@ struct Consumer {
   INLINE Consumer(Shared &memory, int number)
       : shared(memory), tile(number / SLICES), first_column(number % SLICES * WIDTH), turns(number) {}
 
+  // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
+  INLINE auto &queries() const { return shared.q[q.stage() + (HEAD_SIZE > 512) * (k.steps / 256)][tile]; }
+
   // Sums the weighted values into `out`. `finish` gets the softmax while the last product runs.
-  template <class Band, class Rule, class Finish>
-  INLINE void attend(float (&out)[WIDTH / 2], const KeyBlocks &blocks, const Band &band, const Rule &rule,
-                     Finish finish) {
-    const float factor = Rule::IS_PLAIN ? rule.factor : 1;
-    // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
-    const auto queries = [&]() -> auto & { return shared.q[q.stage() + (HEAD_SIZE > 512) * (k.steps / 256)][tile]; };
+  template <class Blocks, class Band, class Rule, class Finish>
+  INLINE void attend(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule, Finish finish) {
+    const float factor = Rule::IS_PLAIN ? rule.factor : LOG2_E / UNIT;
+    const int row = band.rows.row;
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
     Softmax<> softmax;
 
     // A block at an edge of the band is masked, and the last one frees q.
-    const auto finish_scores = [&](int n, bool at_edge, const ColumnBias &bias) {
+    const auto finish_scores = [&](int n, KeyBlock block, bool at_edge, const ColumnBias &bias, const Tables<QUERIES> &tables) {
       k.release();
       if (at_edge && n == 0) q.release();
       rule.cap(scores);
       if (!Rule::IS_PLAIN) {
-        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
-        bias.add_to(scores);
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, row, block.first);
+        bias.add_to(scores), tables.add_to(scores, UNIT);
       }
-      if (at_edge) band.apply(scores, blocks[n]);
+      UNROLL for (int i = 0; i < BLOCK / 2 * HAS_SCORE_MOD; ++i) {
+        const float modified = rule.modified(scores[i], i, row, block.first).value;
+        scores[i] = (HAS_BIAS || HAS_TABLE) && scores[i] == -INFINITE ? -INFINITE : modified;
+      }
+      if (at_edge) band.apply(scores, block), tables.hide(scores);
     };
     // Finds block n's scores while the block before it is added to the output.
     const auto multiply = [&](int n, bool at_edge) {
-      const ColumnBias bias = rule.column_bias(blocks[n].first);
-      if constexpr (Shared::HOLDS_ONE_BLOCK) {
-        start_weighted_sum(out, weights, shared.values(v.stage()), first_column), wait_for<0>(out, weights), v.release();
-        k.wait_full(), Shared::fence_tiles(), start_dots(scores, queries(), shared.k[k.stage()]);
-        return wait_for<0>(scores), finish_scores(n, at_edge, bias);
-      }
       k.wait_full();
+      const KeyBlock block = blocks.at(n, k.stage());
+      const ColumnBias bias = rule.column_bias(block.first);
       if (STAGES > 2) v.wait_full();
       Shared::fence_tiles();
       turns.wait(), start_dots(scores, queries(), shared.k[k.stage()]);
       if (STAGES <= 2) v.wait_full(), Shared::fence_tiles();  // with so few stages, it may still be on its way
-      start_weighted_sum(out, weights, shared.values(v.stage()), first_column);
-      turns.pass(), wait_for<1>(scores), finish_scores(n, at_edge, bias);
+      start_weighted_sum(out, weights, shared.values(v.stage()), first_column), turns.pass();
+      const Tables<QUERIES> tables = rule.tables(row, block);
+      wait_for<1>(scores), finish_scores(n, block, at_edge, bias, tables);
       wait_for<0>(out, weights), v.release();
     };
 
     int n = blocks.count - 1;
-    const ColumnBias bias = rule.column_bias(blocks[n].first);
     q.wait_full(), k.wait_full(), Shared::fence_tiles(), start_dots(scores, queries(), shared.k[k.stage()]);
+    const KeyBlock last = blocks.at(n, k.stage());
+    const ColumnBias bias = rule.column_bias(last.first);
+    const Tables<QUERIES> tables = rule.tables(row, last);
     const int2 inner = band.inner_blocks(blocks);
-    wait_for<0>(scores), finish_scores(n, true, bias), softmax.start(weights, scores, factor);
+    wait_for<0>(scores), finish_scores(n, last, true, bias, tables), softmax.start(weights, scores, factor);
     NO_UNROLL while (n-- > 0) {
       NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
         multiply(n, false), softmax.step(weights, scores, factor, out);

@@ -34,8 +34,8 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     keys.wait_full(), clear_unseen_keys(p, work, band.key, number, k[number], v[number]);
     float dk[HEAD_SIZE / 2] = {}, dv[HEAD_SIZE_V / 2] = {};
     NO_UNROLL for (; step.left > 0; step.advance(p)) {
-      rows.wait_full(), statistics.wait_full();
-      if (!ONE_PASS && band.hides(step.row)) {
+      rows.wait_full(), step.read(item.steps, rows.stage()), statistics.wait_full();
+      if (!ONE_PASS && band.hides(step.first)) {
         rows.release(), statistics.release();
         continue;
       }
@@ -45,17 +45,18 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
       u32 weights[BLOCK / 4], dscores[BLOCK / 4];
       statistics.start_scores(scores, k[number], q), statistics.start_dweights(dweights, v[number], dout);
       const Scores<KEYS> rule(p, work, step.head);
-      wait_for<1>(scores), weigh(scores, weights, rule, band, step.row, statistics);
+      const Tables<KEYS> tables = rule.tables(band.key, step);
+      wait_for<1>(scores), weigh(scores, weights, rule, tables, band, step.first, statistics);
       if (BLOCK == 128) finish_before_next_wait(rows, scores, weights);
       wait_for<0>(dweights), statistics.release();
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i];
       round_to(dscores, scores), start_weighted_sum(dv, weights, dout);
 #if ONE_PASS
       query.share(dscores);
-      if (!query.lags()) query.head = step.head, query.row = step.row;
+      if (!query.lags()) query.head = step.head, query.row = step.first;
       query.start(k), start_weighted_sum(dk, dscores, q);
       wait_for<1>(query.dq, dv, weights), query.hand_over(p.problem, dq_sums);
-      if (query.lags()) query.head = step.head, query.row = step.row;
+      if (query.lags()) query.head = step.head, query.row = step.first;
 #else
       start_weighted_sum(dk, dscores, q);
 #endif

@@ -29,7 +29,7 @@ INLINE void consume(const Params &p, Shared &shared, AddStep add_step) {
     if (!FOR_DK) clear_unseen_keys(p, work, work.start, 0, item.k[keys.stage()][0]);
     float gradient[WIDTH / 2] = {};
     NO_UNROLL for (; step.left > 0; step.advance(p), rows.release()) {
-      rows.wait_full(), statistics.wait_full();
+      rows.wait_full(), step.read(item.steps, rows.stage()), statistics.wait_full();
       add_step(gradient, work, band, step, statistics, keys.stage(), rows.stage(), first_column);
     }
     keys.release();
@@ -49,7 +49,8 @@ INLINE void sum_dv(const Params &p, Shared &shared) {
     u32 weights[BLOCK / 4];
     statistics.start_scores(scores, item.k[keys][0], item.q[rows]);
     const Scores<KEYS> rule(p, work, step.head);
-    wait_for<0>(scores), weigh(scores, weights, rule, band, step.row, statistics), statistics.release();
+    const Tables<KEYS> tables = rule.tables(band.key, step);
+    wait_for<0>(scores), weigh(scores, weights, rule, tables, band, step.first, statistics), statistics.release();
     start_weighted_sum(dv, weights, item.dout[rows], first_column);
     Barrier &full = handed.wait_empty();
     UNROLL for (int i = 0; i < BLOCK / 2; i += 4) {

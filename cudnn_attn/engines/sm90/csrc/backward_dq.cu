@@ -1,5 +1,6 @@
 // The first of a backward's two kernels: dq for a tile of queries, summed in registers.
 
+#include "learned.cuh"
 #include "padding.cuh"
 #include "products.cuh"
 #include "query_item.cuh"
@@ -32,6 +33,7 @@ struct Memory {
   RingBarriers<STAGES> key_barriers;
   RingBarriers<1> out_barriers;
   WorkQueue<> queue;
+  Steps steps;
 };
 
 template <bool FINDS>
@@ -39,7 +41,8 @@ INLINE void produce(const Params &p, Memory<FINDS> &shared) {
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
   Ring out(shared.out_barriers);
-  shared.queue.draw_each<QUERIES>(p, [&](const Work &work) {
+  const auto count_steps = [&](const Work &work) { return walk_over_keys(p, work).count(); };
+  shared.queue.draw_each<QUERIES>(p, count_steps, [&](const Work &work) {
     Barrier &full = rows.expect(sizeof(shared.rows[0]));
     UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
       QueryTile(p, work, i).load(shared.rows[rows.stage()][i].q, p.q, work, full);
@@ -51,13 +54,13 @@ INLINE void produce(const Params &p, Memory<FINDS> &shared) {
       UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.out.tiles[i], p.out, work, full);
       out.advance();
     }
-    const KeyBlocks blocks(p, work);
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
-    NO_UNROLL for (int i = blocks.count - 1; i >= 0; --i, keys.advance()) {
+    for_each_key_block(p, work, [&](KeyBlock block) {
+      shared.steps.put(keys, block);
       Barrier &full = keys.expect(sizeof(shared.keys[0]));
-      blocks[i].load(shared.keys[keys.stage()].k, p.k, work, head, full);
-      blocks[i].load(shared.keys[keys.stage()].v, p.v, work, head, full);
-    }
+      block.load(shared.keys[keys.stage()].k, p.k, work, head, full);
+      block.load(shared.keys[keys.stage()].v, p.v, work, head, full), keys.advance();
+    });
   });
 }
 
@@ -97,32 +100,50 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
     if constexpr (FINDS) out.wait_full(), add_dots(statistics, shared.out.tiles[tile], dout), out.release();
     if (HOLDS_ROWS) rows.release();
 
-    const KeyBlocks blocks(p, work);
+    const auto blocks = key_blocks_of(p, work, shared.steps);
     const RowBand band(p, work, mine);
     const Scores<QUERIES> rule(p, work, mine.head);
     float dq[WIDTH / 2] = {};
+    CapturedSums captured;
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n, keys.release()) {
-      const KeyBlock block = blocks[n];
       auto &[k, v] = shared.keys[keys.stage()];
       keys.wait_full();
+      const KeyBlock block = blocks.at(n, keys.stage());
       if (!has_rows || band.hides(block)) continue;
       const ColumnBias bias = rule.column_bias(block.first);
       float scores[BLOCK / 2], powers[BLOCK / 2], dweights[BLOCK / 2];
       u32 dscores[BLOCK / 4];
       start_dots(scores, q, k), start_dots(dweights, dout, v);
-      wait_for<1>(scores), rule.cap(scores), band.apply(scores, block);
+      const Tables<QUERIES> tables = rule.tables(mine.row, block);
+      wait_for<1>(scores), rule.cap(scores);
+      if (!HIDES_LATE) band.apply(scores, block), tables.hide(scores);
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
-        powers[i] = rule.of(scores[i], i, mine.row, block.first, -statistics[half_of(i)].lse);
+        powers[i] = rule.of(scores[i], i, mine.row, block.first, HAS_SCORE_MOD ? -0.f : -statistics[half_of(i)].lse);
       }
-      bias.add_to(powers);
-      UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.weight(powers[i]) * rule.cap_slope(scores[i]);
-      if (HEAD_SIZE == 128) finish_before_next_wait(keys, scores);
-      wait_for<0>(dweights);
-      UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
+      bias.add_to(powers), tables.add_to(powers, UNIT);
+      if (HIDES_LATE) band.apply(powers, block), tables.hide(powers);
+      if constexpr (HAS_SCORE_MOD || HAS_DBIAS) {
+        wait_for<0>(dweights);
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
+          const auto [lse, delta] = statistics[half_of(i)];
+          const float plain = rule.weight(powers[i]), dweight = dweights[i] - delta;
+          const float2 weight = HAS_SCORE_MOD ? rule.weigh_modified(powers[i], lse, lse == INFINITE, i, mine.row, block.first)
+                                              : float2{plain, plain};
+          if (SITES) captured.add(rule, powers[i], i, mine.row, block.first, first_column ? 0 : weight.x * dweight);
+          powers[i] = weight.y * dweight, scores[i] = powers[i] * rule.cap_slope(scores[i]);
+        }
+        if (HAS_DBIAS && first_column == 0) add_to_dbias(p, work, mine.head, mine.row, block.first, powers);
+      } else {
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.weight(powers[i]) * rule.cap_slope(scores[i]);
+        if (HEAD_SIZE == 128) finish_before_next_wait(keys, scores);
+        wait_for<0>(dweights);
+        UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i] - statistics[half_of(i)].delta;
+      }
       round_to(dscores, scores);
       start_weighted_sum(dq, dscores, k, first_column), wait_for<0>(dq, dscores);
     }
     if (!HOLDS_ROWS) rows.release();
+    if (SITES) captured.finish(rule);
     if (FINDS && has_rows && thread_column() == 0) {
       UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.row + thread_row() + 8 * half);
     }

@@ -30,16 +30,15 @@ struct StatisticsReader : Ring<2> {
 
   INLINE StatisticsReader(ColumnStatistics &all) : Ring(all.barriers), shared(all) {}
 
-  // The dot products, less the LSE. Softcap must come between the two, so it leaves that to `less_lse`.
+  // The dot products, less the LSE. Softcap or a score_mod must come between the two, so then it is left in.
   INLINE void start_scores(float (&scores)[BLOCK / 2], const Tile<64, HEAD_SIZE> &k, const Tile<BLOCK, HEAD_SIZE> &q) const {
     start_dots(scores, k, q, [&] {
-      if (!HAS_SOFTCAP) subtract(scores, shared.picks_lse);
+      if (!HAS_SOFTCAP && !HAS_SCORE_MOD) subtract(scores, shared.picks_lse);
     });
   }
 
-  INLINE float less_lse(float capped, int i) const {
-    return HAS_SOFTCAP ? capped - shared.rows[stage()][thread_column() + column_of(i)].lse.sum() : capped;
-  }
+  // Over `Problem::factor`, for the column of register `i`.
+  INLINE float lse(int i) const { return shared.rows[stage()][thread_column() + column_of(i)].lse.sum(); }
 
   // The weights' gradient, less delta.
   INLINE void start_dweights(float (&dweights)[BLOCK / 2], const Tile<64, HEAD_SIZE_V> &v,

@@ -10,8 +10,8 @@ struct Shared {
   RingBarriers<ITEM_STAGES> q_barriers;
   RingBarriers<STAGES> k_barriers, v_barriers;
   WorkQueue<> queue;
+  Steps steps;
 
-  static constexpr bool HOLDS_ONE_BLOCK = false;
   INLINE const Tile<BLOCK, HEAD_SIZE_V> &values(int stage) const { return v[stage]; }
   INLINE static void fence_tiles() {}
 };
@@ -19,20 +19,26 @@ struct Shared {
 INLINE void produce(const Params &p, Shared &shared) {
   Ring q(shared.q_barriers);
   Ring k(shared.k_barriers), v(shared.v_barriers);
-  shared.queue.draw_each<QUERIES>(p, [&](const Work &work) {
-    const KeyBlocks blocks(p, work);
+  const auto count_steps = [&](const Work &work) { return walk_over_keys(p, work).count(); };
+  shared.queue.draw_each<QUERIES>(p, count_steps, [&](const Work &work) {
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
-    const auto load_keys = [&](int i) {
-      blocks[i].load(shared.k[k.stage()], p.k, work, head, k.expect(sizeof(shared.k[0]))), k.advance();
+    KeyBlock before = {{-1}};
+    const auto load_values = [&] {
+      before.load(shared.v[v.stage()], p.v, work, head, v.expect(sizeof(shared.v[0]))), v.advance();
     };
-    load_keys(blocks.count - 1);
-    Barrier &full = q.expect(sizeof(shared.q[0]));
-    UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.q[q.stage()][i], p.q, work, full);
-    q.advance();
-    NO_UNROLL for (int i = blocks.count - 1; i >= 0; --i) {
-      if (i) load_keys(i - 1);
-      blocks[i].load(shared.v[v.stage()], p.v, work, head, v.expect(sizeof(shared.v[0]))), v.advance();
-    }
+    const auto load_queries = [&] {
+      Barrier &full = q.expect(sizeof(shared.q[0]));
+      UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.q[q.stage()][i], p.q, work, full);
+      q.advance();
+    };
+    // A block's keys come before the values of the block before, as the consumers need them.
+    for_each_key_block(p, work, [&](KeyBlock block) {
+      shared.steps.put(k, block);
+      block.load(shared.k[k.stage()], p.k, work, head, k.expect(sizeof(shared.k[0]))), k.advance();
+      before.first < 0 ? load_queries() : load_values();
+      before = block;
+    });
+    load_values();
   });
 }
 
@@ -46,7 +52,7 @@ INLINE void store_lse(const Params &p, const Work &work, const QueryTile &rows, 
 INLINE void consume(const Params &p, Shared &shared, int number) {
   Consumer consumer(shared, number);
   shared.queue.consume_each([&](const Work &work) {
-    const KeyBlocks blocks(p, work);
+    const auto blocks = key_blocks_of(p, work, shared.steps);
     const QueryTile rows(p, work, consumer.tile);
     float out[WIDTH / 2] = {}, factors[2];
     Destination to;

@@ -23,31 +23,59 @@ struct KeyUnit {
   }
 };
 
+// The queries from x up to y, to which the band shows some key of the item.
+INLINE int2 queries_of(const Params &p, const Work &work) {
+  const int queries = work.sequence.q_len, past_key = min(work.start + p.tiling.tokens, work.past_key);
+  const int end = work.start < p.problem.sink_tokens ? queries : min(past_key - work.low, queries);
+  return {max(work.start - work.high, 0), max(work.start, work.first_key) < past_key ? max(end, 0) : 0};
+}
+
 // Each block of BLOCK queries that sees the item, from the last to the first, for each head of the
-// group. An item takes its split's share of them.
-struct QuerySteps {
-  int left, row, head, first_head;
+// group. An item takes its split's share of them. With WALKS, `read` gets each from the producer.
+struct QuerySteps : Step {
+  int left, first_head;
 
   INLINE QuerySteps(const Params &p, const Work &work) {
+    if (WALKS) {
+      left = work.steps;
+      return;
+    }
     const KeyUnit unit(p, work);
-    const int queries = work.sequence.q_len, past_key = min(work.start + p.tiling.tokens, work.past_key);
-    const int begin = max(work.start - work.high, 0);
-    const int end = work.start < p.problem.sink_tokens ? queries : min(past_key - work.low, queries);
-    const int past_block = ceil_div(max(end, 0), BLOCK);
-    left = begin < end && max(work.start, work.first_key) < past_key ? (past_block - begin / BLOCK) * p.problem.group : 0;
-    row = (past_block - 1) * BLOCK, head = first_head = unit.head * p.problem.group;
+    const auto [begin, end] = queries_of(p, work);
+    const int past_block = ceil_div(end, BLOCK);
+    left = begin < end ? (past_block - begin / BLOCK) * p.problem.group : 0;
+    first = (past_block - 1) * BLOCK, head = first_head = unit.head * p.problem.group;
     if (p.tiling.splits > 1) {
       const u32 share = ceil_div(left, p.tiling.splits), skipped = share * unit.split;
       left = min(left - int(skipped), int(share));
-      row -= skipped / p.problem.group * BLOCK, head += skipped % p.problem.group;
+      first -= skipped / p.problem.group * BLOCK, head += skipped % p.problem.group;
     }
+  }
+
+  INLINE void read(const Steps &steps, int stage) {
+    if (WALKS) static_cast<Step &>(*this) = steps.of_stages[stage];
   }
 
   INLINE void advance(const Params &p) {
     --left;
-    if (++head == first_head + p.problem.group) head = first_head, row -= BLOCK;
+    if (!WALKS && ++head == first_head + p.problem.group) head = first_head, first -= BLOCK;
   }
 };
+
+// Calls `visit(walk, first head, heads)` for each run of the group's heads that share their maps.
+template <int KEY_TILES, class Visit>
+INLINE void for_each_walk(const Params &p, const Work &work, Visit visit) {
+  const KeyUnit unit(p, work);
+  auto [begin, end] = queries_of(p, work);
+  if (p.tiling.splits > 1 && begin < end) {
+    const int share = 128 * ceil_div(ceil_div(end, 128) - begin / 128, p.tiling.splits);
+    begin = begin / 128 * 128 + share * unit.split, end = min(begin + share, end);
+  }
+  const int group = p.problem.group, heads = p.extras.group_shares_tiles ? group : 1;
+  NO_UNROLL for (int head = unit.head * group; head < (unit.head + 1) * group; head += heads) {
+    visit(walk_of<KEYS, KEY_TILES>(p, work, 0, begin, end, [&](int i) { return int2{work.start + 64 * i, head}; }), head, heads);
+  }
+}
 
 // The band, as 64 keys see it.
 struct ColumnBand {
@@ -107,6 +135,7 @@ struct KeyItemMemory {
   RingBarriers<ITEM_STAGES> key_barriers;
   RingBarriers<STAGES> row_barriers;
   WorkQueue<> queue;
+  Steps steps;
   Own own;
   Tile<64, HEAD_SIZE> k[ITEM_STAGES][KEY_TILES];
   Tile<64, HEAD_SIZE_V> v[ITEM_STAGES][KEY_TILES];
@@ -122,7 +151,12 @@ struct KeyItemMemory {
     Ring keys(key_barriers);
     Ring rows(row_barriers);
     Ring columns(statistics.barriers);
-    queue.draw_each<KEYS>(p, [&](const Work &work) {
+    const auto count_steps = [&](const Work &work) {
+      int count = 0;
+      for_each_walk<KEY_TILES>(p, work, [&](const auto &walk, int, int heads) { count += heads * walk.count(); });
+      return count;
+    };
+    queue.draw_each<KEYS>(p, count_steps, [&](const Work &work) {
       const Sequence &sequence = work.sequence;
       const int head = KeyUnit(p, work).head;
       Barrier &full = keys.expect(sizeof(k[0]) + sizeof(v[0]));
@@ -132,28 +166,48 @@ struct KeyItemMemory {
         v[keys.stage()][i].load(p.v, sequence.kv_entry, head, first, past, full);
       }
       keys.advance();
-      NO_UNROLL for (QuerySteps step(p, work); step.left > 0; step.advance(p), rows.advance()) {
+      const auto load = [&](const Step &step) {
+        steps.put(rows, step);
         Barrier &full = rows.expect(sizeof(q[0]) + sizeof(dout[0]));
-        const int first = sequence.q_start + step.row, past = sequence.q_start + sequence.q_len;
+        const int first = sequence.q_start + step.first, past = sequence.q_start + sequence.q_len;
         q[rows.stage()].load(p.q, work.entry, step.head, first, past, full);
-        dout[rows.stage()].load(p.dout, work.entry, step.head, first, past, full);
-        statistics.load(columns, p.tensors.statistics + padded_row(p.problem, work, step.head, step.row));
+        dout[rows.stage()].load(p.dout, work.entry, step.head, first, past, full), rows.advance();
+        statistics.load(columns, p.tensors.statistics + padded_row(p.problem, work, step.head, step.first));
+      };
+      if constexpr (WALKS) {
+        for_each_walk<KEY_TILES>(p, work, [&](const auto &walk, int first_head, int heads) {
+          walk.for_each([&](Step step) {
+            NO_UNROLL for (step.head = first_head; step.head < first_head + heads; ++step.head) load(step);
+          });
+        });
+      } else {
+        NO_UNROLL for (QuerySteps step(p, work); step.left > 0; step.advance(p)) load(step);
       }
     });
   }
 };
 
 // From finished dot products: the weights, rounded, and in `scores` what dscores has them as.
-INLINE void weigh(float (&scores)[BLOCK / 2], u32 (&weights)[BLOCK / 4], const Scores<KEYS> &rule,
+INLINE void weigh(float (&scores)[BLOCK / 2], u32 (&weights)[BLOCK / 4], const Scores<KEYS> &rule, const Tables<KEYS> &tables,
                   const ColumnBand &band, int row, const StatisticsReader &statistics) {
-  rule.cap(scores), band.apply(scores, row);
+  float powers[BLOCK / 2];
+  rule.cap(scores);
+  if (!HIDES_LATE) band.apply(scores, row), tables.hide(scores);
+  UNROLL for (int i = 0; i < BLOCK / 2; ++i) {
+    powers[i] = rule.of(HAS_SOFTCAP && !HAS_SCORE_MOD ? scores[i] - statistics.lse(i) : scores[i], i, row, band.key);
+  }
+  if (HIDES_LATE) tables.add_to(powers, UNIT), band.apply(powers, row), tables.hide(powers);
   UNROLL for (int i = 0; i < BLOCK / 2; i += 2) {
-    float pair[2];
+    float2 pair[2];
     UNROLL for (int j = 0; j < 2; ++j) {
-      pair[j] = rule.weight(rule.of(statistics.less_lse(scores[i + j], i + j), i + j, row, band.key));
-      scores[i + j] = pair[j] * rule.cap_slope(scores[i + j]);
+      pair[j].x = pair[j].y = rule.weight(powers[i + j]);
+      if constexpr (HAS_SCORE_MOD) {
+        const float lse = statistics.lse(i + j);
+        pair[j] = rule.weigh_modified(powers[i + j], lse * rule.p.problem.factor, lse >= 1e38f, i + j, row, band.key);
+      }
+      scores[i + j] = pair[j].y * rule.cap_slope(scores[i + j]);
     }
-    weights[i / 2] = pack(pair[0], pair[1]);
+    weights[i / 2] = pack(pair[0].x, pair[1].x);
   }
 }
 

@@ -2,8 +2,18 @@
 
 #pragma once
 
+#include "../../../kernels/csrc/mask_source.cuh"
+#include "../../../kernels/csrc/program.cuh"
 #include "fragment.cuh"
 #include "ptx/copy.cuh"
+
+// Only the training kernels are compiled with these.
+#ifndef HAS_MASK
+#define HAS_MASK 0
+#define HAS_TABLE 0
+#define HAS_SCORE_MOD 0
+#endif
+constexpr bool WALKS = HAS_MASK || HAS_TABLE;  // see walk.cuh
 
 // In elements. A packed tensor has a batch stride of 0.
 struct Strides {
@@ -35,7 +45,7 @@ struct Tensors {
   const float *sink_logits, *slopes;
   i64 slopes_stride;  // from one sequence to the next
   const Element *bias;
-  Strides bias_strides;
+  Strides bias_strides;    // `token` is from key to key in one row, and from row to row in a table
   const int2 *shown_keys;  // see find_keys.cu
   const Element *dout;
   const float *dlse;
@@ -68,6 +78,16 @@ struct Schedule {
   Sequence *of_tiles;  // an entry for each tile, those of long sequences first
 };
 
+// What masks, bias tables and score_mods need.
+struct Extras {
+  MaskSource mask;
+  TileMap mask_tiles, bias_tiles;
+  i64 group_shares_tiles;  // all the heads of a group have the same maps
+  float *dbias;
+  Strides dbias_strides;
+  Program program;
+};
+
 struct Params {
   Operand q, k, v, dout, out;
   Problem problem;
@@ -75,4 +95,5 @@ struct Params {
   Tiling tiling;
   Schedule schedule;
   u32 *counter;  // of tickets: zero before and after each kernel
+  Extras extras;
 };

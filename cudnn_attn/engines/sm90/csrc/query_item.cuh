@@ -4,7 +4,7 @@
 
 #include "mask.cuh"
 #include "tile.cuh"
-#include "work.cuh"
+#include "walk.cuh"
 
 // With head sizes over 256, the two consumers take the same rows and half of the columns each.
 constexpr int SLICES = HEAD_SIZE > 256 ? 2 : 1, QUERY_TILES = WARPGROUPS / SLICES;
@@ -34,10 +34,7 @@ struct QueryTile {
   }
 };
 
-// Up to BLOCK keys, from `first` and before `past`.
-struct KeyBlock {
-  int first, past;
-
+struct KeyBlock : Step {
   template <int COLUMNS>
   INLINE void load(Tile<BLOCK, COLUMNS> &to, const Operand &from, const Work &work, int head, Barrier &done) const {
     const Sequence &sequence = work.sequence;
@@ -70,9 +67,44 @@ struct KeyBlocks {
   }
 
   INLINE KeyBlock operator[](int i) const {
-    return i < sink_blocks ? KeyBlock{i * BLOCK, sinks_end} : KeyBlock{begin + (i - sink_blocks) * BLOCK, end};
+    return i < sink_blocks ? KeyBlock{{i * BLOCK, sinks_end}} : KeyBlock{{begin + (i - sink_blocks) * BLOCK, end}};
   }
+
+  INLINE KeyBlock at(int i, int) const { return (*this)[i]; }
 };
+
+INLINE auto walk_over_keys(const Params &p, const Work &work) {
+  const KeyBlocks band(p, work);
+  return walk_of<QUERIES, QUERY_TILES>(p, work, band.sinks_end, band.begin, band.end, [&](int i) {
+    const QueryTile tile(p, work, i);
+    return int2{tile.row, tile.head};
+  });
+}
+
+// For the producer: calls `load` on each block of keys, from the last to the first.
+template <class Load>
+INLINE void for_each_key_block(const Params &p, const Work &work, Load load) {
+  if constexpr (WALKS) {
+    walk_over_keys(p, work).for_each([&](const Step &step) { load(KeyBlock{step}); });
+    if (!work.steps) load(KeyBlock{});
+  } else {
+    const KeyBlocks blocks(p, work);
+    NO_UNROLL for (int i = blocks.count - 1; i >= 0; --i) load(blocks[i]);
+  }
+}
+
+// The same blocks as a consumer learns of them: each once its stage is full.
+struct WalkedBlocks {
+  const Steps &steps;
+  int count;
+
+  INLINE KeyBlock at(int, int stage) const { return {steps.of_stages[stage]}; }
+};
+
+INLINE auto key_blocks_of(const Params &p, const Work &work, const Steps &steps) {
+  if constexpr (WALKS) return WalkedBlocks{steps, max(work.steps, 1)};
+  else return KeyBlocks(p, work);
+}
 
 // The band, as one consumer's rows see it. Those are the queries from `row` to `last()`.
 template <class Rows>
@@ -96,6 +128,8 @@ struct RowBand {
     const int past = u32(max(min(right, blocks.end) - blocks.begin, 0)) / BLOCK;
     return {max(blocks.sink_blocks + first, 1), blocks.sink_blocks + past};
   }
+
+  INLINE int2 inner_blocks(const WalkedBlocks &) const { return {}; }
 
   template <int N>
   INLINE void apply(float (&scores)[N], KeyBlock block) const {

@@ -1,8 +1,14 @@
-// From dot products to scores in base 2: the scale, softcap, ALiBi and a bias for each key.
+// From dot products to scores: the scale, softcap, ALiBi, a bias for each key, and a score_mod.
 
 #pragma once
 
-#include "work.cuh"
+#include "tables.cuh"
+
+// Scores are in base 2, but a score_mod needs them as they are.
+constexpr float UNIT = HAS_SCORE_MOD ? 1 : LOG2_E;
+
+// Whether what is added to a hidden score may be NaN, so that hiding must come after it.
+constexpr bool HIDES_LATE = HAS_TABLE || HAS_SCORE_MOD;
 
 // The bias of a block of keys that are a fragment's columns. Each lane holds two of every 64.
 struct ColumnBias {
@@ -14,7 +20,7 @@ struct ColumnBias {
     if (!(HAS_BIAS ? __any_sync(~0u, bits) : bits)) return;  // as within a key-padding mask
     UNROLL for (int i = 0; i < BLOCK / 2; i += 4) {
       const u32 pair = __shfl_sync(~0u, pairs[i / 32], i % 32 + threadIdx.x % 4);
-      UNROLL for (int j = 0; j < 4; ++j) scores[i + j] += widen(pair >> j % 2 * 16) * LOG2_E;
+      UNROLL for (int j = 0; j < 4; ++j) scores[i + j] += widen(pair >> j % 2 * 16) * UNIT;
     }
   }
 };
@@ -23,18 +29,21 @@ struct ColumnBias {
 template <Axis AXIS>
 struct Scores {
   // Whether a score is its dot product, or that one's tanh, times a `factor` above 0.
-  static constexpr bool IS_PLAIN = !HAS_ALIBI && !HAS_BIAS;
+  static constexpr bool IS_PLAIN = !HAS_ALIBI && !HAS_BIAS && !HIDES_LATE;
 
+  const Params &p;
+  const Work &work;
+  int head;
   float factor, over_cap, slope;
   const Element *bias;
   i64 bias_stride;
   int origin, keys;
 
-  INLINE Scores(const Params &p, const Work &work, int head) {
+  INLINE Scores(const Params &p, const Work &work, int head) : p(p), work(work), head(head) {
     const Tensors &t = p.tensors;
-    factor = p.problem.factor;
+    factor = p.problem.factor * (UNIT / LOG2_E);
     if (HAS_SOFTCAP) over_cap = __fdividef(p.problem.scale, p.problem.softcap);
-    if (HAS_ALIBI) slope = t.slopes[work.sequence.number * t.slopes_stride + head] * LOG2_E, origin = work.origin;
+    if (HAS_ALIBI) slope = t.slopes[work.sequence.number * t.slopes_stride + head] * UNIT, origin = work.origin;
     if (HAS_BIAS) {
       bias = t.bias + t.bias_strides.of(work.sequence.number, 0, head);
       bias_stride = t.bias_strides.token, keys = work.sequence.kv_len;
@@ -50,6 +59,8 @@ struct Scores {
     return found;
   }
 
+  INLINE Tables<AXIS> tables(int row, const Step &step) const { return {p, work, head, row, step}; }
+
   // Comes before the mask.
   template <int N>
   INLINE void cap(float (&dots)[N]) const {
@@ -59,7 +70,7 @@ struct Scores {
   }
 
   // From a score less its row's LSE. Under a bias such as -1e9, rounding could make that overflow.
-  INLINE static float weight(float power) { return fast_exp2(HAS_BIAS ? at_most_zero(power) : power); }
+  INLINE static float weight(float power) { return fast_exp2(HAS_BIAS || HIDES_LATE ? at_most_zero(power) : power); }
 
   // The derivative of `cap`, from its result. It is 0 for a hidden score.
   INLINE float cap_slope(float capped) const { return HAS_SOFTCAP ? fmaxf(1 - capped * capped, 0) : 1; }
@@ -71,7 +82,23 @@ struct Scores {
     query += AXIS == QUERIES ? thread_row() : thread_column();
     key += AXIS == QUERIES ? thread_column() : thread_row();
     if (HAS_ALIBI) extra -= slope * fabsf(float(key - query - origin) + (AXIS == QUERIES ? across - along : along - across));
-    if (HAS_BIAS && AXIS == KEYS) extra += widen(bias_of(key + along)) * LOG2_E;
+    if (HAS_BIAS && AXIS == KEYS) extra += widen(bias_of(key + along)) * UNIT;
     return capped * factor + extra;
+  }
+
+  // The score_mod of register `i`. `add` is as for `evaluate`.
+  template <class... Add>
+  INLINE Evaluated modified(float score, int i, int query, int key, Add... add) const {
+    const int along = thread_row() + 8 * half_of(i), across = thread_column() + column_of(i);
+    query += AXIS == QUERIES ? along : across, key += AXIS == QUERIES ? across : along;
+    return evaluate(p.extras.program, score, work.sequence.number, head, query, key, add...);
+  }
+
+  // In a backward with a score_mod: a score's weight, and that times the score_mod's derivative. `lse` is
+  // in base 2. A score of -inf stays hidden, and so are all those of an idle row.
+  INLINE float2 weigh_modified(float score, float lse, bool is_idle, int i, int query, int key) const {
+    const Evaluated x = modified(score, i, query, key);
+    const float found = weight(is_idle || score == -INFINITE ? -INFINITE : x.value * LOG2_E - lse);
+    return {found, found == 0 ? 0 : found * x.slope};
   }
 };

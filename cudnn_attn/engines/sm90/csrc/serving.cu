@@ -1,6 +1,6 @@
 // The forward of a serving step, over any cache. splits.cuh says what an item is.
 
-#include "attend.cuh"
+#include "attend_latent.cuh"
 #include "cache_loader.cuh"
 
 struct Shared {
@@ -18,15 +18,20 @@ struct Shared {
   RingBarriers<ITEM_STAGES> q_barriers;
   RingBarriers<STAGES> k_barriers, v_barriers;
   WorkQueue<SplitWork> queue;
-
-  static constexpr bool HOLDS_ONE_BLOCK = VALUES_IN_KEYS && STAGES == 2;
+#if VALUES_IN_KEYS
+  HandedWeights handed;
+#endif
 
   // The producer cannot fence its copies without waiting for them.
   INLINE static void fence_tiles() { fence_async_proxy(); }
 };
 
 INLINE void consume(const ServingParams &p, Shared &shared, int number) {
+#if VALUES_IN_KEYS
+  LatentConsumer consumer(shared, number);
+#else
   Consumer consumer(shared, number);
+#endif
   shared.queue.consume_each([&](const SplitWork &work) {
     const int first = 64 * consumer.tile;
     const PackedTile rows(p.common.problem, work, work.start + first, 64, thread_row());
@@ -48,5 +53,8 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
 }
 
 PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
+#if VALUES_IN_KEYS
+  if (threadIdx.x == 0) shared_memory<Shared>().handed.barriers.init(128, 4);
+#endif
   serve<Shared>(p, [&](Shared &shared, int number) { consume(p, shared, number); });
 }

@@ -120,7 +120,7 @@ INLINE void consume(const ServingParams &p, Shared &shared) {
     Softmax<Format::f16> softmax;
     float out[8 * STEPS] = {};
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
-      const KeyBlock own = {blocks[n].first + WARP_KEYS * warp(), blocks[n].past};
+      const KeyBlock own = {{blocks[n].first + WARP_KEYS * warp(), blocks[n].past}};
       float scores[WARP_KEYS / 2] = {};
       u32 weights[WARP_KEYS / 4];
       k.wait_full(), queries.find_dots(scores, shared.k[k.stage()]), k.release();

@@ -15,6 +15,7 @@ struct Work {
   int unit;
   int low, high, origin;    // with the sequence's own offset
   int first_key, past_key;  // a bias hides all the others
+  int steps;                // that the producer's walk will take, if it has one
 
   INLINE bool is_left() const { return start >= 0; }
 
@@ -79,14 +80,15 @@ struct WorkQueue {
   INLINE void init() { barriers.init(); }
 
   // For the producer: calls `load` on each item that this block draws, and then ends the queue.
-  template <Axis AXIS, class Load>
-  INLINE void draw_each(const Params &p, Load load) {
+  template <Axis AXIS, class CountSteps, class Load>
+  INLINE void draw_each(const Params &p, CountSteps count_steps, Load load) {
     const u32 count = count_items<AXIS>(p);
     Ring ring(barriers);
     // One ticket is drawn after each item, so the last draw wraps the counter around to 0.
     for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
       Barrier &full = ring.wait_empty();
-      const Work &work = items[ring.stage()] = item<AXIS>(p, ticket);
+      Work &work = items[ring.stage()] = item<AXIS>(p, ticket);
+      if constexpr (WALKS) work.steps = count_steps(work);
       full.arrive(), ring.advance();
       load(work);
     }

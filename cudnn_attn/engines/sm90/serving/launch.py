@@ -12,6 +12,7 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, places_of
 from cudnn_attn.engines.sm90.params import (
+    NO_EXTRAS,
     Addresses,
     CacheScale,
     Params,
@@ -39,8 +40,8 @@ from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.torch_private import current_stream
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
-_Extras = tuple[CacheScale, CacheScale, Tree]
-_NO_EXTRAS = CacheScale(), CacheScale(), Tree()
+_Options = tuple[CacheScale, CacheScale, Tree]
+_NO_OPTIONS = CacheScale(), CacheScale(), Tree()
 
 
 class Layout(NamedTuple):
@@ -107,7 +108,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     def launches(
         places: tuple[Place, ...],
         addresses: tuple[Any, ...],
-        extras: _Extras,
+        options: _Options,
         shape: tuple[Sizes, int, bool],
         seqs: SeqlenParams,
         workspace: int,
@@ -123,12 +124,12 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             Addresses(*addresses),
             Tiling(rule.rows, spec.hg, 1, 1, 0, 0),
         )
-        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0))
+        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, NO_EXTRAS))
         q = _rows(places[0], order, 2)
         k, v = (_rows(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
         params = packed(
             ServingParams(
-                common, q, k, v, seqs, rule, lists, *extras, outs, lses, layout.partial_rows
+                common, q, k, v, seqs, rule, lists, *options, outs, lses, layout.partial_rows
             )
         )
         forward, grid = kernels.forward(layout.variant), layout.entries * spec.hg
@@ -154,7 +155,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         workspace = args.out.new_empty(laid_out(*shape).starts[-1], dtype=torch.uint8)
         seqs, at = SeqlenParams.of(info), workspace.data_ptr()
         enqueue(
-            launches(places, addresses, _extras(args), shape, seqs, at),
+            launches(places, addresses, _options(args), shape, seqs, at),
             index,
             current_stream(index),
         )
@@ -162,10 +163,10 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     return run
 
 
-def _extras(args: Args) -> _Extras:
+def _options(args: Args) -> _Options:
     if args.scales is None and args.tree is None:
-        return _NO_EXTRAS
-    k, v, tree = _NO_EXTRAS
+        return _NO_OPTIONS
+    k, v, tree = _NO_OPTIONS
     if args.scales is not None:
         given = args.scales.k, args.scales.v
         k, v = (CacheScale(x.data_ptr(), x.dim()) if isinstance(x, Tensor) else k for x in given)

@@ -80,3 +80,19 @@ INLINE void store_16_bytes_if(bool wanted, void *to, const u32 (&x)[4]) {
       "@wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
       "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(int(wanted)));
 }
+
+// Each lane has a pair of an 8 x 8 matrix, and gets that of its transpose.
+INLINE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Atomic additions in global memory, with no branch around them.
+INLINE void add_if(bool wanted, float *to, float x) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted red.global.add.f32 [%0], %1; }" ::"l"(to), "f"(x),
+               "r"(int(wanted)));
+}
+INLINE void add_pair_if(bool wanted, float *to, float x, float y) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(to),
+               "f"(x), "f"(y), "r"(int(wanted)));
+}

@@ -1,0 +1,56 @@
+"""`flex_attention`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+import cudnn_attn as ca
+from cudnn_attn.checks import values
+from cudnn_attn.checks.tensors import plain_tensor
+from cudnn_attn.errors import invalid
+
+from ._block_masks import mask_of
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Any] | None = None,
+    block_mask: BlockMask | ca.masks.Mask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: dict[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """As in PyTorch, on `(b, h, s, d)` tensors. `block_mask` may also be one of `ca.masks`.
+
+    `kernel_options` only steer PyTorch's kernels, and change nothing here. `return_aux` may ask
+    for the LSE, but not for `max_scores`.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if plain_tensor(name, x).dim() != 4:
+            raise invalid(name, f"shape {tuple(x.shape)}", "4 axes (b, h, s, d)")
+    b, h, s_q, _ = query.shape
+    if not values.flag("enable_gqa", enable_gqa) and key.shape[1] != h:
+        raise invalid("key", f"{key.shape[1]} heads", f"query's {h}, unless enable_gqa is True")
+    if not isinstance(kernel_options, dict | None):
+        raise invalid("kernel_options", type(kernel_options).__name__, "a dict or None")
+    if return_aux is not None and (return_lse or not isinstance(return_aux, AuxRequest)):
+        raise invalid("return_aux", repr(return_aux), "an AuxRequest, and then no return_lse")
+    if return_aux is not None and return_aux.max_scores:
+        raise ca.UnsupportedError({"return_aux": "no engine returns max_scores"})
+    key, value = (x.expand(b, -1, -1, -1) if len(x) == 1 else x for x in (key, value))
+    mask = (
+        None if block_mask is None else mask_of(block_mask, (b, h, s_q, key.shape[2]), query.device)
+    )
+    with_lse = values.flag("return_lse", return_lse) or bool(return_aux and return_aux.lse)
+    options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
+    found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)
+    if return_aux is None:
+        return found
+    return (found[0], AuxOutput(lse=found[1])) if with_lse else (found, AuxOutput())

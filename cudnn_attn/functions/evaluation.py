@@ -1,0 +1,51 @@
+"""Runs a program in PyTorch, on tensors that broadcast together."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.functions.program import INPUTS, KIND_OF, LOADS, OPERATIONS, Step, Traced
+from cudnn_attn.functions.tracing import DTYPES
+
+
+class Evaluation:
+    """Finds each value when it is first asked for. Floats have the score's dtype."""
+
+    def __init__(self, steps: Sequence[Step], traced: Traced, inputs: Sequence[Tensor]) -> None:
+        score, *indices = inputs
+        self.steps, self.traced, self.device = steps, traced, score.device
+        self.dtypes = DTYPES | {"float": score.dtype}
+        self.values = dict(enumerate((score, *(x.int() for x in indices))))
+
+    def __getitem__(self, number: int) -> Tensor:
+        needed = {number}
+        for i in range(number, len(INPUTS) - 1, -1):
+            if i in needed and i not in self.values:
+                needed.update(self.steps[i - len(INPUTS)].reads)
+        for i in sorted(needed - self.values.keys()):
+            step = self.steps[i - len(INPUTS)]
+            self.values[i] = self._run(step).to(self.dtypes[KIND_OF.get(step.kind, step.kind)])
+        return self.values[number]
+
+    @property
+    def result(self) -> Tensor:
+        return self[len(INPUTS) + len(self.steps) - 1]
+
+    def offsets(self, load: Step) -> Tensor:
+        """Into the flattened tensor. A negative index counts from the end, and any is clamped."""
+        offset = torch.zeros((), dtype=torch.int64, device=self.device)
+        for number, size in zip(load.reads, self.traced.tensors[load.args[0]].shape, strict=True):
+            index = self[number].long()
+            offset = offset * size + index.where(index >= 0, index + size).clamp(0, size - 1)
+        return offset
+
+    def _run(self, step: Step) -> Tensor:
+        op, kind, args = step
+        if op in LOADS:
+            return self.traced.tensors[args[0]].detach().take(self.offsets(step))
+        if op in OPERATIONS:
+            return OPERATIONS[op][1](*(self.values[i] for i in args))
+        number = self.traced.numbers[args[0]] if op == "number" else args[0]
+        wide = torch.float64 if kind == "float" else torch.int64
+        return torch.full((), number, dtype=wide, device=self.device)

@@ -1,0 +1,55 @@
+// Finds which tiles of a mask or of a bias are empty, full or partial. The map starts as zeros.
+
+#include "mask_source.cuh"
+
+struct MaskTiles {
+  TileMap map;
+  MaskSource mask;
+};
+
+struct BiasTiles {
+  TileMap map;
+  Rows bias;  // its rows have an even number of 16-bit elements, and start at multiples of 4 bytes
+  i64 hidden;  // the bits of -inf
+};
+
+// From what each lane has found in its part of the tile.
+__device__ void mark(const TileMap &map, const WarpTile &tile, bool shown, bool plain) {
+  shown = __any_sync(~0u, shown), plain = __all_sync(~0u, plain);
+  const int lane = threadIdx.x % 32, place = (lane < 2 ? tile.key : tile.query) / 64;
+  if (lane >= 4 || !(lane % 2 ? plain : shown)) return;
+  TileMap::Word &word = (lane < 2 ? map.line<false>(tile.plane, tile.query) : map.line<true>(tile.plane, tile.key))[place / 32];
+  atomicOr(lane % 2 ? &word.plain : &word.shown, 1u << place % 32);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) map_mask(const __grid_constant__ MaskTiles p) {
+  const i64 number = WarpTile::own();
+  if (number >= WarpTile::count(p.map.planes)) return;
+  const WarpTile tile(p.map.planes, number);
+  if (p.mask.patterns) return mark(p.map, tile, p.mask.data[number] != 0, p.mask.data[number] == 1);
+  if (p.mask.causal && tile.key > tile.query) return;
+  unsigned any = 0, all = ~0u;
+  for (int part = 0; part < 4; ++part) {  // in the direction that needs no shuffles
+    const unsigned bits = p.mask.by_row ? p.mask.bits<false>(tile.plane, tile.query, tile.key, part)
+                                        : p.mask.bits<true>(tile.plane, tile.query, tile.key, part);
+    any |= bits, all &= bits;
+  }
+  mark(p.map, tile, any, all == ~0u);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) map_bias(const __grid_constant__ BiasTiles p) {
+  const Planes &planes = p.map.planes;
+  if (WarpTile::own() >= WarpTile::count(planes)) return;
+  const WarpTile tile(planes, WarpTile::own());
+  const int key = min(tile.key + threadIdx.x % 32 * 2, (planes.keys - 1) & ~1);
+  const char *const column = p.bias.data + tile.plane / planes.heads * p.bias.batch_stride +
+                             tile.plane % planes.heads * p.bias.head_stride + 2 * key;
+  const unsigned hidden = p.hidden * 0x10001;
+  unsigned shown = 0, added = 0;
+#pragma unroll 32
+  for (int row = 0; row < 64; ++row) {
+    const unsigned pair = __ldg(reinterpret_cast<const unsigned *>(column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride));
+    shown |= pair ^ hidden, added |= pair;
+  }
+  mark(p.map, tile, shown, !added);
+}

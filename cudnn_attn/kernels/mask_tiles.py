@@ -1,0 +1,137 @@
+"""Making a mask's patterns, and the map of a mask's or a bias's tiles. See csrc/mask_source.cuh."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, statements
+from cudnn_attn.kernels.structs import CSRC, Rows
+from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.params import Int32
+
+TILE, WORDS = 64, 128  # tokens on a side, and 32-bit words in a pattern
+_SMALL = 2**16  # tiles. Room for a pattern for each of them takes 32 MiB
+_LARGEST_TABLE = 2**18
+
+
+class Planes(NamedTuple):
+    batch: Int32 = 0
+    heads: Int32 = 0
+    group: Int32 = 0
+    rows: Int32 = 0
+    keys: Int32 = 0
+
+    @staticmethod
+    def of(shape: Sequence[int], query_heads: int = 0) -> "Planes":
+        b, h, rows, keys = shape
+        return Planes(b, h, max(query_heads // h, 1), rows, keys)
+
+
+class MaskSource(NamedTuple):
+    data: int = 0
+    patterns: int = 0
+    planes: Planes = Planes()
+    width: Int32 = 0
+    by_row: Int32 = 0
+    causal: Int32 = 0
+
+
+class TileMap(NamedTuple):
+    words: int = 0
+    planes: Planes = Planes()
+
+
+class _MaskTiles(NamedTuple):
+    map: TileMap
+    mask: MaskSource
+
+
+class _BiasTiles(NamedTuple):
+    map: TileMap
+    bias: Rows
+    hidden: int
+
+
+class _Patterns(NamedTuple):
+    index: int  # type: ignore[assignment]
+    patterns: int
+    owners: int
+    table_size: int
+    planes: Planes
+    either: Int32
+    a: MaskSource
+    b: MaskSource
+    program: ProgramParams
+
+
+MAP_MASK = Kernel(CSRC / "tile_map.cu", "map_mask", _MaskTiles)
+MAP_BIAS = Kernel(CSRC / "tile_map.cu", "map_bias", _BiasTiles)
+
+
+def tiles_of(shape: Sequence[int]) -> tuple[int, int, int, int]:
+    b, h, rows, keys = shape
+    return b, h, -(-rows // TILE), -(-keys // TILE)
+
+
+def _blocks(shape: Sequence[int]) -> int:
+    return -(-math.prod(tiles_of(shape)) * 32 // THREADS)
+
+
+def _empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
+    b, h, down, over = tiles_of(shape)
+    words = down * -(-over // 32) + over * -(-down // 32)
+    return torch.zeros(b * h * words, dtype=torch.int64, device=device)
+
+
+def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Tensor:
+    words = _empty_map(shape, device)
+    params = _MaskTiles(TileMap(words.data_ptr(), Planes.of(shape)), mask)
+    MAP_MASK.launch(device, params, _blocks(shape))
+    return words
+
+
+def map_bias(bias: Tensor) -> Tensor:
+    """The bias has 16 bits, and its rows can be read in aligned pairs."""
+    words = _empty_map(bias.shape, bias.device)
+    found = TileMap(words.data_ptr(), Planes.of(bias.shape))
+    hidden = 0xFF80 if bias.dtype is torch.bfloat16 else 0xFC00
+    MAP_BIAS.launch(
+        bias.device, _BiasTiles(found, Rows.of(bias, "bhsd"), hidden), _blocks(bias.shape)
+    )
+    return words
+
+
+@functools.lru_cache(maxsize=256)
+def pattern_kernels(program: str | None) -> list[Kernel[_Patterns]]:
+    defines = {} if program is None else {"PROGRAM": statements(program)}
+    entries = "number_patterns", "store_patterns"
+    return [Kernel(CSRC / "patterns.cu", entry, _Patterns, defines=defines) for entry in entries]
+
+
+def find_patterns(
+    shape: Sequence[int],
+    device: torch.device,
+    may_read_back: bool,
+    *,
+    program: tuple[str | None, ProgramParams] = (None, NO_PROGRAM),
+    masks: tuple[bool, MaskSource, MaskSource] = (False, MaskSource(), MaskSource()),
+) -> tuple[Tensor, Tensor]:
+    """The index and the patterns of a function, or of two masks: of either if the flag is set.
+
+    For a large mask the number of patterns is read back, if it may be. Else each tile gets room.
+    """
+    index = torch.empty(tiles_of(shape), dtype=torch.int32, device=device)
+    size = min(2 * index.numel(), _LARGEST_TABLE)
+    owners, (number, store) = index.new_zeros(size + 1), pattern_kernels(program[0])
+    params = _Patterns(
+        index.data_ptr(), 0, owners.data_ptr(), size, Planes.of(shape), *masks, program[1]
+    )
+    number.launch(device, params, _blocks(shape))
+    count = int(owners[size]) if may_read_back and index.numel() > _SMALL else index.numel()
+    patterns = index.new_empty((2 + count, WORDS))
+    store.launch(device, params._replace(patterns=patterns.data_ptr()), _blocks(shape))
+    return index, patterns

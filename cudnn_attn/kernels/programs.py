@@ -1,0 +1,108 @@
+"""A traced function in CUDA: its statements, and the struct with what it has captured."""
+
+import functools
+import struct
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from cudnn_attn.functions import program
+from cudnn_attn.functions.derivative import derivative
+from cudnn_attn.functions.program import INPUTS, KIND_OF, LOADS, Step, Traced
+from cudnn_attn.runtime.params import Int32, packed
+
+_TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float"}
+_STORED = {
+    **{"float16": "Half", "bfloat16": "Brain", "float32": "float", "float64": "double"},
+    **{"uint8": "unsigned char", "int8": "signed char", "int16": "short", "int32": "int"},
+    **{"int64": "i64", "bool": "unsigned char"},
+}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX |= {"eq": "==", "ne": "!=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+
+# Any other operation is the function of csrc/program.cuh that has its name after "op_".
+_EXACT = {
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
+    **{name: f"{name}f({{0}})" for name in program.OF_FLOATS if name != "sigmoid"},
+    **{"cast": "{0}", "neg": "-{0}", "where": "{0} ? {1} : {2}", "round": "rintf({0})"},
+    **{"div": "{0} / {1}", "pow": "powf({0}, {1})"},
+}
+# For what depends on the score. What comes of positions alone may become an index, so it is exact.
+_QUICK = {"div": "__fdividef({0}, {1})", "exp": "__expf({0})", "log": "__logf({0})"}
+_QUICK |= {"tanh": "quick_tanh({0})", "sigmoid": "__fdividef(1, 1 + __expf(-{0}))"}
+
+
+class Axis(NamedTuple):
+    size: Int32
+    stride: Int32
+
+
+class Captured(NamedTuple):
+    data: int
+    gradient: int
+    axes: Annotated[tuple[Axis, ...], program.MOST_AXES]
+
+
+class Number(NamedTuple):
+    bits: int
+
+
+class ProgramParams(NamedTuple):
+    tensors: Annotated[tuple[Captured, ...], program.MOST_TENSORS] = ()
+    numbers: Annotated[tuple[Number, ...], program.MOST_NUMBERS] = ()
+
+    @staticmethod
+    def of(
+        traced: Traced, held: list[Tensor], gradients: Mapping[int, Tensor] | None = None
+    ) -> "ProgramParams":
+        """Already packed. `held` gets any copies. `gradients` are contiguous, and in fp32."""
+        tensors = []
+        for i, x in enumerate(traced.tensors):
+            gradient = gradients[i].data_ptr() if gradients and i in gradients else 0
+            if x.is_neg() or (gradient and not x.is_contiguous()):  # the two share their offsets
+                held.append(x := x.detach().resolve_neg().contiguous())
+            axes = (Axis(n, step * (n > 1)) for n, step in zip(x.shape, x.stride(), strict=True))
+            tensors.append(Captured(x.data_ptr(), gradient, tuple(axes)))
+        numbers = tuple(Number(_bits(x) if isinstance(x, float) else x) for x in traced.numbers)
+        return packed(ProgramParams(tuple(tensors), numbers))
+
+
+NO_PROGRAM = packed(ProgramParams())
+
+
+def _bits(x: float) -> int:
+    """Of the nearest fp32 number."""
+    return int(struct.unpack("i", struct.pack("f", x * (1 if abs(x) < 3.4028235e38 else 1e308)))[0])
+
+
+@functools.lru_cache(maxsize=256)
+def statements(text: str) -> str:
+    """The body of `evaluate` in csrc/program.cuh, on one line."""
+    steps, result, slope, by_loads = derivative(text)
+    on_score, lines = [0 in inputs for inputs in program.dependencies(steps)], []
+    for i, step in enumerate(steps, len(INPUTS)):
+        kind = _TYPES[KIND_OF.get(step.kind, step.kind)]
+        lines.append(f"const {kind} v{i} = {_expression(step, on_score[i])};")
+    for site, (load, by) in enumerate(by_loads):
+        lines.append(f"add({site}, p.tensors[{load.args[0]}].gradient, {_offset(load)}, v{by});")
+    return " ".join([*lines, f"return {{float(v{result}), v{slope}}};"])
+
+
+def _expression(step: Step, on_score: bool) -> str:
+    op, kind, args = step
+    if op in LOADS:
+        return f"p.tensors[{args[0]}].at<{_STORED[kind]}>({_offset(step)})"
+    if op not in program.OPERATIONS:
+        literal = _bits(args[0]) if kind == "float" else args[0]
+        bits = f"p.numbers[{args[0]}].bits" if op == "number" else f"{literal}ll"
+        return f"__int_as_float({bits})" if kind == "float" else bits
+    names = [f"v{i}" for i in args]
+    if (op, kind, on_score) == ("mul", "float", False):  # never fused with an addition
+        return "__fmul_rn({}, {})".format(*names)
+    form = (on_score and _QUICK.get(op)) or _EXACT.get(op)
+    return form.format(*names) if form else f"op_{op}({', '.join(names)})"
+
+
+def _offset(load: Step) -> str:
+    return f"p.tensors[{load.args[0]}].offset({', '.join(f'v{i}' for i in load.reads)})"

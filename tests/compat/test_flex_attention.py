@@ -1,0 +1,121 @@
+"""The FlexAttention adapter, with PyTorch's own `BlockMask`s."""
+
+import inspect
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention as pytorch
+
+import cudnn_attn as ca
+from cudnn_attn.compat.flex_attention import create_block_mask, flex_attention
+from tests.support import patterns, score_mods
+from tests.support.cases import Case, Inputs, check_forward, small
+
+BHSD = "bhsd_bhsd_bhsd"
+
+
+def test_signatures():
+    for ours, theirs in (
+        (flex_attention, pytorch.flex_attention),
+        (create_block_mask, pytorch.create_block_mask),
+    ):
+        own, wanted = (list(inspect.signature(f).parameters.values()) for f in (ours, theirs))
+        for a, b in zip((p for p in own if p.kind is not p.VAR_KEYWORD), wanted, strict=False):
+            assert (a.name, a.kind) == (b.name, b.kind)
+            assert a.default == b.default or a.name == "device"
+
+
+@pytest.mark.parametrize("size", [128, (64, 256), 32])
+@pytest.mark.parametrize("name", patterns.FUNCTIONS)
+def test_the_block_mask_is_pytorchs(name, size, device):
+    shape = 2, 3, 450, 384
+    function = patterns.FUNCTIONS[name](shape, device)
+    ours, theirs = (
+        f(function, *shape, device, size) for f in (create_block_mask, pytorch.create_block_mask)
+    )
+    assert ours.shape == theirs.shape and ours.BLOCK_SIZE == theirs.BLOCK_SIZE
+    for field in (
+        "kv_num_blocks",
+        "kv_indices",
+        "full_kv_num_blocks",
+        "full_kv_indices",
+        "q_indices",
+    ):
+        assert torch.equal(getattr(ours, field), getattr(theirs, field)), field
+
+
+@pytest.mark.parametrize("create", [create_block_mask, pytorch.create_block_mask])
+def test_both_passes(create, device):
+    inputs = Inputs(
+        Case(s_q=300, layout=BHSD, score_mod="learned_positions", scale=0.2, dlse=True), device
+    )
+    shape = 2, 4, 300, 300
+    function = patterns.documents(shape, device)
+    inputs.shown, leaves = pytorch.create_mask(function, *shape, device), inputs.leaves()
+    given = (
+        *map(leaves.get, "qkv"),
+        inputs.score_mod(leaves),
+        create(function, 2, None, 300, 300, device),
+    )
+    out, aux = flex_attention(*given, 0.2, True, return_aux=pytorch.AuxRequest(lse=True))
+    inputs.compare(inputs.differentiate(leaves, out, aux.lse))
+
+
+def attend(q, k, v, block_mask, function=flex_attention, **options):
+    given = (x.transpose(1, 2) for x in (q, k, v))
+    return function(*given, block_mask=block_mask, enable_gqa=True, **options).transpose(1, 2)
+
+
+@pytest.mark.parametrize("with_function", [False, True])
+def test_only_listed_blocks_count_and_full_ones_skip_the_function(with_function, device):
+    def lists(*rows):
+        counts = torch.tensor([[[len(row) for row in rows]]], dtype=torch.int32, device=device)
+        return counts, counts.new_tensor([[[[*row, 0, 0][:2] for row in rows]]])
+
+    def by_head(b, h, q, k):
+        return k % 4 == h
+
+    (q, k, v), function = small(device, s=256), by_head if with_function else None
+    mask = pytorch.BlockMask.from_kv_blocks(*lists([1], [0]), *lists([], [1]), mask_mod=function)
+    shown = pytorch.create_mask(function or pytorch.noop_mask, 1, 4, 256, 256, device)[0].clone()
+    shown[:, :128, :128], shown[:, 128:, 128:] = False, True
+    check_forward(attend(q, k, v, mask), q, k, v, shown=shown)
+
+
+def test_the_function_is_read_again_when_what_it_captures_changes(device):
+    (q, k, v), limit = small(device, s=100), torch.tensor(30, device=device)
+    mask = create_block_mask(lambda b, h, q, k: k < limit, None, None, 100, 100, device)
+    for keys in (30, 70):
+        limit.fill_(keys) if keys != 30 else None
+        check_forward(attend(q, k, v, mask), q, k[:, :keys], v[:, :keys])
+
+
+def test_compiled_and_with_one_batch_of_keys(device):
+    q, k, v = small(device, s=100)
+    mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 100, 100, device)
+    compiled, cap = torch.compile(flex_attention, backend="aot_eager"), score_mods.softcap(None)
+    out = attend(q, k[:1], v[:1], mask, compiled, score_mod=cap)
+    check_forward(out, q, k[[0, 0]], v[[0, 0]], causal=True, softcap=1.7)
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("enable_gqa", {"enable_gqa": False}),
+        ("block_mask.*BlockMask", {"block_mask": "causal"}),
+        (
+            "block_mask.*64, 64",
+            {"block_mask": create_block_mask(pytorch.noop_mask, 1, 1, 64, 65, "cpu")},
+        ),
+        (
+            "block_mask.*1 or 2",
+            {"block_mask": create_block_mask(pytorch.noop_mask, 3, 1, 64, 64, "cpu")},
+        ),
+        ("kernel_options", {"kernel_options": 5}),
+        ("return_aux", {"return_aux": pytorch.AuxRequest(lse=True), "return_lse": True}),
+        ("max_scores", {"return_aux": pytorch.AuxRequest(max_scores=True)}),
+    ],
+)
+def test_bad_arguments(message, options):
+    with pytest.raises(ca.AttentionError, match=message):
+        flex_attention(*(x.transpose(1, 2) for x in small("cpu")), **{"enable_gqa": True} | options)

@@ -1,0 +1,117 @@
+"""Masks and bias tables on our own Hopper kernels, by name."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.runtime import jit
+from tests.engines.test_sm90 import run, way  # noqa: F401
+from tests.masks.test_masks import KINDS, TILED
+from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, sample, small
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+
+CASES = {
+    name: Case(s_q=700, s_kv=700 - 53 * (i % 3), d=128, pattern=name, pattern_axes="bgh"[i % 3])
+    for i, name in enumerate([*KINDS, *TILED, "dropped_causal", "bool", "bits", "bool_documents"])
+} | {
+    "several_words": Case(b=1, h=2, hg=1, s_q=4300, d=128, pattern="blocks", pattern_axes="h"),
+    "split_rows": Case(b=1, h=2, hg=1, s_q=2200, s_kv=100, d=128, pattern="small_blocks"),
+    "window": Case(
+        s_q=300, s_kv=900, d=128, pattern="two_gaps", stale=True,
+        mask={"window": (150, 9), "sink_tokens": 70},
+    ),
+    "packed": packed([300, 0, 1, 129], [200, 9, 64, 330], d=128, pattern="eviction", mask=CAUSAL),
+    "swin": Case(b=300, h=3, hg=3, s_q=49, d=32, bias="hq"),
+    "t5": Case(b=5, s_q=300, bias="hq", hidden_rows=True),
+    "shared_by_heads": padded([100, 39, 128], [25, 128, 90], bias="bq", mask=CAUSAL),
+}  # fmt: skip
+CASES["bits"] = dataclasses.replace(CASES["bits"], pattern_axes="b")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, way):  # noqa: F811
+    run(CASES[name])
+
+
+OPTIONS = {
+    "mask": {"pattern": "sliding_tiles"},
+    "all": {"pattern": "eviction", "bias": "hq", "score_mod": "learned_buckets", "softcap": 3.0},
+    "table": {"bias": "bhq", "dtype": torch.float16, "alibi": "h"},
+    "score_mod": {"score_mod": "mixed", "dtype": torch.float16},
+    "key_bias": {"pattern": "between", "bias": "b", "bias_grad": False, "softcap": 1.7},
+}
+INSTANTIATIONS = {
+    f"{heads.d}-{name}": {"d": heads.d, "d_v": heads.d_v} | options
+    for name, options in OPTIONS.items()
+    for heads in heuristics.HEAD_CLASSES
+}
+
+
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
+def test_each_instantiation(name, monkeypatch):
+    case = packed([700, 1, 0, 129], [600, 64, 9, 129], spare=5, engine="sm90")
+    case = dataclasses.replace(case, **INSTANTIATIONS[name])
+    inputs = Inputs(case, "cuda")
+    inputs.v += 1
+    monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
+    for one_pass, margin in [(True, 100), *[(False, 0)] * (case.d <= 128)]:
+        ca.clear_cache()
+        monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
+        inputs.case = dataclasses.replace(case, sm_margin=margin)
+        inputs.compare(inputs.run())
+
+
+@pytest.mark.parametrize("form", ["ranges", "blocks", "bool", "bits"])
+def test_empty_tiles_are_never_read(form, way):  # noqa: F811
+    """A key that a mask hides must be finite, so NaN in one shows whether its tile was read."""
+    inputs = Inputs(Case(b=1, s_q=640, d=128, engine="sm90"), "cuda")
+    visible = torch.rand(1, 1, 5, 5, device="cuda") < 0.7
+    visible[..., 1] = visible[..., 4] = visible[:, :, 2] = False
+    blocks = ca.masks.from_blocks(visible, 128)
+    seen = inputs.shown = blocks.to_dense()
+    forms = {"ranges": ca.masks.from_dense(seen), "blocks": blocks, "bool": seen}
+    inputs.mask = forms.get(form) if form in forms else ca.masks.pack([640], [640], mask=seen[0])
+    clean = inputs.k.clone(), inputs.v.clone()
+    for x in (inputs.k, inputs.v):
+        x[:, 128:256] = x[:, 512:] = math.nan
+    got = inputs.run()
+    inputs.k, inputs.v = clean
+    inputs.compare(got)
+
+
+def test_a_new_mask_compiles_nothing_and_reads_nothing_back(all_engines):
+    def step(length, limit):
+        tensors, on = small("cuda", s=length, d=128, grad=True), {"device": "cuda"}
+        for mask in (
+            ca.masks.chunked(length, limit, causal=True, **on),
+            ca.masks.from_blocks(torch.rand(2, 4, length // 64, length // 64, **on) < 0.5, 64),
+            ca.masks.from_function(lambda b, h, q, k: q - k < limit, 1, 1, length, length, **on),
+            ca.masks.neighborhood((length // 64, 64), limit // 64, **on),
+        ):
+            ca.attention(*tensors, mask=mask).sum().backward()
+
+    for length in (128, 192, 256, 320):
+        step(length, 100)
+    compiled, builds = jit._cubin.cache_info().misses, ca.cache_info().builds
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for length in range(512, 3000, 448):
+            step(length, 64 + length // 9)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (jit._cubin.cache_info().misses, ca.cache_info().builds) == (compiled, builds)
+    assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+
+
+def test_deterministic_with_a_mask():
+    inputs = Inputs(
+        Case(s_q=2000, d=128, pattern="eviction", deterministic=True, engine="sm90"), "cuda"
+    )
+    first = inputs.run()
+    for _ in range(20):
+        assert all(map(torch.equal, inputs.run().values(), first.values()))
