@@ -1,8 +1,9 @@
 """Greedy generation with continuous batching over a paged cache.
 
 Requests arrive and end at different times. Each step runs every decode beside chunks of new
-prompts, in one ragged batch, and a step of decodes alone is one replay of a CUDA graph. It takes a
-Llama-style model of transformers, by name or from a folder.
+prompts, in one ragged batch, and a step of decodes alone is one replay of a CUDA graph. With
+`--drafts`, such a step also checks a tree of guesses at the next token. It takes a Llama-style
+model of transformers, by name or from a folder.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import cudnn_attn as ca
 
 PAGE, LONGEST = 16, 512  # tokens
 BATCH, CHUNK = 32, 256  # the most sequences in a step, and the most tokens
+MOST_DRAFTS = CHUNK // BATCH - 1
 TOPICS = ["the moon", "bread", "rivers", "chess", "the violin", "glaciers", "honey bees", "paper"]
 
 
@@ -31,89 +33,129 @@ class Request:
     cached: int = 0
     pages: list = field(default_factory=list)
 
+    def slot(self, position):
+        return self.pages[position // PAGE] * PAGE + position % PAGE
+
+    def guesses(self, count):
+        """The tokens that have followed its last one before, the latest first."""
+        pairs = reversed(list(itertools.pairwise(self.tokens)))
+        followers = dict.fromkeys(after for token, after in pairs if token == self.tokens[-1])
+        return padded(list(followers)[:count], count)
+
 
 class Server:
-    def __init__(self, model):
-        self.model, config, on = model, model.config, {"device": model.device}
-        self.d, self.free = (
-            model.model.layers[0].self_attn.head_dim,
-            list(range(BATCH * LONGEST // PAGE // 2)),
+    def __init__(self, model, drafts, fp8, batch_invariant):
+        self.model, self.drafts, self.batch_invariant = model, drafts, batch_invariant
+        config, on = model.config, {"device": model.device}
+        self.d, key_heads = model.model.layers[0].self_attn.head_dim, config.num_key_value_heads
+        self.free = list(range(BATCH * LONGEST // PAGE // 2))
+        shape = config.num_hidden_layers, 2, len(self.free), PAGE, key_heads, self.d
+        self.pools = torch.empty(shape, dtype=torch.float8_e4m3fn if fp8 else model.dtype, **on)
+        self.scales = (
+            ca.Scales(k=torch.ones(key_heads, **on), v=torch.ones(key_heads, **on)) if fp8 else None
         )
-        shape = (
-            config.num_hidden_layers,
-            2,
-            len(self.free),
-            PAGE,
-            config.num_key_value_heads,
-            self.d,
-        )
-        self.pools = torch.empty(shape, dtype=model.dtype, **on)
+        self.out = torch.empty(CHUNK, config.num_attention_heads, self.d, dtype=model.dtype, **on)
         angles = model.model.rotary_emb(torch.ones(1, **on), torch.arange(LONGEST, **on)[None])
         self.cos, self.sin = (x[0, :, : self.d // 2].contiguous() for x in angles)
+        # Each guess sees itself and the last real token, which comes first.
+        visible = torch.eye(1 + drafts, dtype=torch.bool, **on)
+        visible[:, 0] = True
+        self.tree = ca.masks.tree(visible[None]) if drafts else None
         # Every step reads these, so that a captured one sees new values.
-        self.tokens, self.lens, self.bounds = (
-            torch.zeros(n, dtype=torch.int64, **on) for n in (CHUNK, BATCH, BATCH + 1)
+        self.tokens, self.positions, self.slots, self.lens, self.bounds = (
+            torch.zeros(n, dtype=torch.int64, **on) for n in (CHUNK, CHUNK, CHUNK, BATCH, BATCH + 1)
         )
         self.table = torch.zeros(BATCH, LONGEST // PAGE, dtype=torch.int32, **on)
 
-        self.forward(CHUNK, CHUNK), self.forward(BATCH, 1)  # builds both plans
+        self.forward(decodes=False), self.forward(decodes=True)  # builds both plans
         self.graph = torch.cuda.CUDAGraph() if model.device.type == "cuda" else None
         if self.graph:
             with torch.cuda.graph(self.graph):
-                self.decoded = self.forward(BATCH, 1)
+                self.decoded = self.forward(decodes=True)
 
-    def forward(self, tokens, max_len_q):
-        """Each sequence's next token. Spare tokens and sequences cost attention nothing."""
-        seqs = ca.Paged(self.table, self.lens, cu_seqlens_q=self.bounds, max_len_q=max_len_q)
-        body = self.model.model
-        x = body.embed_tokens(self.tokens[:tokens])
+    def forward(self, decodes):
+        """The choice after each token, or in a mixed step after each sequence's last one.
+
+        Spare tokens and sequences cost attention nothing.
+        """
+        longest, tree = (1 + self.drafts, self.tree) if decodes else (CHUNK, None)
+        count, body = BATCH * longest if decodes else CHUNK, self.model.model
+        seqs = ca.Paged(self.table, self.lens, cu_seqlens_q=self.bounds, max_len_q=longest)
+        stored = {"scales": self.scales, "slot_mapping": self.slots[:count]}
+        options = {"mask": tree, "scales": self.scales, "batch_invariant": self.batch_invariant}
+        x = body.embed_tokens(self.tokens[:count])
         for layer, pool in zip(body.layers, self.pools, strict=True):
             heads, normed = layer.self_attn, layer.input_layernorm(x)
             q, k, v = (
                 f(normed).unflatten(1, (-1, self.d))
                 for f in (heads.q_proj, heads.k_proj, heads.v_proj)
             )
-            q = ca.append_kv(*pool, k, v, seqs, q=q, rotary_cos=self.cos, rotary_sin=self.sin)
-            x = x + heads.o_proj(ca.attention(q, *pool, causal=True, seqs=seqs).flatten(1))
+            if tree:  # the guesses share one position, which their slots do not tell
+                q, k = (ca.rotate(y, self.positions[:count], self.cos, self.sin) for y in (q, k))
+                ca.append_kv(*pool, k, v, seqs, **stored)
+            else:
+                q = ca.append_kv(
+                    *pool, k, v, seqs, q=q, rotary_cos=self.cos, rotary_sin=self.sin, **stored
+                )
+            out = ca.attention(q, *pool, causal=True, seqs=seqs, out=self.out[:count], **options)
+            x = x + heads.o_proj(out.flatten(1))
             x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return self.model.lm_head(body.norm(x[self.bounds[1:] - 1])).argmax(-1)
+        return self.model.lm_head(body.norm(x if decodes else x[self.bounds[1:] - 1])).argmax(-1)
 
-    def step(self, running):
+    def step(self, running, end_token):
         running.sort(key=lambda request: len(request.tokens) - request.cached)  # decodes first
-        tokens, bounds = [], [0]
+        decodes = len(running[-1].tokens) - running[-1].cached == 1
+        tokens, positions, slots, lens, bounds = [], [], [], [], [0]
         for request in running:
-            new = request.tokens[request.cached :][: CHUNK - len(tokens)]
+            new, first = request.tokens[request.cached :][: CHUNK - len(tokens)], request.cached
             request.cached += len(new)
+            new += request.guesses(self.drafts) if decodes else []
             tokens += new
+            positions += [min(first + i, request.cached) for i in range(len(new))]
+            slots += [request.slot(first + i) for i in range(len(new))]
+            lens.append(first + len(new))
             bounds.append(len(tokens))
         table = [padded(request.pages, LONGEST // PAGE) for request in running]
         self.table[: len(table)] = torch.tensor(table)
-        self.tokens.copy_(torch.tensor(padded(tokens, CHUNK)))
-        self.lens.copy_(torch.tensor(padded([request.cached for request in running], BATCH)))
-        self.bounds.copy_(torch.tensor(padded(bounds, BATCH + 1, len(tokens))))
-        if any(end - start > 1 for start, end in itertools.pairwise(bounds)):
-            chosen = self.forward(CHUNK, CHUNK)
-        elif self.graph:
+        for buffer, values, fill in (
+            (self.tokens, tokens, 0),
+            (self.positions, positions, 0),
+            (self.slots, slots, -1),
+            (self.lens, lens, 0),
+            (self.bounds, bounds, len(tokens)),
+        ):
+            buffer.copy_(torch.tensor(padded(values, len(buffer), fill)))
+        if decodes and self.graph:
             self.graph.replay()
-            chosen = self.decoded
-        else:
-            chosen = self.forward(BATCH, 1)
-        for request, token in zip(running, chosen.tolist(), strict=False):
+        chosen = (self.decoded if decodes and self.graph else self.forward(decodes)).tolist()
+        for i, (request, (first, past)) in enumerate(
+            zip(running, itertools.pairwise(bounds), strict=True)
+        ):
             if request.cached == len(request.tokens):
-                request.tokens.append(token)
+                request.tokens.append(token := chosen[first if decodes else i])
+            goes_on = decodes and token != end_token and len(request.tokens) < request.most
+            if goes_on and token in tokens[first + 1 : past]:
+                self.accept(request, slots[right := tokens.index(token, first + 1)], chosen[right])
+
+    def accept(self, request, slot, following):
+        """A guess was right, so its key and value move into place. The next token is known too."""
+        by_slot = self.pools.flatten(2, 3)
+        by_slot[:, :, request.slot(request.cached)] = by_slot[:, :, slot].clone()
+        request.cached += 1
+        request.tokens.append(following)
 
     def serve(self, requests, end_token):
         """A request is admitted when there are pages for all that it may grow to."""
         waiting, running = deque(requests), []
         for now in itertools.count():
             while waiting and waiting[0].arrival <= now and len(running) < BATCH:
-                needed = -(-waiting[0].most // PAGE)
+                needed = -(-(waiting[0].most + self.drafts) // PAGE)
                 if needed > len(self.free):
                     break
                 running.append(waiting.popleft())
                 running[-1].pages = [self.free.pop() for _ in range(needed)]
             if running:
-                self.step(running)
+                self.step(running, end_token)
             for request in list(running):
                 ended = (
                     len(request.tokens) > request.prompt_length and request.tokens[-1] == end_token
@@ -159,7 +201,7 @@ def make_requests(count, new_tokens, tokenizer):
             prompt = tokenizer(f"Here is one surprising fact about {topics}:").input_ids
         else:
             prompt = [draw.randrange(1000) for _ in range(draw.randint(2, 400))]
-        most = min(len(prompt) + draw.randint(1, new_tokens), LONGEST)
+        most = min(len(prompt) + draw.randint(1, new_tokens), LONGEST - MOST_DRAFTS)
         requests.append(Request(prompt, len(prompt), most, arrival=i * 3 // 2))
     return requests
 
@@ -192,12 +234,19 @@ def main():
     parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=32, help="the most for one request")
     parser.add_argument("--compare", action="store_true", help="check the tokens with transformers")
+    parser.add_argument(
+        "--drafts", type=int, default=0, choices=range(MOST_DRAFTS + 1), help="guesses"
+    )
+    parser.add_argument("--fp8", action="store_true", help="keep the cache in FP8")
+    parser.add_argument("--batch-invariant", action="store_true", help="needs a Hopper GPU")
     arguments = parser.parse_args()
     if min(arguments.requests, arguments.new_tokens) < 1:
         parser.error("--requests and --new-tokens must be at least 1")
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     model, tokenizer = load(arguments.model, dtype)
-    server = Server(model.to(device).eval())
+    server = Server(
+        model.to(device).eval(), arguments.drafts, arguments.fp8, arguments.batch_invariant
+    )
     requests = make_requests(arguments.requests, arguments.new_tokens, tokenizer)
 
     builds, began = ca.cache_info().builds, time.perf_counter()

@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import os
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from filelock import FileLock
 
 import cudnn_attn as ca
 from cudnn_attn.plans import routing
+from cudnn_attn.runtime import jit
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -41,6 +43,25 @@ def pytest_collection_modifyitems(config, items):
     for i, item in enumerate(long):
         rest.insert(i % workers * stretch + i // workers, item)
     items[:] = rest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_compiled_once(tmp_path_factory):
+    """Each test has a store of its own, but the workers share what NVRTC has compiled."""
+    folder, compile_anew = tmp_path_factory.getbasetemp(), jit._compile
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+    def compile_once(source, code, flags):
+        given = code, flags, [path.read_text() for path in jit._included(source)]
+        path = folder / hashlib.sha256(repr(given).encode()).hexdigest()
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                path.write_bytes(compile_anew(source, code, flags))
+            return path.read_bytes()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit, "_compile", compile_once)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -14,6 +14,7 @@ from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import Int32
 
 TILE, WORDS = 64, 128  # tokens on a side, and 32-bit words in a pattern
+SAMPLE = 31  # a map counts the shown ones among one in so many tiles
 _SMALL = 2**16  # tiles. Room for a pattern for each of them takes 32 MiB
 _LARGEST_TABLE = 2**18
 
@@ -42,7 +43,12 @@ class MaskSource(NamedTuple):
 
 class TileMap(NamedTuple):
     words: int = 0
+    sampled: int = 0
     planes: Planes = Planes()
+
+    @staticmethod
+    def of(memory: Tensor, planes: Planes) -> "TileMap":
+        return TileMap(memory.data_ptr() + 8, memory.data_ptr(), planes)
 
 
 class _MaskTiles(NamedTuple):
@@ -84,12 +90,12 @@ def _blocks(shape: Sequence[int]) -> int:
 def _empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
     b, h, down, over = tiles_of(shape)
     words = down * -(-over // 32) + over * -(-down // 32)
-    return torch.zeros(b * h * words, dtype=torch.int64, device=device)
+    return torch.zeros(1 + b * h * words, dtype=torch.int64, device=device)
 
 
 def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Tensor:
     words = _empty_map(shape, device)
-    params = _MaskTiles(TileMap(words.data_ptr(), Planes.of(shape)), mask)
+    params = _MaskTiles(TileMap.of(words, Planes.of(shape)), mask)
     MAP_MASK.launch(device, params, _blocks(shape))
     return words
 
@@ -97,7 +103,7 @@ def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Te
 def map_bias(bias: Tensor) -> Tensor:
     """The bias has 16 bits, and its rows can be read in aligned pairs."""
     words = _empty_map(bias.shape, bias.device)
-    found = TileMap(words.data_ptr(), Planes.of(bias.shape))
+    found = TileMap.of(words, Planes.of(bias.shape))
     hidden = 0xFF80 if bias.dtype is torch.bfloat16 else 0xFC00
     MAP_BIAS.launch(
         bias.device, _BiasTiles(found, Rows.of(bias, "bhsd"), hidden), _blocks(bias.shape)

@@ -118,7 +118,8 @@ def stack(masks: Iterable[Mask]) -> Mask:
 
 
 def _with_data(form: Form, data: Tensor) -> Form:
-    return form._replace(at=data) if isinstance(form, Toggles) else form._replace(index=data)
+    """Compiled code in PyTorch 2.11 cannot return what `_replace` makes."""
+    return Toggles(data, *form[1:]) if isinstance(form, Toggles) else Tiled(data, *form[1:])
 
 
 def _joined(first: Mask, second: Mask, either: bool) -> Mask:

@@ -40,7 +40,7 @@ def test_case(name, way):  # noqa: F811
 
 OPTIONS = {
     "mask": {"pattern": "sliding_tiles"},
-    "all": {"pattern": "eviction", "bias": "hq", "score_mod": "learned_buckets", "softcap": 3.0},
+    "all": {"pattern": "eviction", "bias": "hq", "score_mod": "learned_positions", "softcap": 3.0},
     "table": {"bias": "bhq", "dtype": torch.float16, "alibi": "h"},
     "score_mod": {"score_mod": "mixed", "dtype": torch.float16},
     "key_bias": {"pattern": "between", "bias": "b", "bias_grad": False, "softcap": 1.7},
@@ -52,7 +52,8 @@ INSTANTIATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
+@pytest.mark.long
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 7))
 def test_each_instantiation(name, monkeypatch):
     case = packed([700, 1, 0, 129], [600, 64, 9, 129], spare=5, engine="sm90")
     case = dataclasses.replace(case, **INSTANTIATIONS[name])
@@ -106,6 +107,15 @@ def test_a_new_mask_compiles_nothing_and_reads_nothing_back(all_engines):
         torch.cuda.set_sync_debug_mode("default")
     assert (jit._cubin.cache_info().misses, ca.cache_info().builds) == (compiled, builds)
     assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+
+
+@pytest.mark.parametrize("chunk", [64, 4096])
+def test_the_gpu_chooses_the_backward(chunk):
+    inputs = Inputs(Case(b=4, h=2, s_q=4096, d=128, engine="sm90"), "cuda")
+    inputs.mask = ca.masks.chunked(4096, chunk, device="cuda")
+    inputs.shown = inputs.mask.to_dense()
+    inputs.compare(inputs.run())
+    assert "one pass or two" in ca.cached_plans()[1].kernel
 
 
 def test_deterministic_with_a_mask():

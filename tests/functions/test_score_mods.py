@@ -59,7 +59,7 @@ def test_beside_other_options(name, engine):
 
 
 AFTER_A_BIAS = {
-    "learned": Case(s_q=150, bias="hq", score_mod="learned_buckets", softcap=3.0),
+    "learned": Case(s_q=150, bias="hq", score_mod="learned_positions", softcap=3.0),
     "bool_mask": Case(s_q=150, pattern="bool", score_mod="softcap"),
     "key_mask": Case(bias="b", bias_grad=False, hidden_rows=True, score_mod="softcap"),
 }
@@ -111,7 +111,7 @@ def test_a_table_alone_may_need_a_gradient(device, all_engines):
 
 @pytest.mark.parametrize("way", ["compiled", "checkpointed", "func"])
 def test_through(way, device, all_engines):
-    inputs = Inputs(Case(score_mod="learned_buckets", pattern="documents"), device)
+    inputs = Inputs(Case(score_mod="learned_positions", pattern="documents"), device)
 
     def attend(leaves):
         return ca.attention(**inputs.arguments(leaves), return_lse=True)

@@ -9,7 +9,7 @@ import torch
 import cudnn_attn as ca
 from tests.masks.test_masks import assert_shows
 from tests.support import patterns
-from tests.support.cases import Case, check, check_forward, sample, small
+from tests.support.cases import Case, check, check_forward, small
 
 
 def neighbours(shape, sizes):
@@ -37,10 +37,9 @@ def test_neighborhood(shape, sizes, device, all_engines):
     check_forward(ca.attention(q, k, v, mask=mask), q, k, v, shown=seen[None].to(device))
 
 
-@pytest.mark.parametrize("name", sample(["documents", "blocks", "dilated", "sliding_tiles"], 2))
-def test_on_the_engines_that_take_ranges(name, device, lenient):
-    inputs = Case(b=1, s_q=256, pattern=name, softcap=1.7)
-    check(inputs, device, "cudnn" if name == "documents" else "torch")
+@pytest.mark.parametrize(("name", "engine"), [("documents", "cudnn"), ("dilated", "torch")])
+def test_on_other_engines(name, engine, device, lenient):
+    check(Case(b=1, s_q=256, pattern=name, softcap=1.7), device, engine)
 
 
 def test_like_tiles_are_stored_once(device):
@@ -107,6 +106,12 @@ def test_made_in_compiled_code(name, device, all_engines):
         given = draw(), draw()
         for x, out in zip(given, step(*given), strict=True):
             check_forward(out, q, k, v, shown=make(x).to_dense()[0])
+
+
+def test_compiled_code_may_return_a_mask(device):
+    draw, make = makers(device)["flashmask"]
+    given = draw()
+    assert_shows(torch.compile(make, backend="aot_eager")(given), make(given).to_dense())
 
 
 @pytest.mark.gpu

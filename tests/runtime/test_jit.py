@@ -15,6 +15,7 @@ from cuda.bindings import driver
 
 import cudnn_attn as ca
 from cudnn_attn import kernels
+from cudnn_attn.kernels.mask_tiles import pattern_kernels
 from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.params import Int32
@@ -24,7 +25,7 @@ KERNELS = {
     for module in pkgutil.iter_modules(kernels.__path__)
     for value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).values()
     if isinstance(value, jit.Kernel)
-}
+} | {kernel.entry: kernel for kernel in pattern_kernels(None)}
 HEADER = "struct Pair { int first; float second; };\n"
 SOURCE = """
 #include "parts/outer.cuh"

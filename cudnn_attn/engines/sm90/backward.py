@@ -13,7 +13,16 @@ from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.extras import preparer
 from cudnn_attn.engines.sm90.heuristics import HeadClass
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
-from cudnn_attn.engines.sm90.params import Addresses, Extras, Gradient, Params, Problem, Sums
+from cudnn_attn.engines.sm90.params import (
+    OPEN,
+    Addresses,
+    Extras,
+    Gate,
+    Gradient,
+    Params,
+    Problem,
+    Sums,
+)
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
     Side,
@@ -24,6 +33,7 @@ from cudnn_attn.engines.sm90.problem import (
     score_inputs,
 )
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import SeqlenParams, address
 from cudnn_attn.runtime.jit import THREADS, Kernel, Prepared, enqueue
 from cudnn_attn.runtime.params import packed
@@ -76,8 +86,16 @@ def backward(
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
-    def laid_out(sizes: Sizes) -> Layout:
-        return Layout.of(spec, heads, sizes, blocks, one_pass)
+    def laid_out(sizes: Sizes) -> list[tuple[Layout, Gate]]:
+        """The ways that are launched. They share one workspace."""
+        usual = Layout.of(spec, heads, sizes, blocks, one_pass)
+        if not (spec.mask and one_pass is None and usual.one_pass and usual.splits == 1):
+            return [(usual, OPEN)]
+        if (other := Layout.of(spec, heads, sizes, blocks, False)).splits > 1:
+            return [(usual, OPEN)]
+        rows = spec.mask.b * spec.mask.h * min(sizes.rows, spec.s_q)
+        least = min(rows * heuristics.ONE_PASS_FROM[heads.d] // TILE**2 // SAMPLE + 1, 2**30)
+        return [(usual, Gate(least, 2**31 - 1)), (other, Gate(0, least))]
 
     @functools.lru_cache(maxsize=REMEMBERED_CALLS)
     def launches(
@@ -88,8 +106,9 @@ def backward(
         workspace: int,
         counter: int,
         extras: Extras,
+        number: int,
     ) -> list[Prepared]:
-        layout = laid_out(sizes)
+        layout, gate = laid_out(sizes)[number]
         statistics, dq_sums, tile_lists, _ = (workspace + start for start in layout.starts)
         tensors = packed(Addresses._make((*addresses, statistics, dq_sums * layout.one_pass)))
         sides = [layout.by_keys, layout.by_queries]
@@ -99,7 +118,15 @@ def backward(
         def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
             """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
             loaded = [operand(x, order, n, index) for x, n in zip(places, boxes, strict=False)]
-            rest = layout.problem, tensors, side.tiling, lists[sides.index(side)], counter, extras
+            rest = (
+                layout.problem,
+                tensors,
+                side.tiling,
+                lists[sides.index(side)],
+                counter,
+                gate,
+                extras,
+            )
             params = Params._make((*loaded, *[NO_OPERAND] * (5 - len(loaded)), *rest))
             made.append(kernel.prepared(index, params, min(side.items, most)))
 
@@ -119,7 +146,8 @@ def backward(
         args, extras = prepare(given, held)
         out, dout, lse, dk, dv = args.out, args["dout"], args["lse"], args["dk"], args["dv"]
         places = places_of((args.q, args.k, args.v, dout, out), held)
-        layout = laid_out(sizes := Sizes.of(args, order))
+        ways = laid_out(sizes := Sizes.of(args, order))
+        layout, size = ways[0][0], max(ways[0][0].starts[-1], ways[-1][0].starts[-1])
         if layout.splits > 1:  # in fp32 for each split. No kernel writes their padding
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
             dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
@@ -128,9 +156,12 @@ def backward(
             *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
         )
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
-        workspace, stream = lse.new_empty(layout.starts[-1] // 4), current_stream(index)
+        workspace, stream = lse.new_empty(size // 4), current_stream(index)
         at, counter = workspace.data_ptr(), counters.take(stream, held)
-        enqueue(launches(places, addresses, sizes, seqs, at, counter, extras), index, stream)
+        for way in range(len(ways)):
+            enqueue(
+                launches(places, addresses, sizes, seqs, at, counter, extras, way), index, stream
+            )
         if spec.dbias:
             given["dbias"].copy_(args["dbias"][..., : given["dbias"].shape[3]])
         if layout.splits > 1:

@@ -141,7 +141,7 @@ def _train(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch
         layout = Layout.of(
             spec, variant.heads, Sizes(spec.b, *lengths, spec.packed), blocks, one_pass
         )
-        if not (spec.flexible or spec.packed):  # any other plan takes calls of several sizes
+        if not (spec.flexible or spec.packed or (spec.mask and layout.one_pass)):  # nothing varies
             one_pass = layout.one_pass
         ways = {None: "one pass or two kernels", True: "one pass", False: "two kernels"}
         name, workspace = f"backward in {ways[one_pass]}", _workspace_bytes(spec, layout)

@@ -34,7 +34,7 @@ def preparer(spec: Spec) -> Prepare:
         if is_table:
             args = args | {"bias": (bias := _in_aligned_pairs(args["bias"]))}
             held.append(words := map_bias(bias))
-            tiles = TileMap(words.data_ptr(), Planes.of(bias.shape, spec.h))
+            tiles = TileMap.of(words, Planes.of(bias.shape, spec.h))
             extras = extras._replace(bias_tiles=tiles)
         if spec.dbias:  # whole sectors of memory take the fewest atomic operations
             shape = (*bias.shape[:3], round_up(bias.shape[3], 8))

@@ -12,7 +12,7 @@ from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.extras import preparer
 from cudnn_attn.engines.sm90.heuristics import Tiles, forward_tiles
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
-from cudnn_attn.engines.sm90.params import Addresses, Extras, Params, Problem
+from cudnn_attn.engines.sm90.params import OPEN, Addresses, Extras, Params, Problem
 from cudnn_attn.engines.sm90.problem import (
     REMEMBERED_CALLS,
     Side,
@@ -53,7 +53,7 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         (tile_list,), before = schedule(seqs, sizes, [side], workspace, index)
         boxes = zip(places, (64, tiles.block, tiles.block), strict=True)
         q, k, v = (operand(place, order, rows, index) for place, rows in boxes)
-        rest = problem, Addresses(*addresses), side.tiling, tile_list, counter, extras
+        rest = problem, Addresses(*addresses), side.tiling, tile_list, counter, OPEN, extras
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
         kernel = kernels.forward(variant, tiles)
         return [*before, kernel.prepared(index, params, min(side.items, blocks * tiles.residents))]

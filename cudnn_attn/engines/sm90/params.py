@@ -93,6 +93,14 @@ class Extras(NamedTuple):
 NO_EXTRAS = packed(Extras())
 
 
+class Gate(NamedTuple):
+    least: Int32 = 0
+    most: Int32 = 0
+
+
+OPEN = packed(Gate())
+
+
 class Params(NamedTuple):
     q: Operand
     k: Operand
@@ -104,6 +112,7 @@ class Params(NamedTuple):
     tiling: Tiling
     schedule: Schedule
     counter: int
+    gate: Gate
     extras: Extras
 
 

@@ -26,19 +26,31 @@ struct MaskSource {
   int width;  // toggles in a line, a multiple of 4; or how many patterns there are
   int by_row, causal;
 
-  // This lane's bits in warp `part`, for the tile that starts at this query and key. With TRANSPOSED the
-  // rows are keys. The whole warp calls it. Beyond the mask's lengths the bits mean nothing.
+  // This lane's bits in warp `part`, for N tiles side by side from this query and key on. With TRANSPOSED
+  // the rows are keys. The whole warp calls it. Beyond the mask's lengths the bits mean nothing.
+  template <bool TRANSPOSED, int N>
+  __device__ __forceinline__ void find(unsigned (&shown)[N], int plane, int query, int key, int part) const {
+    if (patterns) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) shown[n] = of_pattern<TRANSPOSED>(plane, query + 64 * n * TRANSPOSED, key + 64 * n * !TRANSPOSED, part);
+      return;
+    }
+    const int row = (TRANSPOSED ? key : query) + 16 * part, column = TRANSPOSED ? query : key;
+    by_row != TRANSPOSED ? along(shown, plane, row, column) : across(shown, plane, row, column);
+    if (!causal || key + 64 * (N - 1) * !TRANSPOSED < query) return;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const int diagonal = row + threadIdx.x % 32 / 4 + !TRANSPOSED - column - 64 * n;
+      const unsigned right = from_column(diagonal) | from_column(diagonal + 8) << 2;
+      shown[n] &= TRANSPOSED ? right : ~right;
+    }
+  }
+
   template <bool TRANSPOSED>
   __device__ __forceinline__ unsigned bits(int plane, int query, int key, int part) const {
-    if (patterns) return of_pattern<TRANSPOSED>(plane, query, key, part);
-    const int row = (TRANSPOSED ? key : query) + 16 * part, column = TRANSPOSED ? query : key;
-    unsigned shown = by_row != TRANSPOSED ? along(plane, row, column) : across(plane, row, column);
-    if (causal && key >= query) {
-      const int diagonal = row + threadIdx.x % 32 / 4 + !TRANSPOSED - column;
-      const unsigned right = from_column(diagonal) | from_column(diagonal + 8) << 2;
-      shown &= TRANSPOSED ? right : ~right;
-    }
-    return shown;
+    unsigned shown[1];
+    find<TRANSPOSED>(shown, plane, query, key, part);
+    return shown[0];
   }
 
   template <bool TRANSPOSED>
@@ -63,48 +75,68 @@ struct MaskSource {
     return __funnelshift_lc(0, ~0u, own / 8 * 4 + min(own % 8, 2)) & 0x33333333;
   }
 
-  // The exclusive or of `from(toggle - first)`, over the toggles that matter to `count` places of a line.
-  template <class From>
-  __device__ __forceinline__ unsigned flips(int plane, int line, int first, int count, From from) const {
-    const int lines = by_row ? planes.rows : planes.keys, size = by_row ? planes.keys : planes.rows;
-    const int4 *const fours = reinterpret_cast<const int4 *>(data + (i64(plane) * lines + min(line, lines - 1)) * width);
-    const int past = min(first + count, size);
-    int i = 0;
+  // For each of N lines: the exclusive or of `from(toggle - first)`, over the toggles that matter to its
+  // `count` places from `first` on. `place(n)` gives the line and `first`. Their loads overlap.
+  template <int N, class Place, class From>
+  __device__ __forceinline__ void flips(unsigned (&flipped)[N], int plane, int count, Place place, From from) const {
+    const int lines = by_row ? planes.rows : planes.keys, size = by_row ? planes.keys : planes.rows, fours = width / 4;
+    const int4 *const all = reinterpret_cast<const int4 *>(data) + i64(plane) * lines * fours;
+    const auto line = [&](int n) { return all + i64(min(place(n).x, lines - 1)) * fours; };
+    int next[N] = {};
 #pragma unroll 1
-    for (int end = width > 8 ? width / 4 : 0; end - i > 1;) {  // any four toggles before `first` cancel
-      const int middle = (i + end) / 2;
-      (__ldg(&fours[middle].x) <= first ? i : end) = middle;
+    for (int step = fours > 2 ? 1 << 31 - __clz(fours) : 0; step; step /= 2) {  // any four before `first` cancel
+#pragma unroll
+      for (int n = 0; n < N; ++n) next[n] += next[n] + step < fours && __ldg(&line(n)[next[n] + step].x) <= place(n).y ? step : 0;
     }
-    unsigned flipped = 0;
-    int4 four;
+#pragma unroll
+    for (int n = 0; n < N; ++n) flipped[n] = 0;
 #pragma unroll 1
-    do {
-      four = __ldg(fours + i);
-      const int toggles[] = {four.x, four.y, four.z, four.w};
-      for (const int at : toggles) flipped ^= at < past ? from(at - first) : 0;
-    } while (four.w < past && ++i < width / 4);
-    return flipped;
+    while (true) {
+      int toggles[N][4];
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        const int4 x = next[n] < fours ? __ldg(line(n) + next[n]++) : int4{size, size, size, size};
+        toggles[n][0] = x.x, toggles[n][1] = x.y, toggles[n][2] = x.z, toggles[n][3] = x.w;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        bool matters[N], any = false;
+#pragma unroll
+        for (int n = 0; n < N; ++n) any |= matters[n] = toggles[n][i] < min(place(n).y + count, size);
+        if (!__any_sync(~0u, any)) return;
+#pragma unroll
+        for (int n = 0; n < N; ++n) flipped[n] ^= matters[n] ? from(toggles[n][i] - place(n).y) : 0;
+      }
+    }
   }
 
   // When the toggles run along the rows.
-  __device__ __forceinline__ unsigned along(int plane, int row, int column) const {
-    row += threadIdx.x % 32 / 4;
-    const auto from = [](int at) { return from_column(at); };
-    return ~(flips(plane, row, column, 64, from) | flips(plane, row + 8, column, 64, from) << 2);
+  template <int N>
+  __device__ __forceinline__ void along(unsigned (&shown)[N], int plane, int row, int column) const {
+    unsigned own[2 * N];
+    const auto place = [&](int n) { return int2{row + int(threadIdx.x % 32 / 4) + n % 2 * 8, column + n / 2 * 64}; };
+    flips(own, plane, 64, place, [](int at) { return from_column(at); });
+#pragma unroll
+    for (int n = 0; n < N; ++n) shown[n] = ~(own[2 * n] | own[2 * n + 1] << 2);
   }
 
-  // When they run down the columns. Each lane finds two columns, and hands them to the others.
-  __device__ __forceinline__ unsigned across(int plane, int row, int column) const {
+  // When they run down the columns. Each lane finds two columns of a tile, and hands them to the others.
+  template <int N>
+  __device__ __forceinline__ void across(unsigned (&shown)[N], int plane, int row, int column) const {
     const int lane = threadIdx.x % 32;
-    const auto from = [](int at) { return 0xffffu << max(at, 0) & 0xffff; };
-    const unsigned own = flips(plane, column + 2 * lane, row, 16, from) | flips(plane, column + 2 * lane + 1, row, 16, from) << 16;
-    unsigned hidden = 0;
+    unsigned own[2 * N];
+    const auto place = [&](int n) { return int2{column + n / 2 * 64 + 2 * lane + n % 2, row}; };
+    flips(own, plane, 16, place, [](int at) { return ~0u << max(at, 0); });
 #pragma unroll
-    for (int pair = 7; pair >= 0; --pair) {
-      const unsigned four = __shfl_sync(~0u, own, 4 * pair + lane % 4) >> lane / 4 & 0x01010101;
-      hidden = __funnelshift_l(four * (1 << 28 | 1 << 13 | 1 << 22 | 1 << 7), hidden, 4);  // gathers them at the top
+    for (int n = 0; n < N; ++n) {
+      const unsigned both = ~__byte_perm(own[2 * n], own[2 * n + 1], 0x5410);
+      shown[n] = 0;
+#pragma unroll
+      for (int pair = 7; pair >= 0; --pair) {
+        const unsigned four = __shfl_sync(~0u, both, 4 * pair + lane % 4) >> lane / 4 & 0x01010101;
+        shown[n] = __funnelshift_l(four * (1 << 28 | 1 << 13 | 1 << 22 | 1 << 7), shown[n], 4);  // gathers them at the top
+      }
     }
-    return ~hidden;
   }
 };
 
@@ -114,7 +146,10 @@ struct TileMap {
     unsigned shown;  // some score is visible
     unsigned plain;  // all are, and a bias adds 0 to them
   } *words;
+  unsigned *sampled;  // how many of every SAMPLE-th tile are shown
   Planes planes;
+
+  static constexpr int SAMPLE = 31;  // as in mask_tiles.py
 
   // The line of tiles that holds a query, or with BY_KEY a key.
   template <bool BY_KEY>

@@ -17,6 +17,7 @@ struct BiasTiles {
 __device__ void mark(const TileMap &map, const WarpTile &tile, bool shown, bool plain) {
   shown = __any_sync(~0u, shown), plain = __all_sync(~0u, plain);
   const int lane = threadIdx.x % 32, place = (lane < 2 ? tile.key : tile.query) / 64;
+  if (lane == 0 && shown && WarpTile::own() % map.SAMPLE == 0) atomicAdd(map.sampled, 1);
   if (lane >= 4 || !(lane % 2 ? plain : shown)) return;
   TileMap::Word &word = (lane < 2 ? map.line<false>(tile.plane, tile.query) : map.line<true>(tile.plane, tile.key))[place / 32];
   atomicOr(lane % 2 ? &word.plain : &word.shown, 1u << place % 32);
@@ -46,10 +47,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_bias(const __grid_cons
                              tile.plane % planes.heads * p.bias.head_stride + 2 * key;
   const unsigned hidden = p.hidden * 0x10001;
   unsigned shown = 0, added = 0;
-#pragma unroll 32
-  for (int row = 0; row < 64; ++row) {
+  const auto read = [&](int row) {
     const unsigned pair = __ldg(reinterpret_cast<const unsigned *>(column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride));
     shown |= pair ^ hidden, added |= pair;
+  };
+  read(0);
+  if (!__any_sync(~0u, shown) || !__any_sync(~0u, added)) {  // one row shows that a learned bias is partial
+#pragma unroll 21
+    for (int row = 1; row < 64; ++row) read(row);
   }
   mark(p.map, tile, shown, !added);
 }

@@ -88,6 +88,12 @@ struct Extras {
   Program program;
 };
 
+// Which backward is faster depends on a mask's density, which only the GPU knows. So both are launched,
+// and a kernel has work only if `mask_tiles.sampled` is in this range.
+struct Gate {
+  int least, most;
+};
+
 struct Params {
   Operand q, k, v, dout, out;
   Problem problem;
@@ -95,5 +101,6 @@ struct Params {
   Tiling tiling;
   Schedule schedule;
   u32 *counter;  // of tickets: zero before and after each kernel
+  Gate gate;
   Extras extras;
 };

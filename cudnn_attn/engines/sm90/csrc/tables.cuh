@@ -24,11 +24,9 @@ struct Tables {
 
   INLINE void read_mask(const MaskSource &mask, const Work &work, int head, int row, int first) {
     const int plane = mask.planes.of(work.sequence.number, head), part = threadIdx.x / 32 % 4;
-    NO_UNROLL for (int i = 0; i < (BLOCK + 63) / 64; ++i) {
-      const int column = (first & ~63) + 64 * i;
-      const u32 bits = AXIS == QUERIES ? mask.bits<false>(plane, row, column, part) : mask.bits<true>(plane, column, row, part);
-      shown[0] = BLOCK > 64 ? shown[(BLOCK - 1) / 64] : 0, shown[(BLOCK - 1) / 64] = bits >> (BLOCK < 64 ? first % 64 / 2 : 0);
-    }
+    if (AXIS == QUERIES) mask.find<false>(shown, plane, row, first & ~63, part);
+    else mask.find<true>(shown, plane, first & ~63, row, part);
+    if (BLOCK < 64) shown[0] >>= first % 64 / 2;
   }
 
   // Calls `visit(n, offset, is_real)` for each pair that this thread has of a table with these strides.

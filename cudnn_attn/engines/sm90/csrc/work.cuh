@@ -32,6 +32,8 @@ struct Work {
 
 template <Axis AXIS>
 INLINE int count_items(const Params &p) {
+  const u32 *const sampled = p.extras.mask_tiles.sampled;
+  if (p.gate.most && (*sampled < p.gate.least || *sampled >= p.gate.most)) return 0;
   const int length = AXIS == QUERIES ? p.problem.rows : p.problem.keys;
   const int tiles = p.schedule.header ? p.schedule.header->tiles : p.problem.sequences * ceil_div(length, p.tiling.tokens);
   return tiles * p.tiling.units;

@@ -13,6 +13,7 @@ from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, places_of
 from cudnn_attn.engines.sm90.params import (
     NO_EXTRAS,
+    OPEN,
     Addresses,
     CacheScale,
     Params,
@@ -124,7 +125,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             Addresses(*addresses),
             Tiling(rule.rows, spec.hg, 1, 1, 0, 0),
         )
-        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, NO_EXTRAS))
+        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, OPEN, NO_EXTRAS))
         q = _rows(places[0], order, 2)
         k, v = (_rows(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
         params = packed(
