@@ -114,9 +114,9 @@ def _check_scale(name: str, scale: object, by_head: bool = False) -> None:
 
 
 def _as_tensor(scale: Any, device: torch.device) -> Tensor | None:
-    if isinstance(scale, Tensor):
-        plain = scale.detach().resolve_neg()
-        return plain.view(()) if scale.numel() == 1 else plain.contiguous()
+    if isinstance(scale, Tensor):  # the usual one stays itself, so that its call can be remembered
+        plain = (scale.detach() if scale.requires_grad else scale).resolve_neg()
+        return plain.view(()) if scale.dim() and scale.numel() == 1 else plain.contiguous()
     return None if scale is None else torch.full((), scale, dtype=torch.float32, device=device)
 
 

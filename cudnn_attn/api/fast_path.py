@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudnn_attn.descriptor.enums import EngineName
 from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.cache import thread_cache
@@ -82,11 +83,15 @@ def of_others(
         tensors += vars(scales).values()
     elif scales is not None:
         return NO_INPUTS, UNUSUAL
-    if (mask is not None and tree is form is None) or not set(map(type, tensors)) <= _PLAIN:
+    if (mask is not None and tree is None and form is None) or not set(
+        map(type, tensors)
+    ) <= _PLAIN:
         return NO_INPUTS, UNUSUAL
     try:
         facts = [
-            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+            x
+            if x is None
+            else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg())
             for x in tensors
         ]
     except RuntimeError:
@@ -127,7 +132,11 @@ def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:
 
 
 def remember(fingerprint: Fingerprint, plan: Plan) -> None:
-    desc = executor_of(plan).desc
-    by_values = desc.mask_row_ranges or desc.mask_key_edges  # a mask's shape does not tell those
-    if (desc.flexible or not fingerprint[0]) and not by_values:
-        thread_cache().router.remember(fingerprint, executor_of(plan))
+    executor = executor_of(plan)
+    # On any other engine, the plan depends on a mask's ranges, which its shape does not tell.
+    engines = {each.engine for each in executor.passes.values()}
+    has_bounds = executor.desc.mask_row_ranges or executor.desc.mask_key_edges
+    if executor.desc.has_mask and (engines != {EngineName.SM90} or has_bounds):
+        return
+    if plan.descriptor.flexible or not fingerprint[0]:
+        thread_cache().router.remember(fingerprint, executor)

@@ -25,8 +25,9 @@ class Rule(NamedTuple):
 
 
 def _suits_sm90(spec: Spec) -> bool:
-    """Only cudnn computes in FP8, and splits the keys of a decode step that has a bias."""
-    return serves(spec) or not (spec.has_scales or may_decode(spec))
+    """Only cudnn computes in FP8, and splits the keys of one query that has a bias."""
+    is_split = may_decode(spec) and (spec.s_q == 1 or not spec.bias)
+    return serves(spec) or not (spec.has_scales or is_split)
 
 
 def _cudnn_is_faster(spec: Spec) -> bool:

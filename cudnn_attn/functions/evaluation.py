@@ -43,7 +43,8 @@ class Evaluation:
     def _run(self, step: Step) -> Tensor:
         op, kind, args = step
         if op in LOADS:
-            return self.traced.tensors[args[0]].detach().take(self.offsets(step))
+            tensor: Tensor = self.traced.tensors[args[0]]
+            return tensor.detach().take(self.offsets(step))
         if op in OPERATIONS:
             return OPERATIONS[op][1](*(self.values[i] for i in args))
         number = self.traced.numbers[args[0]] if op == "number" else args[0]

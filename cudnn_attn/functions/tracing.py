@@ -4,6 +4,7 @@ That takes some tens of microseconds for each operation, and so is done at every
 function reads, from a closure, a global or an attribute, is then that call's own.
 """
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -116,6 +117,8 @@ class Recorder(fx.proxy.TracerBase):
         """A `Value` or a Python number."""
         if isinstance(x, Value | bool | int | float):
             return x
+        if isinstance(x, numbers.Real):  # such as NumPy's
+            return int(x) if isinstance(x, numbers.Integral) else float(x)
         if isinstance(x, Tensor) and x.numel() == 1:
             if x.device != self.device and x.device.type == "cpu" and not x.requires_grad:
                 return x.item()
@@ -128,6 +131,8 @@ class Recorder(fx.proxy.TracerBase):
     def cast(self, x: Any, kind: str, bakes: bool = False) -> Value:
         if isinstance(x := self.scalar(x), Value):
             return x if x.kind == kind else self.add("cast", kind, x.number)
+        if kind in ("int", "long") and not -(2**63) < x < 2**63:
+            self.refuse(f"{x} as an integer")
         number = float(x) if kind == "float" else int(bool(x) if kind == "bool" else x)
         if bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS:
             return self.add("literal", kind, number)
@@ -145,11 +150,9 @@ class Recorder(fx.proxy.TracerBase):
         places = [self.scalar(x) for x in indices]
         if any(_kind_of(x) not in ("int", "long") for x in places):
             self.refuse("an index that is no integer")
-        numbers = [self.cast(x, _kind_of(x)).number for x in places]
+        values = [self.cast(x, _kind_of(x)).number for x in places]
         op = "learn" if source.requires_grad and torch.is_grad_enabled() else "load"
-        return self.add(
-            op, str(source.dtype).removeprefix("torch."), self.capture(source), *numbers
-        )
+        return self.add(op, str(source.dtype).removeprefix("torch."), self.capture(source), *values)
 
     def capture(self, tensor: Tensor) -> int:
         for i, known in enumerate(self.tensors):

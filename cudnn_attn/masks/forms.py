@@ -78,7 +78,7 @@ def of_function(traced: Traced, shape: Sequence[int], device: torch.device) -> T
     if not is_traced():
         return _of_function(traced, shape, device, may_read_back(device))
     given = traced.text, repr(traced.numbers), list(traced.tensors), list(shape), device
-    return Tiled(*torch.ops.cudnn_attn.mask_of_function(*given), *shape[2:])  # type: ignore[call-arg]
+    return Tiled(*torch.ops.cudnn_attn.mask_of_function(*given), *shape[2:])
 
 
 def _of_function(traced: Traced, shape: Sequence[int], device: torch.device, reads: bool) -> Tiled:

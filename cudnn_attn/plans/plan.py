@@ -71,21 +71,12 @@ class Plan:
         the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
         in for a bias or join it.
         """
-        alone = (
-            seqs
-            is mask
-            is bias
-            is alibi_slopes
-            is sink_logits
-            is scales
-            is rng
-            is score_mod
-            is None
-        )  # type: ignore[comparison-overlap]
+        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
+        alone = seqs is mask is bias is alibi_slopes is sink_logits is None  # type: ignore[comparison-overlap]
+        alone = alone and scales is rng is score_mod is None  # type: ignore[comparison-overlap]
         fingerprint = call_checks.fingerprint(q, k, v) if alone else None
         inputs = NO_INPUTS
         if fingerprint != self._accepted:
-            given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
             inputs = fit_plan(self._desc, self._device, (q, k, v), given)
             if fingerprint and not self._desc.alibi_b:
                 self._accepted = fingerprint

@@ -61,6 +61,14 @@ def test_many_packed_sequences(flexible_only):
 
 
 @pytest.mark.gpu
+def test_many_packed_sequences_over_a_cache(flexible_only):
+    b, (q, k, v) = 4097, small("cuda", b=4097, s=10, h=1, hg=1, s_kv=16)
+    seqs = ca.Packed(*(torch.arange(b + 1, device="cuda") * n for n in (10, 16)))
+    out = ca.attention(*(x.flatten(0, 1) for x in (q, k, v)), causal=True, seqs=seqs).view_as(q)
+    check_forward(*(x[:: b // 8] for x in (out, q, k, v)), causal=True)
+
+
+@pytest.mark.gpu
 def test_decode_with_many_key_heads(flexible_only):
     check_batch(ca.attention, small("cuda", b=1025, s=1, h=32, hg=32, s_kv=9))
 

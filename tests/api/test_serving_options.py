@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.api import call
 from cudnn_attn.compat.flash_attn import flash_attn_with_kvcache
 from tests.support.cases import CAUSAL, Case, Inputs, check, check_forward, packed, padded, small
 
@@ -122,6 +123,19 @@ def test_scales_for_each_head_with_a_gradient():
     given = inputs.for_inference()
     out = ca.attention(**given | {"q": (q := inputs.q.clone().requires_grad_())})
     inputs.compare({"out": out, "dq": torch.autograd.grad(out, q, inputs.dout)[0]})
+
+
+def test_a_repeated_step_skips_the_checks_but_reads_its_own_tensors(device, monkeypatch):
+    fields = {"fp8_cache": True, "head_scales": True, "sink_logits": True, "alibi": "h", "tree": 3}
+    case = padded(None, [70, 33], s_q=3, s_kv=80, page_size=16, **fields)
+    Inputs(case, device).run()
+    inputs = Inputs(case, device)
+    with monkeypatch.context() as patch:
+        patch.delattr(call, "parse_call")
+        inputs.compare(inputs.run())
+    inputs.sink_logits = inputs.sink_logits[:3]
+    with pytest.raises(ca.InvalidInputError, match="sink_logits"):
+        inputs.run()
 
 
 def test_bad_scales_for_each_head():

@@ -30,10 +30,21 @@ def test_with_no_model_it_says_so_and_takes_random_weights(tmp_path, monkeypatch
     assert agreement(output)[0] == 1
 
 
+def test_drafts_give_the_same_tokens_in_fewer_steps(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    common = SCRIPT, "--model", "random", "--requests", "1", "--new-tokens", "200", "--compare"
+    output = python(*common, "--drafts", "3")
+    made, steps = map(int, re.search(r"(\d+) new tokens, (\d+) steps", output).groups())
+    assert agreement(output)[0] == 1 and steps < made
+
+
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.thorough
-def test_on_a_gpu():
-    output = python(SCRIPT, "--model", "random", "--requests", "40", "--compare")
+@pytest.mark.parametrize("options", [[], ["--drafts", "3", "--batch-invariant"]], ids=len)
+def test_on_a_gpu(options, request):
+    for fixture in ("hopper", "all_engines") if options else ():
+        request.getfixturevalue(fixture)
+    output = python(SCRIPT, "--model", "random", "--requests", "40", "--compare", *options)
     # Logits here are below 4, so two roundings of one to fp16 come to 2**-8.
     assert "on cuda" in output and agreement(output)[1] <= 2**-8

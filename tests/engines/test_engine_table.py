@@ -39,25 +39,24 @@ CALLS = {
         {"mask": torch.ones(1, 1, 1, S, dtype=torch.bool)},
         {"bias": SCORES["bias"].bfloat16()},
     ],
-    "Any other bias, or dropout": lambda: [
-        {"bias": torch.zeros(1, 1, S, S, dtype=torch.bfloat16)},
-        SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])},
-    ],
-    "Any other bool tensor, or a `PackedMask`": lambda: [
+    "A bias with every row, in q's dtype; any other bool tensor, or a `PackedMask`": lambda: [
+        {"bias": torch.zeros(1, 1, S, S, dtype=torch.bfloat16, requires_grad=True)},
         pattern("bool"),
         {"mask": ca.masks.pack([S], [S])},
     ],
-    "A `Mask` with up to 64 ranges in a row": lambda: [FEW, pattern("three_ranges")],
-    "The same with a band, sink logits or `sm_margin`": lambda: [
-        FEW | SINKS | SINK_LOGITS | {"sm_margin": 8}
+    "Any other bias, or dropout": lambda: [
+        {"bias": torch.zeros(1, 1, S, S)},
+        SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])},
     ],
-    "A `Mask` that drops scattered keys": lambda: [pattern("dropped"), pattern("dropped_causal")],
-    "A `Mask` with more ranges in a row, as in random eviction": lambda: [pattern("eviction")],
-    "A `Mask` with softcap, ALiBi, bias, dropout or `seqs`": lambda: [
-        FEW | {name: value} for name, value in (SCORES | PADDED).items()
+    "Any `Mask`, also with a band, `seqs` or the score options above": lambda: [
+        FEW | SINKS | SINK_LOGITS | PADDED | {"sm_margin": 8, "softcap": 30.0},
+        *map(pattern, ("eviction", "noise", "dilated")),
     ],
-    "A `Mask` with no structure": lambda: [pattern("noise")],
-    "The same with softcap": lambda: [pattern("noise") | {"softcap": 30.0}],
+    "A `score_mod`": lambda: [{"score_mod": lambda score, b, h, q, k: score + q % 3}],
+    "A `Mask` of few ranges, with dropout or any other bias": lambda: [
+        FEW | {name: SCORES[name]} for name in ("dropout_p", "bias")
+    ],
+    "The same with a `Mask` that has no structure": lambda: [pattern("noise") | {"dropout_p": 0.1}],
     "Head size over 256, up to 512": lambda: [{"d": 512}],
     "The same with dropout": lambda: [{"d": 512, "dropout_p": 0.1}],
     "fp32": lambda: [FEW | {"dtype": torch.float32}],
@@ -87,10 +86,23 @@ def test_row(row, device, all_engines):
 
 
 @pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *((x, "cudnn_intervals") for x in ("three_ranges", "dropped", "noise", "blocks")),
+        ("eviction", "cudnn"),
+    ],
+)
+def test_masks_without_our_kernels(name, engine):
+    desc = ca.describe(*small("cpu", b=1, s=S, grad=True), **pattern(name))
+    assert ca.explain(desc, target="h100").backward.engine == engine
+
+
+@pytest.mark.parametrize(
     ("fields", "engine", "kernel"),
     [
         ({}, "sm90", "forward"),
         ({"s_q": 1}, "sm90", "serving"),
+        ({"s_q": 200, "s_kv": 65536}, "sm90", "serving"),
         ({"s_q": 8, "mask_type": "padding_causal_bottom_right"}, "sm90", "serving"),
         ({"layout": "thd_thd_thd", "mask_type": "causal_bottom_right"}, "sm90", "serving"),
         ({"page_size": 16}, "sm90", "serving"),

@@ -65,6 +65,20 @@ def test_changing_batches_take_few_builds(kind, device):
 
 
 @pytest.mark.parametrize(
+    ("device", "dropout_p"),
+    [("cpu", 0.0), *(pytest.param("cuda", p, marks=pytest.mark.gpu) for p in (0.0, 0.25))],
+)
+def test_a_budget_of_tokens_with_a_key_mask_takes_few_builds(device, dropout_p):
+    builds = []
+    for length in range(65, 128, 4):
+        fields = {"bias": "b", "bias_grad": False, "hidden_rows": True, "dropout_p": dropout_p}
+        inputs = Inputs(Case(b=1024 // length, h=2, hg=1, s_q=length, **fields), device)
+        inputs.compare(inputs.run())
+        builds.append(ca.cache_info().builds)
+    assert builds[-1] - builds[3] <= 3
+
+
+@pytest.mark.parametrize(
     ("layout", "window", "concatenated"),
     [("bshd", None, False), ("bhsd", None, True), ("bhsd", (100, 0), False), ("sbhd", None, True)],
 )

@@ -65,7 +65,7 @@ def create_block_mask(
     lists = *_listed(partial), *_listed(full)
     made = BlockMask.from_kv_blocks(*lists, (sizes[0], sizes[1]), mask_mod, (Q_LEN, KV_LEN))
     if may_read_back(mask.device):
-        _converted[made] = _source(made, *mask.shape[:2], mask.device), mask
+        _converted[made] = _source(made, B or 1, H or 1, mask.device), mask
     return made
 
 

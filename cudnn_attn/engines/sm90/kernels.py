@@ -43,7 +43,7 @@ class Variant(NamedTuple):
         heads = head_class(spec.d, spec.d_v, spec.descriptor.sm_margin > 0, walks(spec))
         assert heads is not None
         options = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
-        return Variant(heads, spec.dtype, *map(bool, options), score_mod=spec.score_mod)  # type: ignore[misc]
+        return Variant._make((heads, spec.dtype, *map(bool, options), spec.score_mod))
 
 
 def has_table(spec: Spec) -> bool:

@@ -69,7 +69,8 @@ def run_as_ragged(spec: GraphSpec, lower: Lower) -> Runner:
             if staged[name] is not views[name]:
                 views[name].copy_(staged[name])
         if spec.dbias:
-            args["dbias"].copy_(staged["dbias"][:, :, :rows, :keys])
+            found = staged["dbias"][: len(bias), :, :rows, :keys]
+            args["dbias"].copy_(found.sum_to_size(args["dbias"].shape))
 
     return run
 
