@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, statements
 from cudnn_attn.kernels.structs import CSRC, Rows
-from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.jit import THREADS, Kernel, Prepared, enqueue
 from cudnn_attn.runtime.params import Int32
+from cudnn_attn.runtime.torch_private import current_stream
 
 TILE, WORDS = 64, 128  # tokens on a side, and 32-bit words in a pattern
 SAMPLE = 31  # a map counts the shown ones among one in so many tiles
@@ -47,8 +48,8 @@ class TileMap(NamedTuple):
     planes: Planes = Planes()
 
     @staticmethod
-    def of(memory: Tensor, planes: Planes) -> "TileMap":
-        return TileMap(memory.data_ptr() + 8, memory.data_ptr(), planes)
+    def at(address: int, planes: Planes) -> "TileMap":
+        return TileMap(address + 8, address, planes)
 
 
 class _MaskTiles(NamedTuple):
@@ -89,26 +90,31 @@ def _blocks(shape: Sequence[int]) -> int:
 
 def _empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
     b, h, down, over = tiles_of(shape)
-    words = down * -(-over // 32) + over * -(-down // 32)
+    words = down * ((over + 63) // 32) + over * ((down + 63) // 32)
     return torch.zeros(1 + b * h * words, dtype=torch.int64, device=device)
 
 
 def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Tensor:
     words = _empty_map(shape, device)
-    params = _MaskTiles(TileMap.of(words, Planes.of(shape)), mask)
+    params = _MaskTiles(TileMap.at(words.data_ptr(), Planes.of(shape)), mask)
     MAP_MASK.launch(device, params, _blocks(shape))
     return words
 
 
 def map_bias(bias: Tensor) -> Tensor:
     """The bias has 16 bits, and its rows can be read in aligned pairs."""
-    words = _empty_map(bias.shape, bias.device)
-    found = TileMap.of(words, Planes.of(bias.shape))
-    hidden = 0xFF80 if bias.dtype is torch.bfloat16 else 0xFC00
-    MAP_BIAS.launch(
-        bias.device, _BiasTiles(found, Rows.of(bias, "bhsd"), hidden), _blocks(bias.shape)
-    )
+    words, index = _empty_map(bias.shape, bias.device), bias.device.index
+    given = Rows.of(bias, "bhsd"), bias.shape, bias.dtype
+    enqueue([_mapping(words.data_ptr(), *given, index)], index, current_stream(index))
     return words
+
+
+@functools.lru_cache(maxsize=512)
+def _mapping(at: int, bias: Rows, shape: torch.Size, dtype: torch.dtype, index: int) -> Prepared:
+    """A training step brings the same addresses each time."""
+    hidden = 0xFF80 if dtype is torch.bfloat16 else 0xFC00
+    params = _BiasTiles(TileMap.at(at, Planes.of(shape)), bias, hidden)
+    return MAP_BIAS.prepared(index, params, _blocks(shape))
 
 
 @functools.lru_cache(maxsize=256)

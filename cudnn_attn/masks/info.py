@@ -101,7 +101,7 @@ class MaskInfo:
             found.streams.add(stream)
         if (scope, query_heads) not in held.structs:
             planes = found.source.planes._replace(group=max(query_heads // self.shape[1], 1))
-            tiles = TileMap.of(found.tensors[-1], planes)
+            tiles = TileMap.at(found.tensors[-1].data_ptr(), planes)
             held.structs[scope, query_heads] = (
                 packed(found.source._replace(planes=planes)),
                 packed(tiles),

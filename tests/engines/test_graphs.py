@@ -123,7 +123,7 @@ def test_stored_plans_are_of_todays_graphs():
     """If a change to these files alters what a graph computes, raise the version as well."""
     folder = ROOT / "cudnn_attn" / "engines" / "cudnn" / "graph"
     code = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "49140de0b6ce")
+    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "d62dd5b43e44")
 
 
 @pytest.mark.gpu

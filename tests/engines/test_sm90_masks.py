@@ -118,6 +118,21 @@ def test_the_gpu_chooses_the_backward(chunk):
     assert "one pass or two" in ca.cached_plans()[1].kernel
 
 
+def test_lines_of_more_words_than_a_summary_has_bits(way):  # noqa: F811
+    tensors = small("cuda", b=1, s=70 * 1024, h=2, hg=1, d=128, grad=True)
+    flat, seqs = [x[0] for x in tensors], ca.Packed.from_lengths([1024] * 70, device="cuda")
+    outs = (
+        ca.attention(
+            *tensors, mask=ca.masks.chunked(70 * 1024, 1024, device="cuda"), engine="sm90"
+        ),
+        ca.attention(*flat, seqs=seqs, engine="sm90")[None],
+    )
+    for got, wanted in zip(
+        *((x, *torch.autograd.grad(x, tensors, outs[1].detach())) for x in outs), strict=True
+    ):
+        assert (got - wanted).float().norm() <= 2**-8 * wanted.float().norm()
+
+
 def test_deterministic_with_a_mask():
     inputs = Inputs(
         Case(s_q=2000, d=128, pattern="eviction", deterministic=True, engine="sm90"), "cuda"

@@ -94,7 +94,9 @@ def backward(
         if (other := Layout.of(spec, heads, sizes, blocks, False)).splits > 1:
             return [(usual, OPEN)]
         rows = spec.mask.b * spec.mask.h * min(sizes.rows, spec.s_q)
-        least = min(rows * heuristics.ONE_PASS_FROM[heads.d] // TILE**2 // SAMPLE + 1, 2**30)
+        least = min(
+            rows * heuristics.ONE_PASS_UNDER_A_MASK_FROM[heads.d] // TILE**2 // SAMPLE + 1, 2**30
+        )
         return [(usual, Gate(least, 2**31 - 1)), (other, Gate(0, least))]
 
     @functools.lru_cache(maxsize=REMEMBERED_CALLS)

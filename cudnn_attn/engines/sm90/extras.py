@@ -1,5 +1,6 @@
 """What a launch is told of a mask, a bias table and a score_mod."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.sm90.kernels import has_table
 from cudnn_attn.engines.sm90.params import NO_EXTRAS, Extras
-from cudnn_attn.engines.sm90.problem import broadcast_strides, group_shares_tiles
+from cudnn_attn.engines.sm90.problem import REMEMBERED_CALLS, broadcast_strides, group_shares_tiles
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import Planes, TileMap, map_bias
 from cudnn_attn.kernels.programs import ProgramParams
@@ -18,6 +19,9 @@ from cudnn_attn.runtime.params import packed
 
 # Gives the arguments as the kernels can read them, and adds the tensors that it makes to the list.
 Prepare = Callable[[Args, list[Tensor]], tuple[Args, Extras]]
+
+
+_packed = functools.lru_cache(maxsize=REMEMBERED_CALLS)(packed)
 
 
 def preparer(spec: Spec) -> Prepare:
@@ -34,7 +38,7 @@ def preparer(spec: Spec) -> Prepare:
         if is_table:
             args = args | {"bias": (bias := _in_aligned_pairs(args["bias"]))}
             held.append(words := map_bias(bias))
-            tiles = TileMap.of(words, Planes.of(bias.shape, spec.h))
+            tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape, spec.h))
             extras = extras._replace(bias_tiles=tiles)
         if spec.dbias:  # whole sectors of memory take the fewest atomic operations
             shape = (*bias.shape[:3], round_up(bias.shape[3], 8))
@@ -44,7 +48,7 @@ def preparer(spec: Spec) -> Prepare:
             )
         if args.score_mod is not None:
             extras = extras._replace(program=ProgramParams.of(args.score_mod, held, args.dcaptured))
-        return args, packed(extras)
+        return args, _packed(extras)
 
     return prepare
 

@@ -79,7 +79,8 @@ _WITH_NO_MARGIN = {
 SECTION, LAST_SECTION = 0.5, 3.0
 GROUPED_ONE_PASS_SECTION = 2.0
 
-ONE_PASS_FROM = {64: 600, 128: 1100}  # keys that a query sees on average, by head size
+_ONE_PASS_FROM = {64: 600, 128: 1100}  # keys that a query sees on average, by head size
+ONE_PASS_UNDER_A_MASK_FROM = {64: 500, 128: 900}  # keys in the tiles that it sees
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
@@ -114,7 +115,7 @@ def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
         seen = min(seen, (band.high - band.low) * 64 / heads.d)
-    return seen >= ONE_PASS_FROM[heads.d]
+    return seen >= _ONE_PASS_FROM[heads.d]
 
 
 def splits(items: int, queries: int, multiprocessors: int) -> int:

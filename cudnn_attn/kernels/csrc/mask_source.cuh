@@ -127,6 +127,10 @@ struct MaskSource {
     unsigned own[2 * N];
     const auto place = [&](int n) { return int2{column + n / 2 * 64 + 2 * lane + n % 2, row}; };
     flips(own, plane, 16, place, [](int at) { return ~0u << max(at, 0); });
+    if (const int lines = by_row ? planes.rows : planes.keys; column >= 64 * N && width <= 8) {  // a walk goes leftward
+      const int line = min(column - 64 * N + 2 * N * lane, lines - 1);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(data + (i64(plane) * lines + line) * width));
+    }
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const unsigned both = ~__byte_perm(own[2 * n], own[2 * n + 1], 0x5410);
@@ -151,13 +155,18 @@ struct TileMap {
 
   static constexpr int SAMPLE = 31;  // as in mask_tiles.py
 
+  // A line starts with one more word, whose `shown` has a bit for each run of words that show a tile.
+  template <bool BY_KEY>
+  __device__ int words_in_line() const {
+    return 1 + ((BY_KEY ? planes.query_tiles() : planes.key_tiles()) + 31u) / 32;
+  }
+  __device__ static unsigned run_of(int word, int words_in_line) { return 1u << (word >> 32 - __clz((words_in_line - 2) / 32)); }
+
   // The line of tiles that holds a query, or with BY_KEY a key.
   template <bool BY_KEY>
   __device__ Word *line(int plane, int token) const {
-    const int down = planes.query_tiles(), over = planes.key_tiles();
-    const int in_row = (over + 31u) / 32, in_column = (down + 31u) / 32;
-    Word *const first = words + plane * (i64(down) * in_row + i64(over) * in_column);
-    return BY_KEY ? first + i64(down) * in_row + i64(token / 64u) * in_column : first + i64(token / 64u) * in_row;
+    const i64 by_query = i64(planes.query_tiles()) * words_in_line<false>(), by_key = i64(planes.key_tiles()) * words_in_line<true>();
+    return words + plane * (by_query + by_key) + BY_KEY * by_query + i64(token / 64u) * words_in_line<BY_KEY>();
   }
 };
 

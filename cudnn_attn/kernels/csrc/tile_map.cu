@@ -16,11 +16,13 @@ struct BiasTiles {
 // From what each lane has found in its part of the tile.
 __device__ void mark(const TileMap &map, const WarpTile &tile, bool shown, bool plain) {
   shown = __any_sync(~0u, shown), plain = __all_sync(~0u, plain);
-  const int lane = threadIdx.x % 32, place = (lane < 2 ? tile.key : tile.query) / 64;
+  const int lane = threadIdx.x % 32;
   if (lane == 0 && shown && WarpTile::own() % map.SAMPLE == 0) atomicAdd(map.sampled, 1);
-  if (lane >= 4 || !(lane % 2 ? plain : shown)) return;
-  TileMap::Word &word = (lane < 2 ? map.line<false>(tile.plane, tile.query) : map.line<true>(tile.plane, tile.key))[place / 32];
-  atomicOr(lane % 2 ? &word.plain : &word.shown, 1u << place % 32);
+  if (lane >= 2 || !shown) return;
+  const int place = (lane ? tile.query : tile.key) / 64, words = lane ? map.words_in_line<true>() : map.words_in_line<false>();
+  TileMap::Word *const line = lane ? map.line<true>(tile.plane, tile.key) : map.line<false>(tile.plane, tile.query);
+  const unsigned long long bits = (1 | (unsigned long long)plain << 32) << place % 32;
+  if (!atomicOr(reinterpret_cast<unsigned long long *>(line + 1 + place / 32), bits)) atomicOr(&line->shown, map.run_of(place / 32, words));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) map_mask(const __grid_constant__ MaskTiles p) {

@@ -63,7 +63,7 @@ struct QuerySteps : Step {
 };
 
 // Calls `visit(walk, first head, heads)` for each run of the group's heads that share their maps.
-template <int KEY_TILES, class Visit>
+template <class Visit>
 INLINE void for_each_walk(const Params &p, const Work &work, Visit visit) {
   const KeyUnit unit(p, work);
   auto [begin, end] = queries_of(p, work);
@@ -73,7 +73,7 @@ INLINE void for_each_walk(const Params &p, const Work &work, Visit visit) {
   }
   const int group = p.problem.group, heads = p.extras.group_shares_tiles ? group : 1;
   NO_UNROLL for (int head = unit.head * group; head < (unit.head + 1) * group; head += heads) {
-    visit(walk_of<KEYS, KEY_TILES>(p, work, 0, begin, end, [&](int i) { return int2{work.start + 64 * i, head}; }), head, heads);
+    visit(Walk<KEYS>(p, work, head, 0, begin, end), head, heads);
   }
 }
 
@@ -153,7 +153,7 @@ struct KeyItemMemory {
     Ring columns(statistics.barriers);
     const auto count_steps = [&](const Work &work) {
       int count = 0;
-      for_each_walk<KEY_TILES>(p, work, [&](const auto &walk, int, int heads) { count += heads * walk.count(); });
+      for_each_walk(p, work, [&](const auto &walk, int, int heads) { count += heads * walk.count(); });
       return count;
     };
     queue.draw_each<KEYS>(p, count_steps, [&](const Work &work) {
@@ -175,7 +175,7 @@ struct KeyItemMemory {
         statistics.load(columns, p.tensors.statistics + padded_row(p.problem, work, step.head, step.first));
       };
       if constexpr (WALKS) {
-        for_each_walk<KEY_TILES>(p, work, [&](const auto &walk, int first_head, int heads) {
+        for_each_walk(p, work, [&](const auto &walk, int first_head, int heads) {
           walk.for_each([&](Step step) {
             NO_UNROLL for (step.head = first_head; step.head < first_head + heads; ++step.head) load(step);
           });

@@ -73,12 +73,10 @@ struct KeyBlocks {
   INLINE KeyBlock at(int i, int) const { return (*this)[i]; }
 };
 
-INLINE auto walk_over_keys(const Params &p, const Work &work) {
+// An item has several heads only if they share their maps.
+INLINE Walk<QUERIES> walk_over_keys(const Params &p, const Work &work) {
   const KeyBlocks band(p, work);
-  return walk_of<QUERIES, QUERY_TILES>(p, work, band.sinks_end, band.begin, band.end, [&](int i) {
-    const QueryTile tile(p, work, i);
-    return int2{tile.row, tile.head};
-  });
+  return {p, work, QueryTile(p, work, 0).head, band.sinks_end, band.begin, band.end};
 }
 
 // For the producer: calls `load` on each block of keys, from the last to the first.
