@@ -140,6 +140,7 @@ def flex(problem):
 def flex_calls(visible, inputs, dout, score_mod=None):
     torch.compiler.reset()
     mask = create_block_mask(visible, None, None, dout.shape[1], dout.shape[1])
+    torch.cuda.empty_cache()  # it has evaluated every score
     compiled = torch.compile(flex_attention, dynamic=False)
     attend = by_head(lambda q, k, v: compiled(q, k, v, score_mod, mask, enable_gqa=True))
     with torch._functorch.config.patch(donated_buffer=False):  # the backward runs many times

@@ -1,4 +1,4 @@
-"""Other libraries' interfaces on cudnn_attn. They attend only through its public interface."""
+"""Other libraries' interfaces on cudnn_attn. They use only its public interface."""
 
 import importlib
 from types import ModuleType

@@ -1,6 +1,7 @@
 """Masks for `attention(mask=...)`. Only the names in `__all__` are public."""
 
 from cudnn_attn.masks.bits import PackedMask, pack
+from cudnn_attn.masks.block_masks import from_block_mask
 from cudnn_attn.masks.builders import (
     band,
     chunked,
@@ -21,6 +22,7 @@ __all__ = [
     "band",
     "chunked",
     "documents",
+    "from_block_mask",
     "from_blocks",
     "from_dense",
     "from_flashmask",

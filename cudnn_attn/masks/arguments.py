@@ -1,5 +1,7 @@
 """Checks that the functions which make masks share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,13 @@ def length(name: str, value: object) -> int:
     if size > INT32_MAX // 2:
         raise invalid(name, size, f"a length of at most {INT32_MAX // 2}")
     return size
+
+
+def per_axis(name: str, value: object, axes: int) -> list[int]:
+    given = list(value) if isinstance(value, Sequence) else [value] * axes
+    if len(given) != axes:
+        raise invalid(name, repr(value), f"one size, or {axes}")
+    return [values.integer(name, size, 1) for size in given]
 
 
 def device(given: Device, lengths: object = None) -> torch.device:

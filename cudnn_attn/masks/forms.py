@@ -98,6 +98,10 @@ def joined(a: Form, b: Form, either: bool) -> Tiled:
     return Tiled(*found, *a.shape[2:])  # type: ignore[call-arg]
 
 
+def as_tiled(form: Form) -> Tiled:
+    return form if isinstance(form, Tiled) else joined(form, form, False)
+
+
 def _joined(a: Form, b: Form, either: bool, reads: bool) -> Tiled:
     shape = _joint_shape(a, b)
     if a.device.type == "cuda":

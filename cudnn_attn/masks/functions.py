@@ -61,7 +61,7 @@ def from_blocks(
     if visible.dim() != 4 or not visible.numel():
         expected = "shape (b, h, row blocks, key blocks), with no size of 0"
         raise invalid("visible", f"shape {tuple(visible.shape)}", expected)
-    sizes, lengths = _per_axis("block", block, 2), []
+    sizes, lengths = arguments.per_axis("block", block, 2), []
     for name, given, size, count in zip(
         ("s_q", "s_kv"), (s_q, s_kv), sizes, visible.shape[2:], strict=True
     ):
@@ -94,7 +94,10 @@ def neighborhood(
     axes = len(shape) if isinstance(shape, Sequence) else 1
     if not 1 <= axes <= 3:
         raise invalid("shape", repr(shape), "1 to 3 sizes")
-    sizes, boxes = _per_axis("shape", shape, axes), _per_axis("kernel_size", kernel_size, axes)
+    sizes, boxes = (
+        arguments.per_axis("shape", shape, axes),
+        arguments.per_axis("kernel_size", kernel_size, axes),
+    )
     if any(box > size for box, size in zip(boxes, sizes, strict=True)):
         raise invalid("kernel_size", repr(kernel_size), f"no more than the shape, {tuple(sizes)}")
     length, where = arguments.length("shape", math.prod(sizes)), arguments.device(device)
@@ -111,13 +114,6 @@ def _evaluated(traced: Traced, shape: Sequence[int], device: torch.device) -> Ma
     if math.prod(tiles_of(shape)) >= 2**31 - 2:
         raise invalid("s_q", f"a mask of shape {tuple(shape)}", "fewer than 2**31 tiles in all")
     return Mask(forms.of_function(traced, shape, device))
-
-
-def _per_axis(name: str, value: object, axes: int) -> list[int]:
-    given = list(value) if isinstance(value, Sequence) else [value] * axes
-    if len(given) != axes:
-        raise invalid(name, repr(value), f"one size, or {axes}")
-    return [values.integer(name, size, 1) for size in given]
 
 
 def _count(length: int, device: torch.device) -> Tensor:

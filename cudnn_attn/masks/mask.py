@@ -1,7 +1,7 @@
 """`Mask`: which keys each query sees, held as ranges or as tiles."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import forms, pictures
+from cudnn_attn.kernels.mask_tiles import TILE
+from cudnn_attn.masks import arguments, forms, pictures
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.tiled import Tiled, stacked
 from cudnn_attn.masks.toggles import USUAL_WIDTH, Toggles, combined, concatenated
@@ -73,6 +74,17 @@ class Mask:
         """A bool tensor of this shape, True where visible."""
         return self._form.dense()
 
+    def blocks(self, block: int | Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Which blocks are partial and which full, as two bool `(b, h, row blocks, key blocks)`.
+
+        `block` is one size or `(queries, keys)`, in multiples of 64. As in FlexAttention, a block
+        that the lengths cut short is never full.
+        """
+        rows, keys = arguments.per_axis("block", block, 2)
+        if rows % TILE or keys % TILE:
+            raise invalid("block", repr(block), f"multiples of {TILE}")
+        return forms.as_tiled(self._form).blocks(rows // TILE, keys // TILE)
+
     def picture(self, cells: int = 32, *, batch: int = 0, head: int = 0) -> str:
         """One batch entry and head as text, at most `cells` rows tall, with queries downward."""
         for name, index, size in (("batch", batch, self.shape[0]), ("head", head, self.shape[1])):
@@ -107,10 +119,7 @@ def stack(masks: Iterable[Mask]) -> Mask:
         raise invalid("masks", repr(given or masks), "one or more masks")
     parts = _on_one_axis(given, broadcast=(1,))
     if parts is None:
-        each = [mask._form for mask in given]
-        return Mask(
-            stacked([x if isinstance(x, Tiled) else forms.joined(x, x, False) for x in each])
-        )
+        return Mask(stacked([forms.as_tiled(mask._form) for mask in given]))
     if not all(part.causal for part in parts):
         parts = [part.explicit() for part in parts]
     heads = max(part.shape[1] for part in parts)

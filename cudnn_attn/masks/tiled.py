@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cudnn_attn.kernels.mask_tiles import TILE, WORDS, tiles_of
 from cudnn_attn.masks.toggles import Toggles, concatenated, listed
@@ -100,6 +101,18 @@ class Tiled(NamedTuple):
                     )
                     total += int((seen.sum((1, 2)) * count).sum())
         return total
+
+    def blocks(self, down: int, over: int) -> tuple[Tensor, Tensor]:
+        """The partial ones and the full ones, among blocks of so many tiles."""
+        b, h, rows, keys = self.index.shape
+        rows, keys = -(-rows // down), -(-keys // over)
+
+        def by_block(tiles: Tensor) -> Tensor:
+            margins = 0, keys * over - tiles.shape[3], 0, rows * down - tiles.shape[2]
+            return pad(tiles, margins).reshape(b, h, rows, down, keys, over)
+
+        full = by_block(self.index[:, :, : self.rows // TILE, : self.keys // TILE] == 1).all((3, 5))
+        return by_block(self.index != 0).any((3, 5)) & ~full, full
 
     def row_hull(self) -> tuple[Tensor, Tensor]:
         """Bounds on each row's visible keys, `(b, h, rows)`."""

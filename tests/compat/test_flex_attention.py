@@ -104,7 +104,7 @@ def test_compiled_and_with_one_batch_of_keys(device):
         ("enable_gqa", {"enable_gqa": False}),
         ("block_mask.*BlockMask", {"block_mask": "causal"}),
         (
-            "block_mask.*64, 64",
+            "block_mask.*s_kv = 64",
             {"block_mask": create_block_mask(pytorch.noop_mask, 1, 1, 64, 65, "cpu")},
         ),
         (

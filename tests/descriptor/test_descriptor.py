@@ -29,6 +29,7 @@ def test_key_holds_every_field_in_the_fixed_order():
 
 
 CHANGES = {
+    "score_mod": "neg:float 0",
     "b": 3,
     "h": 16,
     "hg": 2,

@@ -63,6 +63,15 @@ def test_it_is_an_ordinary_mask(device):
         assert_shows(copy, wanted)
 
 
+def test_the_blocks_of_any_mask(device):
+    mask = ca.masks.documents([128, 172], causal=True, device=device)
+    partial, full = (x[0, 0].int().tolist() for x in mask.blocks((128, 64)))
+    assert partial == [[1, 1, 0, 0, 0], [0, 0, 1, 1, 0], [0, 0, 1, 1, 1]]
+    assert not any(map(any, full)) and mask.blocks(64)[1].sum() == 2
+    with pytest.raises(ca.InvalidInputError, match=r"block.*multiples of 64"):
+        mask.blocks(32)
+
+
 def makers(device):
     """Each takes a tensor from `draw`, and gives a mask of 192 tokens."""
     masks, on = ca.masks, {"device": device}

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 import cudnn_attn as ca
-from cudnn_attn.checks import values
-from cudnn_attn.checks.tensors import plain_tensor
-from cudnn_attn.errors import invalid
 
-from ._block_masks import mask_of
+from .._arguments import invalid, renaming, tensor
+
+_from_block_mask = torch.compiler.disable(ca.masks.from_block_mask)
 
 
+@renaming(q="query", k="key", v="value", mask="block_mask")
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -33,10 +34,12 @@ def flex_attention(
     for the LSE, but not for `max_scores`.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
-        if plain_tensor(name, x).dim() != 4:
-            raise invalid(name, f"shape {tuple(x.shape)}", "4 axes (b, h, s, d)")
-    b, h, s_q, _ = query.shape
-    if not values.flag("enable_gqa", enable_gqa) and key.shape[1] != h:
+        tensor(name, x, "batch, heads, tokens, size")
+    for name, flag in (("enable_gqa", enable_gqa), ("return_lse", return_lse)):
+        if not isinstance(flag, bool):
+            raise invalid(name, repr(flag), "True or False")
+    b, h = query.shape[:2]
+    if not enable_gqa and key.shape[1] != h:
         raise invalid("key", f"{key.shape[1]} heads", f"query's {h}, unless enable_gqa is True")
     if not isinstance(kernel_options, dict | None):
         raise invalid("kernel_options", type(kernel_options).__name__, "a dict or None")
@@ -45,10 +48,10 @@ def flex_attention(
     if return_aux is not None and return_aux.max_scores:
         raise ca.UnsupportedError({"return_aux": "no engine returns max_scores"})
     key, value = (x.expand(b, -1, -1, -1) if len(x) == 1 else x for x in (key, value))
-    mask = (
-        None if block_mask is None else mask_of(block_mask, (b, h, s_q, key.shape[2]), query.device)
-    )
-    with_lse = values.flag("return_lse", return_lse) or bool(return_aux and return_aux.lse)
+    mask = block_mask
+    if not isinstance(mask, ca.masks.Mask | None):
+        mask = _from_block_mask(block_mask, max(b, 1), h)
+    with_lse = return_lse or bool(return_aux and return_aux.lse)
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
     found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)
     if return_aux is None:
