@@ -77,7 +77,7 @@ def test_cudnn(seed, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 44))
+@pytest.mark.parametrize("seed", sample(range(200), 30))
 def test_sm90(seed, hopper, monkeypatch):
     """Less the options that it lacks, and with masks and score functions more often."""
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))

@@ -40,7 +40,7 @@ def test_case(name, way):  # noqa: F811
 
 OPTIONS = {
     "mask": {"pattern": "sliding_tiles"},
-    "all": {"pattern": "eviction", "bias": "hq", "score_mod": "learned_positions", "softcap": 3.0},
+    "all": {"pattern": "eviction", "bias": "hq", "score_mod": "learned_periods", "softcap": 3.0},
     "table": {"bias": "bhq", "dtype": torch.float16, "alibi": "h"},
     "score_mod": {"score_mod": "mixed", "dtype": torch.float16},
     "key_bias": {"pattern": "between", "bias": "b", "bias_grad": False, "softcap": 1.7},

@@ -36,6 +36,11 @@ def learned_positions(table):
     return lambda score, b, h, q, k: score + table[h, (k - q).clamp(-32, 32) + 32]
 
 
+def learned_periods(table):
+    """No entry takes most of a row's weight, where its gradient would be what rounding leaves."""
+    return lambda score, b, h, q, k: score + table[h, (k - q) % WIDTH]
+
+
 def learned_buckets(table):
     """With buckets that grow as T5's do, and a learned temperature."""
 
@@ -46,4 +51,7 @@ def learned_buckets(table):
     return modified
 
 
-ALL = {f.__name__: f for f in (softcap, slopes, mixed, hiding, learned_positions, learned_buckets)}
+ALL = {
+    f.__name__: f
+    for f in (softcap, slopes, mixed, hiding, learned_positions, learned_periods, learned_buckets)
+}
