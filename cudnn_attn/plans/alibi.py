@@ -1,19 +1,36 @@
 """ALiBi's usual slopes."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from cudnn_attn.checks import values
+from cudnn_attn.runtime.driver import apart
+from cudnn_attn.runtime.torch_private import is_intercepted
 
 
 def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:
     """What `alibi_slopes=True` stands for, in fp32. A share of the heads needs its own part."""
     where = torch.get_default_device() if device is None else torch.device(device)
-    return default_slopes(values.integer("h", h, 1), torch.float32, where)
+    return _computed(values.integer("h", h, 1), torch.float32, where)
 
 
 def default_slopes(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For a call in `dtype`. Heads past the largest power of 2 go halfway between the others."""
+    """For a call in `dtype`. A GPU's are made once, since that takes three kernels."""
+    if device.type != "cuda" or torch.compiler.is_compiling() or is_intercepted():
+        return _computed(h, dtype, device)
+    return _kept(h, dtype, device)
+
+
+@functools.cache
+def _kept(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Outside any CUDA graph's pool, and ready for any stream."""
+    return apart(device.index, lambda: _computed(h, dtype, torch.device("cpu")).to(device))
+
+
+def _computed(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Heads past the largest power of 2 go halfway between the others."""
     power = 1
     while 2 * power <= h:
         power *= 2

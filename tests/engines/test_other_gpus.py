@@ -61,9 +61,9 @@ def test_no_workaround_case_lands_on_the_reference(target):
 @pytest.mark.parametrize("target", PROFILES)
 def test_decode_splits_its_keys_everywhere(target):
     sizes = {"b": 1, "h": 32, "hg": 8, "s_q": 1, "s_kv": 32768, "d": 128, "is_training": False}
-    for fields, word in (({"page_size": 16}, "split-KV"), ({"flexible": True}, "split-KV")):
+    for fields in ({"page_size": 16}, {"flexible": True}):
         answer = ca.explain(ca.FADescriptor(**sizes, **fields), target=target)
-        assert any(word in text for text in answer.forward.workarounds)
+        assert any("split-KV" in text or "one page" in text for text in answer.forward.workarounds)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ ON_AN_A100 = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", sample(ON_AN_A100, 6))
 def test_as_an_a100(name, as_a100, lenient, monkeypatch):
-    if name in ("growing_cache", "any_length"):
+    if name in ("growing_cache", "growing_drafts", "any_length"):
         monkeypatch.setattr(routing, "EXACT_SHAPES", 0)
     inputs = Inputs(ON_AN_A100[name], "cuda")
     inputs.compare(inputs.run())

@@ -35,7 +35,7 @@ def test_the_named_case_runs_the_row(quirk, monkeypatch):
     rows = tuple(anywhere if each is quirk else each for each in quirks.QUIRKS)
     monkeypatch.setattr(CUDNN, "rewrites", rows)
     lower_the_limits(monkeypatch, quirk.remedy)
-    if quirk.test in ("growing_cache", "any_length"):
+    if quirk.test in ("growing_cache", "growing_drafts", "any_length"):
         monkeypatch.setattr(routing, "EXACT_SHAPES", 0)
     inputs = Inputs(ALL[quirk.test], "cpu")
     with stubbed_launches() as launched:

@@ -102,6 +102,13 @@ def test_a_growing_cache_takes_few_builds(layout, window, concatenated, device):
     assert ca.cache_info().builds <= 12
 
 
+@pytest.mark.parametrize(("s_q", "s_kv"), [(1, 4333), (3, 333), (20, 2100)])
+def test_a_step_over_a_head_major_cache(s_q, s_kv, device, flexible_only):
+    check(
+        Case(b=3, s_q=s_q, s_kv=s_kv, mask=CAUSAL, layout="bhsd_bhsd_bhsd", inference=True), device
+    )
+
+
 @pytest.mark.parametrize("b", [1, 3, 4])
 def test_decode_takes_any_strides_and_gives_the_lse(b, device, flexible_only):
     for length in (1, 2, 300, 301):

@@ -9,6 +9,7 @@ from cuda.bindings import driver
 
 from cudnn_attn.engines.cudnn import cache, handles, launch
 from cudnn_attn.engines.cudnn.graph import sdpa
+from cudnn_attn.engines.cudnn.remedies import dense_decode
 from cudnn_attn.engines.sm90 import backward, forward, operands
 from cudnn_attn.engines.sm90.counters import Counters, counters_of
 from cudnn_attn.engines.sm90.serving import launch as serving
@@ -76,6 +77,7 @@ def stubbed_launches(target="h100"):
         patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
         for module in (jit, launch, forward, backward, serving, mask_tiles):
             patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
+        patch.setattr(dense_decode, "current_stream", lambda index: 1)
         patch.setattr(operands, "_tensor_map", lambda *_: b"")
         patch.setattr(Counters, "__init__", lambda *_: None)
         patch.setattr(Counters, "take", lambda *_: 0)

@@ -10,7 +10,8 @@ from .cases import CAUSAL, Case, packed, padded
 CASES = {
     "tree": padded(None, [100, 39], s_q=7, page_size=16, s_kv=112, tree=7, mask=CAUSAL),
     "growing_cache": Case(s_q=1, s_kv=333, mask=CAUSAL, layout="bhsd_bhsd_bhsd"),
-    "dense_decode": Case(s_q=1, s_kv=1333, mask={"window": (900, 0)}),
+    "growing_drafts": Case(s_q=3, s_kv=333, mask=CAUSAL, layout="bhsd_bhsd_bhsd", inference=True),
+    "dense_decode": Case(s_q=1, s_kv=4333, mask={"window": (900, 0)}),
     "any_length": Case(s_q=77, mask=CAUSAL),
     "lse_gradient": Case(mask=CAUSAL, dlse=True),
     "odd_head_size": Case(d=60, d_v=35, mask=CAUSAL),

@@ -14,6 +14,7 @@ from cudnn_attn.engines.cudnn.remedies import (
     Switch,
     batch,
     dense,
+    dense_decode,
     flexible,
     fp8,
     heads,
@@ -35,6 +36,7 @@ from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
 from cudnn_attn.engines.spec import GRID_LIMIT
 from cudnn_attn.kernels.casts import RECAST
+from cudnn_attn.kernels.dense_decode import DENSE_PAGES
 from cudnn_attn.kernels.merge import MERGE_STATES
 from cudnn_attn.kernels.pages import STAGE_PAGES
 from cudnn_attn.kernels.ragged import MOVE_ROWS, PREPARE_RAGGED
@@ -64,6 +66,16 @@ COMPOSITE_FORWARD = Quirk(
     applies=lambda s: not (s.backward or s.bias or s.has_scales) and max(s.d, s.d_v) <= 256,
     remedy=Switch("composite"),
     test="packed_causal",
+)
+
+_AS_PAGES = Quirk(
+    "a ragged forward with one query splits no keys",
+    "each head's keys become one page of a paged graph",
+    kind=Kind.SLOW,
+    applies=dense_decode.is_dense_decode,
+    remedy=dense_decode.run_as_pages,
+    kernels=(DENSE_PAGES,),
+    test="growing_cache",
 )
 
 QUIRKS: Sequence[base.Quirk[Any, Any]] = (
@@ -100,13 +112,19 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="fp8",
     ),
     SINK_LOGITS,
+    replace(_AS_PAGES, since=(9, 28)),
+    replace(
+        _AS_PAGES,
+        below=(9, 28),
+        applies=lambda s: dense_decode.is_dense_decode(s) and not split_kv.needs_splits(s),
+    ),
     Quirk(
         "a graph fixes the stride of heads, which grows with a head-major cache",
         "each key head becomes a batch entry, so the cache is not copied",
         kind=Kind.SLOW,
         applies=flexible.is_head_major_decode,
         remedy=flexible.heads_as_batch,
-        test="growing_cache",
+        test="growing_drafts",
     ),
     Quirk(
         "a dense graph serves one shape",
@@ -179,7 +197,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "split-KV takes its place",
         kind=Kind.SLOW,
         below=(9, 28),
-        applies=split_kv.is_dense_decode,
+        applies=lambda s: not s.has_lengths and split_kv.needs_splits(s),
         remedy=split_kv.split_keys,
         kernels=(PLAN_SPLITS, COMBINE_SPLITS),
         test="dense_decode",

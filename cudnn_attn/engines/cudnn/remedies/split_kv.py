@@ -43,8 +43,10 @@ def is_decode(spec: GraphSpec) -> bool:
     return has_room and not spec.descriptor.is_training and is_decode_step(1, spec.s_q, spec.s_kv)
 
 
-def is_dense_decode(spec: GraphSpec) -> bool:
-    return _can_split(spec) and spec.s_q == 1 and not spec.has_lengths
+def needs_splits(spec: GraphSpec) -> bool:
+    """Whether one query would take longer on a block for each key head than the host does here."""
+    is_long = spec.s_kv > 4096 and spec.b * spec.hg < spec.multiprocessors
+    return _can_split(spec) and spec.s_q == 1 and is_long
 
 
 def may_hold_decodes(spec: GraphSpec) -> bool:

@@ -62,7 +62,9 @@ struct QuerySteps : Step {
   }
 };
 
-// Calls `visit(walk, first head, heads)` for each run of the group's heads that share their maps.
+// Calls `visit(walk, first head, heads)` for each run of the group's heads that take each step together.
+// Neighbouring items share their queries in the L2 cache only if they reach them at about the same time.
+// Where each starts further on than the last, that needs one head after another.
 template <class Visit>
 INLINE void for_each_walk(const Params &p, const Work &work, Visit visit) {
   const KeyUnit unit(p, work);
@@ -71,9 +73,12 @@ INLINE void for_each_walk(const Params &p, const Work &work, Visit visit) {
     const int share = 128 * ceil_div(ceil_div(end, 128) - begin / 128, p.tiling.splits);
     begin = begin / 128 * 128 + share * unit.split, end = min(begin + share, end);
   }
-  const int group = p.problem.group, heads = p.extras.group_shares_tiles ? group : 1;
-  NO_UNROLL for (int head = unit.head * group; head < (unit.head + 1) * group; head += heads) {
-    visit(Walk<KEYS>(p, work, head, 0, begin, end), head, heads);
+  const int group = p.problem.group, first_head = unit.head * group;
+  Walk<KEYS> walk(p, work, first_head, 0, begin, end);
+  const int heads = group > 1 && p.extras.group_shares_tiles && !walk.is_staggered() ? group : 1;
+  NO_UNROLL for (int head = first_head; head < first_head + group; head += heads) {
+    if (!p.extras.group_shares_tiles && head > first_head) walk = Walk<KEYS>(p, work, head, 0, begin, end);
+    visit(walk, head, heads);
   }
 }
 

@@ -70,6 +70,14 @@ struct Walk {
     }
   }
 
+  // Whether the item's first and last tiles see up to different places, as along a window.
+  INLINE bool is_staggered() const {
+    int word = words_in_line - 2;
+    NO_UNROLL while (word >= 0 && !((runs & TileMap::run_of(word, words_in_line)) && joined(1 + word).shown)) --word;
+    const auto end_of = [&](int offset) { return __clz(mask.at(offset).x & bias.at(offset).x); };
+    return word >= 0 && end_of(1 + word) != end_of(1 + word + (tiles - 1) * words_in_line);
+  }
+
   INLINE int count() const {
     int shown = 0;
     for_each_word([&](int, Word x) { shown += __popc(x.shown); });
