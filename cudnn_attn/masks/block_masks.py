@@ -93,9 +93,8 @@ def _convert(given: "BlockMask", planes: tuple[int, int], device: torch.device) 
         return from_blocks(kinds > 0, (rows, keys), s_q=s_q, s_kv=s_kv)
 
     def shows(b: Any, h: Any, q: Any, k: Any) -> Any:
-        kind = kinds[
-            b, h, q // rows, k // keys
-        ]  # an axis of 1 broadcasts, since indices are clamped
+        """An axis of 1 broadcasts, since indices are clamped."""
+        kind = kinds[b, h, q // rows, k // keys]
         return (kind == _FULL) | ((kind == _PARTIAL) & given.mask_mod(b, h, q, k))
 
     return from_function(shows, *planes, s_q, s_kv, device=device)

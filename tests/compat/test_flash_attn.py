@@ -3,6 +3,7 @@
 import inspect
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -86,13 +87,17 @@ def test_random_training_calls(seed, device):
         torch.manual_seed(1)
         inputs.rng = torch.randint(2**62, (2,), device=device)
         torch.manual_seed(1)
-        got = inputs.differentiate(leaves, function(*operands, **options), None)
-        del got["lse"]
-    else:
-        out, lse, weights = function(*operands, **options, return_attn_probs=True)
-        assert not weights.numel()
-        got = inputs.differentiate(leaves, out, lse)
-    inputs.compare(got)
+    out, lse, weights = function(*operands, **options, return_attn_probs=True)
+    assert not weights.numel()
+    inputs.compare(inputs.differentiate(leaves, out, lse))
+
+
+@pytest.mark.parametrize("pair", [list, torch.tensor, np.array, lambda x: tuple(torch.tensor(x))])
+@pytest.mark.parametrize(("given", "window"), [((5, -1), (5, None)), ((0, 7), (0, 7))])
+def test_a_window_is_any_pair_of_integers(pair, given, window):
+    q, k, v = small("cpu")
+    out = fa.flash_attn_func(q, k, v, window_size=pair(given))
+    assert torch.equal(out, ca.attention(q, k, v, window=window))
 
 
 def rotated(x, positions, cos, sin, interleaved):
@@ -217,6 +222,8 @@ LENS = torch.tensor([3, 4], dtype=torch.int32)
         ("num_splits", {"num_splits": -1}),
         ("softmax_scale", {"softmax_scale": float("nan")}),
         ("window_size", {"window_size": 4}),
+        ("window_size", {"window_size": torch.tensor(4)}),
+        ("window_size", {"window_size": torch.ones(2)}),
         ("window_size", {"window_size": (1.5, 0)}),
         ("softcap", {"softcap": -1.0}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(3)}),
@@ -243,8 +250,6 @@ def test_a_bad_argument_is_named_and_leaves_the_cache_alone(name, options):
 
 def test_what_training_calls_refuse():
     q, k, v = small("cpu")
-    with pytest.raises(ca.InvalidInputError, match=r"^return_attn_probs"):
-        fa.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
     with pytest.raises(ca.InvalidInputError, match=r"^qkv: .*tokens, 3, heads"):
         fa.flash_attn_qkvpacked_func(torch.stack([k, v], 2))
     with pytest.raises(ca.InvalidInputError, match=r"^max_seqlen_k"):
@@ -255,6 +260,7 @@ def test_it_compiles_whole():
     def both(q, k, v, bounds):
         dense = fa.flash_attn_func(q, k, v, causal=True, window_size=(9, -1))
         cached = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=bounds[1:])
+        cached = cached + fa.flash_attn_with_kvcache(q, k, v, block_table=bounds[:2, None] // 20)
         return dense + cached + fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
 
     inputs = *small("cpu"), torch.tensor([0, 20, 64], dtype=torch.int32)

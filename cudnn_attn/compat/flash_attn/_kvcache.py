@@ -1,6 +1,5 @@
 """`flash_attn_with_kvcache`."""
 
-import numbers
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
-from ._options import NAMES, in_pages, score_options
+from .._flash_options import NAMES, cache_lengths, column, in_pages, score_options, splits_nothing
 
 _AXES = "batch, tokens, heads, d"
 _of_cache = renaming(k="k_cache", v="v_cache")
@@ -45,9 +44,7 @@ def flash_attn_with_kvcache(
     """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = bool(return_softmax_lse)
-    if isinstance(num_splits, bool) or not isinstance(num_splits, int) or num_splits < 0:
-        raise invalid("num_splits", repr(num_splits), "an integer of 0 or more")
-    options["batch_invariant"] = num_splits == 1  # any other is a hint: the device splits the keys
+    options["batch_invariant"] = splits_nothing(num_splits)
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         tensor(name, x, _AXES)
     appends, turns = k is not None or v is not None, not (rotary_cos is rotary_sin is None)
@@ -57,19 +54,19 @@ def flash_attn_with_kvcache(
         raise invalid("cache_seqlens", None, "the lengths after which k and v go")
     added = tensor("k", k, _AXES).shape[1] if appends else 0
     if block_table is not None:
-        for name, column in (("batch_idx", cache_batch_idx), ("leftpad", cache_leftpad)):
-            if column is not None:
+        for name, given in (("batch_idx", cache_batch_idx), ("leftpad", cache_leftpad)):
+            if given is not None:
                 raise invalid(f"cache_{name}", "a tensor", "None, since there is a block_table")
-        k_cache, v_cache, block_table = _of_cache(in_pages)(k_cache, v_cache, block_table)
+        k_cache, v_cache, block_table = _in_pages(k_cache, v_cache, block_table)
     elif cache_batch_idx is None:
         k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
     room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    held = _lengths(cache_seqlens, q, room - added)
+    held = cache_lengths(cache_seqlens, len(q), q.device, room - added)
     ends = held + added if added else held
     filled: ca.Padded | ca.Paged = ca.Padded(None, ends, kv_batch_index=cache_batch_idx)
     seqs = filled = filled if block_table is None else ca.Paged(block_table, ends)
     if cache_leftpad is not None:  # cache_seqlens and rotary positions both count that padding
-        lens = ends - _column("cache_leftpad", cache_leftpad, q)
+        lens = ends - column("cache_leftpad", cache_leftpad, len(q), q.device)
         seqs = ca.Padded(None, lens, starts_kv=cache_leftpad, kv_batch_index=cache_batch_idx)
     with torch.no_grad():
         if appends:
@@ -85,6 +82,7 @@ def flash_attn_with_kvcache(
 
 
 _attention, _describe = _of_cache(ca.attention), _of_cache(ca.describe)
+_in_pages = _of_cache(in_pages)
 
 
 def _append(
@@ -103,21 +101,3 @@ def _append(
         q = ca.rotate(q, held[:, None] + steps, **angles)
     turned = ca.append_kv(*tensors, seqs, q=q if fused else None, **angles)
     return q if turned is None else turned
-
-
-def _lengths(given: object, q: Tensor, most: int) -> Tensor:
-    given = most if given is None else given
-    if not isinstance(given, int | numbers.Integral) or isinstance(given, bool):
-        return _column("cache_seqlens", given, q)
-    if not 0 <= int(given) <= most:
-        raise invalid("cache_seqlens", given, f"a length from 0 to {most}, which leaves room for k")
-    return torch.full((len(q),), int(given), dtype=torch.int32, device=q.device)
-
-
-def _column(name: str, given: object, q: Tensor) -> Tensor:
-    column = tensor(name, given)
-    whole = column.dtype in (torch.int32, torch.int64)
-    if not whole or column.shape != q.shape[:1] or column.device != q.device:
-        got = f"{column.dtype} of shape {tuple(column.shape)} on {column.device}"
-        raise invalid(name, got, f"{len(q)} integers on {q.device}, like q's batch")
-    return column

@@ -2,20 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import cudnn_attn as ca
 
-from .._arguments import invalid, renaming, tensor
-from ._options import NAMES, in_pages, score_options
-
-_VARLEN = NAMES | {
-    "cu_seqlens_kv": "cu_seqlens_k",
-    "lens_kv": "cu_seqlens_k",
-    "max_len_q": "max_seqlen_q",
-    "max_len_kv": "max_seqlen_k",
-}
+from .._arguments import renaming, tensor
+from .._flash_options import NAMES, VARLEN_NAMES, in_pages, number, packed_of, score_options
 
 
 @renaming(**NAMES)
@@ -74,7 +66,7 @@ def flash_attn_kvpacked_func(
     return _attend(q, k, v, None, scores, dropout_p, deterministic, return_attn_probs)
 
 
-@renaming(**_VARLEN)
+@renaming(**VARLEN_NAMES)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -94,7 +86,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q is `(tokens, h, d)`. k and v are likewise, or `(blocks, block size, hg, d)`."""
-    packed = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    packed = packed_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     seqs: ca.Packed | ca.Paged = packed
     if block_table is not None:
         k, v, table = in_pages(k, v, block_table)
@@ -120,12 +112,12 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """qkv is `(tokens, 3, h, d)`."""
     q, k, v = tensor("qkv", qkv, "tokens, 3, heads, d").unbind(-3)
-    seqs = ca.Packed(cu_seqlens, max_len_q=_number(max_seqlen))
+    seqs = ca.Packed(cu_seqlens, max_len_q=number(max_seqlen))
     scores = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, seqs, scores, dropout_p, deterministic, return_attn_probs)
 
 
-@renaming(**_VARLEN, k="kv")
+@renaming(**VARLEN_NAMES, k="kv")
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -144,7 +136,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """q is `(tokens, h, d)`, and kv is `(tokens, 2, hg, d)`."""
     k, v = tensor("kv", kv, "tokens, 2, heads, d").unbind(-3)
-    seqs = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    seqs = packed_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     scores = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, seqs, scores, dropout_p, deterministic, return_attn_probs)
 
@@ -159,30 +151,6 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    if return_attn_probs and dropout_p:
-        expected = "False with dropout, as cuDNN does not give out its dropout mask"
-        raise invalid("return_attn_probs", return_attn_probs, expected)
     options: dict[str, Any] = scores | {"dropout_p": dropout_p, "deterministic": deterministic}
     results = ca.attention(q, k, v, seqs=seqs, return_lse=bool(return_attn_probs), **options)
     return (*results, q.new_empty(0)) if return_attn_probs else results
-
-
-def _packed(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any) -> ca.Packed:
-    """The core knows self-attention by both sides having the very same objects."""
-    max_q, max_k = _number(max_q), _number(max_k)
-    seqs = ca.Packed(cu_q, tensor("cu_seqlens_k", cu_k), max_len_q=max_q, max_len_kv=max_k)
-    if cu_q is not cu_k and not _same_memory(cu_q, cu_k):
-        return seqs
-    longest = None if max_q is None or max_k is None else max(max_q, max_k)
-    return ca.Packed(cu_q, cu_q, max_len_q=longest, max_len_kv=longest)
-
-
-def _same_memory(a: Tensor, b: Tensor) -> bool:
-    if torch.compiler.is_compiling() or a.is_meta:
-        return False
-    return (a.device, a.dtype) == (b.device, b.dtype) and a.is_set_to(b)
-
-
-def _number(length: Any) -> Any:
-    """A maximum often comes as `lengths.max()`."""
-    return length.item() if isinstance(length, Tensor) and length.numel() == 1 else length

@@ -1,0 +1,131 @@
+"""What FlashAttention-3 adds to a call: descales, `qv`, and options for speed."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from .._arguments import invalid, tensor
+from .._flash_options import score_options
+
+FP8 = torch.float8_e4m3fn
+DENSE, PACKED = "batch, tokens, heads, d", "tokens, heads, d"
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+
+
+def options_of(given: dict[str, Any]) -> dict[str, Any]:
+    """For `attention`, from the arguments of any of the functions, by name."""
+    if given["attention_chunk"] != 0:
+        expected = "0: for chunks, give `attention` a mask from `ca.masks`"
+        raise invalid("attention_chunk", repr(given["attention_chunk"]), expected)
+    if not isinstance(given.get("pack_gqa"), bool | None):
+        raise invalid("pack_gqa", repr(given["pack_gqa"]), "True, False or None")
+    scores = {name: given[name] for name in ("softmax_scale", "causal", "window_size", "softcap")}
+    return score_options(**scores, alibi_slopes=None) | {"sm_margin": given["sm_margin"]}
+
+
+class Tokens(NamedTuple):
+    """Where the tokens of a dense or a packed tensor belong, in shapes that broadcast to them."""
+
+    sequence: Tensor
+    place: Tensor
+
+    @staticmethod
+    def of(x: Tensor, cu_seqlens: Tensor | None) -> "Tokens":
+        place = torch.arange(x.shape[-3], device=x.device)
+        if cu_seqlens is None:
+            return Tokens(torch.arange(len(x), device=x.device)[:, None], place)
+        sequence = torch.searchsorted(cu_seqlens[1:-1].long(), place, right=True)
+        return Tokens(sequence, (place - cu_seqlens[sequence]).clamp(min=0))
+
+
+def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) -> int:
+    """How many sequences `x` has. With `cu_seqlens` it is packed."""
+    tensor(name, x, DENSE if cu_seqlens is None else PACKED)
+    if cu_seqlens is None:
+        return len(x)
+    whole = tensor(bounds_name, cu_seqlens, "batch + 1").dtype in (torch.int32, torch.int64)
+    if not whole or not len(cu_seqlens) or cu_seqlens.device != x.device:
+        got = f"{len(cu_seqlens)} of {cu_seqlens.dtype} on {cu_seqlens.device}"
+        raise invalid(bounds_name, got, f"one or more integers on {x.device}")
+    return len(cu_seqlens) - 1
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.bfloat16() if x.dtype is FP8 else x
+
+
+class Call:
+    """`attention` with descales and `qv`, which are checked when this is made.
+
+    A descale has a number for each sequence and key head, and sequences may share a page. So those
+    of q and k go onto the queries, that of v onto the output, and k and v stay as they are.
+    """
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        self.k, self.v, self.qv, self.cu_seqlens = k, v, given.get("qv"), given.get("cu_seqlens_q")
+        b = batch_of("q", q, "cu_seqlens_q", self.cu_seqlens)
+        self.options: dict[str, Any] = options | {"scales": ca.Scales() if k.dtype is FP8 else None}
+        self.descales = {name: given[name] for name in _DESCALES if given[name] is not None}
+        if (q.dtype is FP8) != (k.dtype is FP8):
+            raise invalid("q", q.dtype, f"the dtype of the keys, {k.dtype}")
+        for name, x in self.descales.items():
+            if k.dtype is not FP8:
+                raise invalid(name, "a value", "None, since the keys are not in FP8")
+            _require(name, x, (b, k.shape[-2]), torch.float32, q.device)
+        if self.descales and (not k.shape[-2] or q.shape[-2] % k.shape[-2]):
+            raise invalid("q", f"{q.shape[-2]} heads", f"a multiple of the keys' {k.shape[-2]}")
+        if self.qv is not None:
+            if k.dtype is FP8:
+                raise invalid("qv", "a value", "None, since the keys are in FP8")
+            v_name = "v_cache" if "v_cache" in given else "v"
+            _require("qv", self.qv, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
+            _require(v_name, v, (*k.shape[:-1], v.shape[-1]), k.dtype, k.device)
+
+    def check(self, q: Tensor) -> None:
+        ca.describe(*self._operands(q), **self.options)
+
+    def run(self, q: Tensor) -> Any:
+        results = ca.attention(*self._operands(q), **self.options)
+        if not self.options["return_lse"]:
+            return self._scaled(results, "v_descale")
+        return self._scaled(results[0], "v_descale"), results[1]
+
+    def _operands(self, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With `qv`, a score is `qv @ v + q @ k`: one product, over keys that start with v."""
+        q = self._scaled(widened(q), "q_descale", "k_descale")
+        if self.qv is None:
+            return q, self.k, self.v
+        keys = _side_by_side(self.v, self.k)
+        return torch.cat([self.qv, q], -1), keys, keys[..., : self.v.shape[-1]]
+
+    def _scaled(self, x: Tensor, *names: str) -> Tensor:
+        factors = [self.descales[name] for name in names if name in self.descales]
+        if not factors or not factors[0].numel():
+            return x
+        by_token: Tensor = torch.stack(factors).prod(0)[Tokens.of(x, self.cu_seqlens).sequence]
+        groups: Tensor = x.unflatten(-2, (by_token.shape[-1], -1))
+        return (groups * by_token[..., None, None]).to(x.dtype).flatten(-3, -2)
+
+
+def _require(
+    name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if (tuple(tensor(name, x).shape), x.dtype, x.device) != (shape, dtype, device):
+        got = f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
+        raise invalid(name, got, f"{dtype} of shape {shape} on {device}")
+
+
+def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """A view, if they are already so in one tensor. A view would lose `b`'s gradient."""
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if not (needs_gradient or torch.compiler.is_compiling()):
+        follows = b.storage_offset() == a.storage_offset() + a.shape[-1]
+        shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        if shared and follows and a.stride() == b.stride() and a.stride(-1) == 1:
+            return a.as_strided((*a.shape[:-1], a.shape[-1] + b.shape[-1]), a.stride())
+    return torch.cat([a, b], -1)
