@@ -192,6 +192,48 @@ def test_a_users_own_mask(additive, device):
     check(model, ours, for_eager=(inputs | {"attention_mask": bias}, ...))
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_model_takes_our_masks(name, device):
+    inputs, _, _ = batch("plain", device)
+    mask = ca.masks.shared_question([[20, 12, 8]], device=device)
+    bias = torch.zeros((3, 1, S, S), device=device, dtype=torch.bfloat16)
+    bias.masked_fill_(~mask.to_dense(), torch.finfo(bias.dtype).min)
+    model = build(DECODERS[name](), device)
+    ours = inputs | {"attention_mask": adapter.attention_mask(mask)}
+    check(model, ours, for_eager=(inputs | {"attention_mask": bias}, ...))
+
+
+def test_a_bare_mask_is_told_the_way_in():
+    model = variant(build(DECODERS["llama"](), "cpu"), "cudnn_attn", torch.float32)
+    mask, message = ca.masks.shared_question([[20, 12, 8]]), r"adapter\.attention_mask\(mask\)"
+    with pytest.raises(ca.InvalidInputError, match=f"^attention_mask.*{message}"):
+        attend(LAYER, *(x.transpose(1, 2) for x in small("cpu", s=S)), mask)
+    with pytest.raises(ca.InvalidInputError, match=message):
+        model(**batch("plain", "cpu")[0], mask=mask)
+    with pytest.raises(ca.InvalidInputError, match=r"^mask: "):
+        adapter.attention_mask(mask.to_dense())
+
+
+def test_shared_queries_and_a_mask_of_three_axes_broadcast():
+    q, k, v = (x.transpose(1, 2) for x in small("cpu", s=9, hg=4, dtype=torch.float32))
+    bias = torch.randn(4, 9, 9)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q[:1], k, v, bias)
+    torch.testing.assert_close(attend(LAYER, q[:1], k, v, bias)[0], wanted.transpose(1, 2))
+
+
+def test_mllamas_cross_attention_with_no_mask_is_not_causal():
+    from transformers.models.mllama import modeling_mllama as mllama
+
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    layer = mllama.MllamaTextCrossAttention(hf.MllamaTextConfig(**sizes), layer_idx=0)
+    text, image, outs = torch.randn(2, 7, 128), torch.randn(2, 11, 128), []
+    for name in ("cudnn_attn", "eager"):
+        layer.config._attn_implementation = name
+        outs.append(layer(text, cross_attention_states=image)[0])
+    assert ca.cached_plans()
+    torch.testing.assert_close(*outs)
+
+
 def generated(model, inputs, cache, **options):
     return model.generate(
         **inputs,
@@ -407,6 +449,7 @@ def test_with_no_mask_the_layers_arguments_hold():
     inputs = [x.transpose(1, 2) for x in (q, k, v)]
     got = attend(LAYER, *inputs, None, is_causal=False, sliding_window=3, **bounds)[0]
     torch.testing.assert_close(got[0], ca.attention(q[0], k[0], v[0], window=(2, 2), seqs=seqs))
+    torch.testing.assert_close(attend(LAYER, *inputs, None)[0], ca.attention(q, k, v, causal=True))
 
 
 def test_a_model_that_computes_with_the_mask_gets_eagers():

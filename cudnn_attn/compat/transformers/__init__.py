@@ -1,9 +1,9 @@
 """An attention implementation for transformers. docs/transformers.md lists every difference."""
 
 from ._layer import attend
-from ._masks import make_mask
+from ._masks import attention_mask, make_mask
 
-__all__ = ["register"]
+__all__ = ["attention_mask", "register"]
 
 # transformers takes a name with "flash" or "sdpa" in it for one of its own.
 _NAME = "cudnn_attn"

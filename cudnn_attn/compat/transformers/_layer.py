@@ -50,6 +50,11 @@ def attend(
         if extras.get(name) is not None and extras[name] is not False:
             expected = f'none under "cudnn_attn", where {reason} (use "eager")'
             raise invalid(name, type(extras[name]).__name__, expected)
+    for name, given in (("attention_mask", attention_mask), ("mask", extras.get("mask"))):
+        if isinstance(given, ca.masks.Mask):
+            raise invalid(name, "a bare Mask", "`attention_mask=adapter.attention_mask(mask)`")
+    if len(query) == 1 < len(key):  # learned queries, which the batch shares
+        query = query.expand(len(key), -1, -1, -1)
     options = _visible(module, attention_mask, query, key, extras)
     if position_bias is not None:
         options = _with_bias(options, attention_mask, position_bias)
@@ -79,15 +84,21 @@ def _visible(
     if isinstance(mask, Visibility):
         return mask.options
     if mask is not None and tensor("attention_mask", mask).dim() != 2:
+        mask = mask[None] if mask.dim() == 3 else mask  # as it would broadcast
         mask = tensor("attention_mask", mask, "batch, heads, queries, keys")[..., : key.shape[2]]
         return {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
     causal, size = extras.get("is_causal"), extras.get("sliding_window")
     return {
-        "causal": bool(getattr(module, "is_causal", True) if causal is None else causal),
+        "causal": _is_causal(module) if causal is None else bool(causal),
         "window": None if size is None else (size - 1, size - 1),
         "mask": None if mask is None else mask.bool()[:, None, None],
         "seqs": packed,
     }
+
+
+def _is_causal(module: torch.nn.Module) -> bool:
+    """A layer is, as under sdpa, unless it says otherwise. Mllama's says so only by its name."""
+    return bool(getattr(module, "is_causal", "CrossAttention" not in type(module).__name__))
 
 
 def _with_bias(options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:

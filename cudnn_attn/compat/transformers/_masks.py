@@ -10,11 +10,23 @@ from torch import Tensor
 
 import cudnn_attn as ca
 
+from .._arguments import invalid
 from ._documents import packed_at
 from ._patterns import Pattern, recognise
 from ._visibility import Visibility
 
 _LONG = 2048  # from this many queries on, an unknown mask is worth analysing to skip tiles
+
+
+def attention_mask(mask: ca.masks.Mask) -> Any:
+    """A `Mask` in the form that a model takes as its `attention_mask`.
+
+    Like a 4-D tensor, it is all that every layer sees: the model adds no causal mask and no window.
+    """
+    if not isinstance(mask, ca.masks.Mask):
+        raise invalid("mask", type(mask).__name__, "a Mask from `ca.masks`")
+    like = torch.empty((), device=mask.device).expand(mask.shape)
+    return Visibility({"mask": mask}, like, mask.to_dense)
 
 
 def make_mask(
