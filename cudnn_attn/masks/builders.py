@@ -63,7 +63,7 @@ def prefix_lm(
     spans = [(start, start + n) for start, n in zip(starts, prefixes, strict=False)]
     bounds = _by_segment("lengths", sizes, spans, length, arguments.device(device, lengths))
     ends = bounds[: sum(sizes), 1]
-    ends.clamp_(min=_count(len(ends), ends.device) + 1)
+    ends.clamp_(min=positions(len(ends), ends.device) + 1)
     return _square(bounds, causal=False)
 
 
@@ -71,7 +71,7 @@ def chunked(length: int, chunk: int, *, causal: bool = False, device: Device = N
     """Each token sees its own chunk of `chunk` tokens. The last chunk may be shorter."""
     length = arguments.length("length", length)
     chunk = min(values.integer("chunk", chunk, 1), length)
-    starts = _count(length, arguments.device(device)) // chunk * chunk
+    starts = positions(length, arguments.device(device)) // chunk * chunk
     bounds = torch.stack([starts, (starts + chunk).clamp(max=length)], -1)
     return _square(bounds, values.flag("causal", causal))
 
@@ -107,7 +107,7 @@ def global_window(
     local = Band(None if left < 0 else -left, None if right < 0 else right).within(length, length)
     bounds = local.bounds(length, length, arguments.device(device)).clamp(min=count)
     bounds[:count, 0], bounds[:count, 1] = count, length
-    leading = (_count(2, bounds.device) * count).expand(length, 2)
+    leading = (positions(2, bounds.device) * count).expand(length, 2)
     return _square(torch.cat([leading, bounds], -1), values.flag("causal", causal))
 
 
@@ -165,5 +165,5 @@ def _of_rows(bounds: Tensor, size: int, causal: bool) -> Mask:
     return Mask(Toggles.of_bounds(bounds, size, by_row=True, causal=causal))
 
 
-def _count(length: int, device: torch.device) -> Tensor:
+def positions(length: int, device: torch.device) -> Tensor:
     return torch.arange(length, dtype=torch.int32, device=device)

@@ -15,6 +15,7 @@ from cudnn_attn.functions.program import Traced
 from cudnn_attn.functions.tracing import trace_mask_mod
 from cudnn_attn.kernels.mask_tiles import TILE, tiles_of
 from cudnn_attn.masks import arguments, forms
+from cudnn_attn.masks.builders import positions
 from cudnn_attn.masks.mask import Mask
 from cudnn_attn.masks.tiled import Tiled
 
@@ -72,10 +73,10 @@ def from_blocks(
             )
     shape, device = (*visible.shape[:2], *lengths), visible.device
     if sizes[0] % TILE or sizes[1] % TILE:
-        rows, keys = (_count(n, device) // size for n, size in zip(lengths, sizes, strict=True))
+        rows, keys = (positions(n, device) // size for n, size in zip(lengths, sizes, strict=True))
         return _evaluated(Traced(_OF_BLOCKS.text, (), (rows, keys, visible)), shape, device)
     down, over = (
-        _count(n, device) // (size // TILE)
+        positions(n, device) // (size // TILE)
         for n, size in zip(tiles_of(shape)[2:], sizes, strict=True)
     )
     return Mask(Tiled.of_whole_tiles(visible.index_select(2, down).index_select(3, over), *lengths))
@@ -103,7 +104,7 @@ def neighborhood(
     length, where = arguments.length("shape", math.prod(sizes)), arguments.device(device)
     sizes, boxes, table = [1] * (3 - axes) + sizes, [1] * (3 - axes) + boxes, []
     for axis, (size, box) in enumerate(zip(sizes, boxes, strict=True)):
-        place = _count(length, where) // math.prod(sizes[axis + 1 :]) % size
+        place = positions(length, where) // math.prod(sizes[axis + 1 :]) % size
         first = (place - box // 2).clamp(0, size - box)
         table += [first, place, first + box]
     traced = Traced(_OF_NEIGHBOURS.text, _OF_NEIGHBOURS.numbers, (torch.stack(table),))
@@ -114,10 +115,6 @@ def _evaluated(traced: Traced, shape: Sequence[int], device: torch.device) -> Ma
     if math.prod(tiles_of(shape)) >= 2**31 - 2:
         raise invalid("s_q", f"a mask of shape {tuple(shape)}", "fewer than 2**31 tiles in all")
     return Mask(forms.of_function(traced, shape, device))
-
-
-def _count(length: int, device: torch.device) -> Tensor:
-    return torch.arange(length, dtype=torch.int32, device=device)
 
 
 def _fixed_programs() -> tuple[Traced, Traced]:

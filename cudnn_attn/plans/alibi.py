@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.checks import values
+from cudnn_attn.masks.forms import is_traced
 from cudnn_attn.runtime.driver import apart
-from cudnn_attn.runtime.torch_private import is_intercepted
 
 
 def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:
@@ -18,7 +18,7 @@ def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:
 
 def default_slopes(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a call in `dtype`. A GPU's are made once, since that takes three kernels."""
-    if device.type != "cuda" or torch.compiler.is_compiling() or is_intercepted():
+    if device.type != "cuda" or is_traced():
         return _computed(h, dtype, device)
     return _kept(h, dtype, device)
 
