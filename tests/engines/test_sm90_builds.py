@@ -107,8 +107,9 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
-    assert re.fullmatch("(plan_splits )?serving(_fp8)?( merge_splits)?", " ".join(launched))
-    assert ("plan_splits" in launched) == ("many_sequences" in name or "margin" in name)
+    assert re.fullmatch("decode|(plan_splits )?serving( merge_splits)?", " ".join(launched))
+    assert ("plan_splits" in launched) == (name in ("too_many_sequences", "more_heads_than_blocks"))
+    assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -37,7 +37,10 @@ INSTANTIATIONS = {
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(CACHE_CLASSES)))
 def test_each_instantiation(name):
-    """A step for each size of tile, with split keys and values whose mean is not 0."""
+    """A step for each kernel, with split keys and values whose mean is not 0.
+
+    The window starts inside a page of the first sequence, which TMA therefore does not load.
+    """
     band = {"window": (1500, 0), "sink_tokens": 5}
     fields = {
         "mask": band,
@@ -68,6 +71,14 @@ CASES = {
     "large_group": decode([1500], 3, h=96, hg=1, page_size=16),
     "many_splits": decode([20000], h=2, hg=1, page_size=16, sink_logits=True),
     "many_sequences": packed([n % 3 for n in MANY], MANY, mask=CAUSAL, page_size=16, spare=3),
+    "too_many_sequences": decode(MANY * 4, page_size=16),
+    "one_long_among_decodes": packed(
+        [0] * 40 + [37, 1], [5] * 40 + [1500, 300], mask=CAUSAL, page_size=16, spare=3
+    ),
+    "boxes_of_eight": decode([900, 43], 70, page_size=8, d=128, stale=True),
+    "boxes_in_fp8": decode([900, 43], 70, page_size=64, d=80, d_v=48, fp8_cache=True, stale=True),
+    "boxes_of_a_dense_cache": decode([2900, 43], 20, layout="bhsd_bhsd_bhsd", d=72),
+    "more_heads_than_blocks": decode([2000, 900, 5], h=8, hg=4, page_size=16, sm_margin=129),
     "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
     "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
     "fp8_by_head": decode([700, 40], 2, d=80, d_v=48, fp8_cache=True, head_scales=True),

@@ -25,6 +25,7 @@ from cudnn_attn.engines.sm90.heuristics import head_class
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
 from cudnn_attn.engines.sm90.serving import kernels as serving_kernels
 from cudnn_attn.engines.sm90.serving import launch as serving
+from cudnn_attn.engines.sm90.serving.layout import layout_of
 from cudnn_attn.engines.sm90.serving.scope import serves
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
@@ -111,7 +112,7 @@ def _serve(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch
     sizes = Sizes(
         spec.b, min(spec.tokens_q if spec.packed else spec.s_q, most), spec.s_kv, spec.packed
     )
-    workspace = serving.Layout.of(spec, variant, sizes, spec.s_q, blocks).starts[-1]
+    workspace = layout_of(spec, variant, sizes, spec.s_q, blocks).starts[-1]
     name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)

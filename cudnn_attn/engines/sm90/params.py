@@ -190,6 +190,9 @@ class ServingParams(NamedTuple):
     partial_outs: int
     partial_lses: int
     partial_rows: int
+    box_rows: int = 0
+    flags: int = 0
+    ready: int = 0
 
 
 class SplitPlan(NamedTuple):

@@ -29,11 +29,11 @@ struct Consumer {
   // Sums the weighted values into `out`. `finish` gets the softmax while the last product runs.
   template <class Blocks, class Band, class Rule, class Finish>
   INLINE void attend(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule, Finish finish) {
-    const float factor = Rule::IS_PLAIN ? rule.factor : LOG2_E / UNIT;
+    const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT, Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
     const int row = band.rows.row;
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
-    Softmax<> softmax;
+    Softmax softmax;
 
     // A block at an edge of the band is masked, and the last one frees q.
     const auto finish_scores = [&](int n, KeyBlock block, bool at_edge, const ColumnBias &bias, const Tables<QUERIES> &tables) {
@@ -71,12 +71,12 @@ struct Consumer {
     const ColumnBias bias = rule.column_bias(last.first);
     const Tables<QUERIES> tables = rule.tables(row, last);
     const int2 inner = band.inner_blocks(blocks);
-    wait_for<0>(scores), finish_scores(n, last, true, bias, tables), softmax.start(weights, scores, factor);
+    wait_for<0>(scores), finish_scores(n, last, true, bias, tables), softmax.start(weights, scores, factors);
     NO_UNROLL while (n-- > 0) {
       NO_UNROLL for (; n >= inner.x && n < inner.y; --n) {
-        multiply(n, false), softmax.step(weights, scores, factor, out);
+        multiply(n, false), softmax.step(weights, scores, factors, out);
       }
-      multiply(n, true), softmax.step(weights, scores, factor, out);
+      multiply(n, true), softmax.step(weights, scores, factors, out);
     }
     v.wait_full(), Shared::fence_tiles(), start_weighted_sum(out, weights, shared.values(v.stage()), first_column);
     finish(softmax);

@@ -24,8 +24,8 @@ struct LatentConsumer : Consumer<Shared> {
   INLINE void attend(float (&out)[WIDTH / 2], const KeyBlocks &blocks, const Band &band, const Rule &rule, Finish finish) {
     Shared &shared = this->shared;
     auto &q = this->q;
-    auto &k = this->k, &v = this->v;
-    Softmax<> softmax;
+    auto &k = this->k;
+    Softmax softmax;
     q.wait_full();
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
       u32 weights[BLOCK / 4];
@@ -34,18 +34,18 @@ struct LatentConsumer : Consumer<Shared> {
         float scores[BLOCK / 2];
         start_dots(scores, this->queries(), shared.k[k.stage()]), wait_for<0>(scores), rule.cap(scores);
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
-        band.apply(scores, blocks[n]), softmax.step(weights, scores, 1, out), hand_over(weights, softmax);
+        band.apply(scores, blocks[n]), softmax.step(weights, scores, {1, 1}, out), hand_over(weights, softmax);
       } else {
         take_over(weights, softmax, out);
       }
       if (n == 0) q.release();
       start_weighted_sum(out, weights, shared.k[k.stage()], this->first_column), wait_for<0>(out, weights);
-      k.release(), v.release();
+      k.release();
     }
     finish(softmax);
   }
 
-  INLINE void hand_over(const u32 (&weights)[BLOCK / 4], const Softmax<> &softmax) {
+  INLINE void hand_over(const u32 (&weights)[BLOCK / 4], const Softmax &softmax) {
     HandedWeights &to = this->shared.handed;
     Barrier &full = handed.wait_empty();
     UNROLL for (int i = 0; i < BLOCK / 4; i += 4) {
@@ -55,7 +55,7 @@ struct LatentConsumer : Consumer<Shared> {
     full.arrive(), handed.advance();
   }
 
-  INLINE void take_over(u32 (&weights)[BLOCK / 4], Softmax<> &softmax, float (&out)[WIDTH / 2]) {
+  INLINE void take_over(u32 (&weights)[BLOCK / 4], Softmax &softmax, float (&out)[WIDTH / 2]) {
     const HandedWeights &from = this->shared.handed;
     handed.wait_full();
     UNROLL for (int i = 0; i < BLOCK / 4; i += 4) {

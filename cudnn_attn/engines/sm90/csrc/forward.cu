@@ -56,7 +56,7 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     const QueryTile rows(p, work, consumer.tile);
     float out[WIDTH / 2] = {}, factors[2];
     Destination to;
-    consumer.attend(out, blocks, RowBand(p, work, rows), Scores<QUERIES>(p, work, rows.head), [&](const Softmax<> &softmax) {
+    consumer.attend(out, blocks, RowBand(p, work, rows), Scores<QUERIES>(p, work, rows.head), [&](const Softmax &softmax) {
       const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
       UNROLL for (int half = 0; half < 2; ++half) store_lse(p, work, rows, half, softmax.finish(half, sink, factors[half]));
       to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);

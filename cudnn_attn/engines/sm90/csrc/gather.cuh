@@ -1,78 +1,67 @@
-// A whole producer warpgroup copies rows from anywhere, such as pages of any size, into a tile.
+// LOADING_WARPS warps copy rows from anywhere, such as pages of any size, into a tile.
 //
-// Each warp takes a quarter of the rows. A lane finds where one of them is, and tells the others.
+// Each warp takes an even share of the rows. A lane finds where one of them is, and tells the others.
 
 #pragma once
 
 #include "ring.cuh"
 #include "tile.cuh"
 
+// A loading thread. Each use makes its own, so that no address is kept in a register in between.
 template <int ROWS>
-INLINE int row_to_find() {
-  static_assert(ROWS % 32 == 0 && ROWS <= 128);
-  return threadIdx.x / 32 * (ROWS / 4) + lane() % (ROWS / 4);
-}
+struct Loading {
+  static constexpr int WARP_ROWS = ROWS / LOADING_WARPS;
+  static_assert(WARP_ROWS % 8 == 0 && WARP_ROWS <= 32);
+  u32 warp, lane;
 
-// A thread's n-th piece of 16 bytes in a tile. The pieces of one row come in turn.
-template <int ROWS, int COLUMNS, int ELEMENT_BYTES>
+  INLINE Loading() {
+    const u32 thread = thread_here();
+    warp = LOADING_WARPS > 1 ? thread / 32 : 0, lane = thread % 32;
+  }
+
+  INLINE int row_to_find() const { return warp * WARP_ROWS + lane % WARP_ROWS; }
+
+  // It is one of two addresses plus a constant.
+  template <int COLUMNS, class Piece>
+  INLINE uint4 *place_in(Tile<ROWS, COLUMNS> &tile, Piece piece) const {
+    const u32 row = piece.rows_before() % 8 + lane / 8;
+    return tile.slabs[0][warp * WARP_ROWS + row] + (lane % 8 ^ row) + (piece.slab() * ROWS + piece.rows_before() / 8 * 8) * 8;
+  }
+};
+
+// A thread's n-th piece of a tile. So many LANES share a row of a slab, and the pieces of one row come in turn.
+template <int ROWS, int COLUMNS, int LANES_OF_A_ROW = 8>
 struct Piece {
-  static constexpr int LANES = 4 * ELEMENT_BYTES, SLABS = COLUMNS / 64;  // that share a row of a slab
-  static constexpr int COUNT = ROWS * COLUMNS * ELEMENT_BYTES / 16 / 128;
+  static constexpr int LANES = LANES_OF_A_ROW, SLABS = COLUMNS / 64, COUNT = ROWS / LOADING_WARPS * SLABS * LANES / 32;
   int n;
 
   INLINE int slab() const { return n % SLABS; }
   INLINE int rows_before() const { return n / SLABS * (32 / LANES); }  // of its warp's
-  INLINE static int first_column() { return lane() % LANES * (16 / ELEMENT_BYTES); }
-
-  // Of the 16-bit numbers from `column` on. It is one of two addresses plus a constant, which saves registers.
-  INLINE uint4 &in(Tile<ROWS, COLUMNS> &tile, int column = 0) const {
-    const int row = threadIdx.x / 32 * (ROWS / 4) + rows_before() % 8 + lane() / LANES;
-    return (&tile.chunk(row, (first_column() + column) / 8))[(slab() * ROWS + rows_before() / 8 * 8) * 8];
-  }
 };
 
-// Starts the copies. A row that was found at null, and the columns from `d` on, become zeros.
+// Starts copying pieces of 16 bytes. A row that was found at null, and the columns from `d` on, become zeros.
 template <class Piece, class Place>
-INLINE void gather(const char *found, int d, Place place_of) {
+INLINE void gather_pieces(u32 lane, const char *found, int d, Place place_of) {
   const char *rows[Piece::COUNT / Piece::SLABS];  // all at once, as a shuffle waits behind the tensor cores' loads
   UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; piece.n += Piece::SLABS) {
-    const int finder = piece.rows_before() + lane() / Piece::LANES;
+    const int finder = piece.rows_before() + lane / Piece::LANES;
     rows[piece.n / Piece::SLABS] = reinterpret_cast<const char *>(__shfl_sync(~0u, u64(found), finder));
   }
   UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; ++piece.n) {
     const char *const row = rows[piece.n / Piece::SLABS];
-    const bool wanted = row && 64 * piece.slab() < d - Piece::first_column();
-    copy_16_bytes(&place_of(piece), row + (lane() % Piece::LANES + piece.slab() * Piece::LANES) * 16, wanted);
+    const bool wanted = row && 64 * piece.slab() < d - int(lane % Piece::LANES * (64 / Piece::LANES));
+    copy_16_bytes(place_of(piece), row + lane % Piece::LANES * 16 + piece.slab() * Piece::LANES * 16, wanted);
   }
 }
 
-template <int ROWS, int COLUMNS>
+template <int COLUMNS, int ROWS>
 INLINE void gather(Tile<ROWS, COLUMNS> &to, const char *found, int d) {
-  gather<Piece<ROWS, COLUMNS, 2>>(found, d, [&](auto piece) -> uint4 & { return piece.in(to); });
+  const Loading<ROWS> own;
+  gather_pieces<Piece<ROWS, COLUMNS>>(own.lane, found, d, [&](auto piece) { return own.place_in(to, piece); });
 }
 
-// A tile in FP8 as it was copied. Each thread later widens the very pieces that it copied.
-template <int ROWS, int MOST_COLUMNS>
-struct Fp8Tile {
-  uint4 pieces[ROWS * MOST_COLUMNS / 16 / 128][128];
-
-  template <int COLUMNS>
-  INLINE void load(const char *found, int d) {
-    gather<Piece<ROWS, COLUMNS, 1>>(found, d, [&](auto piece) -> uint4 & { return pieces[piece.n][threadIdx.x]; });
-  }
-
-  template <int COLUMNS>
-  INLINE void widen_into(Tile<ROWS, COLUMNS> &to) const {
-    const auto widened = [](u32 a, u32 b) { return uint4{widen_fp8(a), widen_fp8(a >> 16), widen_fp8(b), widen_fp8(b >> 16)}; };
-    using Own = Piece<ROWS, COLUMNS, 1>;
-    constexpr int AHEAD = 4;  // loaded before any of them is stored
-    uint4 held[AHEAD];
-    UNROLL for (int n = 0; n < Own::COUNT; ++n) {
-      UNROLL for (int i = 0; i < AHEAD; ++i) {
-        if (n % AHEAD == 0 && n + i < Own::COUNT) held[i] = pieces[n + i][threadIdx.x];
-      }
-      const uint4 piece = held[n % AHEAD];
-      Own{n}.in(to) = widened(piece.x, piece.y), Own{n}.in(to, 8) = widened(piece.z, piece.w);
-    }
-  }
-};
+// The box starts at the row that this lane finds.
+template <int COLUMNS, int ROWS>
+INLINE void load_box_into(Tile<ROWS, COLUMNS> &to, const Loading<ROWS> &own, const Box &box, Barrier &done) {
+  UNROLL for (int slab = 0; slab < to.SLABS; ++slab) box.load(to.slabs[slab][own.row_to_find()], 64 * slab, done);
+}

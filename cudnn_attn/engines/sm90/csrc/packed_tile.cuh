@@ -74,24 +74,62 @@ struct TreeBand : RowBand<PackedTile> {
   }
 };
 
-// Each row has its own head and query, and an FP8 cache has a scale.
+// Each row has its own head and query, and over a cache in FP8 its own scale.
 struct PackedScores : Scores<QUERIES> {
-  static constexpr bool IS_PLAIN = Scores::IS_PLAIN && !HAS_SCALES;  // a scale in a tensor may be 0
-
   const PackedTile &rows;
   float slopes[2];
+  float scales[2];  // from a dot product to a score in base 2, or with softcap to the argument of its tanh
 
-  INLINE PackedScores(const ServingParams &p, const Work &work, const PackedTile &tile)
+  // `of_queries` are what `QueryScale` has divided the rows by.
+  INLINE PackedScores(const ServingParams &p, const Work &work, const PackedTile &tile, const float (&of_queries)[2])
       : Scores(p.common, work, tile.own[0].head), rows(tile) {
     if (HAS_ALIBI) slopes[0] = slope, slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
-    if (HAS_SCALES) (HAS_SOFTCAP ? over_cap : factor) *= p.k_scale.of(work.unit);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      scales[half] = HAS_SOFTCAP ? over_cap : factor;
+      if (!HAS_SCALES) continue;
+      scales[half] *= of_queries[half] * p.k_scale.of(work.unit);
+      if (scales[half] < 1e-30f) scales[half] = 1e-30f;  // as good as 0, and keeps -inf
+    }
+  }
+
+  INLINE float factor_of(int half) const { return HAS_SOFTCAP ? factor : scales[half]; }
+
+  template <int N>
+  INLINE void cap(float (&dots)[N]) const {
+    UNROLL for (int i = 0; i < N * HAS_SOFTCAP; ++i) dots[i] = fast_tanh(dots[i] * scales[half_of(i)]);
   }
 
   INLINE float of(float capped, int i, int, int key) const {
     const float distance = float(key + thread_column() - rows.of_thread(half_of(i)) - origin) + column_of(i);
-    return capped * factor - (HAS_ALIBI ? slopes[half_of(i)] * fabsf(distance) : 0);
+    return capped * factor_of(half_of(i)) - (HAS_ALIBI ? slopes[half_of(i)] * fabsf(distance) : 0);
   }
 };
+
+// The power of 2 that brings a row of q into the range of fp16, with the sign of the keys' scale. A quad
+// holds the row. Each thread shows it its own numbers, and after `settle` converts them.
+struct QueryScale {
+  float largest = 0, inverse;
+
+  INLINE void see(const uint4 &eight) {
+    const u32 pairs[] = {eight.x, eight.y, eight.z, eight.w};
+    for (const u32 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(widen(pair)), fabsf(widen(pair >> 16))));
+  }
+
+  INLINE float settle(float k_scale) {
+    const int exponent = min(max(__float_as_int(quad_max(largest)) >> 23, 15), 254) - 14;
+    inverse = copysignf(__int_as_float(254 - exponent << 23), k_scale);
+    return copysignf(__int_as_float(exponent << 23), k_scale);
+  }
+
+  INLINE u32 to_f16(u32 pair) const { return pack<Format::f16>(widen(pair) * inverse, widen(pair >> 16) * inverse); }
+  INLINE void convert(uint4 &eight) const { eight = {to_f16(eight.x), to_f16(eight.y), to_f16(eight.z), to_f16(eight.w)}; }
+};
+
+// Where a row of q is, or null if the sequence has no such query.
+INLINE const char *find_query(const ServingParams &p, const Work &work, PackedRow row) {
+  const i64 offset = work.entry * p.q.batch_stride + (work.sequence.q_start + row.query) * p.q.token_stride;
+  return row.query < work.sequence.q_len ? p.q.data + offset + row.head * p.q.head_stride : nullptr;
+}
 
 // The logit that joins a row's softmax in this item, or -inf.
 INLINE float sink_of(const ServingParams &p, const SplitWork &work, PackedRow row) {

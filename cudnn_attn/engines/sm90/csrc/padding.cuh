@@ -6,8 +6,7 @@
 
 // Calls `fill(entry, row)` with a whole warp for each such row. `warp` counts up to `warps`.
 template <class Fill>
-INLINE void for_padding_rows(const Params &p, int length, int warp, int warps, Fill fill) {
-  const Schedule &schedule = p.schedule;
+INLINE void for_padding_rows(const Params &p, const Schedule &schedule, int length, int warp, int warps, Fill fill) {
   if (!schedule.header || !schedule.header->has_padding) return;
   const int per_entry = ceil_div(length, 32), groups = per_entry * (p.problem.packed ? 1 : p.problem.sequences);
   NO_UNROLL for (u32 group = warp; group < groups; group += warps) {
@@ -21,7 +20,7 @@ INLINE void for_padding_rows(const Params &p, int length, int warp, int warps, F
 // The same on the three warps of each producer that issue no loads.
 template <class Fill>
 INLINE void for_padding_rows(const Params &p, int length, Fill fill) {
-  for_padding_rows(p, length, 3 * blockIdx.x + threadIdx.x / 32 - 1, 3 * gridDim.x, fill);
+  for_padding_rows(p, p.schedule, length, 3 * blockIdx.x + threadIdx.x / 32 - 1, 3 * gridDim.x, fill);
 }
 
 INLINE void clear_row(void *tensor, const Strides &strides, int entry, int row, int heads, int d) {
@@ -38,4 +37,10 @@ INLINE void clear_output(const Params &p, int entry, int row) {
   NO_UNROLL for (int head = lane(); p.tensors.lse && head < p.problem.heads; head += 32) {
     p.tensors.lse[p.problem.lse.of(entry, row, head)] = -INFINITE;
   }
+}
+
+// On every warp of a serving step's last kernel.
+INLINE void clear_padding(const Params &p, const Schedule &schedule) {
+  for_padding_rows(p, schedule, p.problem.rows, (THREADS * blockIdx.x + threadIdx.x) / 32, THREADS / 32 * gridDim.x,
+                   [&](int entry, int row) { clear_output(p, entry, row); });
 }

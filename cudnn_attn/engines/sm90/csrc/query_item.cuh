@@ -47,6 +47,7 @@ struct KeyBlock : Step {
 struct KeyBlocks {
   int begin, end, sinks_end, sink_blocks, count;
 
+  KeyBlocks() = default;
   INLINE KeyBlocks(const Params &p, const Work &work) : KeyBlocks(p, work, work.start, work.start + p.tiling.tokens) {}
 
   INLINE KeyBlocks(const Params &p, const Work &work, int first_query, int past_query) {

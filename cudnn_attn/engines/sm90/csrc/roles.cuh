@@ -35,10 +35,3 @@ struct Turns {
     if (WARPGROUPS > 1) signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256);
   }
 };
-
-template <class Shared>
-INLINE Shared &shared_memory() {
-  static_assert(sizeof(Shared) <= SHARED_BYTES, "these tiles do not fit in shared memory");
-  extern __shared__ __align__(1024) char bytes[];
-  return *reinterpret_cast<Shared *>(bytes);
-}

@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) round_dq(const __grid_cons
     to.store(p.tensors.dq, dq, {problem.scale, problem.scale});
   }
   constexpr int WARPS = THREADS / 32;
-  for_padding_rows(p, problem.rows, WARPS * blockIdx.x + threadIdx.x / 32, WARPS * gridDim.x, [&](int entry, int row) {
+  for_padding_rows(p, p.schedule, problem.rows, WARPS * blockIdx.x + threadIdx.x / 32, WARPS * gridDim.x, [&](int entry, int row) {
     clear_row(p.tensors.dq, problem.dq, entry, row, problem.heads, problem.d);
   });
 }

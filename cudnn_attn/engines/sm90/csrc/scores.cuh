@@ -50,6 +50,8 @@ struct Scores {
     }
   }
 
+  INLINE float factor_of(int) const { return factor; }
+
   INLINE Element bias_of(int key) const { return HAS_BIAS && key < keys ? __ldg(bias + key * bias_stride) : 0; }
 
   INLINE ColumnBias column_bias(int first_key) const {

@@ -14,6 +14,7 @@ struct Shared {
 #endif
 #if FP8_STAGES
   Fp8Tile<BLOCK, HEAD_SIZE> fp8[FP8_STAGES];
+  RingBarriers<FP8_STAGES> fp8_barriers;
 #endif
   RingBarriers<ITEM_STAGES> q_barriers;
   RingBarriers<STAGES> k_barriers, v_barriers;
@@ -23,8 +24,27 @@ struct Shared {
 #endif
 
   // The producer cannot fence its copies without waiting for them.
-  INLINE static void fence_tiles() { fence_async_proxy(); }
+  INLINE static void fence_tiles() {
+#ifndef X_NOFENCE
+    fence_async_proxy();
+#endif
+  }
 };
+
+// Rewrites a tile of q in fp16. Consumers that share it take a part each.
+INLINE void convert_queries(Tile<64, HEAD_SIZE> &tile, int number, float k_scale, float (&scales)[2]) {
+  QueryScale rows[2];
+  const auto for_chunks = [&](int first, int step, auto visit) {
+    UNROLL for (int i = 0; i < HEAD_SIZE / 32; i += step) {
+      UNROLL for (int half = 0; half < 2; ++half) visit(rows[half], tile.chunk(thread_row() + 8 * half, 4 * (first + i) + lane() % 4));
+    }
+  };
+  for_chunks(0, 1, [](QueryScale &row, uint4 &eight) { row.see(eight); });
+  UNROLL for (int half = 0; half < 2; ++half) scales[half] = rows[half].settle(k_scale);
+  if (SLICES > 1) sync_threads(4, 128 * SLICES);
+  for_chunks(number % SLICES, SLICES, [](QueryScale &row, uint4 &eight) { row.convert(eight); });
+  fence_async_proxy(), sync_threads(4 + number / SLICES, 128 * SLICES);
+}
 
 INLINE void consume(const ServingParams &p, Shared &shared, int number) {
 #if VALUES_IN_KEYS
@@ -35,14 +55,16 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
   shared.queue.consume_each([&](const SplitWork &work) {
     const int first = 64 * consumer.tile;
     const PackedTile rows(p.common.problem, work, work.start + first, 64, thread_row());
+    float scales[2];
+    if (HAS_SCALES) consumer.q.wait_full(), convert_queries(consumer.queries(), number, p.k_scale.of(work.unit), scales);
     float out[WIDTH / 2] = {}, factors[2], lses[2];
-    const auto finish = [&](const Softmax<> &softmax) {
+    const auto finish = [&](const Softmax &softmax) {
       UNROLL for (int half = 0; half < 2; ++half) {
         lses[half] = softmax.finish(half, sink_of(p, work, rows.own[half]), factors[half]);
         if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
       }
     };
-    consumer.attend(out, work.key_blocks(p.common), TreeBand(p, work, rows), PackedScores(p, work, rows), finish);
+    consumer.attend(out, work.key_blocks(p.common), TreeBand(p, work, rows), PackedScores(p, work, rows, scales), finish);
     const int column = consumer.first_column;
     UNROLL for (int half = 0; half < 2; ++half) {
       store_results(p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], [&](auto *row, bool is_real) {
@@ -53,8 +75,25 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
 }
 
 PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
-#if VALUES_IN_KEYS
-  if (threadIdx.x == 0) shared_memory<Shared>().handed.barriers.init(128, 4);
+  Shared &shared = shared_memory<Shared>();
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    if (p.box_rows) prefetch(p.common.k.map), prefetch(p.common.v.map);
+    shared.q_barriers.init(128), shared.k_barriers.init(128), shared.v_barriers.init(128), shared.queue.init();
+#if FP8_STAGES
+    shared.fp8_barriers.init(128);
 #endif
-  serve<Shared>(p, [&](Shared &shared, int number) { consume(p, shared, number); });
+#if VALUES_IN_KEYS
+    shared.handed.barriers.init(128, 4);
+#endif
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int number = consumer(); number >= 0) {
+    grow_registers<CONSUMER_REGISTERS>();
+    consume(p, shared, number);
+  } else {
+    shrink_registers<PRODUCER_REGISTERS>();
+    produce(p, shared);
+  }
 }

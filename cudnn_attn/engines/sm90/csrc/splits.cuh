@@ -65,6 +65,9 @@ struct ServingParams {
   Tree tree;
   float *partial_outs, *partial_lses;  // by entry of `of_partials`, key head and row
   i64 partial_rows;
+  i64 box_rows;  // in the maps of `common.k` and `common.v`, or 0 if there are none
+  u64 *flags;    // see decode.cu
+  u64 ready;
 };
 
 // A small step has at most 32 sequences, and a block for each item. A kernel that listed them would

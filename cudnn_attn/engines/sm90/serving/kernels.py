@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.sm90.heuristics import Tiles
 from cudnn_attn.engines.sm90.kernels import CSRC, ELEMENTS, persistent, shared_bytes
 from cudnn_attn.engines.sm90.params import ServingParams, SplitPlan
@@ -37,7 +38,7 @@ def cache_class(d: int, d_v: int) -> CacheClass | None:
 
 
 class Variant(NamedTuple):
-    """All that the kernel is compiled for. The last three are chosen for each call."""
+    """All that the kernel is compiled for. The last two are chosen for each call."""
 
     heads: CacheClass
     dtype: torch.dtype
@@ -47,7 +48,6 @@ class Variant(NamedTuple):
     fp8: bool = False
     narrow: bool = False
     values_in_keys: bool = False
-    few_rows: bool = False  # for csrc/serving_fp8.cu
 
     @staticmethod
     def of(spec: Spec) -> "Variant":
@@ -65,18 +65,12 @@ class Variant(NamedTuple):
         return self.heads.d > 256
 
     @property
-    def has_few_rows_form(self) -> bool:
-        return self.fp8 and self.heads.d <= 128 and self.heads.narrow > 0
-
-    @property
     def rows(self) -> int:
-        return FEW_ROWS if self.few_rows else 64 if self.narrow or self.is_sliced else 128
+        return 64 if self.narrow or self.is_sliced else 128
 
     @property
     def tiles(self) -> Tiles:
         """With as many stages as shared memory holds, less those that an FP8 cache needs."""
-        if self.few_rows:
-            return Tiles(128, 3, 1, 1, registers=200, residents=2)
         heads, one = self.heads, Tiles(self.heads.narrow, 0, 1, 1, registers=200, residents=2)
         tiles = one if self.narrow else Tiles(heads.wide, 0, 1, registers=224)
         if self.values_in_keys and not self.fp8:  # there is room for blocks twice as large
@@ -89,9 +83,7 @@ class Variant(NamedTuple):
     def fp8_stages(self) -> int:
         tiles = self.tiles
         room = self._room(tiles) - tiles.stages * self._stage_bytes(tiles)
-        return (self.fp8 and not self.few_rows) * min(
-            room // (tiles.block * self.heads.d), 2 * _FP8_STAGES
-        )
+        return self.fp8 * min(room // (tiles.block * self.heads.d), 2 * _FP8_STAGES)
 
     def _room(self, tiles: Tiles) -> int:
         return shared_bytes(tiles) - 1024 - 2 * self.rows * self.heads.d  # less barriers and q
@@ -100,33 +92,73 @@ class Variant(NamedTuple):
         return 2 * tiles.block * (self.heads.d + self.heads.d_v * (not self.values_in_keys))
 
     @property
+    def decode_tiles(self) -> "DecodeTiles":
+        """A row of a tile in shared memory is a multiple of 128 bytes."""
+        d, d_v = (round_up(n, 128) if self.fp8 else n for n in (self.heads.d, self.heads.d_v))
+        block = 32 if self.fp8 else 16
+        stage_bytes = block * (d + d_v) * (1 if self.fp8 else 2)
+        warps = 8 if stage_bytes <= 8192 else 4
+        return DecodeTiles(d, d_v, block, warps, _DECODE_RINGS // (warps * stage_bytes))
+
+    @property
     def kernels(self) -> list[Kernel[Any]]:
         """All that some call may launch."""
         forms = [self, *[self._replace(narrow=True)] * bool(self.heads.narrow)]
         forms += [self._replace(values_in_keys=True)] * self.is_sliced
-        forms += [self._replace(few_rows=True)] * self.has_few_rows_form
-        return [PLAN, merge(self.dtype), *map(forward, forms)]
+        few_rows = [] if self.is_sliced else [decode(self)]
+        return [PLAN, merge(self.dtype), *map(forward, forms), *few_rows]
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        flags = {"SOFTCAP": self.softcap, "ALIBI": self.alibi, "BIAS": False}
+        flags |= {"SCALES": self.fp8, "TREE": self.tree}
+        return {"ELEMENT": ELEMENTS[self.dtype]} | {f"HAS_{n}": int(x) for n, x in flags.items()}
 
 
-FEW_ROWS = 16
+class DecodeTiles(NamedTuple):
+    """Those of csrc/decode.cu, in which each warp has a ring of its own."""
+
+    d: int
+    d_v: int
+    block: int
+    warps: int
+    stages: int
+    residents: int = 1
+
+
+DECODE_ROWS, DECODE_SEQUENCES = 16, 1024  # in a tile, and at most
+_DECODE_RINGS = 192 * 1024  # bytes
 _MOST_STAGES, _FP8_STAGES = 4, 3
 
 
 @functools.cache
 def forward(variant: Variant) -> Kernel[ServingParams]:
-    defines = {"ELEMENT": ELEMENTS[variant.dtype]} | {
-        "HEAD_SIZE": 128 if variant.few_rows else variant.heads.d,
-        "HEAD_SIZE_V": 128 if variant.few_rows else variant.heads.d_v,
-        "HAS_SOFTCAP": int(variant.softcap),
-        "HAS_ALIBI": int(variant.alibi),
-        "HAS_BIAS": 0,
-        "HAS_SCALES": int(variant.fp8),
-        "HAS_TREE": int(variant.tree),
+    defines = variant.defines | {
+        "HEAD_SIZE": variant.heads.d,
+        "HEAD_SIZE_V": variant.heads.d_v,
         "FP8_STAGES": variant.fp8_stages,
         "VALUES_IN_KEYS": int(variant.values_in_keys),
+        "LOADING_WARPS": 4,
     }
-    name = "serving_fp8" if variant.few_rows else "serving"
-    return persistent(name, ServingParams, variant.tiles, defines)
+    return persistent("serving", ServingParams, variant.tiles, defines)
+
+
+@functools.cache
+def decode(variant: Variant) -> Kernel[ServingParams]:
+    tiles = variant.decode_tiles
+    size = 1024 * (228 // tiles.residents - 2)
+    defines = variant.defines | {"HEAD_SIZE": tiles.d, "HEAD_SIZE_V": tiles.d_v}
+    defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "RESIDENTS": tiles.residents}
+    defines |= {"LOADING_WARPS": 1, "WARPGROUPS": 1, "MOST_SEQUENCES": DECODE_SEQUENCES // tiles.residents}
+    return Kernel(
+        CSRC / "decode.cu",
+        "decode",
+        ServingParams,
+        arch="sm_90a",
+        defines=defines | {"SHARED_BYTES": size},
+        threads=32 * tiles.warps,
+        shared_bytes=size,
+    )
 
 
 @functools.cache

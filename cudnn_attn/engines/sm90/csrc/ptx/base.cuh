@@ -12,7 +12,13 @@ using u64 = unsigned long long;
 #define NO_UNROLL _Pragma("unroll 1")
 #define INFINITE __int_as_float(0x7f800000)
 
-// ELEMENT is bf16 or f16, as PTX spells them.
+// ELEMENT is bf16 or f16, as PTX spells them. The products are in OPERAND. Over a cache in FP8 that is
+// f16, which one instruction widens two numbers to.
+#if HAS_SCALES
+#define OPERAND f16
+#else
+#define OPERAND ELEMENT
+#endif
 #define QUOTED(name) #name
 #define TEXT(name) QUOTED(name)
 enum class Format { bf16, f16 };
@@ -21,4 +27,20 @@ using Element = unsigned short;
 
 INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 INLINE int lane() { return threadIdx.x % 32; }
+// `threadIdx.x`, read anew. What follows from it then stays in its loop, and takes no registers outside.
+INLINE u32 thread_here() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+// A kernel that has dynamic shared memory is compiled with its size.
+#ifdef SHARED_BYTES
+template <class Shared>
+INLINE Shared &shared_memory() {
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "these tiles do not fit in shared memory");
+  extern __shared__ __align__(1024) char bytes[];
+  return *reinterpret_cast<Shared *>(bytes);
+}
+#endif

@@ -10,6 +10,8 @@ struct alignas(64) TensorMap {
 
 INLINE void prefetch(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+INLINE void prefetch_to_l2(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 INLINE void load_box(void *to, const TensorMap &map, int c0, int c1, int c2, int c3, Barrier &done) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -32,16 +32,14 @@ INLINE u32 pack(float low, float high) {
 
 INLINE float widen(Element x) { return Elements<1>{{x}}.get(0, IS_BF16); }
 
-// Two e4m3 numbers as a pair in fp16, and as a pair of elements.
-INLINE u32 fp8_to_f16(unsigned short two) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
-  return halves;
-}
-INLINE u32 widen_fp8(unsigned short two) {
-  const u32 halves = fp8_to_f16(two);
-  const Elements<2> pair = {{Element(halves), Element(halves >> 16)}};
-  return IS_BF16 ? pack(pair.get(0, false), pair.get(1, false)) : halves;
+// Eight e4m3 numbers in fp16.
+INLINE uint4 widen_fp8(uint2 eight) {
+  const auto two = [](unsigned short bytes) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+  };
+  return {two(eight.x), two(eight.x >> 16), two(eight.y), two(eight.y >> 16)};
 }
 
 // Of two pairs of elements, and of two vectors of eight.

@@ -22,6 +22,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  // One thread's, for its whole warp.
+  INLINE void arrive_for_warp_expecting(u32 bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
   INLINE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -45,6 +53,14 @@ INLINE void sync_threads(int number, int threads) {
 }
 INLINE void signal_threads(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// A flag in global memory. Whoever reads the new value also sees the writes that came before it.
+INLINE void publish(u64 *flag, u64 value) { asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory"); }
+INLINE u64 published(const u64 *flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
 }
 
 // Comes between this thread's writes to shared memory and their use by TMA or the tensor cores.

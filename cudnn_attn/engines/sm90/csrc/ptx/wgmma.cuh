@@ -75,10 +75,10 @@ INLINE void wait_for(Registers &...registers) {
 
 #define WGMMA(N, COUNT, TYPE) \
   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT(TYPE) "." TEXT(TYPE) " {" NAMES_##COUNT "}, "
-#define WGMMA_IF(N, COUNT, ADD) "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" WGMMA(N, COUNT, ELEMENT)
+#define WGMMA_IF(N, COUNT, ADD) "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" WGMMA(N, COUNT, OPERAND)
 
 // d = a * b, plus d if `add`. In shared memory, an operand's rows run along the sum unless it is
-// ACROSS. The second form takes `a` from registers. The third is in bf16 whatever ELEMENT is, and
+// ACROSS. The second form takes `a` from registers. The third is in bf16 whatever OPERAND is, and
 // always adds.
 #define DEFINE_WGMMA(N, COUNT, A, B, C, D, E, F, G)                                                           \
   template <int ACROSS>                                                                                       \

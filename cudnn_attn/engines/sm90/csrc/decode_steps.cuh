@@ -1,0 +1,71 @@
+// The work of decode.cu, and how its blocks share it.
+//
+// A tile is 16 rows of a sequence, and in a step each warp takes one block of its keys. The steps of all
+// tiles are laid end to end and cut into equal ranges. A block takes one range, for one key head.
+
+#pragma once
+
+#include "packed_tile.cuh"
+
+constexpr int WARPS = THREADS / 32, ROWS = 16;
+
+INLINE int warp() { return threadIdx.x / 32; }
+
+struct DecodeTile : Work {
+  KeyBlocks blocks;
+  int first_step, past_step;
+
+  DecodeTile() = default;
+
+  // The first tile of a sequence. Its other tiles take the same keys.
+  INLINE DecodeTile(const Params &p, const Sequence &x) {
+    sequence = x, start = 0, unit = blockIdx.x % p.tiling.units, locate(p);
+    blocks = KeyBlocks(p, *this, 0, x.q_len);
+  }
+
+  INLINE int steps() const { return ceil_div(blocks.count, WARPS); }
+  INLINE int rows(const Problem &problem) const { return min(sequence.q_len * problem.group - start, ROWS); }
+  INLINE KeyBlock block(int step) const { return blocks[(step - first_step) * WARPS + warp()]; }
+};
+
+// Each block lists the whole batch in its shared memory.
+struct DecodeList {
+  int begin[MOST_SEQUENCES], end[MOST_SEQUENCES];  // of the queries
+  int kv_entry[MOST_SEQUENCES], kv_start[MOST_SEQUENCES], kv_len[MOST_SEQUENCES], first_step[MOST_SEQUENCES];
+  Schedule::Header header;
+
+  // Returns the count of steps.
+  INLINE int fill(const ServingParams &p) {
+    i64 sums = 0;  // of the queries, and in the upper half of the steps
+    Sequences{p.seqs}.for_each([&](const Sequence &x) {
+      const int steps = ceil_div(x.q_len * p.common.problem.group, ROWS) * DecodeTile(p.common, x).steps(), i = x.number;
+      first_step[i] = (running_sum(i64(steps) << 32 | x.q_len, sums) >> 32) - steps;
+      begin[i] = x.q_start, end[i] = x.q_start + x.q_len;
+      kv_entry[i] = x.kv_entry, kv_start[i] = x.kv_start, kv_len[i] = x.kv_len;
+    });
+    if (threadIdx.x == 0) header.has_padding = has_padding(p.seqs, p.seqs.q, u32(sums));
+    __syncthreads();
+    return sums >> 32;
+  }
+
+  INLINE DecodeTile tile_at(const Params &p, int step) const {
+    const int i = last_at_most(first_step, p.problem.sequences, step);
+    DecodeTile tile(p, {i, kv_entry[i], begin[i], end[i] - begin[i], kv_start[i], kv_len[i]});
+    const u32 steps = tile.steps(), number = (step - first_step[i]) / steps;
+    tile.start = number * ROWS, tile.first_step = first_step[i] + number * steps, tile.past_step = tile.first_step + steps;
+    return tile;
+  }
+};
+static_assert(MOST_SEQUENCES % THREADS == 0);
+
+struct Range {
+  int number, steps;  // all ranges have so many, but for the last
+  int first, past;
+
+  // One block merges a tile's partial results, which takes longer than it saves when there are very many.
+  INLINE Range(const ServingParams &p, int all_steps) : number(blockIdx.x / p.common.tiling.units) {
+    const float squared = float(all_steps) * int(p.partial_rows) / X_SPLIT;
+    steps = max(ceil_div(all_steps, gridDim.x / p.common.tiling.units), __float2int_rn(squared * rsqrtf(squared)));
+    first = min(number * steps, all_steps), past = min(first + steps, all_steps);
+  }
+};

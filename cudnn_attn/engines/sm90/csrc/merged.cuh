@@ -1,0 +1,53 @@
+// Merges results over parts of the keys by their LSEs.
+
+#pragma once
+
+#include "splits.cuh"
+
+// Four columns of one row, over the splits so far.
+struct Merged {
+  float4 out = {};
+  float top = -1e37f, sum = 0;
+
+  template <int N>
+  INLINE void add(const float4 (&outs)[N], const float (&lses)[N]) {
+    const float before = top;
+    for (const float lse : lses) top = fmaxf(top, lse);
+    const float kept = __expf(before - top);
+    out = {out.x * kept, out.y * kept, out.z * kept, out.w * kept}, sum *= kept;
+    UNROLL for (int i = 0; i < N; ++i) {
+      const float weight = __expf(lses[i] - top);
+      out.x += weight * outs[i].x, out.y += weight * outs[i].y, out.z += weight * outs[i].z, out.w += weight * outs[i].w;
+      sum += weight;
+    }
+  }
+
+  // Takes in partial results, N at a time. `row_of(i)` is where the i-th is.
+  template <int N, class RowOf>
+  INLINE void add_partials(const ServingParams &p, int count, int column, RowOf row_of) {
+    NO_UNROLL for (int first = 0; first < count; first += N) {
+      float4 outs[N];
+      float lses[N];
+      UNROLL for (int i = 0; i < N; ++i) {
+        const auto row = row_of(first + i);
+        const bool is_real = first + i < count;
+        lses[i] = is_real ? p.partial_lses[row] : -INFINITE;
+        outs[i] = is_real ? *reinterpret_cast<const float4 *>(p.partial_outs + row * p.common.problem.d_v + column) : float4{};
+      }
+      add(outs, lses);
+    }
+  }
+
+  INLINE float lse() const { return top + __logf(sum); }
+  INLINE float4 mean() const {
+    const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+    return {out.x * factor, out.y * factor, out.z * factor, out.w * factor};
+  }
+
+  INLINE void store(const Params &p, const Sequence &sequence, PackedRow at, int column) const {
+    const int entry = p.problem.packed ? 0 : sequence.number, token = sequence.q_start + at.query;
+    const float4 x = mean();
+    *reinterpret_cast<uint2 *>(p.tensors.out + p.problem.out.of(entry, token, at.head) + column) = {pack(x.x, x.y), pack(x.z, x.w)};
+    if (p.tensors.lse && column == 0) p.tensors.lse[p.problem.lse.of(entry, token, at.head)] = lse();
+  }
+};
