@@ -11,7 +11,9 @@ from cuda.core import Program, ProgramOptions
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
+from cudnn_attn.engines.sm90.problem import Sizes
 from cudnn_attn.engines.sm90.serving import kernels as serving
+from cudnn_attn.engines.sm90.serving.layout import layout_of
 from cudnn_attn.engines.spec import PassKind, Spec
 from tests.engines import test_sm90_masks, test_sm90_serving
 from tests.engines.test_sm90 import CASES
@@ -108,8 +110,17 @@ def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
     assert re.fullmatch("decode|(plan_splits )?serving( merge_splits)?", " ".join(launched))
-    assert ("plan_splits" in launched) == (name in ("too_many_sequences", "more_heads_than_blocks"))
+    assert ("plan_splits" in launched) == bool(re.match("(too_)?many_seq|more_heads", name))
     assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
+
+
+def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():
+    spec = Spec.of(ca.FADescriptor(b=1, h=32, hg=8, s_q=8192, s_kv=8192, d=128), PassKind(False))
+    layouts = [
+        layout_of(spec, serving.Variant.of(spec), Sizes(1, rows, 8192, False), rows, 132)
+        for rows in (64, 1024)
+    ]
+    assert layouts[0].starts[-1] > 2**20 and layouts[1].starts[-1] < 2**12
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -37,10 +37,7 @@ INSTANTIATIONS = {
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(CACHE_CLASSES)))
 def test_each_instantiation(name):
-    """A step for each kernel, with split keys and values whose mean is not 0.
-
-    The window starts inside a page of the first sequence, which TMA therefore does not load.
-    """
+    """A step for each kernel, with split keys and values whose mean is not 0."""
     band = {"window": (1500, 0), "sink_tokens": 5}
     fields = {
         "mask": band,
@@ -75,9 +72,6 @@ CASES = {
     "one_long_among_decodes": packed(
         [0] * 40 + [37, 1], [5] * 40 + [1500, 300], mask=CAUSAL, page_size=16, spare=3
     ),
-    "boxes_of_eight": decode([900, 43], 70, page_size=8, d=128, stale=True),
-    "boxes_in_fp8": decode([900, 43], 70, page_size=64, d=80, d_v=48, fp8_cache=True, stale=True),
-    "boxes_of_a_dense_cache": decode([2900, 43], 20, layout="bhsd_bhsd_bhsd", d=72),
     "more_heads_than_blocks": decode([2000, 900, 5], h=8, hg=4, page_size=16, sm_margin=129),
     "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
     "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
@@ -152,10 +146,10 @@ def test_queries_in_fp8(out_dtype):
     assert got.dtype == out_dtype and torch.equal(got.float(), wanted.float())
 
 
-@pytest.mark.parametrize("d", [64, 256])
-def test_garbage_lengths_and_pages_are_clamped(d, lenient):
+@pytest.mark.parametrize(("d", "s"), [(64, 3), (256, 3), (64, 30)])
+def test_garbage_lengths_and_pages_are_clamped(d, s, lenient):
     """docs/development.md has the command that runs this under compute-sanitizer."""
-    q, k, v = small("cuda", b=20, s=3, s_kv=64, d=d)
+    q, k, v = small("cuda", b=20, s=s, s_kv=64, d=d)
 
     def garbage(most, *shape):
         values = torch.randint(-9, most, shape, device="cuda")
@@ -172,11 +166,27 @@ def test_garbage_lengths_and_pages_are_clamped(d, lenient):
         assert (got - wanted).norm() <= 0.02 * wanted.norm() + 0.01
 
 
-def test_a_thousand_runs_give_the_same_bits():
-    case = packed([1, 70, 4], [5000, 900, 2500], mask=CAUSAL, page_size=16, d=128, engine="sm90")
+@pytest.mark.parametrize("queries", [[1, 70, 4], [1, 1, 1]])
+def test_a_thousand_runs_give_the_same_bits(queries):
+    case = packed(queries, [5000, 900, 2500], mask=CAUSAL, page_size=16, d=128, engine="sm90")
     given = Inputs(case, "cuda").for_inference()
     first = ca.attention(**given)
     assert not sum((ca.attention(**given) != first).any() for _ in range(1000))
+
+
+def test_decode_steps_on_several_streams_at_once():
+    """Their blocks wait for one another, and must do so also when few of them run at a time."""
+    given = Inputs(decode([9000, 50], page_size=16, engine="sm90"), "cuda").for_inference()
+    first, streams, outs = ca.attention(**given), [torch.cuda.Stream() for _ in range(4)], []
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # so that all the streams have work when they start
+    for stream in streams * 20:
+        with torch.cuda.stream(stream):
+            outs.append(ca.attention(**given))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, first) for out in outs)
 
 
 def test_a_captured_step_follows_its_lengths_and_its_tree():

@@ -1,5 +1,6 @@
 """The sizes of tiles, and the choices that are made anew for each call's shapes."""
 
+import math
 from typing import NamedTuple
 
 from cudnn_attn.descriptor.band import Band
@@ -76,7 +77,7 @@ _WITH_NO_MARGIN = {
 }
 
 # Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
-SECTION, LAST_SECTION = 0.5, 3.0
+SECTION, _LAST_SECTION = 0.5, 3.0
 GROUPED_ONE_PASS_SECTION = 2.0
 
 _ONE_PASS_FROM = {64: 600, 128: 1100}  # keys that a query sees on average, by head size
@@ -116,6 +117,11 @@ def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:
     if band.low is not None and band.high is not None:
         seen = min(seen, (band.high - band.low) * 64 / heads.d)
     return seen >= _ONE_PASS_FROM[heads.d]
+
+
+def sections(blocks: int, section: float = SECTION) -> tuple[int, int]:
+    """The items in a section of the work, and in the last one."""
+    return math.ceil(section * blocks), math.ceil(_LAST_SECTION * blocks)
 
 
 def splits(items: int, queries: int, multiprocessors: int) -> int:

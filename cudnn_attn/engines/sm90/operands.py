@@ -42,38 +42,29 @@ def _is_aligned(address: int, shape: tuple[int, ...], strides: tuple[int, ...], 
     return strides[-1] == 1 and all(steps) and not any(n % _UNIT for n in (address, *steps))
 
 
-def operand(place: Place, order: str, rows: int, index: int, fp8_columns: int = 0) -> Operand:
-    """For swizzled boxes of `rows` tokens and 64 columns, on GPU `index`.
-
-    A cache in FP8 has boxes of `fp8_columns`, with no swizzle.
-    """
+def operand(place: Place, order: str, rows: int, index: int) -> Operand:
+    """For boxes of `rows` tokens and 64 columns, on GPU `index`."""
     address, shape, strides = place
     axes = zip(order.replace("t", "s"), shape, strides, strict=True)
-    steps = {axis: step // (16 if fp8_columns else 8) for axis, size, step in axes if size > 1}
+    steps = {axis: step // 8 for axis, size, step in axes if size > 1}
     batch, token, head = (steps.get(axis, 1) for axis in "bsh")
-    made = _tensor_map(address, shape[-1], token, rows, index, fp8_columns)
+    made = _tensor_map(address, shape[-1], token, rows, index)
     return Operand(made, Strides(batch, token, head))
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(address: int, d: int, token: int, rows: int, index: int, fp8_columns: int) -> Any:
+def _tensor_map(address: int, d: int, token: int, rows: int, index: int) -> Any:
     ensure_context(index)
-    types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
-    kind, swizzle = types.CU_TENSOR_MAP_DATA_TYPE_UINT16, swizzles.CU_TENSOR_MAP_SWIZZLE_128B
-    columns = 64
-    if fp8_columns:  # four at a time, since a box has at most 256
-        kind, swizzle = types.CU_TENSOR_MAP_DATA_TYPE_UINT32, swizzles.CU_TENSOR_MAP_SWIZZLE_NONE
-        d, columns = d // 4, fp8_columns // 4
     made = driver.cuTensorMapEncodeTiled(
-        kind,
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4,
         address,
         [driver.cuuint64_t(n) for n in (d, rows, 2**_BITS, 2**_BITS)],
         [driver.cuuint64_t(_UNIT * n) for n in (token, 1, 2**_BITS)],
-        [driver.cuuint32_t(n) for n in (columns, rows, 1, 1)],
+        [driver.cuuint32_t(n) for n in (64, rows, 1, 1)],
         [driver.cuuint32_t(1)] * 4,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

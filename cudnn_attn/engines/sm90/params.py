@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     scale: float
     softcap: float
     factor: float
+    group_inverse: Int32
 
 
 class Addresses(NamedTuple):
@@ -176,11 +177,19 @@ class Tree(NamedTuple):
     column_stride: int = 0
 
 
+class Cache(NamedTuple):
+    data: int
+    head_stride: int
+    unit: Int32
+    page_step: Int32
+    token_step: Int32
+
+
 class ServingParams(NamedTuple):
     common: Params
     q: Rows
-    k: Rows
-    v: Rows
+    k: Cache
+    v: Cache
     seqs: SeqlenParams
     rule: SplitRule
     lists: SplitLists
@@ -190,9 +199,8 @@ class ServingParams(NamedTuple):
     partial_outs: int
     partial_lses: int
     partial_rows: int
-    box_rows: int = 0
-    flags: int = 0
-    ready: int = 0
+    flags: int
+    ready: int
 
 
 class SplitPlan(NamedTuple):

@@ -82,7 +82,7 @@ class Side(NamedTuple):
         section: float = heuristics.SECTION,
     ) -> "Side":
         """`parts` is the splits of a tile of keys, or the heads in an item of queries."""
-        sections = (math.ceil(n * blocks) for n in (section, heuristics.LAST_SECTION))
+        sections = heuristics.sections(blocks, section)
         tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
         tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
         return Side(packed(tiling), by_keys, tokens, tiles, tiles * units)
@@ -132,6 +132,7 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
         scale=spec.scale,
         softcap=spec.softcap,
         factor=(spec.softcap or spec.scale) / math.log(2),
+        group_inverse=(2**31 - 1) // (spec.h // spec.hg),
     )
     return packed(problem)
 

@@ -5,38 +5,13 @@
 
 #pragma once
 
-#include "fp8_tile.cuh"
 #include "key_place.cuh"
 #include "roles.cuh"
-
-// A block of keys or of values.
-struct Found {
-  KeyBlock block;
-  const char *row;  // that this lane has found
-
-  // By TMA, if no box of `box_rows` straddles two pages. `full` hears when the rows have arrived.
-  template <int COLUMNS, class AnyTile>
-  INLINE void load(const ServingParams &p, bool is_values, AnyTile &to, Barrier &full) const {
-    const u32 within_box = p.box_rows - 1;
-    if (!p.box_rows || (p.seqs.table.size && block.first & within_box)) {
-      gather<COLUMNS>(to, row, is_values ? p.common.problem.d_v : p.common.problem.d);
-      return arrive_after_copies(full);
-    }
-    const Loading<BLOCK> own;
-    if (own.lane == 0) full.arrive_for_warp_expecting(own.WARP_ROWS * COLUMNS * (FP8_STAGES ? 1 : 2));
-    if (own.lane < own.WARP_ROWS && !(own.lane & within_box)) {
-      const i64 first = row - (is_values ? p.v : p.k).data >> 4;
-      const Box box(is_values ? p.common.v : p.common.k, first, p.box_rows, block.past - block.first - own.row_to_find());
-      load_box_into<COLUMNS>(to, own, box, full);
-    }
-    __syncwarp();
-  }
-};
 
 // Fills the rings of keys and values, in the order of the calls.
 template <class Shared>
 struct CacheLoader {
-  const ServingParams &p;
+  const Problem &problem;
   Shared &shared;
   Ring<STAGES> k{shared.k_barriers}, v{shared.v_barriers};
 
@@ -54,41 +29,40 @@ struct CacheLoader {
   }
 
 #if FP8_STAGES
-  Ring<FP8_STAGES> loaded{shared.fp8_barriers}, widened{shared.fp8_barriers};
-  u32 waiting = 0, are_values = 0;  // the tiles in between, and a bit for each
+  u32 stage = 0, waiting = 0, are_values = 0;  // the last has a bit for each tile that waits
 
-  INLINE void widen_oldest() {
-    widened.wait_full();
-    fill_next(are_values & 1, [&](auto &tile, Barrier &full) { shared.fp8[widened.stage()].widen_into(tile), full.arrive(); });
-    widened.advance(), --waiting, are_values >>= 1, __syncwarp();
+  INLINE void widen_oldest(int from) {
+    fill_next(are_values & 1, [&](auto &tile, Barrier &full) { shared.fp8[from].widen_into(tile), full.arrive(); });
+    are_values >>= 1, --waiting;
   }
 
-  INLINE void load(bool is_values, const Found &found) {
-    if (waiting == FP8_STAGES) widen_oldest();
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, bool has_all) {
+    if (waiting == FP8_STAGES) wait_for_copies<FP8_STAGES - 1>(), widen_oldest(stage);
     are_values |= is_values << waiting++;
-    auto &to = shared.fp8[loaded.stage()];
-    Barrier &full = shared.fp8_barriers.full[loaded.stage()];
-    is_values ? found.load<HEAD_SIZE_V>(p, true, to, full) : found.load<HEAD_SIZE>(p, false, to, full);
-    loaded.advance();
+    auto &to = shared.fp8[stage];
+    if (is_values) to.template load<HEAD_SIZE_V>(rows, found, has_all, problem.d_v);
+    else to.template load<HEAD_SIZE>(rows, found, has_all, problem.d);
+    commit_copies(), stage = stage == FP8_STAGES - 1 ? 0 : stage + 1;
   }
 
   INLINE void finish_item() {
-    NO_UNROLL while (waiting) widen_oldest();
+    wait_for_copies<0>();
+    NO_UNROLL while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
   }
 #else
-  INLINE void load(bool is_values, const Found &found) {
-    fill_next(is_values, [&](auto &tile, Barrier &full) { found.load<sizeof(tile) / BLOCK / 2>(p, is_values, tile, full); });
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, bool has_all) {
+    const int d = is_values ? problem.d_v : problem.d;
+    fill_next(is_values, [&](auto &tile, Barrier &full) { gather(tile, rows, found, has_all, d), arrive_after_copies(full); });
   }
 
   INLINE void finish_item() {}
 #endif
 };
 
-template <int ROWS>
-INLINE void load_queries(const ServingParams &p, const Work &work, Tile<ROWS, HEAD_SIZE> (&to)[QUERY_TILES]) {
+INLINE void load_queries(const ServingParams &p, const Work &work, Tile<64, HEAD_SIZE> (&to)[QUERY_TILES]) {
   NO_UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
-    const PackedRow row(p.common.problem, work.unit, work.start + ROWS * i + Loading<ROWS>().row_to_find());
-    gather<HEAD_SIZE>(to[i], find_query(p, work, row), p.common.problem.d);
+    const char *const row = find_query(p, work, PackedRow(p.common.problem, work.unit, work.start + 64 * i + Pieces<64, 8>::row_to_find()));
+    gather(to[i], {p.q.data, 16}, row ? u32(row - p.q.data >> 4) : NO_ROW, false, p.common.problem.d);
   }
 }
 
@@ -96,7 +70,7 @@ template <class Shared>
 INLINE void produce(const ServingParams &p, Shared &shared) {
   Ring q(shared.q_barriers);
   Ring items(shared.queue.barriers);
-  CacheLoader<Shared> cache{p, shared};
+  CacheLoader<Shared> cache{p.common.problem, shared};
   const u32 key_heads = p.common.tiling.units;
   u32 count;
   SplitSequence sequence;  // of the next ticket, in thread 0
@@ -119,19 +93,26 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
     __syncwarp(), sync_warpgroup(WARPGROUPS);
     if (!work.is_left()) return commit_copies(), wait_for_copies<0>();
     const KeyBlocks blocks = work.key_blocks(p.common);
-    const int head = work.unit;
-    KeyPlace next(p, work, blocks[blocks.count - 1]);
-    Barrier &full = q.wait_empty();
-    load_queries(p, work, shared.q[q.stage()]), arrive_after_copies(full), q.advance();
+    const KeyFinder<FP8_STAGES ? 4 : 8> finder(p, work);
+    KeyBlock block = blocks[blocks.count - 1];
+    KeyPlace next = finder.find(p, block);
     // A block's keys come before the values of the block before, as the consumers need them.
-    const char *values = nullptr;
-    NO_UNROLL for (int n = blocks.count - 1; n >= -1; --n) {
-      const KeyPlace place = next;
-      if (n > 0) next = KeyPlace(p, work, blocks[n - 1]);
-      if (n >= 0) cache.load(false, {blocks[n], place.in(p, p.k, head)});
-      if (!VALUES_IN_KEYS && n < blocks.count - 1) cache.load(true, {blocks[n + 1], values});
-      values = place.in(p, p.v, head);
+    u32 values;
+    bool had_all;
+    NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
+      const auto [keys, next_values] = next.rows(p);
+      const bool has_all = block.first + BLOCK <= block.past;
+      if (n > 0) next = finder.find(p, block = blocks[n - 1]);
+      cache.load(false, finder.keys, keys, has_all);
+      if (n == blocks.count - 1) {
+        Barrier &full = q.wait_empty();
+        load_queries(p, work, shared.q[q.stage()]), arrive_after_copies(full), q.advance();
+      } else if (!VALUES_IN_KEYS) {
+        cache.load(true, finder.values, values, had_all);
+      }
+      values = next_values, had_all = has_all;
     }
+    if (!VALUES_IN_KEYS) cache.load(true, finder.values, values, false);
     if (threadIdx.x == 0) ticket = p.lists.counts && count > gridDim.x ? gridDim.x + atomicAdd(&p.lists.counts->tickets, 1) : count;
     cache.finish_item();
     sequence = threadIdx.x == 0 && ticket < count ? p.lists.of_items[ticket / key_heads] : SplitSequence{};

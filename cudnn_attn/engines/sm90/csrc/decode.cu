@@ -3,9 +3,6 @@
 // Each warp streams blocks of keys through its own ring, which keeps filling across the end of a tile.
 // A cache in FP8 is widened in registers.
 
-#ifndef X_SPLIT
-#define X_SPLIT 128
-#endif
 #include "decode_products.cuh"
 #include "decode_steps.cuh"
 #include "key_place.cuh"
@@ -13,12 +10,6 @@
 #include "padding.cuh"
 #include "softmax.cuh"
 
-#ifdef X_TIME
-__shared__ u32 stamps[12];
-#define STAMP(i) if (threadIdx.x == 0) stamps[i] = clock();
-#else
-#define STAMP(i)
-#endif
 // At the end of a tile, the stage that a warp has just read holds its output.
 union Stage {
   struct {
@@ -42,30 +33,47 @@ struct Loader {
   Shared &shared;
   const Range &range;
   int step, stage = 0;
+  int loaded = 0;  // steps that the warp has yet to compute
   DecodeTile tile;
+  KeyFinder<8> finder;
   KeyPlace place;
 
   INLINE Loader(const ServingParams &p, Shared &shared, const Range &range, const DecodeTile &first)
-      : p(p), shared(shared), range(range), step(range.first), tile(first), place(p, tile, tile.block(step)) {}
+      : p(p), shared(shared), range(range), step(max(range.first, first.first_step)), tile(first), finder(p, tile),
+        place(finder.find(p, tile.block(step))) {}
+
+  INLINE void prefetch_queries() const {
+    const u32 number = threadIdx.x / 4, line = threadIdx.x % 4;
+    const char *const row = find_query(p, tile, PackedRow(p.common.problem, tile.unit, tile.start + number));
+    if (row && number < ROWS && 64 * line < p.common.problem.d) prefetch_to_l2(row + 128 * line);
+  }
 
   INLINE void load_next() {
-    if (step < range.past && __any_sync(~0u, place.token >= 0)) {
+    if (step < range.past && __any_sync(~0u, place.token != NO_ROW)) {
       auto &to = shared.stages[warp()][stage].cache;
-      gather<KEY_COLUMNS>(to.k, place.in(p, p.k, tile.unit), p.common.problem.d / IN_A_COLUMN);
-      gather<VALUE_COLUMNS>(to.v, place.in(p, p.v, tile.unit), p.common.problem.d_v / IN_A_COLUMN);
+      const auto [key, value] = place.rows(p);
+      gather(to.k, finder.keys, key, false, p.common.problem.d / IN_A_COLUMN);
+      gather(to.v, finder.values, value, false, p.common.problem.d_v / IN_A_COLUMN);
     }
-    commit_copies(), stage = stage == STAGES - 1 ? 0 : stage + 1;
-    if (++step >= range.past) return;
-    if (step == tile.past_step) {
-      tile = shared.list.tile_at(p.common, step);
-#ifndef X_NOQ
-      const char *const row = find_query(p, tile, PackedRow(p.common.problem, tile.unit, tile.start + threadIdx.x / 4));
-      if (row && threadIdx.x < 4 * ROWS && threadIdx.x % 4 * 64 < p.common.problem.d) prefetch_to_l2(row + threadIdx.x % 4 * 128);
-#endif
+    commit_copies(), ++loaded, stage = stage == STAGES - 1 ? 0 : stage + 1;
+    const bool is_next = ++step == tile.past_step;
+    step += is_next * TOLL;
+    if (step >= range.past) return;
+    if (is_next) {
+      tile = shared.list.tile_at(p.common, step, tile.unit, tile.sequence.number);
+      finder = {p, tile}, prefetch_queries();
     }
-    place = KeyPlace(p, tile, tile.block(step));
+    place = finder.find(p, tile.block(step));
   }
 };
+
+// Calls `visit(row, column)` for each four numbers of a tile's output, on all threads of the block.
+template <class Visit>
+INLINE void for_each_four(const Problem &problem, const DecodeTile &tile, Visit visit) {
+  NO_UNROLL for (u32 i = threadIdx.x; i < tile.rows(problem) * (HEAD_SIZE_V / 4); i += THREADS) {
+    if (const int column = 4 * i % HEAD_SIZE_V; column < problem.d_v) visit(4 * i / HEAD_SIZE_V, column);
+  }
+}
 
 // A tile may span ranges. Each leaves a partial result, and the last merges them when its other work is done.
 // So a block waits only for blocks that were started before it.
@@ -85,32 +93,21 @@ struct Partials {
     if (column == 0) p.partial_lses[at] = merged.lse();
   }
 
-  INLINE void merge(const DecodeTile &tile) const;
+  INLINE void merge(const DecodeTile &tile) const {
+    const int first = u32(tile.first_step) / range.steps, others = range.number - first;
+    NO_UNROLL for (int i = threadIdx.x; i < others; i += THREADS) {
+      u64 *const flag = p.flags + block_of(first + i);
+      while (published(flag) != p.ready) continue;
+      *flag = 0;
+    }
+    __syncthreads();
+    for_each_four(p.common.problem, tile, [&](int row, int column) {
+      Merged merged;
+      merged.add_partials<17>(p, others + 1, column, [&](int i) { return row_of(first + i, i < others, row); });
+      merged.store(p.common, tile.sequence, PackedRow(p.common.problem, tile.unit, tile.start + row), column);
+    });
+  }
 };
-
-// Calls `visit(row, column)` for each four numbers of a tile's output, on all threads of the block.
-template <class Visit>
-INLINE void for_each_four(const Problem &problem, const DecodeTile &tile, Visit visit) {
-  NO_UNROLL for (u32 i = threadIdx.x; i < tile.rows(problem) * (HEAD_SIZE_V / 4); i += THREADS) {
-    if (const int column = 4 * i % HEAD_SIZE_V; column < problem.d_v) visit(4 * i / HEAD_SIZE_V, column);
-  }
-}
-
-INLINE void Partials::merge(const DecodeTile &tile) const {
-  const int first = u32(tile.first_step) / range.steps, others = range.number - first;
-  NO_UNROLL for (int i = threadIdx.x; i < others; i += THREADS) {
-    u64 *const flag = p.flags + block_of(first + i);
-    while (published(flag) != p.ready) continue;
-    *flag = 0;
-  }
-  __syncthreads();
-STAMP(9)
-  for_each_four(p.common.problem, tile, [&](int row, int column) {
-    Merged merged;
-    merged.add_partials<16>(p, others + 1, column, [&](int i) { return row_of(first + i, i < others, row); });
-    merged.store(p.common, tile.sequence, PackedRow(p.common.problem, tile.unit, tile.start + row), column);
-  });
-}
 
 // Merges the warps' results, which are in this stage of their rings.
 INLINE void finish_tile(const ServingParams &p, Shared &shared, const Range &range, const DecodeTile &tile, int stage) {
@@ -130,28 +127,26 @@ INLINE void finish_tile(const ServingParams &p, Shared &shared, const Range &ran
 }
 
 INLINE void attend(const ServingParams &p, Shared &shared, const Range &range) {
-  DecodeTile tile = shared.list.tile_at(p.common, range.first);
+  DecodeTile tile = shared.list.tile_at(p.common, range.first, range.key_head, 0);
+  if (tile.first_step >= range.past) return;
   const bool merges = tile.first_step < range.first && tile.past_step <= range.past;
   const DecodeTile first = tile;
   Loader loader(p, shared, range, tile);
-  for (int step = range.first, stage = STAGES - 1;; tile = shared.list.tile_at(p.common, step)) {
-STAMP(2)
+  for (int step = loader.step, stage = STAGES - 1;; tile = shared.list.tile_at(p.common, step, tile.unit, tile.sequence.number)) {
     const PackedTile rows(p.common.problem, tile, tile.start, ROWS, lane() / 4);
     const bool has_sink = p.common.tensors.sink_logits && step == tile.first_step && warp() == 0;
     float sinks[2];
     UNROLL for (int half = 0; half < 2; ++half) sinks[half] = has_sink ? p.common.tensors.sink_logits[rows.own[half].head] : -INFINITE;
     const float v_scale = HAS_SCALES ? p.v_scale.of(tile.unit) : 1;
-    const Queries queries(p, tile, rows);
+    const Queries queries(p, tile, rows, tile.rows(p.common.problem));
     const PackedScores rule(p, tile, rows, queries.scales);
     const TreeBand band(p, tile, rows);
     Softmax softmax;
     float out[HEAD_SIZE_V / 2] = {};
-STAMP(3)
     NO_UNROLL for (; step < min(tile.past_step, range.past); ++step) {
-      NO_UNROLL while (loader.step < step + STAGES) loader.load_next();
-STAMP(4)
+      NO_UNROLL while (loader.loaded < STAGES) loader.load_next();
+      --loader.loaded;
       wait_for_copies<STAGES - 1>(), __syncwarp(), stage = stage == STAGES - 1 ? 0 : stage + 1;
-STAMP(5)
       const KeyBlock block = tile.block(step);
       if (block.first >= block.past) continue;
       auto &cache = shared.stages[warp()][stage].cache;
@@ -162,7 +157,6 @@ STAMP(5)
       band.apply(scores, block), softmax.step(weights, scores, {1, 1}, out);
       add_values(out, weights, cache.v), __syncwarp();
     }
-STAMP(6)
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = lane() / 4 + 8 * half;
       if (8 * half >= tile.rows(p.common.problem)) break;
@@ -170,14 +164,10 @@ STAMP(6)
       shared.lses[warp()][row] = softmax.finish(half, sinks[half], factor);
       store_output(out, half, factor * v_scale, [&](int number) -> float4 & { return shared.stages[warp()][stage].four(row, number); });
     }
-STAMP(7)
     finish_tile(p, shared, range, tile, stage);
-STAMP(8)
-    if (step == range.past) break;
+    if ((step += TOLL) >= range.past) break;
   }
-#ifndef X_NOMERGE
   if (merges) Partials{p, range}.merge(first);
-#endif
 }
 
 // The lookups in the table wait for the lengths. Meanwhile the grid fetches the start of each of its rows.
@@ -191,21 +181,9 @@ INLINE void prefetch_table(const SeqlenInfo &seqs) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS) decode(const __grid_constant__ ServingParams p) {
   Shared &shared = shared_memory<Shared>();
-STAMP(0)
-#ifndef X_NOWARM
   if (warp() == WARPS - 1 && p.seqs.table.size) prefetch_table(p.seqs);
-#endif
   DecodeList &list = shared.list;
   const Range range(p, list.fill(p));
-STAMP(1)
-#ifdef X_EMPTY
-  if (range.first == -5)
-#endif
   if (range.first < range.past) attend(p, shared, range);
-STAMP(10)
   clear_padding(p.common, {&list.header, list.begin, list.end});
-STAMP(11)
-#ifdef X_TIME
-  if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1) { u32 *s = stamps; printf("T %u %u %u %u %u %u %u %u %u %u %u\n", s[1]-s[0], s[2]-s[1], s[3]-s[2], s[4]-s[3], s[5]-s[4], s[6]-s[5], s[7]-s[6], s[8]-s[7], s[9]-s[8], s[10]-s[9], s[11]-s[10]); }
-#endif
 }

@@ -18,15 +18,17 @@ struct Queries {
 
   INLINE static int own_chunk(int n) { return n / 2 * 8 + lane() % 4 * 2 + n % 2; }
 
-  INLINE Queries(const ServingParams &p, const Work &work, const PackedTile &rows) {
+  INLINE Queries(const ServingParams &p, const Work &work, const PackedTile &rows, int count) {
     UNROLL for (int half = 0; half < 2; ++half) {
+      for (uint4 &eight : eights[half]) eight = {};
+      scales[half] = 1;
+      if (8 * half >= count) continue;
       const uint4 *const row = reinterpret_cast<const uint4 *>(find_query(p, work, rows.own[half]));
       UNROLL for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
         const int eight = own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
-        eights[half][i] = row && 8 * eight < p.common.problem.d ? __ldg(row + eight) : uint4{};
+        if (row && 8 * eight < p.common.problem.d) eights[half][i] = __ldg(row + eight);
       }
-    }
-    UNROLL for (int half = 0; half < 2 * HAS_SCALES; ++half) {
+      if (!HAS_SCALES) continue;
       QueryScale scale;
       for (const uint4 &eight : eights[half]) scale.see(eight);
       scales[half] = scale.settle(p.k_scale.of(work.unit));

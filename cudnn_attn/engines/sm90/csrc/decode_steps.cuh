@@ -1,7 +1,8 @@
 // The work of decode.cu, and how its blocks share it.
 //
 // A tile is 16 rows of a sequence, and in a step each warp takes one block of its keys. The steps of all
-// tiles are laid end to end and cut into equal ranges. A block takes one range, for one key head.
+// tiles are laid end to end and cut into equal ranges. A block takes one range, for one key head. Between two
+// tiles are TOLL idle steps, for the time that it takes to end one and start the next.
 
 #pragma once
 
@@ -15,15 +16,13 @@ struct DecodeTile : Work {
   KeyBlocks blocks;
   int first_step, past_step;
 
-  DecodeTile() = default;
-
   // The first tile of a sequence. Its other tiles take the same keys.
-  INLINE DecodeTile(const Params &p, const Sequence &x) {
-    sequence = x, start = 0, unit = blockIdx.x % p.tiling.units, locate(p);
+  INLINE DecodeTile(const Params &p, const Sequence &x, int key_head, int first) {
+    sequence = x, start = 0, unit = key_head, locate(p);
     blocks = KeyBlocks(p, *this, 0, x.q_len);
+    first_step = first, past_step = first + ceil_div(blocks.count, WARPS);
   }
 
-  INLINE int steps() const { return ceil_div(blocks.count, WARPS); }
   INLINE int rows(const Problem &problem) const { return min(sequence.q_len * problem.group - start, ROWS); }
   INLINE KeyBlock block(int step) const { return blocks[(step - first_step) * WARPS + warp()]; }
 };
@@ -38,34 +37,43 @@ struct DecodeList {
   INLINE int fill(const ServingParams &p) {
     i64 sums = 0;  // of the queries, and in the upper half of the steps
     Sequences{p.seqs}.for_each([&](const Sequence &x) {
-      const int steps = ceil_div(x.q_len * p.common.problem.group, ROWS) * DecodeTile(p.common, x).steps(), i = x.number;
+      const int tiles = ceil_div(x.q_len * p.common.problem.group, ROWS), i = x.number;
+      const int steps = tiles * (DecodeTile(p.common, x, 0, 0).past_step + TOLL);
       first_step[i] = (running_sum(i64(steps) << 32 | x.q_len, sums) >> 32) - steps;
       begin[i] = x.q_start, end[i] = x.q_start + x.q_len;
       kv_entry[i] = x.kv_entry, kv_start[i] = x.kv_start, kv_len[i] = x.kv_len;
     });
     if (threadIdx.x == 0) header.has_padding = has_padding(p.seqs, p.seqs.q, u32(sums));
     __syncthreads();
-    return sums >> 32;
+    return max(int(sums >> 32) - TOLL, 0);
   }
 
-  INLINE DecodeTile tile_at(const Params &p, int step) const {
-    const int i = last_at_most(first_step, p.problem.sequences, step);
-    DecodeTile tile(p, {i, kv_entry[i], begin[i], end[i] - begin[i], kv_start[i], kv_len[i]});
-    const u32 steps = tile.steps(), number = (step - first_step[i]) / steps;
-    tile.start = number * ROWS, tile.first_step = first_step[i] + number * steps, tile.past_step = tile.first_step + steps;
+  // The tile that has this step, or the next tile if the step is idle. Only a sequence from `i` on may have it.
+  INLINE DecodeTile tile_at(const Params &p, int step, int key_head, int i) const {
+    step += TOLL;
+    NO_UNROLL for (int passed = 32; passed == 32; i += passed) {
+      const int later = i + 1 + lane();
+      passed = __popc(__ballot_sync(~0u, later < p.problem.sequences && first_step[later] <= step));
+    }
+    DecodeTile tile(p, {i, kv_entry[i], begin[i], end[i] - begin[i], kv_start[i], kv_len[i]}, key_head, first_step[i]);
+    NO_UNROLL for (const int steps = tile.past_step - tile.first_step + TOLL; tile.first_step + steps <= step;) {
+      tile.start += ROWS, tile.first_step += steps, tile.past_step += steps;
+    }
     return tile;
   }
 };
 static_assert(MOST_SEQUENCES % THREADS == 0);
 
 struct Range {
-  int number, steps;  // all ranges have so many, but for the last
+  int number, key_head;
+  int steps;  // all ranges have so many, but for the last
   int first, past;
 
   // One block merges a tile's partial results, which takes longer than it saves when there are very many.
   INLINE Range(const ServingParams &p, int all_steps) : number(blockIdx.x / p.common.tiling.units) {
-    const float squared = float(all_steps) * int(p.partial_rows) / X_SPLIT;
-    steps = max(ceil_div(all_steps, gridDim.x / p.common.tiling.units), __float2int_rn(squared * rsqrtf(squared)));
+    key_head = blockIdx.x - number * p.common.tiling.units;
+    const float squared = float(all_steps) * int(p.partial_rows) * (1.f / 128);
+    steps = max(ceil_div(all_steps, p.rule.slots), __float2int_rn(squared * rsqrtf(squared)));
     first = min(number * steps, all_steps), past = min(first + steps, all_steps);
   }
 };

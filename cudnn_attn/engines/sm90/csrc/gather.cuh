@@ -1,67 +1,84 @@
 // LOADING_WARPS warps copy rows from anywhere, such as pages of any size, into a tile.
 //
-// Each warp takes an even share of the rows. A lane finds where one of them is, and tells the others.
+// Each warp takes an even share of the rows. A lane finds where one of them is, and tells the lanes that copy it.
+// Beside the tensor cores' work an instruction takes several cycles, so every one counts.
 
 #pragma once
 
 #include "ring.cuh"
 #include "tile.cuh"
 
-// A loading thread. Each use makes its own, so that no address is kept in a register in between.
-template <int ROWS>
-struct Loading {
-  static constexpr int WARP_ROWS = ROWS / LOADING_WARPS;
+// A thread's pieces of 16 bytes. So many LANES share a row of a slab.
+template <int ROWS, int LANES>
+struct Pieces {
+  static constexpr int WARP_ROWS = ROWS / LOADING_WARPS, AT_ONCE = 32 / LANES, TURNS = WARP_ROWS / AT_ONCE;
   static_assert(WARP_ROWS % 8 == 0 && WARP_ROWS <= 32);
-  u32 warp, lane;
 
-  INLINE Loading() {
-    const u32 thread = thread_here();
-    warp = LOADING_WARPS > 1 ? thread / 32 : 0, lane = thread % 32;
-  }
+  INLINE static u32 row(int turn) { return (LOADING_WARPS > 1) * threadIdx.x / 32 * WARP_ROWS + lane() / LANES + turn * AT_ONCE; }
+  INLINE static u32 row_to_find() { return row(lane() % TURNS); }
+  INLINE static int first_column() { return lane() % LANES * (64 / LANES); }
 
-  INLINE int row_to_find() const { return warp * WARP_ROWS + lane % WARP_ROWS; }
-
-  // It is one of two addresses plus a constant.
-  template <int COLUMNS, class Piece>
-  INLINE uint4 *place_in(Tile<ROWS, COLUMNS> &tile, Piece piece) const {
-    const u32 row = piece.rows_before() % 8 + lane / 8;
-    return tile.slabs[0][warp * WARP_ROWS + row] + (lane % 8 ^ row) + (piece.slab() * ROWS + piece.rows_before() / 8 * 8) * 8;
+  // Of the 16-bit numbers from `column` on. It is one of two addresses plus a constant, which saves registers.
+  template <int COLUMNS>
+  INLINE static uint4 *in(Tile<ROWS, COLUMNS> &tile, int turn, int slab, int column = 0) {
+    return &tile.chunk(row(turn % (8 / AT_ONCE)), (first_column() + column) / 8) + (slab * ROWS + turn * AT_ONCE / 8 * 8) * 8;
   }
 };
 
-// A thread's n-th piece of a tile. So many LANES share a row of a slab, and the pieces of one row come in turn.
-template <int ROWS, int COLUMNS, int LANES_OF_A_ROW = 8>
-struct Piece {
-  static constexpr int LANES = LANES_OF_A_ROW, SLABS = COLUMNS / 64, COUNT = ROWS / LOADING_WARPS * SLABS * LANES / 32;
-  int n;
-
-  INLINE int slab() const { return n % SLABS; }
-  INLINE int rows_before() const { return n / SLABS * (32 / LANES); }  // of its warp's
+// Row `n` starts `n * unit` bytes after the first.
+struct NumberedRows {
+  const char *first;
+  u32 unit;
 };
+constexpr u32 NO_ROW = ~0u;
 
-// Starts copying pieces of 16 bytes. A row that was found at null, and the columns from `d` on, become zeros.
-template <class Piece, class Place>
-INLINE void gather_pieces(u32 lane, const char *found, int d, Place place_of) {
-  const char *rows[Piece::COUNT / Piece::SLABS];  // all at once, as a shuffle waits behind the tensor cores' loads
-  UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; piece.n += Piece::SLABS) {
-    const int finder = piece.rows_before() + lane / Piece::LANES;
-    rows[piece.n / Piece::SLABS] = reinterpret_cast<const char *>(__shfl_sync(~0u, u64(found), finder));
+// Starts the copies. NO_ROW, and the columns from `d` on, become zeros. `has_all` tells that no lane has found NO_ROW.
+template <int ROWS, int COLUMNS, int LANES, class Place>
+INLINE void gather_pieces(NumberedRows rows, u32 found, bool has_all, int d, Place place_of) {
+  using Own = Pieces<ROWS, LANES>;
+  const char *const first = opaque(rows.first + lane() % LANES * 16);
+  const auto copy = [&](int turn, u32 number, bool is_whole) {
+    UNROLL for (int slab = 0; slab < COLUMNS / 64; ++slab) {
+      const bool wanted = is_whole || (number != NO_ROW && 64 * slab < d - Own::first_column());
+      copy_16_bytes(place_of(turn, slab), first + u64(number) * rows.unit + slab * LANES * 16, wanted);
+    }
+  };
+  u32 numbers[Own::TURNS];  // all at once, as a shuffle waits behind the tensor cores' loads
+  UNROLL for (int turn = 0; turn < Own::TURNS; ++turn) numbers[turn] = __shfl_sync(~0u, found, turn, LANES);
+  if (has_all && d == COLUMNS) {
+    UNROLL for (int turn = 0; turn < Own::TURNS; ++turn) copy(turn, numbers[turn], true);
+  } else {
+    UNROLL for (int turn = 0; turn < Own::TURNS; ++turn) copy(turn, numbers[turn], false);
   }
-  UNROLL for (Piece piece = {0}; piece.n < Piece::COUNT; ++piece.n) {
-    const char *const row = rows[piece.n / Piece::SLABS];
-    const bool wanted = row && 64 * piece.slab() < d - int(lane % Piece::LANES * (64 / Piece::LANES));
-    copy_16_bytes(place_of(piece), row + lane % Piece::LANES * 16 + piece.slab() * Piece::LANES * 16, wanted);
+}
+
+template <int ROWS, int COLUMNS>
+INLINE void gather(Tile<ROWS, COLUMNS> &to, NumberedRows rows, u32 found, bool has_all, int d) {
+  gather_pieces<ROWS, COLUMNS, 8>(rows, found, has_all, d, [&](int turn, int slab) { return Pieces<ROWS, 8>::in(to, turn, slab); });
+}
+
+// A tile in FP8 as it was copied. Each thread later widens the very pieces that it copied.
+template <int ROWS, int MOST_COLUMNS>
+struct Fp8Tile {
+  using Own = Pieces<ROWS, 4>;
+  uint4 pieces[Own::TURNS * MOST_COLUMNS / 64][128];
+
+  template <int COLUMNS>
+  INLINE void load(NumberedRows rows, u32 found, bool has_all, int d) {
+    gather_pieces<ROWS, COLUMNS, 4>(rows, found, has_all, d, [&](int turn, int slab) { return &pieces[slab * Own::TURNS + turn][threadIdx.x]; });
   }
-}
 
-template <int COLUMNS, int ROWS>
-INLINE void gather(Tile<ROWS, COLUMNS> &to, const char *found, int d) {
-  const Loading<ROWS> own;
-  gather_pieces<Piece<ROWS, COLUMNS>>(own.lane, found, d, [&](auto piece) { return own.place_in(to, piece); });
-}
-
-// The box starts at the row that this lane finds.
-template <int COLUMNS, int ROWS>
-INLINE void load_box_into(Tile<ROWS, COLUMNS> &to, const Loading<ROWS> &own, const Box &box, Barrier &done) {
-  UNROLL for (int slab = 0; slab < to.SLABS; ++slab) box.load(to.slabs[slab][own.row_to_find()], 64 * slab, done);
-}
+  template <int COLUMNS>
+  INLINE void widen_into(Tile<ROWS, COLUMNS> &to) const {
+    constexpr int COUNT = Own::TURNS * COLUMNS / 64, AHEAD = 4;  // so many are loaded before the first is stored
+    uint4 held[AHEAD];
+    UNROLL for (int n = -AHEAD; n < COUNT; ++n) {
+      uint4 &piece = held[(n + AHEAD) % AHEAD];
+      if (n >= 0) {
+        *Own::in(to, n % Own::TURNS, n / Own::TURNS) = widen_fp8({piece.x, piece.y});
+        *Own::in(to, n % Own::TURNS, n / Own::TURNS, 8) = widen_fp8({piece.z, piece.w});
+      }
+      if (n + AHEAD < COUNT) piece = pieces[n + AHEAD][threadIdx.x];
+    }
+  }
+};

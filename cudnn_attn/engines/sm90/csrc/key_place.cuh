@@ -5,26 +5,43 @@
 #include "gather.cuh"
 #include "packed_tile.cuh"
 
-// The key of a block that this lane finds. Its page is asked for a block ahead, so `in` need not wait.
+// The key of a block that this lane finds. Its page is asked for a block ahead, so `rows` need not wait.
 struct KeyPlace {
-  int token;  // or -1
+  u32 token;  // or NO_ROW
   int page, upper_half;
 
-  KeyPlace() = default;
-  INLINE KeyPlace(const ServingParams &p, const Work &work, KeyBlock block) : page(work.sequence.kv_entry), upper_half(0) {
+  // Its rows in k and in v.
+  INLINE uint2 rows(const ServingParams &p) const {
     const PageTable &table = p.seqs.table;
-    const int key = block.first + Loading<BLOCK>().row_to_find();
-    token = key >= block.past ? -1 : table.size ? key & int(table.size - 1) : work.sequence.kv_start + key;
-    if (token < 0 || !table.size) return;
-    const i64 entry = work.sequence.number * table.row_stride + (key >> __popc(table.size - 1)) * table.entries.stride;
-    const int *const words = static_cast<const int *>(table.entries.data) + (entry << table.entries.wide);
-    page = __ldg(words);
-    if (table.entries.wide) upper_half = __ldg(words + 1);
+    int given = page;
+    if (int(table.entries.wide)) given = clamp(i64(upper_half) << 32 | u32(page), 0, 0x7fffffff);
+    const u32 safe = max(min(given, int(table.pages) - 1), 0), missing = int(token) >> 31;
+    return {safe * p.k.page_step + token * p.k.token_step | missing, safe * p.v.page_step + token * p.v.token_step | missing};
+  }
+};
+
+// For one sequence and key head. So many LANES copy a row.
+template <int LANES>
+struct KeyFinder {
+  const char *entries;
+  u32 entry_bytes;
+  int entry, first_token;
+  NumberedRows keys, values;
+
+  INLINE KeyFinder(const ServingParams &p, const Work &work) : entry(work.sequence.kv_entry), first_token(work.sequence.kv_start) {
+    const PageTable &table = p.seqs.table;
+    const int bytes = table.entries.wide ? 8 : 4;
+    entries = static_cast<const char *>(table.entries.data) + work.sequence.number * table.row_stride * bytes;
+    entry_bytes = int(table.entries.stride) * bytes;
+    keys = {p.k.data + work.unit * p.k.head_stride, p.k.unit}, values = {p.v.data + work.unit * p.v.head_stride, p.v.unit};
   }
 
-  INLINE const char *in(const ServingParams &p, const Rows &cache, int head) const {
-    const i64 given = p.seqs.table.entries.wide ? i64(upper_half) << 32 | u32(page) : page;
-    const i64 offset = clamp(given, 0, p.seqs.table.pages - 1) * cache.batch_stride + token * cache.token_stride;
-    return token < 0 ? nullptr : cache.data + offset + head * cache.head_stride;
+  INLINE KeyPlace find(const ServingParams &p, KeyBlock block) const {
+    const int key = block.first + Pieces<BLOCK, LANES>::row_to_find(), size = p.seqs.table.size;
+    KeyPlace place = {key < block.past ? u32(first_token + key & size - 1) : NO_ROW, entry, 0};
+    const int *const words = reinterpret_cast<const int *>(entries + u64(u32(key) >> __popc(size - 1) % 32) * entry_bytes);
+    if (size && key < block.past) place.page = __ldg(words);
+    if (int(p.seqs.table.entries.wide) && key < block.past) place.upper_half = __ldg(words + 1);
+    return place;
   }
 };

@@ -14,7 +14,7 @@ INLINE void merge_share(const ServingParams &p, const SplitSequence &sequence, u
   wait_for_earlier_kernel();
   NO_UNROLL for (int i = share * tile.split * fours + threadIdx.x; i < past; i += THREADS) {
     const int row = i / fours, column = i % fours * 4;
-    const auto row_of = [&](int split) { return tile.partial + i64(split - tile.split) * tile.partial_step + row; };
+    const auto row_of = [&](int split) { return u32(tile.partial) + (split - tile.split) * tile.partial_step + row; };
     Merged merged;
     if (sequence.splits <= 4) merged.add_partials<4>(p, sequence.splits, column, row_of);
     else merged.add_partials<16>(p, sequence.splits, column, row_of);

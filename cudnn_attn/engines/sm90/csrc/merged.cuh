@@ -29,11 +29,11 @@ struct Merged {
       float4 outs[N];
       float lses[N];
       UNROLL for (int i = 0; i < N; ++i) {
-        const auto row = row_of(first + i);
-        const bool is_real = first + i < count;
-        lses[i] = is_real ? p.partial_lses[row] : -INFINITE;
-        outs[i] = is_real ? *reinterpret_cast<const float4 *>(p.partial_outs + row * p.common.problem.d_v + column) : float4{};
+        const u32 row = row_of(min(first + i, count - 1));
+        outs[i] = *reinterpret_cast<const float4 *>(p.partial_outs + (row * p.common.problem.d_v + column));
+        lses[i] = p.partial_lses[row];
       }
+      UNROLL for (int i = 1; i < N; ++i) lses[i] = first + i < count ? lses[i] : -INFINITE;
       add(outs, lses);
     }
   }

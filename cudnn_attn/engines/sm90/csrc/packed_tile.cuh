@@ -12,18 +12,19 @@ struct SplitWork : Work {
   i64 partial;
 
   INLINE KeyBlocks key_blocks(const Params &p) const {
-    const u32 group = p.problem.group;
-    KeyBlocks blocks(p, *this, start / group, (start + p.tiling.tokens - 1) / group + 1);
+    KeyBlocks blocks(p, *this, p.problem.over_group(start), p.problem.over_group(start + p.tiling.tokens - 1) + 1);
     if (splits > 1) blocks.keep_share(split, splits);
     return blocks;
   }
 };
 
 INLINE SplitWork split_work(const ServingParams &p, const SplitSequence &sequence, u32 ticket) {
-  const u32 key_heads = p.common.tiling.units, entry = ticket / key_heads;
+  const Tiling &tiling = p.common.tiling;
+  const u32 entries = ceil_div(sequence.q_len * p.common.problem.group, tiling.tokens) * sequence.splits;
+  const auto [rank, unit] = InSections(tiling, ticket - sequence.first_tile * tiling.units, entries, tiling.units);
   SplitWork work;
-  work.sequence = sequence, work.unit = ticket - entry * key_heads, work.locate(p.common);
-  const SplitTile tile(p, sequence, entry - sequence.first_tile, work.unit);
+  work.sequence = sequence, work.unit = unit, work.locate(p.common);
+  const SplitTile tile(p, sequence, rank, unit);
   work.start = tile.first_row, work.split = tile.split, work.splits = sequence.splits, work.partial = tile.partial;
   return work;
 }
@@ -35,7 +36,7 @@ struct PackedTile {
 
   // It has `count` rows from row `first` of its sequence on, and the thread those from `first + own_row`.
   INLINE PackedTile(const Problem &problem, const Work &work, u32 first, int count, int own_row) {
-    row = first / problem.group, last_query = min((first + count - 1) / problem.group, work.sequence.q_len - 1);
+    row = problem.over_group(first), last_query = min(problem.over_group(first + count - 1), work.sequence.q_len - 1);
     UNROLL for (int half = 0; half < 2; ++half) own[half] = {problem, work.unit, first + own_row + 8 * half};
   }
 
@@ -108,15 +109,16 @@ struct PackedScores : Scores<QUERIES> {
 // The power of 2 that brings a row of q into the range of fp16, with the sign of the keys' scale. A quad
 // holds the row. Each thread shows it its own numbers, and after `settle` converts them.
 struct QueryScale {
-  float largest = 0, inverse;
+  u32 largest = 0;  // two magnitudes
+  float inverse;
 
   INLINE void see(const uint4 &eight) {
     const u32 pairs[] = {eight.x, eight.y, eight.z, eight.w};
-    for (const u32 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(widen(pair)), fabsf(widen(pair >> 16))));
+    for (const u32 pair : pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
   }
 
   INLINE float settle(float k_scale) {
-    const int exponent = min(max(__float_as_int(quad_max(largest)) >> 23, 15), 254) - 14;
+    const int exponent = min(max(__float_as_int(quad_max(widen(max(largest & 0xffff, largest >> 16)))) >> 23, 15), 254) - 14;
     inverse = copysignf(__int_as_float(254 - exponent << 23), k_scale);
     return copysignf(__int_as_float(exponent << 23), k_scale);
   }

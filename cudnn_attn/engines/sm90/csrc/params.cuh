@@ -36,6 +36,13 @@ struct Problem {
   int low, high, origin, sink_tokens, per_sequence_offset;  // as in descriptor/band.py
   float scale, softcap;
   float factor;  // from a dot product, or with softcap from its tanh, to a score in base 2
+  int group_inverse;  // (2^31 - 1) / group
+
+  // Quicker than a division. `x` is below 2^30.
+  INLINE u32 over_group(u32 x) const {
+    const u32 near = __umulhi(2 * x, group_inverse);
+    return near + (x - near * group >= group);
+  }
 };
 
 // Those that a pass lacks are null.

@@ -14,7 +14,6 @@ struct Shared {
 #endif
 #if FP8_STAGES
   Fp8Tile<BLOCK, HEAD_SIZE> fp8[FP8_STAGES];
-  RingBarriers<FP8_STAGES> fp8_barriers;
 #endif
   RingBarriers<ITEM_STAGES> q_barriers;
   RingBarriers<STAGES> k_barriers, v_barriers;
@@ -24,11 +23,7 @@ struct Shared {
 #endif
 
   // The producer cannot fence its copies without waiting for them.
-  INLINE static void fence_tiles() {
-#ifndef X_NOFENCE
-    fence_async_proxy();
-#endif
-  }
+  INLINE static void fence_tiles() { fence_async_proxy(); }
 };
 
 // Rewrites a tile of q in fp16. Consumers that share it take a part each.
@@ -78,15 +73,10 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   Shared &shared = shared_memory<Shared>();
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    if (p.box_rows) prefetch(p.common.k.map), prefetch(p.common.v.map);
     shared.q_barriers.init(128), shared.k_barriers.init(128), shared.v_barriers.init(128), shared.queue.init();
-#if FP8_STAGES
-    shared.fp8_barriers.init(128);
-#endif
 #if VALUES_IN_KEYS
     shared.handed.barriers.init(128, 4);
 #endif
-    fence_async_proxy();
   }
   __syncthreads();
   if (const int number = consumer(); number >= 0) {

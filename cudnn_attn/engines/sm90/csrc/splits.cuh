@@ -55,9 +55,17 @@ struct Tree {
   i64 drafts, sequence_stride, row_stride, column_stride;
 };
 
+// k or v. Both steps count units of bytes, so that 32 bits tell where a token is.
+struct Cache {
+  char *data;
+  i64 head_stride;
+  u32 unit, page_step, token_step;  // outside a pool, a page is a batch entry
+};
+
 struct ServingParams {
   Params common;
-  Rows q, k, v;  // a pool's pages are its batch entries
+  Rows q;
+  Cache k, v;
   SeqlenInfo seqs;
   SplitRule rule;
   SplitLists lists;  // absent in a small step
@@ -65,8 +73,7 @@ struct ServingParams {
   Tree tree;
   float *partial_outs, *partial_lses;  // by entry of `of_partials`, key head and row
   i64 partial_rows;
-  i64 box_rows;  // in the maps of `common.k` and `common.v`, or 0 if there are none
-  u64 *flags;    // see decode.cu
+  u64 *flags;  // see decode.cu
   u64 ready;
 };
 
@@ -120,5 +127,5 @@ struct PackedRow {
 
   PackedRow() = default;
   INLINE PackedRow(const Problem &problem, int key_head, u32 row)
-      : query(row / problem.group), head((key_head - query) * problem.group + row) {}
+      : query(problem.over_group(row)), head((key_head - query) * problem.group + row) {}
 };

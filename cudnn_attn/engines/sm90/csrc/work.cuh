@@ -41,7 +41,22 @@ INLINE int count_items(const Params &p) {
 
 // Items that read the same operands should run together, for the L2 cache, and long items should
 // run first, so that all blocks end together. So units go in sections, and within a section the
-// tiles that a causal mask leaves the most of come first. The last section is the largest.
+// tiles go by rank. The last section is the largest.
+struct InSections {
+  u32 rank, unit;
+
+  INLINE InSections(const Tiling &tiling, u32 ticket, u32 tiles, u32 units) {
+    u32 size = min(ceil_div(tiling.last_section_items, tiles), units), first = units - size;
+    if (ticket < first * tiles) {
+      const u32 usual = ceil_div(tiling.section_items, tiles), section = ticket / (usual * tiles) * usual;
+      size = min(usual, first - section), first = section;
+    }
+    ticket -= first * tiles;
+    rank = ticket / size, unit = first + ticket - rank * size;
+  }
+};
+
+// The tiles that a causal mask leaves the most of rank first.
 template <Axis AXIS>
 INLINE Work item(const Params &p, u32 ticket) {
   const Problem &problem = p.problem;
@@ -56,14 +71,8 @@ INLINE Work item(const Params &p, u32 ticket) {
     units *= problem.sequences;
   }
   const u32 tiles = ceil_div(AXIS == QUERIES ? sequence.q_len : sequence.kv_len, p.tiling.tokens);
-  u32 size = min(ceil_div(p.tiling.last_section_items, tiles), units), first = units - size;
-  if (ticket < first * tiles) {
-    const u32 usual = ceil_div(p.tiling.section_items, tiles), section = ticket / (usual * tiles) * usual;
-    size = min(usual, first - section), first = section;
-  }
-  ticket -= first * tiles;
-  const u32 rank = ticket / size;
-  work.unit = first + ticket - rank * size;
+  const auto [rank, unit] = InSections(p.tiling, ticket, tiles, units);
+  work.unit = unit;
   work.start = (AXIS == QUERIES ? tiles - 1 - rank : rank) * p.tiling.tokens;
   if (!p.schedule.header) {
     sequence.number = sequence.kv_entry = u32(work.unit) / p.tiling.units;

@@ -71,8 +71,12 @@ class Variant(NamedTuple):
     @property
     def tiles(self) -> Tiles:
         """With as many stages as shared memory holds, less those that an FP8 cache needs."""
-        heads, one = self.heads, Tiles(self.heads.narrow, 0, 1, 1, registers=200, residents=2)
-        tiles = one if self.narrow else Tiles(heads.wide, 0, 1, registers=224)
+        heads = self.heads
+        # Widening takes more of the producer's registers, where the consumers can spare them.
+        fewer = 16 * (self.fp8 and heads.d <= 192)
+        tiles = Tiles(heads.wide, 0, 1, registers=224 - fewer)
+        if self.narrow:
+            tiles = Tiles(heads.narrow, 0, 1, 1, registers=200 - fewer, residents=2)
         if self.values_in_keys and not self.fp8:  # there is room for blocks twice as large
             tiles = tiles._replace(block=2 * tiles.block)
         room = self._room(tiles) - self.fp8 * _FP8_STAGES * tiles.block * heads.d
@@ -95,10 +99,9 @@ class Variant(NamedTuple):
     def decode_tiles(self) -> "DecodeTiles":
         """A row of a tile in shared memory is a multiple of 128 bytes."""
         d, d_v = (round_up(n, 128) if self.fp8 else n for n in (self.heads.d, self.heads.d_v))
-        block = 32 if self.fp8 else 16
-        stage_bytes = block * (d + d_v) * (1 if self.fp8 else 2)
-        warps = 8 if stage_bytes <= 8192 else 4
-        return DecodeTiles(d, d_v, block, warps, _DECODE_RINGS // (warps * stage_bytes))
+        key_bytes = (d + d_v) * (1 if self.fp8 else 2)
+        block = 32 if 32 * key_bytes <= _DECODE_RING else 16
+        return DecodeTiles(d, d_v, block, _DECODE_RING // (block * key_bytes))
 
     @property
     def kernels(self) -> list[Kernel[Any]]:
@@ -121,13 +124,15 @@ class DecodeTiles(NamedTuple):
     d: int
     d_v: int
     block: int
-    warps: int
     stages: int
-    residents: int = 1
+    rows: int = 16
+    warps: int = 4
+    residents: int = 2  # blocks on a multiprocessor
+    toll: int = 2
+    most_sequences: int = 1024
 
 
-DECODE_ROWS, DECODE_SEQUENCES = 16, 1024  # in a tile, and at most
-_DECODE_RINGS = 192 * 1024  # bytes
+_DECODE_RING = 20 * 1024  # bytes at most; more in flight measured slower
 _MOST_STAGES, _FP8_STAGES = 4, 3
 
 
@@ -146,10 +151,11 @@ def forward(variant: Variant) -> Kernel[ServingParams]:
 @functools.cache
 def decode(variant: Variant) -> Kernel[ServingParams]:
     tiles = variant.decode_tiles
-    size = 1024 * (228 // tiles.residents - 2)
+    size = 1024 * (228 // tiles.residents - 2)  # CUDA keeps 1 KiB, and the scans have another
     defines = variant.defines | {"HEAD_SIZE": tiles.d, "HEAD_SIZE_V": tiles.d_v}
-    defines |= {"BLOCK": tiles.block, "STAGES": tiles.stages, "RESIDENTS": tiles.residents}
-    defines |= {"LOADING_WARPS": 1, "WARPGROUPS": 1, "MOST_SEQUENCES": DECODE_SEQUENCES // tiles.residents}
+    defines |= {name.upper(): getattr(tiles, name) for name in ("block", "stages", "residents")}
+    defines |= {"TOLL": tiles.toll, "MOST_SEQUENCES": tiles.most_sequences}
+    defines |= {"LOADING_WARPS": 1, "WARPGROUPS": 1}
     return Kernel(
         CSRC / "decode.cu",
         "decode",

@@ -1,6 +1,7 @@
 """Launches a serving step's kernels."""
 
 import functools
+import math
 import secrets
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
+from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, places_of
 from cudnn_attn.engines.sm90.params import (
     NO_EXTRAS,
     OPEN,
     Addresses,
+    Cache,
     CacheScale,
     Params,
     Schedule,
@@ -66,21 +69,15 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         )
         schedule, rule = Schedule(header, begin, end), layout.rule
         lists = SplitLists(counts, items, partials) if layout.way == "listed" else SplitLists()
-        maps, heads = [NO_OPERAND] * 5, variant.heads
-        if layout.box_rows:
-            maps[1:3] = (
-                operand(place, spec.key_order, layout.box_rows, index, d * variant.fp8)
-                for place, d in zip(places[1:], (heads.d, heads.d_v), strict=True)
-            )
         rest = (
             problem_of(spec, shape[0]),
             Addresses(*addresses),
-            Tiling(rule.rows, spec.hg, 1, 1, 0, 0),
+            Tiling(rule.rows, spec.hg, 1, 1, *heuristics.sections(rule.slots)),
         )
-        common = Params._make((*maps, *rest, schedule, 0, OPEN, NO_EXTRAS))
-        q = _rows(places[0], order, 2)
-        k, v = (_rows(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
-        last = outs, lses, layout.partial_rows, layout.box_rows, flags, _READY
+        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, OPEN, NO_EXTRAS))
+        q = _queries(places[0], order)
+        k, v = (_cache(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
+        last = outs, lses, layout.partial_rows, flags, _READY
         params = packed(ServingParams(common, q, k, v, seqs, rule, lists, *options, *last))
         grid = layout.entries * spec.hg
         if layout.way == "decode":
@@ -128,6 +125,24 @@ def _options(args: Args) -> _Options:
     return k, v, tree
 
 
-def _rows(place: Place, order: str, element_bytes: int) -> Rows:
-    batch, head, token, _ = (step * element_bytes for step in Stride.of(order, place[2]))
+def _queries(place: Place, order: str) -> Rows:
+    _check_reach(place, 2, 16)
+    batch, head, token, _ = (2 * step for step in Stride.of(order, place[2]))
     return Rows(place[0], batch, token, head)
+
+
+def _cache(place: Place, order: str, element_bytes: int) -> Cache:
+    steps = tuple(step * element_bytes * (n > 1) for n, step in zip(*place[1:], strict=True))
+    page, head, token, _ = Stride.of(order, steps)
+    unit = math.gcd(page, token)
+    unit = unit if 0 < unit < 2**31 else 16
+    _check_reach(place, element_bytes, unit)
+    return Cache(place[0], head, unit, page // unit, token // unit)
+
+
+def _check_reach(place: Place, element_bytes: int, unit: int) -> None:
+    """The kernels number a tensor's rows in 31 bits, which count such units of bytes."""
+    last = sum((n - 1) * step for n, step in zip(*place[1:], strict=True)) * element_bytes
+    if last >= 2**31 * unit:
+        reason = f"takes no tensor with these strides that spans over {2 * unit} GiB"
+        raise UnsupportedError({"sm90": reason})

@@ -6,12 +6,11 @@ from typing import Literal, NamedTuple
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.sm90.params import SplitRule
 from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
-from cudnn_attn.engines.sm90.serving.kernels import DECODE_ROWS, DECODE_SEQUENCES, Variant
+from cudnn_attn.engines.sm90.serving.kernels import Variant
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
-_SMALLEST_BOX = 8  # rows, over which the swizzle repeats
 
 
 class Layout(NamedTuple):
@@ -22,7 +21,6 @@ class Layout(NamedTuple):
     entries: int  # for each key head: tiles and their splits at most, or a decode's ranges
     partials: int  # results for each key head, at most
     partial_rows: int
-    box_rows: int  # that TMA loads at once, or 0
     starts: tuple[int, ...]  # bytes to each part of the workspace, and to its end
 
 
@@ -32,7 +30,7 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: 
     if sizes.rows * group >= LONGEST:
         raise UnsupportedError({"sm90": "takes no 2**29 queries and heads of a group"})
     mean = min(sizes.mean(sizes.rows), longest)
-    has_few_rows = (longest if mean > 1 else 1) * group <= DECODE_ROWS
+    has_few_rows = (longest if mean > 1 else 1) * group <= variant.decode_tiles.rows
     if has_few_rows and (found := _decode(spec, variant, sizes, longest, blocks)):
         return found
     narrow = bool(variant.heads.narrow and mean * group <= 64)
@@ -40,18 +38,20 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: 
 
 
 def _decode(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: int) -> Layout | None:
-    if variant.is_sliced or spec.batch_invariant or spec.hg > blocks or sizes.b > DECODE_SEQUENCES:
-        return None
     tiles, group = variant.decode_tiles, spec.h // spec.hg
     key_blocks = -(-_widest(spec, sizes, longest) // tiles.block) + bool(spec.band.sinks)
-    steps = sizes.most_tiles(sizes.rows * group, DECODE_ROWS) * -(-key_blocks // tiles.warps)
-    if steps >= LONGEST:
+    each = -(-key_blocks // tiles.warps) + tiles.toll
+    steps = sizes.most_tiles(sizes.rows * group, tiles.rows) * each - tiles.toll
+    # Small blocks would spread over the multiprocessors that a margin keeps free.
+    slots = blocks * (1 if spec.descriptor.sm_margin else tiles.residents)
+    ranges, rows = min(slots // spec.hg, steps), min(tiles.rows, longest * group)
+    fits = ranges and sizes.b <= tiles.most_sequences and steps < LONGEST
+    if variant.is_sliced or spec.batch_invariant or not fits:
         return None
-    ranges, rows = min(blocks * tiles.residents // spec.hg, steps), min(DECODE_ROWS, longest * group)
-    rule = SplitRule(DECODE_ROWS, group, spec.hg, 0, 0, 0, 0, 0)
+    rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
     partials = 2 * ranges * (ranges > 1)
     starts = _starts(spec, [0] * 6, 8 * ranges * spec.hg, partials * rows)
-    return Layout("decode", variant, rule, ranges, partials, rows, 0, starts)
+    return Layout("decode", variant, rule, ranges, partials, rows, starts)
 
 
 def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: int) -> Layout:
@@ -73,12 +73,10 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: int
     if is_small:  # the rule then makes no more items than there are slots
         entries = min(slots // spec.hg, whole * max(most_splits, 1))
         partials = entries * (most_splits > 1)
-    box_rows = min(tiles.block // 4, spec.page_size or tiles.block)
-    box_rows *= box_rows >= _SMALLEST_BOX
     lists = [16, 16, 4 * sizes.b, 4 * sizes.b, _ENTRY_BYTES * entries, _ENTRY_BYTES * partials]
     starts = _starts(spec, lists, 0, partials * rows)
     way: Literal["small", "listed"] = "small" if is_small else "listed"
-    return Layout(way, variant, rule, entries, partials, rows, box_rows, starts)
+    return Layout(way, variant, rule, entries, partials, rows, starts)
 
 
 def _widest(spec: Spec, sizes: Sizes, queries: int) -> int:

@@ -27,11 +27,10 @@ using Element = unsigned short;
 
 INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 INLINE int lane() { return threadIdx.x % 32; }
-// `threadIdx.x`, read anew. What follows from it then stays in its loop, and takes no registers outside.
-INLINE u32 thread_here() {
-  u32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
+// The same address. The compiler can no longer take its sum apart, and add the terms again at each use.
+INLINE const char *opaque(const char *address) {
+  asm("mov.b64 %0, %0;" : "+l"(address));
+  return address;
 }
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 

@@ -22,14 +22,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // One thread's, for its whole warp.
-  INLINE void arrive_for_warp_expecting(u32 bytes) {
-    asm volatile(
-        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
-        "mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(shared_address(this)),
-        "r"(bytes)
-        : "memory");
-  }
   INLINE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"
