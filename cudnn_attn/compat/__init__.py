@@ -5,9 +5,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import flash_attn, flash_attn_interface, flex_attention, sdpa, transformers
+    from . import diffusers, flash_attn, flash_attn_interface, flex_attention, sdpa, transformers
 
-__all__ = ["flash_attn", "flash_attn_interface", "flex_attention", "sdpa", "transformers"]
+__all__ = [
+    "diffusers",
+    "flash_attn",
+    "flash_attn_interface",
+    "flex_attention",
+    "sdpa",
+    "transformers",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

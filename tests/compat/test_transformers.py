@@ -1,95 +1,34 @@
 """Small random models under "cudnn_attn", beside the same under "eager"."""
 
-import copy
+import itertools
 import random
 
 import pytest
 import torch
 import transformers as hf
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import masking_utils
 
 import cudnn_attn as ca
 from cudnn_attn.compat import transformers as adapter
 from tests.support import formula
 from tests.support.cases import sample, small
+from tests.support.models import (
+    DECODERS,
+    NO_DROPOUT,
+    SIZES,
+    VOCAB,
+    S,
+    build,
+    check,
+    eager_works_in_fp64,
+    results,
+    variant,
+    working_dtype,
+)
 from tests.support.programs import ROOT, python
 
-adapter.register()
-
-S, VOCAB = 40, 99
-SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "initializer_range": 0.06}
-DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCAB, "pad_token_id": 0}
-DECODERS = {
-    "llama": lambda: hf.LlamaConfig(**DECODER),
-    "gemma2": lambda: hf.Gemma2Config(
-        **DECODER, sliding_window=9, attn_logit_softcapping=2.0, query_pre_attn_scalar=16
-    ),
-    "gpt_oss": lambda: hf.GptOssConfig(
-        **DECODER, sliding_window=9, num_local_experts=2, num_experts_per_tok=2
-    ),
-    "mistral": lambda: hf.MistralConfig(**DECODER, sliding_window=9),
-    "qwen3": lambda: hf.Qwen3Config(**DECODER),
-}
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-
-
-@pytest.fixture(autouse=True)
-def eager_works_in_fp64(monkeypatch):
-    """Its softmax is in fp32, where the least fp64 number would make a row of padding NaN."""
-
-    def mask(dtype, **arguments):
-        made = masking_utils.eager_mask(dtype=dtype, **arguments)
-        return made if made is None else made.clamp(min=torch.finfo(torch.bfloat16).min)
-
-    monkeypatch.setitem(hf.AttentionMaskInterface._global_mapping, "eager", mask)
-
-
-def build(config, device, kind=hf.AutoModel):
-    """With weights that bf16 holds exactly, so that every dtype has the same model."""
-    options = {"experts_implementation": "eager"} if hasattr(config, "num_local_experts") else {}
-    model = kind.from_config(config, attn_implementation="eager", **options)
-    for name, parameter in model.named_parameters():
-        if name.endswith("sinks"):
-            torch.nn.init.normal_(parameter, std=2)
-    return model.to(device, torch.bfloat16)
-
-
-def variant(model, name, dtype):
-    model = copy.deepcopy(model).to(dtype)
-    for module in model.modules():
-        if isinstance(module, hf.PreTrainedModel):
-            module.set_attn_implementation(name)
-    return model
-
-
-def working_dtype(device):
-    return torch.bfloat16 if device == "cuda" else torch.float32
-
-
-def results(model, inputs, real):
-    inputs = {n: x.to(model.dtype) if n == "pixel_values" else x for n, x in inputs.items()}
-    out = model(**inputs).last_hidden_state[real].flatten(0, -2)
-    seed = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-    out.backward(seed.bfloat16().to(out))
-    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-    sinks = [p.grad for name, p in model.named_parameters() if name.endswith("sinks")]
-    return {"out": out, "dweights": torch.cat(gradients)} | (
-        {"dsinks": torch.cat(sinks)} if sinks else {}
-    )
-
-
-def check(model, inputs, real=..., for_eager=None, prepare=lambda model: model):
-    """The project's one rule, with eager as the formula."""
-    device, for_eager = model.device.type, for_eager or (inputs, real)
-    dtype = working_dtype(device)
-    got = results(prepare(variant(model, "cudnn_attn", dtype)), inputs, real)
-    engines = {record.engine for record in ca.cached_plans()}
-    assert engines and engines <= ({"cudnn", "sm90"} if device == "cuda" else {"reference"})
-    exact = results(variant(model, "eager", torch.float64), *for_eager)
-    rough = results(variant(model, "eager", dtype), *for_eager)
-    for name in exact:
-        formula.assert_close(name, got[name], exact[name], rough[name], dtype)
+pytestmark = pytest.mark.usefixtures(eager_works_in_fp64.__name__)
 
 
 def batch(kind, device):
@@ -171,14 +110,34 @@ def test_checkpointed_layers(kind):
     check(build(DECODERS["gemma2"](), "cpu"), *batch(kind, "cpu"), prepare=checkpointed)
 
 
-@pytest.mark.parametrize("kind", ["left", "packed"])
-def test_a_compiled_model(kind):
+@pytest.mark.parametrize("kind", sample(KINDS, 1))
+@pytest.mark.parametrize("name", sample(["llama", "gemma2"], 1))
+def test_a_model_compiles_into_one_graph(name, kind, device):
     def compiled(model):
         torch.compiler.reset()
-        model.compile(backend="aot_eager")
+        model.compile(backend=backend, fullgraph=True)
         return model
 
-    check(build(DECODERS["llama"](), "cpu"), *batch(kind, "cpu"), prepare=compiled)
+    backend = CompileCounterWithBackend("aot_eager")
+    check(build(DECODERS[name](), device), *batch(kind, device), prepare=compiled)
+    assert backend.frame_count == 1
+    for descriptor in (record.descriptor for record in ca.cached_plans()):
+        assert descriptor.bias_type == "no_bias" or descriptor.bias_s_q == 1
+
+
+@pytest.mark.long
+def test_a_full_graph_takes_any_count_of_documents(device):
+    model = variant(build(DECODERS["llama"](), device), "cudnn_attn", working_dtype(device))
+    torch.compiler.reset()
+    backend = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for lens in ([S], [1, S - 1], [8] * 5):
+        inputs = {"input_ids": torch.randint(1, VOCAB, (1, S), device=device), "use_cache": False}
+        inputs["position_ids"] = torch.cat([torch.arange(n, device=device) for n in lens])[None]
+        got, wanted = (each(**inputs).last_hidden_state for each in (compiled, model))
+        got.sum().backward()
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
+    assert backend.frame_count == 1
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -416,6 +375,60 @@ def test_positions_part_documents_where_they_fall_or_are_zero(positions, documen
     cut_by([documents] * 2, position_ids=torch.tensor([positions]))
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_a_rows_positions_never_depend_on_another_row(with_mask, use_cache):
+    model, draw = (
+        variant(build(DECODERS["gemma2"](), "cpu"), "cudnn_attn", torch.float32),
+        random.Random(0),
+    )
+    rising = list(range(12))
+    rows = [
+        rising,
+        rising[:5] + rising[:7],
+        [0, 1, 1, 1, *rising[2:10]],
+        [n * 3 + 4 for n in rising],
+    ]
+    for positions in map(torch.tensor, itertools.product(rows, repeat=2)):
+        inputs = {"input_ids": torch.randint(1, VOCAB, (2, 12)), "position_ids": positions}
+        if with_mask:
+            inputs["attention_mask"] = (
+                torch.arange(12) < torch.tensor([[12], [draw.randint(9, 12)]])
+            ).long()
+        together, alone = (
+            model(**{name: x[:b] for name, x in inputs.items()}, use_cache=use_cache)
+            for b in (2, 1)
+        )
+        torch.testing.assert_close(together.last_hidden_state[:1], alone.last_hidden_state)
+
+
+@pytest.mark.parametrize("kind", ["plain", "left"])
+def test_deepseek_sees_only_the_keys_that_its_indexer_picks(kind):
+    sizes = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
+    sizes |= {"v_head_dim": 32, "index_head_dim": 32, "index_n_heads": 8, "index_topk": 7}
+    config = hf.DeepseekV32Config(
+        **SIZES, **sizes, num_key_value_heads=4, vocab_size=VOCAB, pad_token_id=0
+    )
+    model, (inputs, real, _) = build(config, "cpu"), batch(kind, "cpu")
+    got, wanted = (
+        results(variant(model, name, torch.float32), inputs, real)
+        for name in ("cudnn_attn", "eager")
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+    assert ca.cached_plans()
+
+
+def test_indices_pick_among_the_keys_that_the_mask_shows(device):
+    q, k, v = (x.transpose(1, 2) for x in small(device, s=30))
+    indices = torch.randint(-1, 31, (2, 30, 9), device=device, dtype=torch.int32)
+    mask = make_mask(2, 30, 30, mask_function=masking_utils.causal_mask_function, device=device)
+    shown = (indices[..., None] == torch.arange(30, device=device)).any(2).tril()[:, None]
+    wanted = ca.attention(q, k, v, mask=shown, layout="bhsd").transpose(1, 2)
+    torch.testing.assert_close(attend(LAYER, q, k, v, mask, indices=indices)[0], wanted)
+    with pytest.raises(ca.InvalidInputError, match=r"^indices: "):
+        attend(LAYER, q, k, v, mask, indices=indices[:, :5])
+
+
 @pytest.mark.parametrize(
     ("bounds", "rows"),
     [
@@ -466,9 +479,7 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
         assert torch.equal(use(mask), use(wanted))
 
 
-@pytest.mark.parametrize(
-    "name", ["output_attentions", "head_mask", "indices", "block_indices", "sinks", "read_index"]
-)
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "block_indices", "sinks"])
 def test_what_cannot_be_honoured_is_refused(name):
     value = True if name == "output_attentions" else torch.zeros(1)
     with pytest.raises(ca.InvalidInputError, match=f"^{name}: .*eager"):

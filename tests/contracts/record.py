@@ -21,7 +21,7 @@ from cudnn_attn import cli
 MODULES = (
     *("", ".masks", ".padding", ".distributed"),
     *(".compat", ".compat.flash_attn", ".compat.sdpa", ".compat.transformers"),
-    *(".compat.flash_attn_interface", ".compat.flex_attention"),
+    *(".compat.flash_attn_interface", ".compat.flex_attention", ".compat.diffusers"),
 )
 
 

@@ -1,12 +1,10 @@
 """An attention implementation for transformers. docs/transformers.md lists every difference."""
 
+from . import _as_flash
 from ._layer import attend
 from ._masks import attention_mask, make_mask
 
 __all__ = ["attention_mask", "register"]
-
-# transformers takes a name with "flash" or "sdpa" in it for one of its own.
-_NAME = "cudnn_attn"
 
 
 def register() -> None:
@@ -15,5 +13,8 @@ def register() -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
         raise ImportError("this needs the `transformers` extra of cudnn-attn") from error
-    AttentionInterface.register(_NAME, attend)
-    AttentionMaskInterface.register(_NAME, make_mask)
+    AttentionInterface.register(_as_flash.NAME, attend)
+    AttentionInterface.register(_as_flash.PAGED_NAME, attend)
+    AttentionMaskInterface.register(_as_flash.NAME, make_mask)
+    _as_flash.in_towers()
+    _as_flash.in_continuous_batching()

@@ -8,17 +8,15 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
+from ._batching import attend_to_cache
 from ._documents import add_documents
 from ._visibility import Visibility
 
 _REFUSED = {
     "output_attentions": "the weights are never formed",
     "head_mask": "the weights are never formed",
-    "indices": "keys are not picked by index",
-    "block_indices": "keys are not picked by index",
+    "block_indices": "blocks of keys are not picked by index",
     "sinks": "a sink logit is for a head, and not for a token",
-    "block_table": "the paged cache of transformers is not read",
-    "read_index": "the paged cache of transformers is not read",
 }
 
 
@@ -53,13 +51,21 @@ def attend(
     for name, given in (("attention_mask", attention_mask), ("mask", extras.get("mask"))):
         if isinstance(given, ca.masks.Mask):
             raise invalid(name, "a bare Mask", "`attention_mask=adapter.attention_mask(mask)`")
-    if len(query) == 1 < len(key):  # learned queries, which the batch shares
-        query = query.expand(len(key), -1, -1, -1)
+    scores = {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
+    scores |= {"dropout_p": dropout, "deterministic": bool(deterministic)}
+    if "write_index" in extras:
+        for name, given in (("position_bias", position_bias), ("indices", extras.get("indices"))):
+            if given is not None:
+                raise invalid(name, "a tensor", "None in continuous batching")
+        return attend_to_cache(module, query, key, value, extras, scores), None
+    if query.shape[0] == 1 < key.shape[0]:  # learned queries, which the batch shares
+        query = query.expand(key.shape[0], -1, -1, -1)
     options = _visible(module, attention_mask, query, key, extras)
     if position_bias is not None:
-        options = _with_bias(options, attention_mask, position_bias)
-    options = options | {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
-    options |= {"dropout_p": dropout, "deterministic": bool(deterministic)}
+        options = _with_bias("position_bias", options, attention_mask, position_bias)
+    if (indices := extras.get("indices")) is not None:
+        options = _with_bias("indices", options, attention_mask, _picked(indices, query, key))
+    options = options | scores
     packed = isinstance(options.get("seqs"), ca.Packed)
     if query.shape[2] == 1 and not packed:  # a cache is read in place in this order
         return ca.attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
@@ -101,9 +107,22 @@ def _is_causal(module: torch.nn.Module) -> bool:
     return bool(getattr(module, "is_causal", "CrossAttention" not in type(module).__name__))
 
 
-def _with_bias(options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:
+def _picked(indices: Any, query: Tensor, key: Tensor) -> Tensor:
+    """A bias that hides all but each query's top-k keys. An index out of range picks none."""
+    (b, _, s_q, _), s_kv = query.shape, key.shape[2]
+    if tensor("indices", indices).dim() == 3:
+        indices = indices[:, None]
+    indices = tensor("indices", indices, "batch, heads, queries, picked").long()
+    if indices.shape[2] != s_q or indices.shape[0] not in (1, b):
+        raise invalid("indices", f"shape {tuple(indices.shape)}", f"{b} x {s_q} rows of keys")
+    bias = query.new_full((*indices.shape[:3], s_kv + 8), -torch.inf)  # 8 keep the rows aligned
+    indices = indices.where((indices >= 0) & (indices < s_kv), s_kv)
+    return bias.scatter_(-1, indices, 0)[..., :s_kv]
+
+
+def _with_bias(name: str, options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:
     if options.get("seqs") is not None:  # the core would index the bias within each sequence
         if not isinstance(mask, Visibility):
-            raise invalid("position_bias", "a tensor", "None beside cu_seq_lens_q with no mask")
+            raise invalid(name, "a tensor", "None beside cu_seq_lens_q with no mask")
         options = {"mask": mask.visible()}
     return options | {"bias": bias + options["bias"] if "bias" in options else bias}

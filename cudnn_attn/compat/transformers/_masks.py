@@ -11,7 +11,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid
-from ._documents import packed_at
+from ._documents import documents_at
 from ._patterns import Pattern, recognise
 from ._visibility import Visibility
 
@@ -65,7 +65,19 @@ def make_mask(
     like = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = keys if keys is None else keys[:, kv_offset : kv_offset + kv_length]
-    return _analyse(like, visible, mask_function, keys, q_offset, kv_offset)  # type: ignore[no-any-return]
+    pattern = recognise(mask_function, kv_offset + kv_length, like.device)
+    in_cache = isinstance(q_offset, Tensor)
+    if torch.compiler.is_compiling():
+        return _in_a_graph(like, visible, pattern, keys, None if in_cache else q_offset, kv_offset)
+    diagonal = int(q_offset) - kv_offset
+    square = q_length == kv_length and diagonal == kv_offset == 0 and not in_cache
+    if pattern is not None and square and (keys is None or bool(keys.all())):
+        return _unpadded(like, visible, pattern, by_positions=keys is None)
+    if pattern is not None and not pattern.groups:
+        return Visibility(_banded(pattern, keys, like, diagonal, in_cache), like, visible)
+    shown = visible()
+    options = {"mask": ca.masks.from_dense(shown) if q_length >= _LONG else shown}
+    return Visibility(options, like, visible)
 
 
 def _cannot_read_back(device: torch.device) -> bool:
@@ -74,36 +86,38 @@ def _cannot_read_back(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _analyse(
+def _in_a_graph(
     like: Tensor,
     visible: Callable[[], Tensor],
-    function: Callable[..., Any],
+    pattern: Pattern | None,
     keys: Tensor | None,
-    q_offset: int | Tensor,
+    q_offset: Any,
     kv_offset: int,
 ) -> Visibility:
-    (b, _, s_q, s_kv), diagonal = like.shape, int(q_offset) - kv_offset
-    in_cache = isinstance(q_offset, Tensor)
-    pattern = recognise(function, kv_offset + s_kv, like.device)
-    square = s_q == s_kv and diagonal == kv_offset == 0
-    if pattern is not None and square and not in_cache and (keys is None or bool(keys.all())):
-        seqs = None
-        if pattern.groups:
-            begins = like.new_zeros((b, s_q), dtype=torch.bool)
-            for ids in pattern.groups:
-                begins |= ids.diff(prepend=ids[:, :1] - 1) != 0
-            seqs = packed_at(begins)
-        mask = Visibility(pattern.band | {"seqs": seqs}, like, visible)
-        mask.takes_documents = True
-        mask.by_positions = pattern.causal and keys is None
-        return mask
-    if pattern is not None and not pattern.groups:
-        return Visibility(_banded(pattern, keys, like, diagonal, in_cache), like, visible)
-    shown = visible()
-    return Visibility(
-        {"mask": ca.masks.from_dense(shown) if s_q >= _LONG else shown}, like, visible
+    """Nothing may depend on the padding's values. `q_offset` is None if only the GPU knows it."""
+    s_q, s_kv = like.shape[2:]
+    if pattern is not None and q_offset is not None and q_offset + s_q == kv_offset + s_kv:
+        if keys is None and q_offset == 0:
+            return _unpadded(like, visible, pattern, by_positions=True)
+        if not pattern.groups:
+            row = None if keys is None else keys[:, None, None]
+            return Visibility(pattern.band | {"mask": row}, like, visible)
+    return Visibility({"mask": visible()}, like, visible)
+
+
+def _unpadded(
+    like: Tensor, visible: Callable[[], Tensor], pattern: Pattern, by_positions: bool
+) -> Visibility:
+    begins = None
+    for ids in pattern.groups:
+        changes = (ids.diff(prepend=ids[:, :1] - 1) != 0).expand(like.shape[0], -1)
+        begins = changes if begins is None else begins | changes
+    mask = Visibility(
+        pattern.band | ({} if begins is None else documents_at(begins)), like, visible
     )
+    mask.takes_documents, mask.by_positions = True, by_positions and pattern.causal
+    mask.begins = begins
+    return mask
 
 
 def _banded(

@@ -1,12 +1,14 @@
 """Recognises the mask functions that transformers composes, from their names and closures."""
 
-import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._closures import held_by
 
 
 @dataclass
@@ -30,13 +32,13 @@ class Pattern:
 def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern | None:
     """None unless every part is known. `length` counts the tokens so far."""
     pattern = Pattern()
+    own_file = sys.modules["transformers.masking_utils"].and_masks.__code__.co_filename
     parts: list[tuple[Callable[..., Any], Tensor | None]] = [(function, None)]
     while parts:
         function, positions = parts.pop()
-        if getattr(function, "__module__", None) != "transformers.masking_utils":
+        if not hasattr(function, "__code__") or function.__code__.co_filename != own_file:
             return None
-        held = inspect.getclosurevars(function).nonlocals
-        match function.__qualname__.partition(".")[0], held:
+        match function.__code__.co_qualname.partition(".")[0], held_by(function):
             case "and_masks", {"mask_functions": functions}:
                 parts += [(each, positions) for each in functions]
             case "remap_positions_for_packed_sequence", {"mask_function": f, "position_ids": ids}:

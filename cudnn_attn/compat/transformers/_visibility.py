@@ -16,6 +16,7 @@ class Visibility:
     takes_documents = False  # it is self-attention with no padding, which a layer may cut up
     by_positions = False  # also where its position ids restart
     has_documents = False  # a layer has done so
+    begins: Tensor | None = None  # marks the tokens at which the model itself has cut it
 
     def __init__(
         self, options: dict[str, Any], like: Tensor, visible: Callable[[], Tensor]

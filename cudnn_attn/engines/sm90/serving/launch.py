@@ -35,6 +35,7 @@ from cudnn_attn.engines.sm90.problem import (
 from cudnn_attn.engines.sm90.serving import kernels
 from cudnn_attn.engines.sm90.serving.layout import Layout, layout_of
 from cudnn_attn.engines.spec import Spec, Stride
+from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import Rows, SeqlenParams, address
 from cudnn_attn.runtime.jit import Prepared, enqueue
 from cudnn_attn.runtime.params import packed

@@ -1,0 +1,57 @@
+"""An attention backend for diffusers. docs/diffusers.md lists every difference."""
+
+from typing import Any
+
+from torch import Tensor
+
+import cudnn_attn as ca
+
+from .._arguments import invalid, renaming, tensor
+from ..sdpa import scaled_dot_product_attention
+
+__all__ = ["register"]
+
+_NAME = "cudnn_attn"
+
+
+def register() -> None:
+    """After this, models take `set_attention_backend("cudnn_attn")`."""
+    try:
+        from diffusers.models import attention_dispatch
+    except ImportError as error:
+        raise ImportError("this needs the `diffusers` extra of cudnn-attn") from error
+    names: Any = attention_dispatch.AttentionBackendName
+    if _NAME not in names._value2member_map_:  # diffusers has no way in but its enum of names
+        member: Any = str.__new__(names, _NAME)
+        member._name_, member._value_ = _NAME.upper(), _NAME
+        names._member_map_[member._name_] = names._value2member_map_[_NAME] = member
+        names._member_names_.append(member._name_)
+    attention_dispatch._AttentionBackendRegistry.register(names(_NAME))(_attend)
+
+
+@renaming(q="query", k="key", v="value", causal="is_causal")
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | ca.masks.Mask | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _parallel_config: object = None,
+) -> Any:
+    """The native backend's function, on `(b, s, h, d)`. It also takes a `Mask`."""
+    if _parallel_config is not None:
+        raise invalid("parallel_config", "one", "None, as context parallelism is not supported")
+    if return_lse:
+        raise invalid("return_lse", True, "False, as under the native backend")
+    if isinstance(attn_mask, ca.masks.Mask):
+        options = {"causal": is_causal, "scale": scale, "dropout_p": dropout_p}
+        return ca.attention(query, key, value, mask=attn_mask, align="top_left", **options)  # type: ignore[arg-type]
+    if attn_mask is not None and tensor("attn_mask", attn_mask).shape == (len(query), key.shape[1]):
+        attn_mask = attn_mask[:, None, None]
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return out.transpose(1, 2)

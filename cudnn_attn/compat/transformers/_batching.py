@@ -1,0 +1,51 @@
+"""A layer's step in continuous batching, as `generate_batch` runs it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cudnn_attn as ca
+
+
+def attend_to_cache(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """From `(1, h, tokens, d)` to `(1, tokens, h, d)`.
+
+    A decode step has a page table. For any other, transformers gathers the keys that it reads.
+    """
+    window = extras.get("sliding_window") or getattr(module, "sliding_window", None)
+    if extras.get("cache") is not None:
+        k, v, extras, window = _updated(extras["cache"], module.layer_idx, k, v, extras)
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    bounds_q, bounds_kv = extras["cu_seq_lens_q"], extras["cu_seq_lens_k"]
+    seqs: ca.Packed | ca.Paged
+    if (table := extras.get("block_table")) is None:
+        seqs = ca.Packed(bounds_q, bounds_kv)
+    else:
+        seqs = ca.Paged(table, torch.diff(bounds_kv), cu_seqlens_q=bounds_q, max_len_q=1)
+        ca.append_kv(extras["k_cache"], extras["v_cache"], k, v, seqs)
+        k, v = extras["k_cache"], extras["v_cache"]
+    band = (window - 1, 0) if window else None
+    out: Tensor = ca.attention(q, k, v, seqs=seqs, causal=True, window=band, **options)
+    return out[None]
+
+
+def _updated(
+    cache: Any, layer: int, k: Tensor, v: Tensor, extras: dict[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any], int | None]:
+    """What newer models do before they call us. It also gives the layer's window."""
+    window = cache.sliding_windows[layer] if cache.sliding_windows[layer] > 1 else None
+    if isinstance(bounds := extras["cu_seq_lens_k"], dict):
+        bounds = bounds["sliding_attention" if window else "full_attention"]
+    changed = {"cu_seq_lens_k": bounds}
+    if extras.get("block_table") is None:
+        read = cache.update(k, v, layer, extras["read_index"], extras["write_index"])
+        k, v = (x.transpose(0, 1)[None] for x in read)
+    else:
+        group, number = cache.layer_index_to_group_indices[layer]
+        changed["block_table"] = extras["block_table"][group]
+        for name, pools in (("k_cache", cache.key_cache), ("v_cache", cache.value_cache)):
+            changed[name] = pools[number].unflatten(0, (-1, cache.block_size))
+    return k, v, extras | changed, window

@@ -1,0 +1,117 @@
+"""What transformers otherwise gives only to flash-attn: towers' bounds, and continuous batching."""
+
+import inspect
+
+import pytest
+import torch
+import transformers as hf
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+import cudnn_attn as ca
+from tests.support.cases import sample
+from tests.support.models import DECODERS, VOCAB, build, check, variant, working_dtype
+from tests.support.programs import python
+
+
+def tower(device):
+    sizes = {"depth": 2, "hidden_size": 160, "num_heads": 2, "intermediate_size": 64}
+    config = qwen.Qwen2_5_VLVisionConfig(
+        **sizes, out_hidden_size=32, patch_size=2, window_size=8, fullatt_block_indexes=[1]
+    )
+    config.initializer_range = 0.1
+    model = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config)
+    grids = torch.tensor([[1, 10, 6], [1, 4, 4]], device=device)
+    patches = torch.randn(76, 24, device=device).bfloat16()
+    return model.to(device, torch.bfloat16), {"hidden_states": patches, "grid_thw": grids}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_vision_tower_makes_one_call_for_all_its_windows(checkpointed, device, monkeypatch):
+    def prepare(model):
+        if checkpointed:
+            model.gradient_checkpointing_enable()
+        return model.train()
+
+    def counted(*args, **kwargs):
+        counts.append(len(kwargs["seqs"].cu_seqlens_q) - 1)
+        return attention(*args, **kwargs)
+
+    counts, attention = [], ca.attention
+    monkeypatch.setattr(ca, "attention", counted)
+    with torch.backends.cudnn.flags(enabled=False):  # a JIT-only cuDNN has no convolutions
+        check(*tower(device), prepare=prepare)
+    assert counts == [7, 2] + [2, 7] * checkpointed
+
+
+def test_a_tower_is_found_whether_it_is_imported_before_or_after():
+    program = """
+from transformers.models.qwen2_vl import modeling_qwen2_vl as early
+from cudnn_attn.compat import transformers as adapter
+adapter.register(), adapter.register()
+from transformers.models.qwen3_vl import modeling_qwen3_vl as late
+late.Qwen3VLVisionBlock(late.Qwen3VLVisionConfig(hidden_size=32, intermediate_size=8, num_heads=2))
+for module, kind in (early, early.Qwen2VLVisionConfig), (late, late.Qwen3VLVisionConfig):
+    for name in "cudnn_attn", "sdpa", "flash_attention_2":
+        print(module.is_flash_attention_requested(kind(attn_implementation=name)), end=" ")
+print(early.is_flash_attention_requested(early.Qwen2VLTextConfig(attn_implementation="cudnn_attn")))
+"""
+    assert python("-c", program).split()[-7:] == ["True", "False", "True"] * 2 + ["False"]
+
+
+@pytest.mark.parametrize("name", sample(["llama", "gemma2", "mistral", "gpt_oss"], 2))
+def test_generate_batch_gives_eagers_greedy_tokens(name, device, monkeypatch):
+    """Prompts are cut into chunks and share steps with decodes. A near tie may go either way."""
+
+    def noted(*args, **kwargs):
+        kinds.add(type(kwargs.get("seqs")))
+        return attention(*args, **kwargs)
+
+    kinds, attention = set(), ca.attention
+    monkeypatch.setattr(ca, "attention", noted)
+    original = build(DECODERS[name](), device, hf.AutoModelForCausalLM).eval()
+    model = variant(original, "cudnn_attn", working_dtype(device))
+    prompts = [torch.randint(3, VOCAB, (n,)).tolist() for n in (45, 3, 17, 1, 30)]
+    settings = inspect.signature(hf.ContinuousBatchingConfig).parameters
+    page = "page_size" if "page_size" in settings else "block_size"
+    finished = model.generate_batch(
+        prompts,
+        hf.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1, pad_token_id=0),
+        continuous_batching_config=hf.ContinuousBatchingConfig(
+            **{page: 16}, num_blocks=64, max_batch_tokens=32
+        ),
+        progress_bar=False,
+    )
+    assert sorted(each.prompt_ids for each in finished.values()) == sorted(prompts)
+    exact = variant(original, "eager", torch.float64)
+    for each in finished.values():
+        tokens = torch.tensor([each.prompt_ids + each.generated_tokens], device=device)
+        with torch.no_grad():
+            logits = exact(tokens[:, :-1]).logits[0, -12:]
+        behind = logits.amax(-1) - logits.gather(1, tokens[0, -12:, None])[:, 0]
+        assert len(each.generated_tokens) == 12
+        assert behind.max() <= 4 * torch.finfo(model.dtype).eps * logits.abs().max()
+    assert ca.Packed in kinds and (ca.Paged in kinds) == (name == "llama" and device == "cuda")
+    assert model.config._attn_implementation == "cudnn_attn"
+
+
+@pytest.mark.parametrize("way", ["by the model", "by the layer"])
+def test_a_decode_step_reads_and_writes_the_pages(way):
+    """Only a GPU gets such steps from transformers. The last sequence is padding."""
+    pools = [torch.randn(24, 2, 8) for _ in "kv"]
+    q, k, v = (torch.randn(1, h, 3, 8) for h in (4, 2, 2))
+    table = torch.tensor([[4, 1], [2, -1], [-1, -1]], dtype=torch.int32)
+    given = {"cu_seq_lens_q": torch.tensor([0, 1, 2, 2]), "write_index": []}
+    given["cu_seq_lens_k"] = torch.tensor([0, 6, 9, 9])
+    layer, pages = torch.nn.Module(), [x.view(6, 4, 2, 8) for x in pools]
+    if way == "by the model":
+        given |= {"block_table": table, "k_cache": pages[0], "v_cache": pages[1]}
+    else:
+        layer.layer_idx, cache = 0, torch.nn.Module()
+        vars(cache).update(key_cache=pools[:1], value_cache=pools[1:], block_size=4)
+        vars(cache).update(sliding_windows=[1], layer_index_to_group_indices={0: (0, 0)})
+        given |= {"block_table": table[None], "cache": cache}
+    out = hf.AttentionInterface()["cudnn_attn"](layer, q, k, v, None, **given)[0]
+    for i, slots in enumerate(([16, 17, 18, 19, 4, 5], [8, 9, 10])):
+        assert torch.equal(pools[0][slots[-1]], k[0, :, i])
+        wanted = ca.attention(q[:, None, :, i], *(x[None, slots] for x in pools))
+        torch.testing.assert_close(out[0, i], wanted[0, 0])
