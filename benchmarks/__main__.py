@@ -18,9 +18,9 @@ from . import (
     fallbacks,
     fastest,
     kernels,
-    llama,
     mask_costs,
     masks,
+    models,
     peers,
     ranks,
     serving,
@@ -44,7 +44,7 @@ GROUPS = {
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
     "steps": list(serving.STEPS),
     "decodes": list(serving.DECODES),
-    "llama": list(llama.ROWS),
+    "models": list(models.ROWS),
     "ranks": list(ranks.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
@@ -54,7 +54,7 @@ TIMED = (
     | fallbacks.ROWS
     | mask_costs.ROWS
     | serving.ROWS
-    | llama.ROWS
+    | models.ROWS
     | ranks.ROWS
 )
 TIMED |= {

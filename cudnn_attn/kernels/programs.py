@@ -10,7 +10,7 @@ from torch import Tensor
 from cudnn_attn.functions import program
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import INPUTS, KIND_OF, LOADS, Step, Traced
-from cudnn_attn.runtime.params import Int32, packed
+from cudnn_attn.runtime.params import Bits, Int32, packed
 
 _TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float"}
 _STORED = {
@@ -45,7 +45,7 @@ class Captured(NamedTuple):
 
 
 class Number(NamedTuple):
-    bits: int
+    bits: Bits
 
 
 class ProgramParams(NamedTuple):

@@ -25,8 +25,7 @@ _entries: dict[Path, dict[str, type]] = {}
 _importing = threading.Lock()
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
-# The driver's call, its arguments before the stream, and a pointer that holds the packed struct.
-Prepared = tuple[Callable[..., Any], tuple[Any, ...], ctypes.c_char_p]
+Launcher = tuple[Callable[..., Any], tuple[Any, ...]]  # a driver call, and its first arguments
 
 
 class Kernel(Generic[P]):
@@ -53,7 +52,7 @@ class Kernel(Generic[P]):
         shared_bytes: int = 0,
         cluster: int = 1,
     ) -> None:
-        self.source, self.entry, self.arch = source, entry, arch
+        self.source, self.entry, self.params, self.arch = source, entry, params, arch
         self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
@@ -84,41 +83,41 @@ class Kernel(Generic[P]):
     def launch(self, device: torch.device, params: P, blocks: int, blocks_y: int = 1) -> None:
         """An empty grid launches nothing."""
         if blocks:
-            index = device.index
-            enqueue([self.prepared(index, params, blocks, blocks_y)], index, current_stream(index))
+            index, pointer = device.index, ctypes.c_char_p(cast(bytes, packed(params)))
+            launchers = [self.launcher(index, blocks, blocks_y)]
+            enqueue(launchers, ctypes.addressof(pointer), index, current_stream(index))
 
-    def prepared(
-        self, index: int, params: P, blocks: int, blocks_y: int = 1, *, overlaps: bool = False
-    ) -> Prepared:
-        """A launch of at least one block on a GPU, which `enqueue` can take any number of times.
+    def launcher(
+        self, index: int, blocks: int, blocks_y: int = 1, *, overlaps: bool = False
+    ) -> Launcher:
+        """For at least one block on a GPU. `enqueue` can take it any number of times.
 
         One that `overlaps` may start before the stream's last kernel ends, and must itself wait
         for that with `griddepcontrol.wait`.
         """
         function = self.load(index)
-        pointer = ctypes.c_char_p(cast(bytes, packed(params)))
         sizes = blocks, blocks_y, 1, self.threads, 1, 1, self.shared_bytes
         if self.cluster == 1 and not overlaps:
-            return driver.cuLaunchKernel, (function, *sizes), pointer
-        return _launch_with_attributes, (function, (self.cluster, overlaps, *sizes)), pointer
+            return driver.cuLaunchKernel, (function, *sizes)
+        return _launch_with_attributes, (function, (self.cluster, overlaps, *sizes))
 
     def _assertions(self) -> str:
         return "\n".join(assertions(*each) for each in _entries[self.source].items())
 
 
-def enqueue(launches: Iterable[Prepared], index: int, stream: int) -> None:
-    """In order, on a stream of GPU `index`."""
+def enqueue(launchers: Iterable[Launcher], pointers: int, index: int, stream: int) -> None:
+    """In order, on a stream of GPU `index`. `pointers` is an array with one to each struct."""
     if index != current_device():
         with torch.cuda.device(index):
-            return enqueue(launches, index, stream)
-    for launch, first, pointer in launches:
-        (status,) = launch(*first, stream, ctypes.addressof(pointer), 0)
-        if status == _SUCCESS:
-            continue
-        if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            ensure_context(index)
-            (status,) = launch(*first, stream, ctypes.addressof(pointer), 0)
-        checked((status,))
+            return enqueue(launchers, pointers, index, stream)
+    for launch, first in launchers:
+        (status,) = launch(*first, stream, pointers, 0)
+        if status != _SUCCESS:
+            if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+                ensure_context(index)
+                (status,) = launch(*first, stream, pointers, 0)
+            checked((status,))
+        pointers += 8
 
 
 def _launch_with_attributes(

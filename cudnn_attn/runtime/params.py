@@ -3,6 +3,7 @@
 | Annotation | C type |
 |---|---|
 | `int`, `bool` or an `IntEnum` | Any 64-bit integer or pointer |
+| `Bits` | The same, for any value at all. It is never taken for an address |
 | `Int32`, `float` | `int`, `float` |
 | Another `NamedTuple` | A nested struct. It may be given as `packed` has made it |
 | `TensorMap` | A `CUtensorMap`, given as bytes. It comes first in its struct |
@@ -18,9 +19,22 @@ from typing import Annotated, Any, TypeVar, cast
 
 P = TypeVar("P", bound=tuple[Any, ...])
 _PADDING = "padding_to_64"
-_SCALARS: dict[type, str] = {ctypes.c_int64: "q", ctypes.c_int32: "i", ctypes.c_float: "f"}
 
 Int32 = Annotated[int, "int32"]
+Bits = Annotated[int, "bits"]
+
+
+class _Bits(ctypes.c_int64):
+    pass
+
+
+_SCALARS: dict[type, str] = {
+    ctypes.c_int64: "q",
+    _Bits: "q",
+    ctypes.c_int32: "i",
+    ctypes.c_float: "f",
+}
+_SIZED = {Int32: ctypes.c_int32, Bits: _Bits, float: ctypes.c_float}
 
 
 class TensorMap(ctypes.Structure):
@@ -53,8 +67,8 @@ def _packer(params: type) -> tuple[Callable[..., bytes], list[tuple[int, bool]]]
 
 @functools.cache
 def c_type(annotation: Any) -> Any:
-    if annotation in (Int32, float):
-        return ctypes.c_float if annotation is float else ctypes.c_int32
+    if annotation in _SIZED:
+        return _SIZED[annotation]
     if typing.get_origin(annotation) is Annotated:
         entries, count = typing.get_args(annotation)
         return c_type(typing.get_args(entries)[0]) * count
@@ -78,6 +92,13 @@ def _starts_with_map(kind: Any) -> bool:
 
 
 @functools.cache
+def integer_words(params: Any) -> list[int]:
+    """Which of the struct's 64-bit words may hold an address."""
+    leaves = _leaves(c_type(params), "", 0)
+    return [offset // 8 for _, offset, kind in leaves if kind is ctypes.c_int64]
+
+
+@functools.cache
 def assertions(entry: str, params: type) -> str:
     """C++ that compiles only if the kernel's argument is laid out as Python lays out `params`."""
     kind, name = c_type(params), f"{entry}_params"
@@ -86,15 +107,15 @@ def assertions(entry: str, params: type) -> str:
         f"using {name} = decltype({name}_of({entry}));",
         f'static_assert(sizeof({name}) == {ctypes.sizeof(kind)}, "{entry}: the sizes differ");',
     ]
-    for path, offset, size in _leaves(kind, "", 0):
-        member = f"(({name} *)0)->{path[1:]}"
+    for path, offset, leaf in _leaves(kind, "", 0):
+        member, size = f"(({name} *)0)->{path[1:]}", ctypes.sizeof(leaf)
         # NVRTC has no offsetof, but its front end folds __INTADDR__ to a constant.
         holds = f"__INTADDR__(&{member}) == {offset} && sizeof({member}) == {size}"
         lines.append(f'static_assert({holds}, "{entry}: Python puts {path[1:]} elsewhere");')
     return "\n".join(lines)
 
 
-def _leaves(kind: Any, path: str, offset: int) -> Iterator[tuple[str, int, int]]:
+def _leaves(kind: Any, path: str, offset: int) -> Iterator[tuple[str, int, Any]]:
     if issubclass(kind, ctypes.Structure) and kind is not TensorMap:
         for name, field, *_ in (each for each in kind._fields_ if each[0] != _PADDING):
             yield from _leaves(field, f"{path}.{name}", offset + getattr(kind, name).offset)
@@ -103,4 +124,4 @@ def _leaves(kind: Any, path: str, offset: int) -> Iterator[tuple[str, int, int]]
         for i in range(len(kind())):
             yield from _leaves(entry, f"{path}[{i}]", offset + i * ctypes.sizeof(entry))
     else:
-        yield path, offset, ctypes.sizeof(kind)
+        yield path, offset, kind

@@ -13,7 +13,6 @@ from cudnn_attn.engines.cudnn.remedies import dense_decode
 from cudnn_attn.engines.sm90 import backward, forward, operands
 from cudnn_attn.engines.sm90.counters import Counters, counters_of
 from cudnn_attn.engines.sm90.serving import launch as serving
-from cudnn_attn.kernels import mask_tiles
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.target import Target
@@ -75,12 +74,11 @@ def stubbed_launches(target="h100"):
         patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel.entry)
         patch.setattr(jit.Kernel, "is_loaded", lambda *_: True)
         patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
-        for module in (jit, launch, forward, backward, serving, mask_tiles):
+        for module in (jit, launch, forward, backward, serving):
             patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
-        patch.setattr(operands, "_tensor_map", lambda *_: b"")
+        patch.setattr(operands, "_tensor_map", lambda *_: (b"", 0))
         patch.setattr(Counters, "__init__", lambda *_: None)
         patch.setattr(Counters, "take", lambda *_: 0)
         yield launched
     counters_of.cache_clear()
-    mask_tiles._mapping.cache_clear()

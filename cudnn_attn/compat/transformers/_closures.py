@@ -22,6 +22,6 @@ def _fill_in_values(context: Any) -> None:
     """Runs only inside an older compiler, which cannot trace the closure of a function it made."""
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if isinstance(function := tracer.symbolic_locals["function"], NestedUserFunctionVariable):
-        cells = function.closure.items if function.closure else []
+        cells = getattr(function.closure, "items", [])
         values = [tracer.output.side_effects.load_cell(cell) for cell in cells]
         tracer.symbolic_locals["values"] = TupleVariable(values)

@@ -18,6 +18,7 @@ _REFUSED = {
     "block_indices": "blocks of keys are not picked by index",
     "sinks": "a sink logit is for a head, and not for a token",
 }
+_UNUSUAL = frozenset({*_REFUSED, "mask"})
 
 
 @renaming(
@@ -44,15 +45,10 @@ def attend(
     **extras: Any,  # a model also hands on its own arguments, such as use_cache
 ) -> tuple[Tensor, None]:
     """From `(b, h, s, d)` to `(b, s, h, d)`."""
-    for name, reason in _REFUSED.items():
-        if extras.get(name) is not None and extras[name] is not False:
-            expected = f'none under "cudnn_attn", where {reason} (use "eager")'
-            raise invalid(name, type(extras[name]).__name__, expected)
-    for name, given in (("attention_mask", attention_mask), ("mask", extras.get("mask"))):
-        if isinstance(given, ca.masks.Mask):
-            raise invalid(name, "a bare Mask", "`attention_mask=adapter.attention_mask(mask)`")
-    scores = {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
-    scores |= {"dropout_p": dropout, "deterministic": bool(deterministic)}
+    if _UNUSUAL & set(extras) or isinstance(attention_mask, ca.masks.Mask):
+        _refuse(attention_mask, extras)
+    scores: dict[str, Any] = {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
+    scores["dropout_p"], scores["deterministic"] = dropout, bool(deterministic)
     if "write_index" in extras:
         for name, given in (("position_bias", position_bias), ("indices", extras.get("indices"))):
             if given is not None:
@@ -65,13 +61,28 @@ def attend(
         options = _with_bias("position_bias", options, attention_mask, position_bias)
     if (indices := extras.get("indices")) is not None:
         options = _with_bias("indices", options, attention_mask, _picked(indices, query, key))
-    options = options | scores
-    packed = isinstance(options.get("seqs"), ca.Packed)
-    if query.shape[2] == 1 and not packed:  # a cache is read in place in this order
-        return ca.attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
-    inputs = [x.transpose(1, 2) for x in (query, key, value)]
-    out = ca.attention(*(x.flatten(0, 1) if packed else x for x in inputs), **options)
-    return out.view(*inputs[0].shape[:-1], value.shape[-1]), None
+    if isinstance(options.get("seqs"), ca.Packed):
+        out = ca.attention(_packed(query), _packed(key), _packed(value), **options, **scores)
+        return out.view(query.shape[0], query.shape[2], *out.shape[1:]), None
+    if query.shape[2] == 1:  # a cache is read in place in this order
+        out = ca.attention(query, key, value, layout="bhsd", **options, **scores)
+        return out.transpose(1, 2), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return ca.attention(q, k, v, **options, **scores), None
+
+
+def _packed(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _refuse(attention_mask: object, extras: dict[str, Any]) -> None:
+    for name, reason in _REFUSED.items():
+        if extras.get(name) is not None and extras[name] is not False:
+            expected = f'none under "cudnn_attn", where {reason} (use "eager")'
+            raise invalid(name, type(extras[name]).__name__, expected)
+    for name, given in (("attention_mask", attention_mask), ("mask", extras.get("mask"))):
+        if isinstance(given, ca.masks.Mask):
+            raise invalid(name, "a bare Mask", "`attention_mask=adapter.attention_mask(mask)`")
 
 
 def _visible(

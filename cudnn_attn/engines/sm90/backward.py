@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,9 +11,9 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
-from cudnn_attn.engines.sm90.extras import preparer
+from cudnn_attn.engines.sm90.extras import ADDRESSES, Scoring, scoring, told
 from cudnn_attn.engines.sm90.heuristics import HeadClass
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, operand, places_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, operand, places_of
 from cudnn_attn.engines.sm90.params import (
     OPEN,
     Addresses,
@@ -24,19 +25,18 @@ from cudnn_attn.engines.sm90.params import (
     Sums,
 )
 from cudnn_attn.engines.sm90.problem import (
-    REMEMBERED_CALLS,
     Side,
     Sizes,
     list_bytes,
     problem_of,
     schedule,
-    score_inputs,
 )
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.jit import THREADS, Kernel, Prepared, enqueue
+from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
 
 
@@ -76,13 +76,22 @@ class Layout(NamedTuple):
         return Layout(one_pass, problem_of(spec, sizes, padded), *sides, splits, tuple(starts))
 
 
+class _Given(NamedTuple):
+    """What both ways are told."""
+
+    places: list[tuple[int, View]]  # of q, k, v, dout and out
+    tensors: tuple[Any, ...]  # `Addresses` up to dv
+    extras: Extras
+    workspace: int
+    counter: int
+
+
 def backward(
     spec: Spec, variant: kernels.Variant, blocks: int, index: int, one_pass: bool | None
 ) -> Runner[Args]:
     """With `one_pass` None, each call's sizes decide."""
     heads, order = variant.heads, spec.order
     counters, sum_splits = counters_of(index), kernels.sum_splits(variant.dtype)
-    prepare = preparer(spec)
     most_helpers = blocks if spec.descriptor.sm_margin else 2**31 - 1
 
     @functools.lru_cache(maxsize=64)
@@ -99,38 +108,24 @@ def backward(
         )
         return [(usual, Gate(least, 2**31 - 1)), (other, Gate(0, least))]
 
-    @functools.lru_cache(maxsize=REMEMBERED_CALLS)
-    def launches(
-        places: tuple[Place, ...],
-        addresses: tuple[Any, ...],
-        sizes: Sizes,
-        seqs: SeqlenParams | None,
-        workspace: int,
-        counter: int,
-        extras: Extras,
-        number: int,
-    ) -> list[Prepared]:
-        layout, gate = laid_out(sizes)[number]
-        statistics, dq_sums, tile_lists, _ = (workspace + start for start in layout.starts)
-        tensors = packed(Addresses._make((*addresses, statistics, dq_sums * layout.one_pass)))
+    def one_way(
+        layout: Layout, gate: Gate, given: _Given, sizes: Sizes, seqs: SeqlenParams | None
+    ) -> list[Launch]:
+        statistics, dq_sums, tile_lists, _ = (given.workspace + start for start in layout.starts)
+        tensors = packed(Addresses._make((*given.tensors, statistics, dq_sums * layout.one_pass)))
         sides = [layout.by_keys, layout.by_queries]
         sides += [layout.by_statistics] * heads.is_wide
-        lists, made = schedule(seqs, sizes, sides, tile_lists, index)
+        lists, made = schedule(seqs, sizes, sides, tile_lists)
 
         def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
             """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
-            loaded = [operand(x, order, n, index) for x, n in zip(places, boxes, strict=False)]
-            rest = (
-                layout.problem,
-                tensors,
-                side.tiling,
-                lists[sides.index(side)],
-                counter,
-                gate,
-                extras,
-            )
-            params = Params._make((*loaded, *[NO_OPERAND] * (5 - len(loaded)), *rest))
-            made.append(kernel.prepared(index, params, min(side.items, most)))
+            loaded = [
+                operand(*x, order, n, index) for x, n in zip(given.places, boxes, strict=False)
+            ]
+            loaded += [NO_OPERAND] * (5 - len(loaded))
+            work = side.tiling, lists[sides.index(side)], given.counter, gate
+            params = Params._make((*loaded, layout.problem, tensors, *work, given.extras))
+            made.append(Launch(kernel, params, min(side.items, most)))
 
         way = (kernels.one_pass if layout.one_pass else kernels.two_kernels)(variant)
         keys, rows = heads.dq.block, way.tiles.block
@@ -143,36 +138,47 @@ def backward(
             add(way.round_dq, layout.by_statistics, most_helpers)
         return made
 
-    def run(given: Args) -> None:
+    def launches(
+        addresses: list[int],
+        views: tuple[View, ...],
+        sizes: Sizes,
+        seqs: SeqlenParams | None,
+        options: Scoring | None,
+    ) -> list[Launch]:
+        dout, out, lse, dlse, dq, dk, dv, dk_parts, dv_parts, *rest = addresses[3:-ADDRESSES]
+        scores, extras, made = told(spec, addresses[-ADDRESSES:], options, sizes.b)
+        tensors = out, lse, *scores, dout, dlse, dq, dk_parts or dk, dv_parts or dv
+        places = list(zip(addresses, views, strict=False))
+        given = _Given(places, tensors, packed(extras), *rest)
+        for layout, gate in laid_out(sizes):
+            made += one_way(layout, gate, given, sizes, seqs)
+        if dk_parts:
+            of_k, of_v = (math.prod(shape) // 4 for shape, _ in views[1:3])
+            sums = Sums(Gradient(dk, dk_parts, of_k), Gradient(dv, dv_parts, of_v), layout.splits)
+            made.append(Launch(sum_splits, sums, min(-(-of_k // THREADS), most_helpers)))
+        return made
+
+    launch = recorded(launches, index)
+
+    def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
-        args, extras = prepare(given, held)
-        out, dout, lse, dk, dv = args.out, args["dout"], args["lse"], args["dk"], args["dv"]
-        places = places_of((args.q, args.k, args.v, dout, out), held)
+        lse, dk, dv = args["lse"], args["dk"], args["dv"]
+        addresses, views = places_of((args.q, args.k, args.v, args["dout"], args.out), held)
         ways = laid_out(sizes := Sizes.of(args, order))
         layout, size = ways[0][0], max(ways[0][0].starts[-1], ways[-1][0].starts[-1])
+        addresses += lse.data_ptr(), address(args.dlse), address(args.dq)
+        addresses += dk.data_ptr(), dv.data_ptr(), 0, 0
         if layout.splits > 1:  # in fp32 for each split. No kernel writes their padding
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
-            dk, dv = fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
-        addresses = (
-            *(places[4][0], lse.data_ptr(), *score_inputs(args, sizes.b, held, variant.table)),
-            *(places[3][0], address(args.dlse), address(args.dq), dk.data_ptr(), dv.data_ptr()),
-        )
+            held += fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
+            addresses[-2:] = map(address, held[-2:])
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
         workspace, stream = lse.new_empty(size // 4), current_stream(index)
-        at, counter = workspace.data_ptr(), counters.take(stream, held)
-        for way in range(len(ways)):
-            enqueue(
-                launches(places, addresses, sizes, seqs, at, counter, extras, way), index, stream
-            )
+        addresses += workspace.data_ptr(), counters.take(stream, held)
+        others, options = scoring(spec, args, sizes.b, held)
+        launch(stream, (*addresses, *others), views, sizes, seqs, options)
         if spec.dbias:
-            given["dbias"].copy_(args["dbias"][..., : given["dbias"].shape[3]])
-        if layout.splits > 1:
-            gradients = _gradient(args["dk"], dk), _gradient(args["dv"], dv)
-            grid = min(-(-gradients[0].fours // THREADS), most_helpers)
-            sum_splits.launch(out.device, Sums(*gradients, layout.splits), grid)
+            dbias, sums = args["dbias"], held[-1]
+            dbias.copy_(sums if sums.shape == dbias.shape else sums[..., : dbias.shape[3]])
 
     return run
-
-
-def _gradient(result: Tensor, parts: Tensor) -> Gradient:
-    return Gradient(result.data_ptr(), parts.data_ptr(), result.numel() // 4)

@@ -29,7 +29,7 @@ class Counters:
             checked(driver.cuMemsetD8Async(memory, 0, _STREAMS * _APART, stream))
             checked(driver.cuStreamSynchronize(stream))
             checked(driver.cuStreamDestroy(stream))
-        self._first = int(memory)
+        self.first = int(memory)
 
     def take(self, stream: int, held: list[Tensor]) -> int:
         """A counter's address, for the current stream. `held` gets its tensor, if it has one.
@@ -39,7 +39,7 @@ class Counters:
         number = self._numbers[stream]
         captured = stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
         if number < _STREAMS and not captured:
-            return self._first + number * _APART
+            return self.first + number * _APART
         held.append(torch.zeros(1, dtype=torch.int32, device=self._index))
         return held[-1].data_ptr()
 

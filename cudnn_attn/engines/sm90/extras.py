@@ -1,7 +1,7 @@
-"""What a launch is told of a mask, a bias table and a score_mod."""
+"""What a launch is told of a call's score options: sinks, slopes, a bias, a mask, a score_mod."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,53 +9,98 @@ from torch.nn.functional import pad
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.sm90.kernels import has_table
-from cudnn_attn.engines.sm90.params import NO_EXTRAS, Extras
-from cudnn_attn.engines.sm90.problem import REMEMBERED_CALLS, broadcast_strides, group_shares_tiles
+from cudnn_attn.engines.sm90 import kernels
+from cudnn_attn.engines.sm90.operands import View
+from cudnn_attn.engines.sm90.params import NO_EXTRAS, Extras, KeyBias, Strides
+from cudnn_attn.engines.sm90.problem import group_shares_tiles
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.kernels.mask_tiles import Planes, TileMap, map_bias
-from cudnn_attn.kernels.programs import ProgramParams
-from cudnn_attn.runtime.params import packed
-
-# Gives the arguments as the kernels can read them, and adds the tensors that it makes to the list.
-Prepare = Callable[[Args, list[Tensor]], tuple[Args, Extras]]
+from cudnn_attn.kernels.mask_tiles import MaskSource, Planes, TileMap, empty_map, map_bias
+from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams
+from cudnn_attn.kernels.structs import address
+from cudnn_attn.runtime.recordings import Launch
 
 
-_packed = functools.lru_cache(maxsize=REMEMBERED_CALLS)(packed)
+class Scoring(NamedTuple):
+    """All but the addresses that differ from layer to layer."""
+
+    slopes_stride: int
+    bias: View | None
+    mask: tuple[MaskSource, TileMap] | None
+    program: ProgramParams
 
 
-def preparer(spec: Spec) -> Prepare:
-    """With `spec.dbias`, `dbias` becomes fp32 zeros, with longer rows than the bias."""
-    is_table, blank = has_table(spec), Extras(group_shares_tiles=group_shares_tiles(spec))
-    if not (spec.mask or is_table or spec.score_mod):
-        return lambda args, held: (args, NO_EXTRAS)
+class Told(NamedTuple):
+    tensors: tuple[Any, ...]  # `Addresses` from the sink logits to the shown keys
+    extras: Extras
+    before: list[Launch]
 
-    def prepare(args: Args, held: list[Tensor]) -> tuple[Args, Extras]:
-        extras = blank
-        if args.mask is not None:
-            source, tiles = args.mask.on_gpu(spec.h)
-            extras = extras._replace(mask=source, mask_tiles=tiles)
-        if is_table:
-            args = args | {"bias": (bias := _in_aligned_pairs(args["bias"]))}
-            held.append(words := map_bias(bias))
-            tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape, spec.h))
-            extras = extras._replace(bias_tiles=tiles)
-        if spec.dbias:  # whole sectors of memory take the fewest atomic operations
-            shape = (*bias.shape[:3], round_up(bias.shape[3], 8))
-            args.dbias = sums = bias.new_zeros(shape, dtype=torch.float32)
-            extras = extras._replace(
-                dbias=sums.data_ptr(), dbias_strides=broadcast_strides(sums, 2)
-            )
-        if args.score_mod is not None:
-            extras = extras._replace(program=ProgramParams.of(args.score_mod, held, args.dcaptured))
-        return args, _packed(extras)
 
-    return prepare
+ADDRESSES = 5  # sink logits, slopes, the bias, what a kernel finds out about it, and dbias's sums
+_NONE = (0,) * ADDRESSES, None
+
+
+def scoring(
+    spec: Spec, args: Args, b: int, held: list[Tensor]
+) -> tuple[tuple[int, ...], Scoring | None]:
+    """`held` gets the tensors that it makes. With `spec.dbias`, the last holds that one's sums."""
+    sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
+    if sinks is slopes is bias is None and args.mask is args.score_mod is None:  # type: ignore[comparison-overlap]
+        return _NONE
+    sinks, slopes = (x if x is None else x.float().contiguous() for x in (sinks, slopes))
+    stride = 0 if slopes is None or slopes.numel() == slopes.shape[-1] else slopes.shape[-1]
+    program, found, sums = NO_PROGRAM, None, None
+    if args.score_mod is not None:
+        program = ProgramParams.of(args.score_mod, held, args.dcaptured)
+    if bias is not None and kernels.has_table(spec):
+        bias = _in_aligned_pairs(bias)
+        found = empty_map(bias.shape, bias.device)
+        if spec.dbias:
+            sums = bias.new_zeros(_sums_shape(bias.shape), dtype=torch.float32)
+    elif bias is not None and (bias.shape[1] == 1 or not bias.stride(1)):
+        found = bias.new_empty((b, 2), dtype=torch.int32)
+    made = sinks, slopes, bias, found, sums
+    held += [x for x in made if x is not None]
+    view = None if bias is None else (bias.shape, bias.stride())
+    mask = None if args.mask is None else args.mask.on_gpu(spec.h)
+    return tuple(map(address, made)), Scoring(stride, view, mask, program)
+
+
+def told(spec: Spec, addresses: Sequence[int], given: Scoring | None, b: int) -> Told:
+    """From what `scoring` has given."""
+    if given is None:
+        return Told((0, 0, 0, 0, Strides(), 0), NO_EXTRAS, [])
+    sinks, slopes, bias, found, sums = addresses
+    extras = Extras(group_shares_tiles=group_shares_tiles(spec), program=given.program)
+    if given.mask is not None:
+        extras = extras._replace(mask=given.mask[0], mask_tiles=given.mask[1])
+    strides, shown, before = Strides(), 0, []
+    if given.bias is not None and kernels.has_table(spec):
+        shape, strides = given.bias[0], _broadcast_strides(given.bias, 2)
+        before = [map_bias(found, bias, *given.bias, spec.dtype)]
+        _, h, rows, keys = wide = _sums_shape(shape)
+        of_sums = _broadcast_strides((wide, (h * rows * keys, rows * keys, keys, 1)), 2)
+        tiles = TileMap.at(found, Planes.of(shape, spec.h))
+        extras = extras._replace(bias_tiles=tiles, dbias=sums, dbias_strides=of_sums)
+    elif given.bias is not None:
+        strides, shown = _broadcast_strides(given.bias, 3), found
+        row = KeyBias(found, bias, strides, given.bias[0][3])
+        before = [Launch(kernels.find_keys(spec.dtype), row, b)] * bool(found)
+    return Told((sinks, slopes, given.slopes_stride, bias, strides, shown), extras, before)
+
+
+def _sums_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Whole sectors of memory take the fewest atomic operations."""
+    return *shape[:3], round_up(shape[3], 8)
+
+
+def _broadcast_strides(table: View, token_axis: int) -> Strides:
+    steps = [step * (n > 1) for n, step in zip(*table, strict=True)]
+    return Strides(batch=steps[0], token=steps[token_axis], head=steps[1])
 
 
 def _in_aligned_pairs(bias: Tensor) -> Tensor:
-    keys = bias.shape[3]
-    steps = (keys, bias.data_ptr() // 2, *broadcast_strides(bias, 2))
-    if bias.stride(3) == 1 and not any(step % 2 for step in steps):
+    (b, h, rows, keys), (to_entry, to_head, to_row, to_key) = bias.shape, bias.stride()
+    steps = to_entry * (b > 1) | to_head * (h > 1) | to_row * (rows > 1)
+    if to_key == 1 and not (steps | keys | bias.data_ptr() // 2) % 2:
         return bias
     return pad(bias, (0, keys % 2)).contiguous()

@@ -8,10 +8,11 @@ from typing import Any
 from cuda.bindings import driver
 from torch import Tensor
 
+from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.params import Operand, Strides
 from cudnn_attn.runtime.driver import checked, ensure_context
 
-Place = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides
+View = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
 
 NO_OPERAND: Any = b""
 _UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
@@ -19,46 +20,56 @@ _UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinate
 
 def places_of(
     tensors: Sequence[Tensor], copies: list[Tensor], element_bytes: int = 2
-) -> tuple[Place, ...]:
+) -> tuple[list[int], tuple[View, ...]]:
     """Where each can be read 16 bytes at a time. That may be in a copy, which `copies` then holds.
 
     `element_bytes` is that of all but the first.
     """
-    places = tuple([(x.data_ptr(), x.shape, x.stride()) for x in tensors])
-    if not (unreadable := _unreadable(places, element_bytes)):
-        return places
-    moved = [x.new_empty(x.shape).copy_(x) if i in unreadable else x for i, x in enumerate(tensors)]
+    addresses, views, low_bits = [], [], 0
+    for x in tensors:
+        addresses.append(address := x.data_ptr())
+        views.append((x.shape, x.stride()))
+        low_bits |= address
+    aligned = _are_aligned(key := tuple(views), element_bytes)
+    if not low_bits % _UNIT and all(aligned):
+        return addresses, key
+    moved = [
+        x if fits and not address % _UNIT else x.new_empty(x.shape).copy_(x)
+        for x, fits, address in zip(tensors, aligned, addresses, strict=True)
+    ]
     copies += moved
-    return tuple((x.data_ptr(), x.shape, x.stride()) for x in moved)
+    return [x.data_ptr() for x in moved], tuple((x.shape, x.stride()) for x in moved)
 
 
-@functools.lru_cache(maxsize=4096)
-def _unreadable(places: tuple[Place, ...], element_bytes: int) -> list[int]:
-    return [i for i, x in enumerate(places) if not _is_aligned(*x, element_bytes if i else 2)]
+@functools.lru_cache(maxsize=1024)
+def _are_aligned(views: tuple[View, ...], element_bytes: int) -> list[bool]:
+    return [_is_aligned(*x, element_bytes if i else 2) for i, x in enumerate(views)]
 
 
-def _is_aligned(address: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
+def _is_aligned(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
     steps = [step * size for n, step in zip(shape[:-1], strides[:-1], strict=True) if n > 1]
-    return strides[-1] == 1 and all(steps) and not any(n % _UNIT for n in (address, *steps))
+    return strides[-1] == 1 and all(steps) and not any(n % _UNIT for n in steps)
 
 
-def operand(place: Place, order: str, rows: int, index: int) -> Operand:
+def operand(address: int, view: View, order: str, rows: int, index: int) -> Operand:
     """For boxes of `rows` tokens and 64 columns, on GPU `index`."""
-    address, shape, strides = place
+    shape, strides = view
     axes = zip(order.replace("t", "s"), shape, strides, strict=True)
     steps = {axis: step // 8 for axis, size, step in axes if size > 1}
     batch, token, head = (steps.get(axis, 1) for axis in "bsh")
-    made = _tensor_map(address, shape[-1], token, rows, index)
-    return Operand(made, Strides(batch, token, head))
+    made, origin = _tensor_map(shape[-1], token, rows, index)
+    return Operand(made, Strides(batch, token, head), address - origin)
 
 
-@functools.lru_cache(maxsize=4096)
-def _tensor_map(address: int, d: int, token: int, rows: int, index: int) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _tensor_map(d: int, token: int, rows: int, index: int) -> tuple[Any, int]:
+    """Also gives the address that it starts at. Any will do, as a box can be at any offset."""
     ensure_context(index)
+    origin = counters_of(index).first
     made = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4,
-        address,
+        origin,
         [driver.cuuint64_t(n) for n in (d, rows, 2**_BITS, 2**_BITS)],
         [driver.cuuint64_t(_UNIT * n) for n in (token, 1, 2**_BITS)],
         [driver.cuuint32_t(n) for n in (64, rows, 1, 1)],
@@ -68,4 +79,4 @@ def _tensor_map(address: int, d: int, token: int, rows: int, index: int) -> Any:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(checked(made).getPtr(), 128)
+    return ctypes.string_at(checked(made).getPtr(), 128), origin

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams
 from cudnn_attn.kernels.structs import Rows, SeqlenParams
-from cudnn_attn.runtime.params import Int32, TensorMap, packed
+from cudnn_attn.runtime.params import Bits, Int32, TensorMap, packed
 
 
 class Strides(NamedTuple):
@@ -17,6 +17,7 @@ class Strides(NamedTuple):
 class Operand(NamedTuple):
     map: TensorMap
     strides: Strides
+    offset: int
 
 
 class Problem(NamedTuple):
@@ -200,7 +201,7 @@ class ServingParams(NamedTuple):
     partial_lses: int
     partial_rows: int
     flags: int
-    ready: int
+    ready: Bits
 
 
 class SplitPlan(NamedTuple):

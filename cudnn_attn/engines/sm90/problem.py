@@ -1,18 +1,14 @@
-"""What a launch is told about a call: its sizes, its options and where its tensors are."""
+"""What a launch is told about a call: its sizes, its options and its items of work."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.params import (
-    KeyBias,
     Listing,
     Listings,
     Problem,
@@ -22,16 +18,11 @@ from cudnn_attn.engines.sm90.params import (
 )
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
-from cudnn_attn.kernels.structs import SeqlenParams, address
-from cudnn_attn.runtime.jit import Prepared
+from cudnn_attn.kernels.structs import SeqlenParams
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime.recordings import Launch
 
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
-_NO_STRIDES = Strides()
-
-# A pass's launches follow from plain values: shapes, strides and addresses. The allocator brings
-# the same ones at each training step, so they are remembered.
-REMEMBERED_CALLS = 512
 
 
 class Sizes(NamedTuple):
@@ -137,39 +128,14 @@ def problem_of(spec: Spec, sizes: Sizes, statistic_rows: int = 0) -> Problem:
     return packed(problem)
 
 
-def score_inputs(
-    args: Args, b: int, held: list[Tensor], is_table: bool = False
-) -> tuple[int, int, int, int, Strides, int]:
-    """`Addresses` from the sink logits to the shown keys. `held` gets the tensors that it makes."""
-    sinks, slopes, bias = args.sink_logits, args.alibi_slopes, args.bias
-    if sinks is slopes is bias is None:
-        return 0, 0, 0, 0, _NO_STRIDES, 0
-    sinks, slopes = (x if x is None else x.float().contiguous() for x in (sinks, slopes))
-    held += (x for x in (sinks, slopes) if x is not None)
-    shared = slopes is None or slopes.numel() == slopes.shape[-1]
-    per_sequence, strides, shown = 0 if shared else args["alibi_slopes"].shape[-1], _NO_STRIDES, 0
-    if bias is not None:
-        strides = broadcast_strides(bias, 2 if is_table else 3)
-        if not (is_table or strides.head):
-            held.append(bias.new_empty((b, 2), dtype=torch.int32))
-            row = KeyBias(shown := held[-1].data_ptr(), bias.data_ptr(), strides, bias.shape[3])
-            kernels.find_keys(bias.dtype).launch(bias.device, row, b)
-    return address(sinks), address(slopes), per_sequence, address(bias), strides, shown
-
-
-def broadcast_strides(table: Tensor, token_axis: int) -> Strides:
-    steps = [step * (n > 1) for n, step in zip(table.shape, table.stride(), strict=True)]
-    return Strides(batch=steps[0], token=steps[token_axis], head=steps[1])
-
-
 def list_bytes(sizes: Sizes, sides: Sequence[Side]) -> int:
     """The workspace of `schedule`."""
     return round_up(sum(16 + 2 * round_up(4 * sizes.b, 16) + 32 * x.tiles for x in sides), 128)
 
 
 def schedule(
-    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int, index: int
-) -> tuple[list[Schedule], list[Prepared]]:
+    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[Side], at: int
+) -> tuple[list[Schedule], list[Launch]]:
     """Where each side's list of tiles will be, from address `at` on, and the launch for them."""
     if seqs is None:
         return [Schedule()] * len(sides), []
@@ -178,5 +144,5 @@ def schedule(
         made = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
         listings.append(Listing(made, side.by_keys, side.tokens))
         at = made.of_tiles + 32 * side.tiles
-    launch = kernels.SCHEDULE.prepared(index, Listings(tuple(listings), seqs), len(sides))
+    launch = Launch(kernels.SCHEDULE, Listings(tuple(listings), seqs), len(sides))
     return [listing.schedule for listing in listings], [launch]

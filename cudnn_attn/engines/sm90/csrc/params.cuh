@@ -26,6 +26,7 @@ struct Strides {
 struct Operand {
   TensorMap map;
   Strides strides;
+  i64 offset;  // in bytes, from where the map starts
 };
 
 // What stays the same for as long as the shapes do.

@@ -20,7 +20,7 @@ struct alignas(1024) Tile {
   INLINE void load(const Operand &from, int batch, int head, int first, int past, Barrier &done) {
     constexpr int BITS = 30, MASK = (1 << BITS) - 1;  // as in operands.py
     const int count = max(min(past - first, ROWS), 0);
-    const i64 offset = from.strides.of(batch, first + count - ROWS, head);
+    const i64 offset = (from.offset >> 4) + from.strides.of(batch, first + count - ROWS, head);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       load_box(slabs[slab], from.map, 64 * slab, ROWS - count, offset & MASK, offset >> BITS & MASK, done);
     }

@@ -5,13 +5,13 @@ import math
 import secrets
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, Place, places_of
+from cudnn_attn.engines.sm90.extras import Scoring, scoring, told
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, places_of
 from cudnn_attn.engines.sm90.params import (
     NO_EXTRAS,
     OPEN,
@@ -27,23 +27,20 @@ from cudnn_attn.engines.sm90.params import (
     Tree,
 )
 from cudnn_attn.engines.sm90.problem import (
-    REMEMBERED_CALLS,
     Sizes,
     problem_of,
-    score_inputs,
 )
 from cudnn_attn.engines.sm90.serving import kernels
 from cudnn_attn.engines.sm90.serving.layout import Layout, layout_of
 from cudnn_attn.engines.spec import Spec, Stride
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import Rows, SeqlenParams, address
-from cudnn_attn.runtime.jit import Prepared, enqueue
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
 
-_Options = tuple[CacheScale, CacheScale, Tree]
-_NO_OPTIONS = CacheScale(), CacheScale(), Tree()
-_READY = secrets.randbits(63)  # see `Partials` in csrc/decode.cu
+_NO_CACHE_OPTIONS = (0, 0, 0), (0, 0, ())
+_READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode.cu
 
 
 def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
@@ -55,15 +52,15 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         chosen = variant._replace(values_in_keys=values_in_keys)
         return layout_of(spec, chosen, sizes, longest, blocks)
 
-    @functools.lru_cache(maxsize=REMEMBERED_CALLS)
     def launches(
-        places: tuple[Place, ...],
-        addresses: tuple[Any, ...],
-        options: _Options,
+        addresses: list[int],
+        views: tuple[View, ...],
         shape: tuple[Sizes, int, bool],
         seqs: SeqlenParams,
-        workspace: int,
-    ) -> list[Prepared]:
+        options: Scoring | None,
+        steps: tuple[Any, ...],
+    ) -> list[Launch]:
+        q, k, v, out, lse, workspace, k_scale, v_scale, tree, *others = addresses
         layout = laid_out(*shape)
         header, counts, begin, end, items, partials, flags, lses, outs, _ = (
             workspace + start for start in layout.starts
@@ -72,78 +69,82 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         lists = SplitLists(counts, items, partials) if layout.way == "listed" else SplitLists()
         rest = (
             problem_of(spec, shape[0]),
-            Addresses(*addresses),
+            Addresses(out, lse, *told(spec, others, options, shape[0].b).tensors),
             Tiling(rule.rows, spec.hg, 1, 1, *heuristics.sections(rule.slots)),
         )
-        common = Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, OPEN, NO_EXTRAS))
-        q = _queries(places[0], order)
-        k, v = (_cache(place, spec.key_order, spec.kv_dtype.itemsize) for place in places[1:])
-        last = outs, lses, layout.partial_rows, flags, _READY
-        params = packed(ServingParams(common, q, k, v, seqs, rule, lists, *options, *last))
-        grid = layout.entries * spec.hg
+        params = ServingParams(
+            Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, OPEN, NO_EXTRAS)),
+            _queries(q, views[0], order),
+            _cache(k, views[1], spec),
+            _cache(v, views[2], spec),
+            *(seqs, rule, lists),
+            CacheScale(k_scale, steps[0]),
+            CacheScale(v_scale, steps[1]),
+            Tree(tree, *steps[2]),
+            *(outs, lses, layout.partial_rows, flags, _READY),
+        )
+        params, grid = packed(params), layout.entries * spec.hg
         if layout.way == "decode":
-            return [kernels.decode(variant).prepared(index, params, grid)]
-        forward = kernels.forward(layout.variant)
-        if layout.way == "small":
-            made = [forward.prepared(index, params, grid)]
-        else:
-            plan = kernels.PLAN.prepared(index, SplitPlan(schedule, lists, seqs, rule), 1)
-            made = [plan, forward.prepared(index, params, min(grid, rule.slots), overlaps=True)]
+            return [Launch(kernels.decode(variant), params, grid)]
+        made = [Launch(kernels.forward(layout.variant), params, grid)]
+        if layout.way == "listed":
+            plan = Launch(kernels.PLAN, SplitPlan(schedule, lists, seqs, rule), 1)
+            made = [plan, made[0]._replace(blocks=min(grid, rule.slots), overlaps=True)]
         if layout.partials or spec.ragged:
             most = blocks if spec.descriptor.sm_margin else 2 * blocks
-            made.append(
-                kernels.merge(variant.dtype).prepared(index, params, min(grid, most), overlaps=True)
-            )
+            made.append(Launch(kernels.merge(variant.dtype), params, min(grid, most), True))
         return made
+
+    launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
+    element_bytes = spec.kv_dtype.itemsize
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
-        _, k, v = places = places_of((args.q, args.k, args.v), held, spec.kv_dtype.itemsize)
+        addresses, views = places_of((args.q, args.k, args.v), held, element_bytes)
         info = args.batch(order)
-        values_in_keys = variant.is_sliced and k[::2] == v[::2] and spec.d_v <= spec.d
+        values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = Sizes(info.b, info.rows, info.keys, info.packed_q), info.longest_q, values_in_keys
-        addresses = args.out.data_ptr(), address(args.lse), *score_inputs(args, info.b, held)
-        workspace = args.out.new_empty(laid_out(*shape).starts[-1], dtype=torch.uint8)
-        seqs, at = SeqlenParams.of(info), workspace.data_ptr()
-        enqueue(
-            launches(places, addresses, _options(args), shape, seqs, at),
-            index,
-            current_stream(index),
-        )
+        workspace = args.out.new_empty(laid_out(*shape).starts[-1] // 2)
+        (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, info.b, held)
+        addresses += args.out.data_ptr(), address(args.lse), workspace.data_ptr()
+        addresses += of_cache + others
+        seqs = SeqlenParams.of(info)
+        launch(current_stream(index), addresses, views, shape, seqs, options, steps)
 
     return run
 
 
-def _options(args: Args) -> _Options:
+def _of_cache(args: Args) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    """The addresses of the two scales and the tree, and the other fields of their structs."""
     if args.scales is None and args.tree is None:
-        return _NO_OPTIONS
-    k, v, tree = _NO_OPTIONS
-    if args.scales is not None:
-        given = args.scales.k, args.scales.v
-        k, v = (CacheScale(x.data_ptr(), x.dim()) if isinstance(x, Tensor) else k for x in given)
-    if (x := args.tree) is not None:
-        tree = Tree(x.data_ptr(), x.shape[1], x.stride(0) * (len(x) > 1), *x.stride()[1:])
-    return k, v, tree
+        return _NO_CACHE_OPTIONS
+    given = (None, None) if args.scales is None else (args.scales.k, args.scales.v)
+    k, v = (x if isinstance(x, Tensor) else None for x in given)
+    x = args.tree
+    of_tree = () if x is None else (x.shape[1], x.stride(0) * (len(x) > 1), *x.stride()[1:])
+    steps = 0 if k is None else k.dim(), 0 if v is None else v.dim(), of_tree
+    return (address(k), address(v), address(x)), steps
 
 
-def _queries(place: Place, order: str) -> Rows:
-    _check_reach(place, 2, 16)
-    batch, head, token, _ = (2 * step for step in Stride.of(order, place[2]))
-    return Rows(place[0], batch, token, head)
+def _queries(at: int, view: View, order: str) -> Rows:
+    _check_reach(view, 2, 16)
+    batch, head, token, _ = Stride.of(order, view[1])
+    return Rows(at, 2 * batch, 2 * token, 2 * head)
 
 
-def _cache(place: Place, order: str, element_bytes: int) -> Cache:
-    steps = tuple(step * element_bytes * (n > 1) for n, step in zip(*place[1:], strict=True))
-    page, head, token, _ = Stride.of(order, steps)
+def _cache(at: int, view: View, spec: Spec) -> Cache:
+    element_bytes = spec.kv_dtype.itemsize
+    steps = tuple([step * element_bytes * (n > 1) for n, step in zip(*view, strict=True)])
+    page, head, token, _ = Stride.of(spec.key_order, steps)
     unit = math.gcd(page, token)
     unit = unit if 0 < unit < 2**31 else 16
-    _check_reach(place, element_bytes, unit)
-    return Cache(place[0], head, unit, page // unit, token // unit)
+    _check_reach(view, element_bytes, unit)
+    return Cache(at, head, unit, page // unit, token // unit)
 
 
-def _check_reach(place: Place, element_bytes: int, unit: int) -> None:
+def _check_reach(view: View, element_bytes: int, unit: int) -> None:
     """The kernels number a tensor's rows in 31 bits, which count such units of bytes."""
-    last = sum((n - 1) * step for n, step in zip(*place[1:], strict=True)) * element_bytes
+    last = sum([(n - 1) * step for n, step in zip(*view, strict=True)]) * element_bytes
     if last >= 2**31 * unit:
         reason = f"takes no tensor with these strides that spans over {2 * unit} GiB"
         raise UnsupportedError({"sm90": reason})

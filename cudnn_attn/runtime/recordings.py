@@ -1,0 +1,65 @@
+"""Launches that are worked out once, and then made on tensors at any addresses.
+
+A model's layers share their shapes, but not their addresses. So the structs are built on stand-ins,
+and each call adds its own addresses to the words that came from those.
+"""
+
+import functools
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
+
+from cudnn_attn.runtime.jit import Kernel, Launcher, enqueue
+from cudnn_attn.runtime.params import integer_words, packed
+
+# Stand-ins are far above any address, size or stride. Each is the nearest to what is made of it.
+_FIRST, _APART = 2**62, 2**52
+_REMEMBERED = 256
+
+
+class Launch(NamedTuple):
+    kernel: Kernel[Any]
+    params: Any
+    blocks: int
+    overlaps: bool = False  # as for `Kernel.launcher`
+
+
+class _Recording(NamedTuple):
+    words: "array[int]"  # each struct, and then a pointer to each
+    patches: list[tuple[int, int]]  # a word, and the address that is added to it
+    launchers: list[Launcher]
+
+
+def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., None]:
+    """From `build(addresses, *key)`, gives a `launch(stream, addresses, *key)` on GPU `index`.
+
+    `build` may test an address for null, and add to it. It runs again only for another key.
+    """
+
+    @functools.lru_cache(maxsize=_REMEMBERED)
+    def record(present: tuple[bool, ...], key: tuple[Hashable, ...]) -> _Recording:
+        stand_ins = [(_FIRST + i * _APART) * given for i, given in enumerate(present)]
+        words, patches, starts, launchers = array("q"), [], [], []
+        for kernel, params, blocks, overlaps in build(stand_ins, *key):
+            starts.append(start := len(words))
+            words.frombytes(cast(bytes, packed(params)))
+            for i in integer_words(cast(Hashable, kernel.params)):
+                if words[start + i] > _FIRST - _APART:
+                    number = (words[start + i] - _FIRST + _APART // 2) // _APART
+                    words[start + i] -= stand_ins[number]
+                    patches.append((start + i, number))
+            launchers.append(kernel.launcher(index, blocks, overlaps=overlaps))
+        patches += [(len(words) + i, len(present)) for i in range(len(starts))]
+        words.extend(8 * start for start in starts)
+        return _Recording(words, patches, launchers)
+
+    def launch(stream: int, addresses: Sequence[int], *key: Hashable) -> None:
+        words, patches, launchers = record(tuple(map(bool, addresses)), key)
+        words = words[:]
+        first, count = words.buffer_info()
+        addresses = (*addresses, first)
+        for i, number in patches:
+            words[i] += addresses[number]
+        enqueue(launchers, first + 8 * (count - len(launchers)), index, stream)
+
+    return launch
