@@ -17,7 +17,8 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.append import Appender, Tokens, appender
 from cudnn_attn.plans import call_checks
 from cudnn_attn.runtime import settings
-from cudnn_attn.runtime.torch_private import is_intercepted
+from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Paged, Seqs, columns
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -25,7 +26,7 @@ from cudnn_attn.sequences.spans import Spans
 from cudnn_attn.sequences.value_checks import check_values
 
 _INTEGERS = (torch.int32, torch.int64)
-_appenders: dict[Hashable, Appender] = {}  # by the fingerprints of calls that passed the checks
+_appenders = Memo[Hashable, Appender](1024)  # by the fingerprints of calls that passed the checks
 
 
 def append_kv(
@@ -73,7 +74,7 @@ def append_kv(
     k_cache, v_cache = (calls.in_key_order(x, layout, seqs) for x in (k_cache, v_cache))
     given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
-    traced = torch.compiler.is_compiling() or is_intercepted()
+    traced = is_traced()
     fingerprint = None if traced else _fingerprint(given, interleaved, seqs, order)
     append = None if fingerprint is None else _appenders.get(fingerprint)
     if append is None:
@@ -88,9 +89,7 @@ def append_kv(
         return None if q is None else rotated
     info = _batch(given, seqs, order)
     if append is None:
-        if len(_appenders) >= 1024:
-            _appenders.clear()
-        append = _appenders[fingerprint] = _appender(given, interleaved, info, order)
+        append = _appenders.keep(fingerprint, _appender(given, interleaved, info, order))
     torch.autograd.graph.increment_version((k_cache, v_cache))
     return append(given, stored, info)
 

@@ -21,7 +21,7 @@ from cudnn_attn.plans.buffers import Buffers
 from cudnn_attn.plans.executor import Executor
 from cudnn_attn.plans.inputs import ARGUMENTS, NO_INPUTS, AnyMask, Inputs, ScoreMod
 from cudnn_attn.plans.plan import Plan, executor_of
-from cudnn_attn.runtime.torch_private import is_in_forward_mode, is_intercepted
+from cudnn_attn.runtime.torch_private import is_in_forward_mode, is_traced
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Paged, Seqs
 
@@ -120,7 +120,7 @@ def attention(
         extras["score_mod"] = score_mod
         rest = dict(zip(_PLAIN, plain, strict=True)) | {"seqs": seqs, "return_lse": return_lse}
         return dtensor.attend_locally(attention, q, k, v, rest | extras)
-    traced = torch.compiler.is_compiling() or is_intercepted()
+    traced = is_traced()
     plan = fingerprint = None
     inputs = NO_INPUTS if seqs is None else Inputs(seqs)
     if not traced and rng is score_mod is None:  # type: ignore[comparison-overlap]

@@ -139,4 +139,4 @@ def remember(fingerprint: Fingerprint, plan: Plan) -> None:
     if executor.desc.has_mask and (engines != {EngineName.SM90} or has_bounds):
         return
     if plan.descriptor.flexible or not fingerprint[0]:
-        thread_cache().router.remember(fingerprint, executor)
+        thread_cache().router.recalled.keep(fingerprint, executor)

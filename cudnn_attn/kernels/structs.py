@@ -1,19 +1,23 @@
 """The structs of csrc/common.cuh, field for field."""
 
+import operator
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
+from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 CSRC = Path(__file__).with_name("csrc")
 _UNBOUNDED = 1 << 40
-_PLAIN = frozenset({type(None), int, bool, torch.device})  # isinstance is slow to say no
+_TENSORS = "starts_q", "lens_q", "starts_kv", "lens_kv", "kv_batch_index", "page_table"
+_COLUMNS = operator.attrgetter(*_TENSORS)
+_SIZES = operator.attrgetter(*(name for name in SeqlenInfo._fields if name not in _TENSORS))
 
 
 def address(x: Tensor | None) -> int:
@@ -67,17 +71,19 @@ class SeqlenParams(NamedTuple):
     @staticmethod
     def of(info: SeqlenInfo) -> "SeqlenParams":
         """Already packed. A model's layers all have the same one, so it is remembered."""
-        facts = tuple(
-            [
-                (x.data_ptr(), x.stride(), x.dtype, x.is_neg()) if type(x) not in _PLAIN else x
-                for x in cast(Any, info)
-            ]
-        )
+        columns = [
+            None if x is None else (x.data_ptr(), x.stride(), x.dtype, x.is_neg())
+            for x in _COLUMNS(info)
+        ]
+        facts = _SIZES(info), *columns
         if (found := _remembered.get(facts)) is None:
-            if len(_remembered) >= 256:
-                _remembered.clear()
-            found = _remembered[facts] = packed(SeqlenParams._made(info))
+            found = _remembered.keep(facts, packed(SeqlenParams._made(info)))
         return found
+
+    @staticmethod
+    def dense(b: int, rows: int, keys: int) -> "SeqlenParams":
+        q, kv = (Side(_ABSENT, _ABSENT, False, n, n) for n in (rows, keys))
+        return SeqlenParams(b, q, kv, _ABSENT, PageTable(_ABSENT, 0, 0, b))
 
     @staticmethod
     def _made(info: SeqlenInfo) -> "SeqlenParams":
@@ -88,7 +94,7 @@ class SeqlenParams(NamedTuple):
         return SeqlenParams(info.b, Side(*q), Side(*kv, info.longest_kv), index, table)
 
 
-_remembered: dict[tuple[object, ...], SeqlenParams] = {}
+_remembered = Memo[tuple[object, ...], SeqlenParams](256)
 
 
 class BandParams(NamedTuple):

@@ -14,7 +14,7 @@ from cudnn_attn.kernels.mask_tiles import WORDS, MaskSource, Planes, find_patter
 from cudnn_attn.kernels.programs import ProgramParams
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
-from cudnn_attn.runtime.torch_private import is_intercepted
+from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.sequences.lengths import is_capturing
 
 Form = Toggles | Tiled
@@ -22,10 +22,6 @@ _SCHEMA = (
     "Tensor {0}, SymInt {0}_size, bool {0}_by_row, bool {0}_causal,"
     " Tensor? {0}_patterns, SymInt {0}_rows"
 )
-
-
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_intercepted()
 
 
 def may_read_back(device: torch.device) -> bool:

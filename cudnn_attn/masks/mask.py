@@ -15,6 +15,7 @@ from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.tiled import Tiled, stacked
 from cudnn_attn.masks.toggles import USUAL_WIDTH, Toggles, combined, concatenated
 from cudnn_attn.masks.transpose import transposed
+from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.sequences.lengths import on_host
 
 
@@ -29,7 +30,7 @@ class Mask:
         if not isinstance(toggles, Toggles | Tiled):
             raise invalid("Mask", "a direct call", "one of the functions of ca.masks to make it")
         form = toggles.widened(USUAL_WIDTH) if isinstance(toggles, Toggles) else toggles
-        self._form = _with_data(form, forms.in_new_storage(form[0])) if forms.is_traced() else form
+        self._form = _with_data(form, forms.in_new_storage(form[0])) if is_traced() else form
         self._parts: dict[tuple[int, ...], Mask] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

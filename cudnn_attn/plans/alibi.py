@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.checks import values
-from cudnn_attn.masks.forms import is_traced
 from cudnn_attn.runtime.driver import apart
+from cudnn_attn.runtime.torch_private import is_traced
 
 
 def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:

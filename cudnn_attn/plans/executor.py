@@ -90,7 +90,10 @@ class Executor:
         args, same = self._args(q, k, v, _plain(out), inputs)
         args.lse, args.dout = _plain(lse), _plain(dout)
         args.dlse = None if dlse is None else _plain(dlse)
-        for name, of in _GRADIENT_OF[: 3 + with_dbias]:
+        if buffers is None and not self.desc.fp8:  # the usual case, written out for speed
+            args.dq, args.dk = q.new_empty(size=q.shape), k.new_empty(size=k.shape)
+            args.dv = v.new_empty(size=v.shape)
+        for name, of in _GRADIENT_OF[3 * (args.dq is not None) : 3 + with_dbias]:
             if buffers is None or (gradient := buffers.get(name)) is None:
                 x = args[of]
                 gradient = x.new_empty(size=x.shape, dtype=self.gradient_dtype(x))

@@ -11,7 +11,8 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Traced
 from cudnn_attn.masks import Mask, PackedMask, TreeMask
-from cudnn_attn.masks.forms import Form, is_traced
+from cudnn_attn.masks.forms import Form
+from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 

@@ -11,6 +11,7 @@ from cudnn_attn.engines import tunings
 from cudnn_attn.engines.dispatch import falls_back
 from cudnn_attn.plans.call_key import CallKey, LayerKey
 from cudnn_attn.plans.executor import Executor
+from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.target import Target
 
 EXACT_SHAPES = 3  # how many shapes of one layer get plans of their own
@@ -33,7 +34,7 @@ class Router:
     """Indexes a cache's plans. Changes happen under the cache's lock; look-ups need none."""
 
     def __init__(self) -> None:
-        self.recalled: dict[Hashable, Executor] = {}  # by the fingerprint of a whole call
+        self.recalled = Memo[Hashable, Executor](_REMEMBERED)  # by a whole call's fingerprint
         self._plans: dict[_Key, Executor] = {}
         self._sizes: Counter[buckets.Sizes] = (
             Counter()
@@ -88,11 +89,6 @@ class Router:
 
     def knows(self, layer: LayerKey) -> bool:
         return layer in self._history
-
-    def remember(self, fingerprint: Hashable, plan: Executor) -> None:
-        if len(self.recalled) >= _REMEMBERED:
-            self.recalled.clear()
-        self.recalled[fingerprint] = plan
 
     def add(self, plan: Executor, key: CallKey | None) -> None:
         self.recalled.clear()

@@ -5,6 +5,7 @@ and each call adds its own addresses to the words that came from those.
 """
 
 import functools
+import operator
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -26,7 +27,9 @@ class Launch(NamedTuple):
 
 class _Recording(NamedTuple):
     words: "array[int]"  # each struct, and then a pointer to each
-    patches: list[tuple[int, int]]  # a word, and the address that is added to it
+    places: list[int]  # of the words that an address is added to
+    terms: list[int]  # what those words hold
+    pick: Callable[[Sequence[int]], Any]  # gives the address for each
     launchers: list[Launcher]
 
 
@@ -51,15 +54,16 @@ def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., No
             launchers.append(kernel.launcher(index, blocks, overlaps=overlaps))
         patches += [(len(words) + i, len(present)) for i in range(len(starts))]
         words.extend(8 * start for start in starts)
-        return _Recording(words, patches, launchers)
+        places, numbers = map(list, zip(*patches, strict=True))
+        terms = [words[i] for i in places]
+        return _Recording(words, places, terms, operator.itemgetter(*numbers), launchers)
 
     def launch(stream: int, addresses: Sequence[int], *key: Hashable) -> None:
-        words, patches, launchers = record(tuple(map(bool, addresses)), key)
+        words, places, terms, pick, launchers = record(tuple(map(bool, addresses)), key)
         words = words[:]
         first, count = words.buffer_info()
-        addresses = (*addresses, first)
-        for i, number in patches:
-            words[i] += addresses[number]
+        sums = map(operator.add, terms, pick((*addresses, first)))
+        any(map(words.__setitem__, places, sums))  # twice as quick as a loop in Python
         enqueue(launchers, first + 8 * (count - len(launchers)), index, stream)
 
     return launch

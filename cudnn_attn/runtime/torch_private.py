@@ -24,6 +24,11 @@ def is_intercepted() -> bool:
     return is_in_torch_dispatch_mode() or torch._C._is_tracing() or is_transformed()
 
 
+def is_traced() -> bool:
+    """Whether the compiler, or anything else, must see each operator."""
+    return torch.compiler.is_compiling() or is_intercepted()
+
+
 def is_in_forward_mode() -> bool:
     """Whether tensors may carry tangents, from `torch.autograd.forward_ad` or `torch.func`."""
     return forward_ad._current_level >= 0

@@ -47,7 +47,8 @@ def _attend(
         raise invalid("parallel_config", "one", "None, as context parallelism is not supported")
     if return_lse:
         raise invalid("return_lse", True, "False, as under the native backend")
-    if isinstance(attn_mask, ca.masks.Mask):
+    is_plain = attn_mask is None and query.shape[::2] == key.shape[::2] == value.shape[::2]
+    if (is_plain and dropout_p != 1) or isinstance(attn_mask, ca.masks.Mask):
         options = {"causal": is_causal, "scale": scale, "dropout_p": dropout_p}
         return ca.attention(query, key, value, mask=attn_mask, align="top_left", **options)  # type: ignore[arg-type]
     if attn_mask is not None and tensor("attn_mask", attn_mask).shape == (len(query), key.shape[1]):

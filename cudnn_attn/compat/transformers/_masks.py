@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -131,25 +132,27 @@ def _banded(
     if keys is None and reach == s_kv and not in_cache:
         return pattern.band if past_queries == s_kv else as_row
     keys = like.new_ones((b, s_kv), dtype=torch.bool) if keys is None else keys
-    as_row["mask"] = keys[:, None, None]
-    real = keys[:, :reach]
-    starts, lens = (real.cumsum(-1) == 0).sum(-1), real.sum(-1)
-    ends = starts + lens
-    after_a_gap = real & (torch.arange(reach, device=real.device) >= ends[:, None])
-    stops_early = (ends < past_queries) & (lens > 0)
-    facts = (after_a_gap, lens < s_kv, starts > diagonal, stops_early, ends > past_queries)
-    gaps, padded, leading, trailing, beyond = torch.stack([x.any() for x in facts]).tolist()
-    if not (padded or in_cache) and past_queries == s_kv:
+    real = keys.cpu().numpy()[:, :reach]  # one copy takes less time than a dozen small kernels
+    lens = real.sum(-1)
+    if not in_cache and past_queries == s_kv and (lens == s_kv).all():
         return pattern.band
-    if gaps or (pattern.bounded and (beyond or diagonal < 0)):
-        return as_row
+    starts = np.where(lens, real.argmax(-1), reach) if reach else lens
+    ends = starts + lens
+    gaps = (real & (np.arange(reach) >= ends[:, None])).any()
+    trailing = ((ends < past_queries) & (lens > 0)).any()
+    is_last_query_read = trailing and not torch.is_grad_enabled()  # by generate, padding or not
+    is_beyond = (ends > past_queries).any() or diagonal < 0
+    if gaps or (pattern.bounded and (is_beyond or (is_last_query_read and diagonal))):
+        return as_row | {"mask": keys[:, None, None]}
+    columns = [starts, lens, (starts - diagonal).clip(0), (ends - starts.clip(diagonal)).clip(0)]
+    start, length, first, count = torch.from_numpy(np.array(columns, np.int32)).to(keys.device)
     if not pattern.bounded:  # the queries may be another sequence's, so all of them count
-        return {"seqs": ca.Padded(None, lens, starts_kv=starts)}
-    first = (starts - diagonal).clamp(min=0) if leading else None
-    if trailing and not torch.is_grad_enabled():  # generate reads the last query, padding or not
-        seqs = ca.Padded(None, lens, starts_q=first, starts_kv=starts)
-        return as_row if diagonal else pattern.band | {"seqs": seqs, "align": "top_left"}
+        return {"seqs": ca.Padded(None, length, starts_kv=start)}
+    of_queries = first if (starts > diagonal).any() else None
+    if is_last_query_read:
+        seqs = ca.Padded(None, length, starts_q=of_queries, starts_kv=start)
+        return pattern.band | {"seqs": seqs, "align": "top_left"}
     if s_q == s_kv and not diagonal:
-        return pattern.band | {"seqs": ca.Padded(lens, starts_q=starts)}
-    count = (ends - starts.clamp(min=diagonal)).clamp(min=0) if trailing else None
-    return pattern.band | {"seqs": ca.Padded(count, lens, starts_q=first, starts_kv=starts)}
+        return pattern.band | {"seqs": ca.Padded(length, starts_q=start)}
+    seqs = ca.Padded(count if trailing else None, length, starts_q=of_queries, starts_kv=start)
+    return pattern.band | {"seqs": seqs}

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ View = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
 
 NO_OPERAND: Any = b""
 _UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
+_ADDRESS, _SHAPE, _STRIDES = Tensor.data_ptr, operator.attrgetter("shape"), Tensor.stride
 
 
 def places_of(
@@ -25,14 +28,11 @@ def places_of(
 
     `element_bytes` is that of all but the first.
     """
-    addresses, views, low_bits = [], [], 0
-    for x in tensors:
-        addresses.append(address := x.data_ptr())
-        views.append((x.shape, x.stride()))
-        low_bits |= address
-    aligned = _are_aligned(key := tuple(views), element_bytes)
-    if not low_bits % _UNIT and all(aligned):
-        return addresses, key
+    addresses = list(map(_ADDRESS, tensors))
+    views = tuple(zip(map(_SHAPE, tensors), map(_STRIDES, tensors), strict=True))
+    aligned = _are_aligned(views, element_bytes)
+    if not math.gcd(*addresses) % _UNIT and all(aligned):
+        return addresses, views
     moved = [
         x if fits and not address % _UNIT else x.new_empty(x.shape).copy_(x)
         for x, fits, address in zip(tensors, aligned, addresses, strict=True)

@@ -39,6 +39,7 @@ from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
 
+_Sizes = tuple[int, int, int, bool]  # a `Sizes`, which is slower to make
 _NO_CACHE_OPTIONS = (0, 0, 0), (0, 0, ())
 _READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode.cu
 
@@ -48,28 +49,28 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     order = spec.order
 
     @functools.lru_cache(maxsize=256)
-    def laid_out(sizes: Sizes, longest: int, values_in_keys: bool) -> Layout:
+    def laid_out(sizes: _Sizes, longest: int, values_in_keys: bool) -> Layout:
         chosen = variant._replace(values_in_keys=values_in_keys)
-        return layout_of(spec, chosen, sizes, longest, blocks)
+        return layout_of(spec, chosen, Sizes(*sizes), longest, blocks)
 
     def launches(
         addresses: list[int],
         views: tuple[View, ...],
-        shape: tuple[Sizes, int, bool],
-        seqs: SeqlenParams,
+        shape: tuple[_Sizes, int, bool],
+        seqs: SeqlenParams | None,
         options: Scoring | None,
         steps: tuple[Any, ...],
     ) -> list[Launch]:
         q, k, v, out, lse, workspace, k_scale, v_scale, tree, *others = addresses
-        layout = laid_out(*shape)
+        layout, seqs = laid_out(*shape), seqs or SeqlenParams.dense(*shape[0][:3])
         header, counts, begin, end, items, partials, flags, lses, outs, _ = (
             workspace + start for start in layout.starts
         )
         schedule, rule = Schedule(header, begin, end), layout.rule
         lists = SplitLists(counts, items, partials) if layout.way == "listed" else SplitLists()
         rest = (
-            problem_of(spec, shape[0]),
-            Addresses(out, lse, *told(spec, others, options, shape[0].b).tensors),
+            problem_of(spec, Sizes(*shape[0])),
+            Addresses(out, lse, *told(spec, others, options, shape[0][0]).tensors),
             Tiling(rule.rows, spec.hg, 1, 1, *heuristics.sections(rule.slots)),
         )
         params = ServingParams(
@@ -96,19 +97,23 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         return made
 
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
-    element_bytes = spec.kv_dtype.itemsize
+    element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         addresses, views = places_of((args.q, args.k, args.v), held, element_bytes)
-        info = args.batch(order)
+        if (info := args.seqlens) is None:
+            b, seqs = views[0][0][batch], None
+            sizes = b, (longest := views[0][0][tokens]), views[1][0][tokens], False
+        else:
+            b, seqs, longest = info.b, SeqlenParams.of(info), info.longest_q
+            sizes = b, info.rows, info.keys, info.packed_q
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
-        shape = Sizes(info.b, info.rows, info.keys, info.packed_q), info.longest_q, values_in_keys
+        shape = sizes, longest, values_in_keys
         workspace = args.out.new_empty(laid_out(*shape).starts[-1] // 2)
-        (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, info.b, held)
+        (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, b, held)
         addresses += args.out.data_ptr(), address(args.lse), workspace.data_ptr()
         addresses += of_cache + others
-        seqs = SeqlenParams.of(info)
         launch(current_stream(index), addresses, views, shape, seqs, options, steps)
 
     return run
