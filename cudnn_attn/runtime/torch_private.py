@@ -19,14 +19,11 @@ def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
-def is_intercepted() -> bool:
-    """Whether a dispatch mode, `torch.jit.trace` or a transform must see each operator."""
-    return is_in_torch_dispatch_mode() or torch._C._is_tracing() or is_transformed()
-
-
 def is_traced() -> bool:
-    """Whether the compiler, or anything else, must see each operator."""
-    return torch.compiler.is_compiling() or is_intercepted()
+    """Whether dynamo, a dispatch mode, `torch.jit.trace` or a transform sees each operator."""
+    if torch.compiler.is_compiling():
+        return True
+    return is_in_torch_dispatch_mode() or torch._C._is_tracing() or is_transformed()
 
 
 def is_in_forward_mode() -> bool:

@@ -109,8 +109,8 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
-    assert re.fullmatch("decode|(plan_splits )?serving( merge_splits)?", " ".join(launched))
-    assert ("plan_splits" in launched) == bool(re.match("(too_)?many_seq|more_heads", name))
+    assert re.fullmatch("decode|(list_items )?serving( merge_splits)?", " ".join(launched))
+    assert ("list_items" in launched) == bool(re.match("(too_)?many_seq|more_heads", name))
     assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
 
 

@@ -204,7 +204,7 @@ class ServingParams(NamedTuple):
     ready: Bits
 
 
-class SplitPlan(NamedTuple):
+class ItemListing(NamedTuple):
     schedule: Schedule
     lists: SplitLists
     seqs: SeqlenParams

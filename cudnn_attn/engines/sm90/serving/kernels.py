@@ -8,11 +8,11 @@ import torch
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.sm90.heuristics import Tiles
 from cudnn_attn.engines.sm90.kernels import CSRC, ELEMENTS, persistent, shared_bytes
-from cudnn_attn.engines.sm90.params import ServingParams, SplitPlan
+from cudnn_attn.engines.sm90.params import ServingParams, ItemListing
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
 
-PLAN = Kernel(CSRC / "plan_splits.cu", "plan_splits", SplitPlan, defines={"ELEMENT": "bf16"})
+LIST_ITEMS = Kernel(CSRC / "list_items.cu", "list_items", ItemListing, defines={"ELEMENT": "bf16"})
 
 
 class CacheClass(NamedTuple):
@@ -109,7 +109,7 @@ class Variant(NamedTuple):
         forms = [self, *[self._replace(narrow=True)] * bool(self.heads.narrow)]
         forms += [self._replace(values_in_keys=True)] * self.is_sliced
         few_rows = [] if self.is_sliced else [decode(self)]
-        return [PLAN, merge(self.dtype), *map(forward, forms), *few_rows]
+        return [LIST_ITEMS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
     def defines(self) -> dict[str, int | str]:

@@ -22,7 +22,7 @@ from cudnn_attn.engines.sm90.params import (
     Schedule,
     ServingParams,
     SplitLists,
-    SplitPlan,
+    ItemListing,
     Tiling,
     Tree,
 )
@@ -89,8 +89,8 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             return [Launch(kernels.decode(variant), params, grid)]
         made = [Launch(kernels.forward(layout.variant), params, grid)]
         if layout.way == "listed":
-            plan = Launch(kernels.PLAN, SplitPlan(schedule, lists, seqs, rule), 1)
-            made = [plan, made[0]._replace(blocks=min(grid, rule.slots), overlaps=True)]
+            listing = Launch(kernels.LIST_ITEMS, ItemListing(schedule, lists, seqs, rule), 1)
+            made = [listing, made[0]._replace(blocks=min(grid, rule.slots), overlaps=True)]
         if layout.partials or spec.ragged:
             most = blocks if spec.descriptor.sm_margin else 2 * blocks
             made.append(Launch(kernels.merge(variant.dtype), params, min(grid, most), True))

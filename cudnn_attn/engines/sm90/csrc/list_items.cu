@@ -3,7 +3,7 @@
 
 #include "splits.cuh"
 
-struct SplitPlan {
+struct ItemListing {
   Schedule schedule;
   SplitLists lists;
   SeqlenInfo seqs;
@@ -20,7 +20,7 @@ INLINE u64 warp_sum(u64 x) {
   return x;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_constant__ SplitPlan p) {
+extern "C" __global__ void __launch_bounds__(THREADS) list_items(const __grid_constant__ ItemListing p) {
   __shared__ Classes classes;
   __shared__ Totals of_warps[THREADS / 32];
   __shared__ u32 partials;
