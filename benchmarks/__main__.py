@@ -23,6 +23,7 @@ from . import (
     models,
     peers,
     ranks,
+    rules,
     serving,
     shapes,
     startup,
@@ -46,6 +47,7 @@ GROUPS = {
     "decodes": list(serving.DECODES),
     "models": list(models.ROWS),
     "ranks": list(ranks.ROWS),
+    "rules": list(rules.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
 }
 TIMED = (
@@ -56,6 +58,7 @@ TIMED = (
     | serving.ROWS
     | models.ROWS
     | ranks.ROWS
+    | rules.ROWS
 )
 TIMED |= {
     name: functools.partial(fastest.deterministic, row)
@@ -114,8 +117,7 @@ def main():
         write()
         torch.cuda.empty_cache()
     print("", *(f"{key}: {value}" for key, value in results["summary"].items()), sep="\n")
-    if first:
-        chart.draw(results, arguments.chart)
+    chart.draw(results, arguments.chart)
 
 
 def measure(name, arguments):

@@ -115,3 +115,9 @@ def test_a_decode_step_reads_and_writes_the_pages(way):
         assert torch.equal(pools[0][slots[-1]], k[0, :, i])
         wanted = ca.attention(q[:, None, :, i], *(x[None, slots] for x in pools))
         torch.testing.assert_close(out[0, i], wanted[0, 0])
+
+
+def test_the_paged_name_serves_only_continuous_batching():
+    q = torch.zeros(1, 2, 3, 8)
+    with pytest.raises(ca.InvalidInputError, match=r"^attn_implementation: "):
+        hf.AttentionInterface()["paged|cudnn_attn"](torch.nn.Module(), q, q, q, None)

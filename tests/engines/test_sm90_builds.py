@@ -13,6 +13,7 @@ import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.problem import Sizes
 from cudnn_attn.engines.sm90.serving import kernels as serving
+from cudnn_attn.engines.sm90.serving import launch
 from cudnn_attn.engines.sm90.serving.layout import layout_of
 from cudnn_attn.engines.spec import PassKind, Spec
 from tests.engines import test_sm90_masks, test_sm90_serving
@@ -121,6 +122,12 @@ def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():
         for rows in (64, 1024)
     ]
     assert layouts[0].starts[-1] > 2**20 and layouts[1].starts[-1] < 2**12
+
+
+def test_queries_beyond_the_reach_of_31_bits_are_refused():
+    launch._check_reach(((2, 4, 64), (2**33, 64, 1)), 2, 16)
+    with pytest.raises(ca.UnsupportedError, match="over 32 GiB"):
+        launch._check_reach(((2, 4, 64), (2**34, 64, 1)), 2, 16)
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

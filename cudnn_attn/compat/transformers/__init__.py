@@ -1,7 +1,7 @@
 """An attention implementation for transformers. docs/transformers.md lists every difference."""
 
 from . import _as_flash
-from ._layer import attend
+from ._layer import attend, attend_in_batching
 from ._masks import attention_mask, make_mask
 
 __all__ = ["attention_mask", "register"]
@@ -14,7 +14,7 @@ def register() -> None:
     except ImportError as error:
         raise ImportError("this needs the `transformers` extra of cudnn-attn") from error
     AttentionInterface.register(_as_flash.NAME, attend)
-    AttentionInterface.register(_as_flash.PAGED_NAME, attend)
+    AttentionInterface.register(_as_flash.PAGED_NAME, attend_in_batching)
     AttentionMaskInterface.register(_as_flash.NAME, make_mask)
     _as_flash.in_towers()
     _as_flash.in_continuous_batching()

@@ -39,7 +39,7 @@ def add_documents(mask: Visibility, given: ca.Packed | None, positions: Tensor |
         return
     begins = begins.to(mask.device).expand(b, -1)
     if (known := mask.begins) is not None:
-        begins = begins | known
+        begins = begins | known.to(mask.device)
 
     def same_document() -> Tensor:
         ids = begins.cumsum(-1)
@@ -49,8 +49,7 @@ def add_documents(mask: Visibility, given: ca.Packed | None, positions: Tensor |
 
 
 def _at_bounds(given: ca.Packed, b: int, s: int) -> Tensor:
-    bounds, keys = given.cu_seqlens_q, given.cu_seqlens_kv
-    bounds = _checked(bounds, keys, b, s)
+    bounds = _checked(given.cu_seqlens_q, given.cu_seqlens_kv, b, s)
     begins = torch.zeros(b * s + 1, dtype=torch.bool, device=bounds.device)
     begins[bounds] = begins[::s] = True
     return begins[:-1].view(b, s)

@@ -71,6 +71,13 @@ def attend(
     return ca.attention(q, k, v, **options, **scores), None
 
 
+def attend_in_batching(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """For the name that older versions switch to, under which a model makes no mask."""
+    if "write_index" not in kwargs:
+        raise invalid("attn_implementation", "the paged one", '"cudnn_attn" outside generate_batch')
+    return attend(*args, **kwargs)
+
+
 def _packed(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1)
 

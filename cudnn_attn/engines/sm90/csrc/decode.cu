@@ -101,9 +101,10 @@ struct Partials {
       *flag = 0;
     }
     __syncthreads();
+    constexpr int AT_ONCE = 17;  // so that the 33 ranges of 8 key heads take two rounds
     for_each_four(p.common.problem, tile, [&](int row, int column) {
       Merged merged;
-      merged.add_partials<17>(p, others + 1, column, [&](int i) { return row_of(first + i, i < others, row); });
+      merged.add_partials<AT_ONCE>(p, others + 1, column, [&](int i) { return row_of(first + i, i < others, row); });
       merged.store(p.common, tile.sequence, PackedRow(p.common.problem, tile.unit, tile.start + row), column);
     });
   }

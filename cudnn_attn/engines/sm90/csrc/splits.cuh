@@ -23,7 +23,7 @@ struct SplitLists {
 struct SplitRule {
   int rows, group, key_heads;   // `rows` are a tile's
   int block, widest;            // keys in a block, and that a tile can see
-  int slots;                    // blocks that run at once
+  int slots;                    // blocks that run at once, or a decode's ranges
   int shortest, most_partials;  // blocks of keys in a split, and entries in `of_partials`
 
   INLINE int tiles(const Sequence &x) const { return ceil_div(x.q_len * group, rows); }

@@ -8,7 +8,7 @@ import torch
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.sm90.heuristics import Tiles
 from cudnn_attn.engines.sm90.kernels import CSRC, ELEMENTS, persistent, shared_bytes
-from cudnn_attn.engines.sm90.params import ServingParams, ItemListing
+from cudnn_attn.engines.sm90.params import ItemListing, ServingParams
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
 

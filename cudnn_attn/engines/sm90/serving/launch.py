@@ -18,11 +18,11 @@ from cudnn_attn.engines.sm90.params import (
     Addresses,
     Cache,
     CacheScale,
+    ItemListing,
     Params,
     Schedule,
     ServingParams,
     SplitLists,
-    ItemListing,
     Tiling,
     Tree,
 )
