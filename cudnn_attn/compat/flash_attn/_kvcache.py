@@ -8,6 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
+from .._flash_append import append
 from .._flash_options import NAMES, cache_lengths, column, in_pages, score_options, splits_nothing
 
 _AXES = "batch, tokens, heads, d"
@@ -54,8 +55,8 @@ def flash_attn_with_kvcache(
         raise invalid("cache_seqlens", None, "the lengths after which k and v go")
     added = tensor("k", k, _AXES).shape[1] if appends else 0
     if block_table is not None:
-        for name, given in (("batch_idx", cache_batch_idx), ("leftpad", cache_leftpad)):
-            if given is not None:
+        for name, value in (("batch_idx", cache_batch_idx), ("leftpad", cache_leftpad)):
+            if value is not None:
                 raise invalid(f"cache_{name}", "a tensor", "None, since there is a block_table")
         k_cache, v_cache, block_table = _in_pages(k_cache, v_cache, block_table)
     elif cache_batch_idx is None:
@@ -72,32 +73,12 @@ def flash_attn_with_kvcache(
         if appends:
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _describe(q, k_cache, v_cache, seqs=seqs, **options)
-            angles: dict[str, Any] = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-            angles["rotary_interleaved"] = turns and rotary_interleaved
+            given = {"q": q, "k": k, "v": v, "rotary_interleaved": rotary_interleaved}
+            given |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
             in_order = causal or options["window"] != (None, None)
-            q = _append(
-                q, (k_cache, v_cache, k, v), filled, held, angles if turns else {}, in_order
-            )
+            q = append(given, (k_cache, v_cache), filled, held, in_order)
         return _attention(q, k_cache, v_cache, seqs=seqs, **options)
 
 
 _attention, _describe = _of_cache(ca.attention), _of_cache(ca.describe)
 _in_pages = _of_cache(in_pages)
-
-
-def _append(
-    q: Tensor,
-    tensors: tuple[Tensor, Tensor, Any, Any],
-    seqs: ca.Padded | ca.Paged,
-    held: Tensor,
-    angles: dict[str, Any],
-    in_order: bool,
-) -> Tensor:
-    """Returns the queries, turned. Unless they are `in_order`, all take the first new position."""
-    count = q.shape[1]
-    fused = bool(angles) and count == tensors[2].shape[1] and (in_order or count == 1)
-    if angles and not fused:
-        steps = torch.arange(count if in_order else 1, device=q.device)
-        q = ca.rotate(q, held[:, None] + steps, **angles)
-    turned = ca.append_kv(*tensors, seqs, q=q if fused else None, **angles)
-    return q if turned is None else turned

@@ -1,6 +1,7 @@
 """What FlashAttention-3 adds to a call: descales, `qv`, and options for speed."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, tensor
+from .._flash_append import Tokens
 from .._flash_options import score_options
 
 FP8 = torch.float8_e4m3fn
@@ -24,21 +26,6 @@ def options_of(given: dict[str, Any]) -> dict[str, Any]:
         raise invalid("pack_gqa", repr(given["pack_gqa"]), "True, False or None")
     scores = {name: given[name] for name in ("softmax_scale", "causal", "window_size", "softcap")}
     return score_options(**scores, alibi_slopes=None) | {"sm_margin": given["sm_margin"]}
-
-
-class Tokens(NamedTuple):
-    """Where the tokens of a dense or a packed tensor belong, in shapes that broadcast to them."""
-
-    sequence: Tensor
-    place: Tensor
-
-    @staticmethod
-    def of(x: Tensor, cu_seqlens: Tensor | None) -> "Tokens":
-        place = torch.arange(x.shape[-3], device=x.device)
-        if cu_seqlens is None:
-            return Tokens(torch.arange(len(x), device=x.device)[:, None], place)
-        sequence = torch.searchsorted(cu_seqlens[1:-1].long(), place, right=True)
-        return Tokens(sequence, (place - cu_seqlens[sequence]).clamp(min=0))
 
 
 def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) -> int:
@@ -87,20 +74,20 @@ class Call:
             _require(v_name, v, (*k.shape[:-1], v.shape[-1]), k.dtype, k.device)
 
     def check(self, q: Tensor) -> None:
-        ca.describe(*self._operands(q), **self.options)
+        ca.describe(*self._operands(q, _like_side_by_side), **self.options)
 
     def run(self, q: Tensor) -> Any:
-        results = ca.attention(*self._operands(q), **self.options)
+        results = ca.attention(*self._operands(q, _side_by_side), **self.options)
         if not self.options["return_lse"]:
             return self._scaled(results, "v_descale")
         return self._scaled(results[0], "v_descale"), results[1]
 
-    def _operands(self, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _operands(self, q: Tensor, join: Callable[..., Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """With `qv`, a score is `qv @ v + q @ k`: one product, over keys that start with v."""
         q = self._scaled(widened(q), "q_descale", "k_descale")
         if self.qv is None:
             return q, self.k, self.v
-        keys = _side_by_side(self.v, self.k)
+        keys = join(self.v, self.k)
         return torch.cat([self.qv, q], -1), keys, keys[..., : self.v.shape[-1]]
 
     def _scaled(self, x: Tensor, *names: str) -> Tensor:
@@ -118,6 +105,11 @@ def _require(
     if (tuple(tensor(name, x).shape), x.dtype, x.device) != (shape, dtype, device):
         got = f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
         raise invalid(name, got, f"{dtype} of shape {shape} on {device}")
+
+
+def _like_side_by_side(a: Tensor, b: Tensor) -> Tensor:
+    """Only the shape, with no copy of a cache."""
+    return a.new_empty(a.shape[-1] + b.shape[-1]).expand(*a.shape[:-1], -1)
 
 
 def _side_by_side(a: Tensor, b: Tensor) -> Tensor:

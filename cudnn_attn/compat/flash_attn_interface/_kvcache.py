@@ -8,12 +8,12 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
+from .._flash_append import append
 from .._flash_options import cache_lengths, column, in_pages, number, splits_nothing
-from ._call import DENSE, FP8, Call, Tokens, batch_of, options_of, widened
+from ._call import DENSE, Call, batch_of, options_of, widened
 
 _of_cache = renaming(k="k_cache", v="v_cache", block_table="page_table")
 _in_pages, _check, _run = _of_cache(in_pages), _of_cache(Call.check), _of_cache(Call.run)
-_append_kv = renaming(cu_seqlens_q="cu_seqlens_k_new")(ca.append_kv)
 
 
 @renaming(
@@ -102,7 +102,8 @@ def flash_attn_with_kvcache(
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _check(call, q)
             in_order = causal or options["window"] != (None, None)
-            q = _append(given, caches, filled, held, in_order)
+            given |= _new_tokens(given, caches)
+            q = append(given, caches, filled, held, in_order, call.options["scales"])
         results = _run(call, q)
     return (*results, None, None) if return_softmax_lse else results
 
@@ -139,34 +140,12 @@ def _table(given: dict[str, Any], b: int) -> Tensor | None:
     return (torch.arange(b, device=given["q"].device) if entries is None else entries)[:, None]
 
 
-def _append(
-    given: dict[str, Any],
-    caches: tuple[Tensor, Tensor],
-    filled: ca.Padded | ca.Paged,
-    held: Tensor,
-    in_order: bool,
-) -> Tensor:
-    """Returns the queries, turned. Unless they are `in_order`, all take the first new position."""
+def _new_tokens(given: dict[str, Any], caches: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    """q, k and v, as `append_kv` takes them."""
     for name, cache in zip("kv", caches, strict=True):
         if tensor(name, given[name]).dtype != cache.dtype:
             raise invalid(name, given[name].dtype, f"its cache's dtype, {cache.dtype}")
-    q, k, v = (widened(given[name]) for name in "qkv")
-    bounds, starts = (given["cu_seqlens_q"], given["cu_seqlens_k_new"]), given["rotary_seqlens"]
-    options: dict[str, Any] = {"scales": ca.Scales()} if caches[0].dtype is FP8 else {}
-    if given["rotary_cos"] is not None or given["rotary_sin"] is not None:
-        angles = {name: given[name] for name in ("rotary_cos", "rotary_sin", "rotary_interleaved")}
-        alike = bounds[0] is bounds[1] and q.shape[:-2] == k.shape[:-2]
-        if alike and starts is None and (in_order or (q.dim() == 4 and q.shape[1] == 1)):
-            options |= angles | {"q": q}
-        else:
-            starts = (
-                held if starts is None else column("rotary_seqlens", starts, len(held), q.device)
-            )
-            of_q, of_k = Tokens.of(q, bounds[0]), Tokens.of(k, bounds[1])
-            q = ca.rotate(q, starts[of_q.sequence] + of_q.place * in_order, **angles)
-            k = ca.rotate(k, starts[of_k.sequence] + of_k.place, **angles)
-    turned = _append_kv(*caches, k, v, filled, **options)
-    return q if turned is None else turned
+    return {name: widened(given[name]) for name in "qkv"}
 
 
 def get_scheduler_metadata(
