@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib.util
+import itertools
+import math
 import re
 import statistics
 import subprocess
@@ -129,7 +131,7 @@ def summarise(rows):
 
 
 def serving_host(_):
-    """Of calls on tiny tensors, the best of seven runs of 300."""
+    """Of calls on tiny tensors, the best of 30 runs of 100, in turns."""
     decode, mixed = (Cache(steps.Step("", [64] * 2, n, h=4, hg=2)) for n in (1, [9, 1]))
     seqs, new, angles = decode.seqs, noise(2, 1, 2, 128), noise(64, 64)
     rope = {"q": decode.q, "rotary_cos": angles, "rotary_sin": angles}
@@ -137,10 +139,10 @@ def serving_host(_):
     calls["append_kv"] = lambda: ca.append_kv(*decode.pools, new, new, seqs, **rope)
     if flash_3():
         calls[FA3] = theirs(decode, paged=True)[0]
-    times = {
-        name: round(seconds(lambda _, call=call: call(), range(300), rounds=7) / 300e-6, 1)
-        for name, call in calls.items()
-    }
+    times = dict.fromkeys(calls, math.inf)
+    for _, (name, call) in itertools.product(range(30), calls.items()):
+        took = seconds(lambda _, call=call: call(), range(100)) / 100e-6
+        times[name] = min(times[name], round(took, 1))
     return {"microseconds (targets: 0.6, 0.6 and 0.4 times FlashAttention-3's)": times}
 
 

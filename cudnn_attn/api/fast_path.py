@@ -17,7 +17,7 @@ from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.runtime.torch_private import is_any_autocast_enabled
 from cudnn_attn.scales import Scales
-from cudnn_attn.sequences import FIELDS
+from cudnn_attn.sequences import VALUES
 
 Fingerprint = tuple[Any, ...]
 
@@ -25,8 +25,6 @@ UNUSUAL: Fingerprint = ("unusual",)  # inputs that always take the checks
 
 _PLAIN = {type(None), Tensor, torch.nn.Parameter}
 _TOKEN_AXES = {"bshd": 1, "bhsd": 2}
-# Those of `Padded` and `Packed` start with two pairs, of the queries' tensor and the keys'.
-_VALUES: dict[type, Any] = {kind: operator.attrgetter(*names) for kind, names in FIELDS.items()}
 
 
 def recall(
@@ -115,7 +113,7 @@ def _autocast_dtype(q: Tensor) -> torch.dtype | bool:
 
 def _of_sequences(seqs: object) -> Fingerprint:
     """Also whether the two sides have the very same tensors, since that marks self-attention."""
-    fields = _VALUES[type(seqs)](seqs)
+    fields = VALUES[type(seqs)](seqs)
     facts = [x if x is None or type(x) is int else (x.shape, x.device) for x in fields]
     return fields[0] is fields[1], fields[2] is fields[3], *facts
 

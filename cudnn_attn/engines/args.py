@@ -1,7 +1,7 @@
 """`Args`: the tensors of one call to one pass."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, Self
 
 from torch import Tensor
@@ -17,6 +17,9 @@ Name = Literal[
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
+# Runs a pass on q, k, v, out and any LSE, or on q, k, v, dout, out, the LSE, dq, dk and dv.
+# It gives False, and launches nothing, if it cannot take their addresses.
+Again = Callable[..., bool]
 
 INPUTS: Names = ("q", "k", "v")
 CACHES: Names = ("k", "v")
@@ -49,6 +52,7 @@ class Args:
     scales: Scales | None = None
     score_mod: Traced | None = None
     dcaptured: Mapping[int, Tensor] = {}  # by its captured tensors: zeros that a backward adds to
+    again: Again | None = None  # a pass may leave this, for the next call that is laid out alike
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         self.q, self.k, self.v, self.out = q, k, v, out

@@ -11,6 +11,7 @@ from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_pad
 from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.engines.dispatch import ignores_declared_sizes
 from cudnn_attn.masks.ranges import MaskKey
+from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.target import Target
 
 
@@ -106,16 +107,11 @@ class CallKey(NamedTuple):
             for name, shape, strides in zip("qkv", self.shapes, self.strides, strict=True)
         ]
         key = (layer, self.training, self.bias_grad, bucket, *steps)
-        flexible = _flexible.get(key)
-        if flexible is None:
-            if len(_flexible) >= _REMEMBERED:
-                _flexible.clear()
-            flexible = _flexible[key] = buckets.to_flexible(self.exact(), sm=sm)
-        return flexible
+        return _flexible.get(key) or _flexible.keep(key, buckets.to_flexible(self.exact(), sm=sm))
 
 
 _REMEMBERED = 1024
-_flexible: dict[tuple[Any, ...], FADescriptor] = {}
+_flexible = Memo[tuple[Any, ...], FADescriptor](_REMEMBERED)
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)

@@ -19,9 +19,11 @@ from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.functions.program import learned
 from cudnn_attn.masks.info import keep_while_read, mask_info
 from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
+from cudnn_attn.plans.repeats import Repeat, layout_of
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.runtime.torch_private import is_profiling
+from cudnn_attn.sequences import Seqs
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.value_checks import check_values
 
@@ -43,6 +45,7 @@ class Executor:
         self.passes: dict[PassKind, Pass] = {}
         self.hits = 0  # how often its cache has found it
         self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
+        self._repeats: dict[str, Repeat] = {}  # the last of each way to call it
         self._lock = threading.Lock()
         self._out_is_like_q = desc.d == desc.d_v and not desc.fp8
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
@@ -62,14 +65,13 @@ class Executor:
                 out = q.new_empty(size=q.shape)
             else:
                 out = q.new_empty(size=(*q.shape[:-1], self.desc.d_v), dtype=self.desc.out_dtype)
-        args, same = self._args(q, k, v, out, inputs)
-        if with_lse:
-            if lse is None:
-                lse = q.new_empty(
-                    size=layouts.lse_shape(self.desc.order, q.shape), dtype=torch.float32
-                )
-            args.lse = lse
-        self._run(_FORWARDS[with_lse][same], args)
+        if with_lse and lse is None:
+            lse = q.new_empty(size=layouts.lse_shape(self.desc.order, q.shape), dtype=torch.float32)
+        last = self._last(way := "both" if with_lse else "out", q, k, v, inputs.seqs)
+        if last is None or not last.again(q, k, v, out, *[lse] * with_lse):
+            args = Args(q, k, v, out)
+            args.lse, same = lse if with_lse else None, self._fill_in(args, inputs)
+            self._run(_FORWARDS[with_lse][same], args, way, inputs.seqs)
         return out, lse
 
     def backward(
@@ -87,12 +89,18 @@ class Executor:
         with_dcaptured: bool = False,
     ) -> Args:
         """Returns the arguments that it ran on, with the gradients among them."""
-        args, same = self._args(q, k, v, _plain(out), inputs)
+        args = Args(q, k, v, _plain(out))
         args.lse, args.dout = _plain(lse), _plain(dout)
-        args.dlse = None if dlse is None else _plain(dlse)
         if buffers is None and not self.desc.fp8:  # the usual case, written out for speed
             args.dq, args.dk = q.new_empty(size=q.shape), k.new_empty(size=k.shape)
             args.dv = v.new_empty(size=v.shape)
+        is_usual = dlse is None and args.dq is not None
+        last = self._last("gradients", q, k, v, inputs.seqs) if is_usual else None
+        if last and last.again(q, k, v, args.dout, args.out, args.lse, args.dq, args.dk, args.dv):
+            self.backward_hits[last.kind] += 1
+            return args
+        same = self._fill_in(args, inputs)
+        args.dlse = None if dlse is None else _plain(dlse)
         for name, of in _GRADIENT_OF[3 * (args.dq is not None) : 3 + with_dbias]:
             if buffers is None or (gradient := buffers.get(name)) is None:
                 x = args[of]
@@ -104,7 +112,7 @@ class Executor:
             args.dcaptured = {i: lse.new_zeros(captured[i].shape, dtype=wide) for i in numbers}
         kind = PassKind(True, True, with_dbias, dlse is not None, same)
         self.backward_hits[kind] += kind in self.passes
-        self._run(kind, args)
+        self._run(kind, args, "gradients", inputs.seqs)
         return args
 
     def gradient_dtype(self, x: Tensor) -> torch.dtype:
@@ -123,29 +131,35 @@ class Executor:
             log.info(message, kind.direction, problem, took, built.engine, built.kernel)
         return kept
 
-    def _args(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, inputs: Inputs
-    ) -> tuple[Args, bool]:
-        """The arguments, and whether each sequence has as many keys as queries."""
+    def _last(self, way: str, q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None) -> Repeat | None:
+        """The last such call, if this one may repeat its launches. `tune` may replace a pass."""
+        last = self._repeats.get(way)
+        if last is None or self.passes.get(last.kind) is not last.built:
+            return None
+        return last if last.fits(q, k, v, seqs) else None
+
+    def _fill_in(self, args: Args, inputs: Inputs) -> bool:
+        """Returns whether each sequence has as many keys as queries."""
+        q, k, v = args.q, args.k, args.v
         if q.requires_grad or k.requires_grad or v.requires_grad:
             q, k, v = q.detach(), k.detach(), v.detach()
         if q.is_neg() or k.is_neg() or v.is_neg():  # their memory holds the opposite values
             q, k, v = map(layouts.aligned, (q, k, v))
-        args = Args(q, k, v, out)
+        args.q, args.k, args.v = q, k, v
         if inputs is NO_INPUTS:
-            return args, False
+            return False
         seqs, bias, args.rng, mask, slopes, sinks, args.scales, args.score_mod, args.tree = inputs
         if bias is not None or slopes is not None or sinks is not None:
             args.bias, args.alibi_slopes, args.sink_logits = map(_detached, (bias, slopes, sinks))
         if mask is not None:
             args.mask = mask_info(mask)
         if seqs is None:
-            return args, False
+            return False
         info = SeqlenInfo.of(q, k, seqs, self.desc.order)
         args.seqlens = info = info.cut_to(*self._longest(inputs))
         if settings.checking():
             check_values(info)
-        return args, self._can_be_same and info.shared and info.rows == info.keys
+        return self._can_be_same and info.shared and info.rows == info.keys
 
     def _longest(self, inputs: Inputs) -> tuple[int, int]:
         """On a flexible plan, a packed batch's mask or bias may be a tighter bound than its own."""
@@ -155,7 +169,7 @@ class Executor:
         rows, keys = table.shape[2:]
         return rows if inputs.mask or desc.bias_s_q > 1 else desc.s_q, keys
 
-    def _run(self, kind: PassKind, args: Args) -> None:
+    def _run(self, kind: PassKind, args: Args, way: str, seqs: Seqs | None) -> None:
         built = self.passes.get(kind) or self.build(kind)
         no_sequence = args.seqlens is not None and not args.seqlens.b
         if no_sequence or not args.q.numel() or not args.k.numel():
@@ -168,6 +182,9 @@ class Executor:
                 built.run(args)
         else:
             built.run(args)
+        if args.again is not None and not built.workarounds:
+            layout = layout_of(args.q, args.k, args.v, seqs)
+            self._repeats[way] = Repeat(layout, kind, built, args.again)
         if args.mask is not None and args.q.is_cuda:
             keep_while_read(args.mask, self.device, args.mask.stream)
 

@@ -25,22 +25,32 @@ class Launch(NamedTuple):
     overlaps: bool = False  # as for `Kernel.launcher`
 
 
-class _Recording(NamedTuple):
+class Recording(NamedTuple):
+    index: int  # type: ignore[assignment]
     words: "array[int]"  # each struct, and then a pointer to each
     places: list[int]  # of the words that an address is added to
     terms: list[int]  # what those words hold
     pick: Callable[[Sequence[int]], Any]  # gives the address for each
     launchers: list[Launcher]
 
+    def launch(self, stream: int, addresses: Sequence[int]) -> None:
+        """Null addresses at the end may be left out."""
+        index, words, places, terms, pick, launchers = self
+        words = words[:]
+        first, count = words.buffer_info()
+        sums = map(operator.add, terms, pick((*addresses, first)))
+        any(map(words.__setitem__, places, sums))  # twice as quick as a loop in Python
+        enqueue(launchers, first + 8 * (count - len(launchers)), index, stream)
 
-def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., None]:
+
+def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., Recording]:
     """From `build(addresses, *key)`, gives a `launch(stream, addresses, *key)` on GPU `index`.
 
     `build` may test an address for null, and add to it. It runs again only for another key.
     """
 
     @functools.lru_cache(maxsize=_REMEMBERED)
-    def record(present: tuple[bool, ...], key: tuple[Hashable, ...]) -> _Recording:
+    def record(present: tuple[bool, ...], key: tuple[Hashable, ...]) -> Recording:
         stand_ins = [(_FIRST + i * _APART) * given for i, given in enumerate(present)]
         words, patches, starts, launchers = array("q"), [], [], []
         for kernel, params, blocks, overlaps in build(stand_ins, *key):
@@ -52,18 +62,15 @@ def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., No
                     words[start + i] -= stand_ins[number]
                     patches.append((start + i, number))
             launchers.append(kernel.launcher(index, blocks, overlaps=overlaps))
-        patches += [(len(words) + i, len(present)) for i in range(len(starts))]
+        patches += [(len(words) + i, -1) for i in range(len(starts))]
         words.extend(8 * start for start in starts)
         places, numbers = map(list, zip(*patches, strict=True))
         terms = [words[i] for i in places]
-        return _Recording(words, places, terms, operator.itemgetter(*numbers), launchers)
+        return Recording(index, words, places, terms, operator.itemgetter(*numbers), launchers)
 
-    def launch(stream: int, addresses: Sequence[int], *key: Hashable) -> None:
-        words, places, terms, pick, launchers = record(tuple(map(bool, addresses)), key)
-        words = words[:]
-        first, count = words.buffer_info()
-        sums = map(operator.add, terms, pick((*addresses, first)))
-        any(map(words.__setitem__, places, sums))  # twice as quick as a loop in Python
-        enqueue(launchers, first + 8 * (count - len(launchers)), index, stream)
+    def launch(stream: int, addresses: Sequence[int], *key: Hashable) -> Recording:
+        recording = record(tuple(map(bool, addresses)), key)
+        recording.launch(stream, addresses)
+        return recording
 
     return launch

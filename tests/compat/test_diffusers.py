@@ -5,11 +5,12 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cudnn_attn as ca
 from cudnn_attn.compat import diffusers as adapter
 from tests.support import formula
-from tests.support.cases import small
+from tests.support.cases import FAST_ENGINES, small
 
 diffusers = pytest.importorskip("diffusers")
 dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
@@ -55,7 +56,8 @@ def results(model, inputs, backend, dtype, device, mask=None):
         for name, x in inputs.items()
     }
     inputs |= {} if mask is None else {"joint_attention_kwargs": {"attention_mask": mask}}
-    with torch.backends.cudnn.flags(enabled=False):  # a JIT-only cuDNN has no convolutions
+    # A JIT-only cuDNN has no convolutions, and PyTorch's SDPA on it gives NaN under these masks.
+    with torch.backends.cudnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
         out = model(**inputs).sample
         seed = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
         out.backward(seed.bfloat16().to(out))
@@ -70,7 +72,7 @@ def test_a_model_trains_as_under_the_native_backend(make, kind, device):
     given, (ours, theirs) = make(), masks(kind, device) if kind else (None, None)
     got = results(*given, "cudnn_attn", torch.bfloat16, device, ours)
     engines = {record.engine for record in ca.cached_plans()}
-    assert engines and engines <= ({"cudnn", "sm90"} if device == "cuda" else {"reference"})
+    assert engines and engines <= (FAST_ENGINES if device == "cuda" else {"reference"})
     exact, rough = (
         results(*given, "native", dtype, device, theirs)
         for dtype in (torch.float64, torch.bfloat16)

@@ -126,6 +126,7 @@ def test_a_model_compiles_into_one_graph(name, kind, device):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_full_graph_takes_any_count_of_documents(device):
     model = variant(build(DECODERS["llama"](), device), "cudnn_attn", working_dtype(device))
     torch.compiler.reset()

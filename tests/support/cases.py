@@ -11,6 +11,7 @@ import cudnn_attn as ca
 
 from . import formula, patterns, score_mods
 
+FAST_ENGINES = {"cudnn", "cudnn_intervals", "sm90"}
 CAUSAL = {"causal": True}
 
 

@@ -10,6 +10,7 @@ from transformers import masking_utils
 import cudnn_attn as ca
 from cudnn_attn.compat import transformers as adapter
 from tests.support import formula
+from tests.support.cases import FAST_ENGINES
 
 adapter.register()
 
@@ -85,7 +86,7 @@ def check(model, inputs, real=..., for_eager=None, prepare=lambda model: model):
     dtype = working_dtype(device)
     got = results(prepare(variant(model, "cudnn_attn", dtype)), inputs, real)
     engines = {record.engine for record in ca.cached_plans()}
-    assert engines and engines <= ({"cudnn", "sm90"} if device == "cuda" else {"reference"})
+    assert engines and engines <= (FAST_ENGINES if device == "cuda" else {"reference"})
     exact = results(variant(model, "eager", torch.float64), *for_eager)
     rough = results(variant(model, "eager", dtype), *for_eager)
     for name in exact:

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from cudnn_attn.engines.cudnn import cache, handles, launch
 from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
-from cudnn_attn.engines.sm90 import backward, forward, operands
+from cudnn_attn.engines.sm90 import backward, forward, operands, repeats
 from cudnn_attn.engines.sm90.counters import Counters, counters_of
 from cudnn_attn.engines.sm90.serving import launch as serving
 from cudnn_attn.runtime import jit
@@ -74,7 +74,7 @@ def stubbed_launches(target="h100"):
         patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel.entry)
         patch.setattr(jit.Kernel, "is_loaded", lambda *_: True)
         patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
-        for module in (jit, launch, forward, backward, serving):
+        for module in (jit, launch, forward, backward, serving, repeats):
             patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
         patch.setattr(operands, "_tensor_map", lambda *_: (b"", 0))

@@ -31,6 +31,7 @@ from cudnn_attn.engines.sm90.problem import (
     problem_of,
     schedule,
 )
+from cudnn_attn.engines.sm90.repeats import repeating
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import SeqlenParams, address
@@ -145,11 +146,11 @@ def backward(
         seqs: SeqlenParams | None,
         options: Scoring | None,
     ) -> list[Launch]:
-        dout, out, lse, dlse, dq, dk, dv, dk_parts, dv_parts, *rest = addresses[3:-ADDRESSES]
+        dout, out, lse, dq, dk, dv, dlse, dk_parts, dv_parts = addresses[5:-ADDRESSES]
         scores, extras, made = told(spec, addresses[-ADDRESSES:], options, sizes.b)
         tensors = out, lse, *scores, dout, dlse, dq, dk_parts or dk, dv_parts or dv
-        places = list(zip(addresses, views, strict=False))
-        given = _Given(places, tensors, packed(extras), *rest)
+        places = list(zip(addresses[2:], views, strict=False))
+        given = _Given(places, tensors, packed(extras), *addresses[:2])
         for layout, gate in laid_out(sizes):
             made += one_way(layout, gate, given, sizes, seqs)
         if dk_parts:
@@ -166,17 +167,19 @@ def backward(
         addresses, views = places_of((args.q, args.k, args.v, args["dout"], args.out), held)
         ways = laid_out(sizes := Sizes.of(args, order))
         layout, size = ways[0][0], max(ways[0][0].starts[-1], ways[-1][0].starts[-1])
-        addresses += lse.data_ptr(), address(args.dlse), address(args.dq)
-        addresses += dk.data_ptr(), dv.data_ptr(), 0, 0
+        addresses += *map(address, (lse, args.dq, dk, dv, args.dlse)), 0, 0
         if layout.splits > 1:  # in fp32 for each split. No kernel writes their padding
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
             held += fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
             addresses[-2:] = map(address, held[-2:])
         seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
         workspace, stream = lse.new_empty(size // 4), current_stream(index)
-        addresses += workspace.data_ptr(), counters.take(stream, held)
+        is_plain = not held and args.dlse is None
+        addresses[:0] = workspace.data_ptr(), counters.take(stream, held)
         others, options = scoring(spec, args, sizes.b, held)
-        launch(stream, (*addresses, *others), views, sizes, seqs, options)
+        recording = launch(stream, (*addresses, *others), views, sizes, seqs, options)
+        if is_plain and options is None:
+            args.again = repeating(recording, size, counters)
         if spec.dbias:
             dbias, sums = args["dbias"], held[-1]
             dbias.copy_(sums if sums.shape == dbias.shape else sums[..., : dbias.shape[3]])

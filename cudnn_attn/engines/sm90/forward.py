@@ -19,6 +19,7 @@ from cudnn_attn.engines.sm90.problem import (
     problem_of,
     schedule,
 )
+from cudnn_attn.engines.sm90.repeats import repeating
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address
 from cudnn_attn.runtime.recordings import Launch, recorded
@@ -44,10 +45,10 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         options: Scoring | None,
     ) -> list[Launch]:
         problem, side, _, tiles = laid_out(sizes)
-        out, lse, workspace, counter, *others = addresses[3:]
-        scores, extras, before = told(spec, others, options, sizes.b)
+        workspace, counter, *inputs, out, lse = addresses[:7]
+        scores, extras, before = told(spec, addresses[7:], options, sizes.b)
         (tile_list,), listing = schedule(seqs, sizes, [side], workspace)
-        boxes = zip(addresses, views, (64, tiles.block, tiles.block), strict=False)
+        boxes = zip(inputs, views, (64, tiles.block, tiles.block), strict=True)
         q, k, v = (operand(at, view, order, rows, index) for at, view, rows in boxes)
         rest = problem, Addresses(out, lse, *scores), side.tiling, tile_list, counter, OPEN, extras
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
@@ -59,13 +60,16 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         addresses, views = places_of((args.q, args.k, args.v), held)
-        sizes, seqs, workspace = Sizes.of(args, order), None, 0
+        sizes, seqs, size, workspace = Sizes.of(args, order), None, 0, 0
         others, options = scoring(spec, args, sizes.b, held)
+        is_plain = not held and options is None
         if args.seqlens is not None:
-            held.append(args.out.new_empty(laid_out(sizes)[2] // 2))
+            held.append(args.out.new_empty((size := laid_out(sizes)[2]) // 2))
             seqs, workspace = SeqlenParams.of(args.seqlens), held[-1].data_ptr()
         counter = counters.take(stream := current_stream(index), held)
-        addresses += args.out.data_ptr(), address(args.lse), workspace, counter, *others
-        launch(stream, addresses, views, sizes, seqs, options)
+        addresses += args.out.data_ptr(), address(args.lse), *others
+        recording = launch(stream, (workspace, counter, *addresses), views, sizes, seqs, options)
+        if is_plain:
+            args.again = repeating(recording, size, counters)
 
     return run

@@ -30,6 +30,7 @@ from cudnn_attn.engines.sm90.problem import (
     Sizes,
     problem_of,
 )
+from cudnn_attn.engines.sm90.repeats import repeating
 from cudnn_attn.engines.sm90.serving import kernels
 from cudnn_attn.engines.sm90.serving.layout import Layout, layout_of
 from cudnn_attn.engines.spec import Spec, Stride
@@ -61,7 +62,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         options: Scoring | None,
         steps: tuple[Any, ...],
     ) -> list[Launch]:
-        q, k, v, out, lse, workspace, k_scale, v_scale, tree, *others = addresses
+        workspace, _, q, k, v, out, lse, k_scale, v_scale, tree, *others = addresses
         layout, seqs = laid_out(*shape), seqs or SeqlenParams.dense(*shape[0][:3])
         header, counts, begin, end, items, partials, flags, lses, outs, _ = (
             workspace + start for start in layout.starts
@@ -110,11 +111,13 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             sizes = b, info.rows, info.keys, info.packed_q
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = sizes, longest, values_in_keys
-        workspace = args.out.new_empty(laid_out(*shape).starts[-1] // 2)
+        workspace = args.out.new_empty((size := laid_out(*shape).starts[-1]) // 2)
         (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, b, held)
-        addresses += args.out.data_ptr(), address(args.lse), workspace.data_ptr()
-        addresses += of_cache + others
-        launch(current_stream(index), addresses, views, shape, seqs, options, steps)
+        addresses += args.out.data_ptr(), address(args.lse), *of_cache, *others
+        addresses[:0] = workspace.data_ptr(), 0  # it has no counter outside its workspace
+        recording = launch(current_stream(index), addresses, views, shape, seqs, options, steps)
+        if not (held or may_share or spec.has_scales or spec.tree_drafts) and options is None:
+            args.again = repeating(recording, size, None)
 
     return run
 
