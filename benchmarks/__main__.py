@@ -101,6 +101,7 @@ def main():
         for module, own in (
             (fastest, fastest.ROWS),
             (kernels, KERNEL_ROWS),
+            (training, training.ROWS),
             (masks, masks.ROWS),
             (serving, serving.STEPS | serving.DECODES),
         ):

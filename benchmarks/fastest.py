@@ -100,8 +100,8 @@ def summarise(rows):
         speeds = {f"{n} {d}": x for n, run in runs.items() for d, x in run["speed"].items()}
         if speeds:
             mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-            summary[f"{stage}: speed over the fastest peer (target: 1.03)"] = round(mean, 3)
-            summary[f"{stage}: the worst of {len(speeds)} (target: 0.92)"] = (
+            summary[f"{stage}: speed over the fastest peer (target: 1.1)"] = round(mean, 3)
+            summary[f"{stage}: the worst of {len(speeds)} (target: 0.97)"] = (
                 f"{speeds[worst]}, {worst}"
             )
         if memory := [run["memory"] for run in runs.values() if "memory" in run]:

@@ -56,12 +56,10 @@ class Playback:
 
 
 def both_passes(attend, tensors):
-    """The results, and the milliseconds of the GPU and of the host, which gets a lead."""
+    """The results, the milliseconds from an idle GPU to the last kernel's end, and the host's."""
     leaves = [x.detach().requires_grad_() for x in tensors[:3]]
     began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    lead = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    for _ in range(60):
-        lead.zero_()
+    torch.cuda.synchronize()
     began.record()
     clock = time.perf_counter()
     out = attend(*leaves)
@@ -110,6 +108,6 @@ def measure(packed, target, repeats):
 
 
 ROWS = {
-    "ranks_causal": functools.partial(measure, False, 1.15),
-    "ranks_packed": functools.partial(measure, True, 1.3),
+    "ranks_causal": functools.partial(measure, False, 1.1),
+    "ranks_packed": functools.partial(measure, True, 1.25),
 }

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import statistics
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -12,6 +13,8 @@ from cudnn_attn.compat import sdpa
 from . import kernels, peers
 from .rows import noise, require_close
 from .shapes import seconds
+
+SPEEDS = "speed on the GPU, and on the wall clock"
 
 
 def compare(ours, theirs, inputs, repeats, checked=True):
@@ -33,9 +36,7 @@ def compare(ours, theirs, inputs, repeats, checked=True):
     return {
         "GPU microseconds": gpu,
         "wall clock": wall,
-        "speed on the GPU, and on the wall clock": [
-            round(t["peer"] / t["ours"], 2) for t in (gpu, wall)
-        ],
+        SPEEDS: [round(t["peer"] / t["ours"], 2) for t in (gpu, wall)],
         "engines": [record.engine for record in ca.cached_plans()],
     }
 
@@ -70,6 +71,17 @@ def packed(lengths, h, hg, d, causal, repeats):
     )
     ours = functools.partial(ca.attention, causal=causal, seqs=seqs)
     return compare(ours, theirs, [noise(sum(lengths), n, d) for n in (h, hg, hg)], repeats)
+
+
+def summarise(rows):
+    if not rows:
+        return {}
+    gpu, wall = zip(*(row[SPEEDS] for row in rows.values()), strict=True)
+    return {
+        "training: speed on the GPU (target: 1.4)": round(statistics.geometric_mean(gpu), 3),
+        f"training: the worst of {len(rows)} on the GPU (target: 0.97)": min(gpu),
+        "training: the worst on the wall clock (target: 0.7)": min(wall),
+    }
 
 
 _SHORT = random.Random(0).choices(range(8, 65), k=1024)

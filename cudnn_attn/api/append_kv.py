@@ -71,7 +71,8 @@ def append_kv(
     if seqs is None:
         raise invalid("seqs", None, "a Padded, a Packed or a Paged")
     order = calls.order_of(layout, seqs)
-    k_cache, v_cache = (calls.in_key_order(x, layout, seqs) for x in (k_cache, v_cache))
+    if layout != "bshd":
+        k_cache, v_cache = (calls.in_key_order(x, layout, seqs) for x in (k_cache, v_cache))
     given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
     traced = is_traced()
@@ -87,11 +88,12 @@ def append_kv(
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
         )
         return None if q is None else rotated
-    info = _batch(given, seqs, order)
+    if settings.checking():
+        _check_values(given, seqs, order)
     if append is None:
-        append = _appenders.keep(fingerprint, _appender(given, interleaved, info, order))
+        append = _appenders.keep(fingerprint, _appender(given, interleaved, seqs, order))
     torch.autograd.graph.increment_version((k_cache, v_cache))
-    return append(given, stored, info)
+    return append(given, stored, seqs)
 
 
 def _fingerprint(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Hashable | None:
@@ -155,8 +157,9 @@ def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
     check_angles(cos, sin, k)
 
 
-def _check_values(info: SeqlenInfo, cos: Tensor | None, slots: Tensor | None) -> None:
-    check_values(info)
+def _check_values(given: Tokens, seqs: Seqs, order: str) -> None:
+    check_values(info := SeqlenInfo.of(given.k, given.k_cache, seqs, order))
+    cos, slots = given.cos, given.slot_mapping
     room = info.batch_kv * (info.page_size or info.keys)
     if slots is not None and slots.numel() and (last := int(slots.max())) >= room:
         raise invalid("slot_mapping", last, f"slots below {room}, which is all that the cache has")
@@ -168,14 +171,8 @@ def _check_values(info: SeqlenInfo, cos: Tensor | None, slots: Tensor | None) ->
             raise invalid("rotary_cos", f"{len(cos)} positions", f"{length}, for sequence {i}")
 
 
-def _batch(given: Tokens, seqs: Seqs, order: str) -> SeqlenInfo:
-    info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
-    if settings.checking():
-        _check_values(info, given.cos, given.slot_mapping)
-    return info
-
-
-def _appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> Appender:
+def _appender(like: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Appender:
+    info = SeqlenInfo.of(like.k, like.k_cache, seqs, order)
     if like.k.numel() and info.b:
         return appender(like, interleaved, info, order)
     return lambda given, *_: None if given.q is None else given.q.new_zeros(given.q.shape)
@@ -188,8 +185,10 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     assert seqs is not None
     _check(given := Tokens(k_cache, v_cache, k, v, q, cos, sin, slots), interleaved, seqs, order)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
-    stored, info = _stored_scales(scales, given, seqs, order), _batch(given, seqs, order)
-    rotated = _appender(given, interleaved, info, order)(given, stored, info)
+    stored = _stored_scales(scales, given, seqs, order)
+    if settings.checking():
+        _check_values(given, seqs, order)
+    rotated = _appender(given, interleaved, seqs, order)(given, stored, seqs)
     return k.new_empty(0) if rotated is None else rotated
 
 

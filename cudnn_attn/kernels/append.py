@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch import Tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
 from cudnn_attn.kernels.rope import apply_rope
-from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
+from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.sequences import Seqs, placement
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
@@ -33,7 +34,7 @@ class Tokens(NamedTuple):
 Scales = tuple[Tensor | None, Tensor | None]  # of an FP8 cache's k and v
 
 # Takes tensors that are laid out like those that it was made for, and returns the rotated queries.
-Appender = Callable[[Tokens, Scales, SeqlenInfo], Tensor | None]
+Appender = Callable[[Tokens, Scales, Seqs], Tensor | None]
 
 
 class _Operand(NamedTuple):
@@ -101,16 +102,21 @@ def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> A
     angles = _Angles()
     if cos is not None:
         angles = _Angles(cos.shape[0], cos.shape[1], interleaved, DTYPES.index(cos.dtype))
-    layout = packed(_Layout(operands, angles))
+    layout, device = packed(_Layout(operands, angles)), info.device
+    last: tuple[list[Any], Any] = [], None  # a model's layers all have the same lengths
 
-    def run(given: Tokens, scales: Scales, info: SeqlenInfo) -> Tensor | None:
+    def run(given: Tokens, scales: Scales, seqs: Seqs) -> Tensor | None:
+        nonlocal last
         k_cache, v_cache, k, v, q, cos, sin, slots = _plain(given) if copies else given
+        if (place := placement(seqs)) != (known := last)[0]:
+            last = known = place, SeqlenParams.of(SeqlenInfo.of(k, k_cache, seqs, order))
         rotated = None if q is None else q.new_empty(size=q.shape)
         slots = None if slots is None else slots.flatten()
-        addresses = map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales))
+        tensors = k_cache, v_cache, rotated, k, v, q, cos, sin, *scales
+        addresses = [0 if x is None else x.data_ptr() for x in tensors]
         strides = [0 if x is None else x.dim() for x in scales]
-        fields = layout, SeqlenParams.of(info), Column.of(slots), *addresses, *strides
-        APPEND_KV.launch(info.device, _Append._make(fields), *grid)
+        fields = layout, known[1], Column.of(slots), *addresses, *strides
+        APPEND_KV.launch(device, _Append._make(fields), *grid)
         return rotated
 
     return run
@@ -126,8 +132,9 @@ def _plain(given: Tokens) -> Tokens:
 
 @torch.no_grad()
 def _in_pytorch(
-    interleaved: bool, order: str, keys_in: str, given: Tokens, scales: Scales, info: SeqlenInfo
+    interleaved: bool, order: str, keys_in: str, given: Tokens, scales: Scales, seqs: Seqs
 ) -> Tensor | None:
+    info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
     q, slots = Spans.of_queries(info), Spans.of_keys(info._replace(lens_kv=None))
     sequence, position, real = q.locate()
     lens = slots.lens if info.lens_kv is None else info.lens_kv.long().clamp(-1, 2**40)

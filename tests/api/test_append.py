@@ -115,6 +115,19 @@ def test_what_has_no_slot_is_dropped_or_named(device, monkeypatch):
     assert not cache.any()
 
 
+def test_each_call_reads_its_own_lengths_and_table(device):
+    new, pools = torch.ones(2, 1, 1, 1, device=device), torch.zeros(2, 4, 2, 1, 1, device=device)
+    tables, lens = column([[0, 1], [2, 3], [1, 0]], device), column([1, 2, 4], device)
+    for table, held, slots in (
+        (tables[:2], lens[:2], [0, 5]),
+        (tables[:2], lens[1:], [1, 7]),
+        (tables[:2], lens[::2], [0, 7]),
+        (tables[1:], lens[::2], [1, 4]),
+    ):
+        ca.append_kv(*pools.zero_(), new, new, ca.Paged(table, held))
+        assert pools[1].flatten().nonzero().flatten().tolist() == slots
+
+
 def step(k_cache, v_cache, q, k, v, seqs, cos, sin):
     q = ca.append_kv(k_cache, v_cache, k, v, seqs, q=q, rotary_cos=cos, rotary_sin=sin)
     return ca.attention(q, k_cache, v_cache, seqs=seqs, causal=True)
