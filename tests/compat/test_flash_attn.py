@@ -261,6 +261,8 @@ def test_it_compiles_whole():
         dense = fa.flash_attn_func(q, k, v, causal=True, window_size=(9, -1))
         cached = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=bounds[1:])
         cached = cached + fa.flash_attn_with_kvcache(q, k, v, block_table=bounds[:2, None] // 20)
+        new, angles = (k[:, :2], v[:, :2]), (k[0, :, 0, :8], v[0, :, 0, :8])
+        cached = cached + fa.flash_attn_with_kvcache(q, k * 2, v * 2, *new, *angles, bounds[:2])
         return dense + cached + fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
 
     inputs = *small("cpu"), torch.tensor([0, 20, 64], dtype=torch.int32)

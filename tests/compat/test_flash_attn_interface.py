@@ -286,14 +286,16 @@ def test_an_entry_beyond_the_page_table_writes_nothing():
     assert torch.equal(pools[0], before)
 
 
-def test_it_compiles_whole():
+def test_it_compiles_whole(device):
     def all_three(q, k, v, bounds):
         dense = fa.flash_attn_func(q, k, v, causal=True, qv=q)
         cached = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=bounds[1:])
         cached = cached + fa.flash_attn_with_kvcache(q, k, v, page_table=bounds[:2, None] // 20)
+        new, angles = (k[:, :2], v[:, :2], None), (k[0, :, 0, :8], v[0, :, 0, :8])
+        cached = cached + fa.flash_attn_with_kvcache(q, k * 2, v * 2, *new, *angles, bounds[:2])
         return dense + cached + fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
 
-    inputs = *small("cpu"), ints([0, 20, 64], "cpu")
+    inputs = *small(device), ints([0, 20, 64], device)
     compiled = torch.compile(all_three, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*inputs), all_three(*inputs))
 

@@ -15,17 +15,19 @@ from .._flash_options import score_options
 FP8 = torch.float8_e4m3fn
 DENSE, PACKED = "batch, tokens, heads, d", "tokens, heads, d"
 _DESCALES = ("q_descale", "k_descale", "v_descale")
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
-def options_of(given: dict[str, Any]) -> dict[str, Any]:
-    """For `attention`, from the arguments of any of the functions, by name."""
-    if given["attention_chunk"] != 0:
+def options_of(
+    scores: tuple[Any, Any, Any, Any], attention_chunk: object, sm_margin: object, pack_gqa: object
+) -> dict[str, Any]:
+    """For `attention`. `scores` are `softmax_scale`, `causal`, `window_size` and `softcap`."""
+    if attention_chunk != 0:
         expected = "0: for chunks, give `attention` a mask from `ca.masks`"
-        raise invalid("attention_chunk", repr(given["attention_chunk"]), expected)
-    if not isinstance(given.get("pack_gqa"), bool | None):
-        raise invalid("pack_gqa", repr(given["pack_gqa"]), "True, False or None")
-    scores = {name: given[name] for name in ("softmax_scale", "causal", "window_size", "softcap")}
-    return score_options(**scores, alibi_slopes=None) | {"sm_margin": given["sm_margin"]}
+        raise invalid("attention_chunk", repr(attention_chunk), expected)
+    if not isinstance(pack_gqa, bool | None):
+        raise invalid("pack_gqa", repr(pack_gqa), "True, False or None")
+    return score_options(*scores, alibi_slopes=None) | {"sm_margin": sm_margin}
 
 
 def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) -> int:
@@ -52,12 +54,20 @@ class Call:
     """
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any], options: dict[str, Any]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        qv: Tensor | None,
+        descales: Descales,
+        options: dict[str, Any],
+        v_name: str = "v",
     ) -> None:
-        self.k, self.v, self.qv, self.cu_seqlens = k, v, given.get("qv"), given.get("cu_seqlens_q")
+        self.k, self.v, self.qv = k, v, qv
+        self.cu_seqlens: Tensor | None = getattr(options["seqs"], "cu_seqlens_q", None)
         b = batch_of("q", q, "cu_seqlens_q", self.cu_seqlens)
         self.options: dict[str, Any] = options | {"scales": ca.Scales() if k.dtype is FP8 else None}
-        self.descales = {name: given[name] for name in _DESCALES if given[name] is not None}
+        self.descales = {n: x for n, x in zip(_DESCALES, descales, strict=True) if x is not None}
         if (q.dtype is FP8) != (k.dtype is FP8):
             raise invalid("q", q.dtype, f"the dtype of the keys, {k.dtype}")
         for name, x in self.descales.items():
@@ -69,7 +79,6 @@ class Call:
         if self.qv is not None:
             if k.dtype is FP8:
                 raise invalid("qv", "a value", "None, since the keys are in FP8")
-            v_name = "v_cache" if "v_cache" in given else "v"
             _require("qv", self.qv, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
             _require(v_name, v, (*k.shape[:-1], v.shape[-1]), k.dtype, k.device)
 

@@ -61,8 +61,17 @@ def flash_attn_with_kvcache(
     The caches are `(b, room, hg, d)`, or `(pages, page size, hg, d)`. q is `(b, s_q, h, d)`, or
     packed by `cu_seqlens_q`, and k and v likewise by `cu_seqlens_k_new`.
     """
-    given = dict(locals())
-    options = options_of(given) | {"return_lse": bool(return_softmax_lse)}
+    given: dict[str, Any] = {  # PyTorch 2.11 cannot compile `locals()`
+        "q": q, "k": k, "v": v, "k_cache": k_cache, "page_table": page_table,
+        "cache_seqlens": cache_seqlens, "cache_batch_idx": cache_batch_idx,
+        "cache_leftpad": cache_leftpad, "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k_new": cu_seqlens_k_new, "max_seqlen_q": max_seqlen_q,
+        "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_seqlens": rotary_seqlens,
+        "rotary_interleaved": rotary_interleaved,
+    }  # fmt: skip
+    scores = softmax_scale, causal, window_size, softcap
+    options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
+    options["return_lse"] = bool(return_softmax_lse)
     options["batch_invariant"] = splits_nothing(num_splits)
     b, appends = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q), k is not None or v is not None
     _refuse_unused(given, appends)
@@ -97,7 +106,7 @@ def flash_attn_with_kvcache(
             None, lens, starts_kv=cache_leftpad, kv_batch_index=cache_batch_idx
         )
     with torch.no_grad():
-        call = Call(q, *caches, given, options)
+        call = Call(q, *caches, qv, (q_descale, k_descale, v_descale), options, "v_cache")
         if appends:
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _check(call, q)

@@ -8,7 +8,7 @@ import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
 from .._flash_options import NAMES, VARLEN_NAMES, packed_of, splits_nothing
-from ._call import DENSE, PACKED, Call, options_of
+from ._call import DENSE, PACKED, Call, Descales, options_of
 
 
 @renaming(**NAMES)
@@ -32,7 +32,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is `(b, s_q, h, d)`, and k and v are `(b, s_kv, hg, d)`. A descale is fp32 `(b, hg)`."""
-    return _attend(q, k, v, None, locals())
+    splits_nothing(num_splits)  # only checked, since 1 is the default here
+    scores = softmax_scale, causal, window_size, softcap
+    options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
+    options |= {"seqs": None, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
+    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options)
 
 
 @renaming(**NAMES, q="qkv")
@@ -62,7 +66,10 @@ def flash_attn_qkvpacked_func(
         q, k, v = tensor("qkv", qkv, "batch, tokens, 3, heads, d").unbind(2)
         if num_heads_q not in (None, q.shape[2]):
             raise invalid("num_heads_q", repr(num_heads_q), f"None, or qkv's {q.shape[2]} heads")
-    return _attend(q, k, v, None, locals())
+    scores = softmax_scale, causal, window_size, softcap
+    options = options_of(scores, attention_chunk, sm_margin, None)
+    options |= {"seqs": None, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
+    return _attend(q, k, v, None, (q_descale, k_descale, v_descale), options)
 
 
 @renaming(**VARLEN_NAMES, used_q="seqused_q", used_kv="seqused_k")
@@ -101,11 +108,15 @@ def flash_attn_varlen_func(
         max_len_q=bounds.max_len_q,
         max_len_kv=bounds.max_len_kv,
     )
-    return _attend(q, k, v, seqs, locals())
+    splits_nothing(num_splits)
+    scores = softmax_scale, causal, window_size, softcap
+    options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
+    options |= {"seqs": seqs, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
+    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, seqs: ca.Packed | None, given: dict[str, Any]) -> Any:
-    splits_nothing(given.get("num_splits", 1))  # only checked, since 1 is the default here
-    k, v = (tensor(name, x, DENSE if seqs is None else PACKED) for name, x in (("k", k), ("v", v)))
-    options = options_of(given) | {"seqs": seqs, "deterministic": given["deterministic"]}
-    return Call(q, k, v, given, options | {"return_lse": bool(given["return_attn_probs"])}).run(q)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, descales: Descales, options: dict[str, Any]
+) -> Any:
+    axes = DENSE if options["seqs"] is None else PACKED
+    return Call(q, tensor("k", k, axes), tensor("v", v, axes), qv, descales, options).run(q)
