@@ -103,6 +103,7 @@ def main():
             (kernels, KERNEL_ROWS),
             (training, training.ROWS),
             (masks, masks.ROWS),
+            (rules, rules.ROWS),
             (serving, serving.STEPS | serving.DECODES),
         ):
             results["summary"] |= module.summarise({n: rows[n] for n in rows if n in own})

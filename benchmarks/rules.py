@@ -1,5 +1,6 @@
 """The default choice of kernel against `tune`'s, on seeded shapes that are in no other table."""
 
+import functools
 import random
 import statistics
 
@@ -23,22 +24,26 @@ def random_row(draw):
     return Row(f"{b} x {s}, {h}/{hg} x {d}, window {window}", b, s, None, h, hg, d, window)
 
 
-def against_tune(repeats):
+def against_tune(row, repeats):
     """For each pass, the tuned time over the default's."""
-    draw, speeds = random.Random(0), {}
-    for row in (random_row(draw) for _ in range(SHAPES)):
-        ca.clear_cache()
-        problem, times = Problem(row), []
-        leaves = [x.detach().requires_grad_() for x in peers.operands(problem)]
-        options = peers.our_options(problem)
-        for tuned in (False, True):
-            if tuned:
-                ca.tune(ca.describe(*leaves, **options), seqs=options["seqs"])
-            calls = dict(zip(PASSES, checked(problem, peers.ours), strict=True))
-            times.append(microseconds(calls, repeats, 1))
-        speeds[row.title] = [round(times[1][name] / times[0][name], 2) for name in PASSES]
-    every = [x for pair in speeds.values() for x in pair]
-    return speeds | {"mean": round(statistics.geometric_mean(every), 3), "worst": min(every)}
+    ca.clear_cache()
+    problem, times = Problem(row), []
+    leaves = [x.detach().requires_grad_() for x in peers.operands(problem)]
+    options = peers.our_options(problem)
+    for tuned in (False, True):
+        if tuned:
+            ca.tune(ca.describe(*leaves, **options), seqs=options["seqs"])
+        calls = dict(zip(PASSES, checked(problem, peers.ours), strict=True))
+        times.append(microseconds(calls, repeats, 1))
+    return {"title": row.title} | {n: round(times[1][n] / times[0][n], 2) for n in PASSES}
 
 
-ROWS = {"against_tune": against_tune}
+def summarise(rows):
+    if not (speeds := [row[name] for row in rows.values() for name in PASSES]):
+        return {}
+    mean = round(statistics.geometric_mean(speeds), 3)
+    return {"rules: speed over tune": mean, f"rules: the worst of {len(speeds)}": min(speeds)}
+
+
+_DRAW = random.Random(0)
+ROWS = {f"rules_{i}": functools.partial(against_tune, random_row(_DRAW)) for i in range(SHAPES)}

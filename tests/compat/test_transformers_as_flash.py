@@ -73,11 +73,12 @@ def test_generate_batch_gives_eagers_greedy_tokens(name, device, monkeypatch):
     prompts = [torch.randint(3, VOCAB, (n,)).tolist() for n in (45, 3, 17, 1, 30)]
     settings = inspect.signature(hf.ContinuousBatchingConfig).parameters
     page = "page_size" if "page_size" in settings else "block_size"
+    captures = False if name == "gpt_oss" else None  # its eager experts read the GPU back
     finished = model.generate_batch(
         prompts,
         hf.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1, pad_token_id=0),
         continuous_batching_config=hf.ContinuousBatchingConfig(
-            **{page: 16}, num_blocks=64, max_batch_tokens=32
+            **{page: 16}, num_blocks=64, max_batch_tokens=32, use_cuda_graph=captures
         ),
         progress_bar=False,
     )
