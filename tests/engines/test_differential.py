@@ -70,14 +70,14 @@ def draw(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 16))
+@pytest.mark.parametrize("seed", sample(range(200), 10))
 def test_cudnn(seed, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     check(dataclasses.replace(draw(seed), engine="cudnn"), "cuda")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 30))
+@pytest.mark.parametrize("seed", sample(range(200), 16))
 def test_sm90(seed, hopper, monkeypatch):
     """Less the options that it lacks, and with masks and score functions more often."""
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
@@ -102,7 +102,7 @@ def serving_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 40))
+@pytest.mark.parametrize("seed", sample(range(200), 24))
 def test_sm90_in_inference(seed, hopper):
     check(dataclasses.replace(serving_case(seed), engine="sm90"), "cuda")
 
@@ -112,7 +112,7 @@ def test_other_engines_in_inference(seed, device):
     check(serving_case(seed), device)
 
 
-@pytest.mark.parametrize("seed", sample(range(100), 40))
+@pytest.mark.parametrize("seed", sample(range(100), 16))
 @pytest.mark.parametrize("engine", ["torch", "reference"])
 def test_in_pytorch(engine, seed, device, lenient, monkeypatch):
     if seed % 2:

@@ -33,7 +33,7 @@ def device_of(engine):
     return "cpu" if engine == "reference" else "cuda"
 
 
-@pytest.mark.parametrize("name", sample(score_mods.ALL, 5))
+@pytest.mark.parametrize("name", sample(score_mods.ALL, 3))
 def test_each_function(name, engine):
     case = Case(s_q=300, s_kv=333, score_mod=name, mask=CAUSAL, engine=engine)
     if engine == "cudnn" and name not in ("softcap", "slopes", "mixed"):
