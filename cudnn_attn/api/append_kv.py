@@ -71,8 +71,8 @@ def append_kv(
     if seqs is None:
         raise invalid("seqs", None, "a Padded, a Packed or a Paged")
     order = calls.order_of(layout, seqs)
-    if layout != "bshd":
-        k_cache, v_cache = (calls.in_key_order(x, layout, seqs) for x in (k_cache, v_cache))
+    k_cache = calls.in_key_order(k_cache, layout, seqs)
+    v_cache = calls.in_key_order(v_cache, layout, seqs)
     given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
     traced = is_traced()
@@ -88,8 +88,7 @@ def append_kv(
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
         )
         return None if q is None else rotated
-    if settings.checking():
-        _check_values(given, seqs, order)
+    _check_values(given, seqs, order)
     if append is None:
         append = _appenders.keep(fingerprint, _appender(given, interleaved, seqs, order))
     torch.autograd.graph.increment_version((k_cache, v_cache))
@@ -158,6 +157,8 @@ def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
 
 
 def _check_values(given: Tokens, seqs: Seqs, order: str) -> None:
+    if not settings.checking():
+        return
     check_values(info := SeqlenInfo.of(given.k, given.k_cache, seqs, order))
     cos, slots = given.cos, given.slot_mapping
     room = info.batch_kv * (info.page_size or info.keys)
@@ -186,8 +187,7 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     _check(given := Tokens(k_cache, v_cache, k, v, q, cos, sin, slots), interleaved, seqs, order)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
     stored = _stored_scales(scales, given, seqs, order)
-    if settings.checking():
-        _check_values(given, seqs, order)
+    _check_values(given, seqs, order)
     rotated = _appender(given, interleaved, seqs, order)(given, stored, seqs)
     return k.new_empty(0) if rotated is None else rotated
 

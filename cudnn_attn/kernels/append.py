@@ -10,7 +10,7 @@ from torch import Tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
 from cudnn_attn.kernels.rope import apply_rope
-from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams
+from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences import Seqs, placement
@@ -112,8 +112,7 @@ def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> A
             last = known = place, SeqlenParams.of(SeqlenInfo.of(k, k_cache, seqs, order))
         rotated = None if q is None else q.new_empty(size=q.shape)
         slots = None if slots is None else slots.flatten()
-        tensors = k_cache, v_cache, rotated, k, v, q, cos, sin, *scales
-        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        addresses = map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales))
         strides = [0 if x is None else x.dim() for x in scales]
         fields = layout, known[1], Column.of(slots), *addresses, *strides
         APPEND_KV.launch(device, _Append._make(fields), *grid)

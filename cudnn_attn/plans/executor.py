@@ -29,6 +29,7 @@ from cudnn_attn.sequences.value_checks import check_values
 
 log = logging.getLogger("cudnn_attn")
 
+_Way = tuple[bool, bool]  # of a `PassKind`: whether it is a backward, and has the LSE
 _GRADIENT_OF: list[tuple[Name, Name]] = [*zip(GRADIENTS, INPUTS, strict=True), ("dbias", "bias")]
 _FORWARDS = [
     [PassKind(False, lse, same_lengths=same) for same in (False, True)] for lse in (False, True)
@@ -45,7 +46,7 @@ class Executor:
         self.passes: dict[PassKind, Pass] = {}
         self.hits = 0  # how often its cache has found it
         self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
-        self._repeats: dict[str, Repeat] = {}  # the last of each way to call it
+        self._repeats: dict[_Way, Repeat] = {}  # the last of each
         self._lock = threading.Lock()
         self._out_is_like_q = desc.d == desc.d_v and not desc.fp8
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
@@ -67,11 +68,11 @@ class Executor:
                 out = q.new_empty(size=(*q.shape[:-1], self.desc.d_v), dtype=self.desc.out_dtype)
         if with_lse and lse is None:
             lse = q.new_empty(size=layouts.lse_shape(self.desc.order, q.shape), dtype=torch.float32)
-        last = self._last(way := "both" if with_lse else "out", q, k, v, inputs.seqs)
+        last = self._last((False, with_lse), q, k, v, inputs.seqs)
         if last is None or not last.again(q, k, v, out, *[lse] * with_lse):
             args = Args(q, k, v, out)
             args.lse, same = lse if with_lse else None, self._fill_in(args, inputs)
-            self._run(_FORWARDS[with_lse][same], args, way, inputs.seqs)
+            self._run(_FORWARDS[with_lse][same], args, inputs.seqs)
         return out, lse
 
     def backward(
@@ -95,7 +96,7 @@ class Executor:
             args.dq, args.dk = q.new_empty(size=q.shape), k.new_empty(size=k.shape)
             args.dv = v.new_empty(size=v.shape)
         is_usual = dlse is None and args.dq is not None
-        last = self._last("gradients", q, k, v, inputs.seqs) if is_usual else None
+        last = self._last((True, True), q, k, v, inputs.seqs) if is_usual else None
         if last and last.again(q, k, v, args.dout, args.out, args.lse, args.dq, args.dk, args.dv):
             self.backward_hits[last.kind] += 1
             return args
@@ -112,7 +113,7 @@ class Executor:
             args.dcaptured = {i: lse.new_zeros(captured[i].shape, dtype=wide) for i in numbers}
         kind = PassKind(True, True, with_dbias, dlse is not None, same)
         self.backward_hits[kind] += kind in self.passes
-        self._run(kind, args, "gradients", inputs.seqs)
+        self._run(kind, args, inputs.seqs)
         return args
 
     def gradient_dtype(self, x: Tensor) -> torch.dtype:
@@ -131,7 +132,7 @@ class Executor:
             log.info(message, kind.direction, problem, took, built.engine, built.kernel)
         return kept
 
-    def _last(self, way: str, q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None) -> Repeat | None:
+    def _last(self, way: _Way, q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None) -> Repeat | None:
         """The last such call, if this one may repeat its launches. `tune` may replace a pass."""
         last = self._repeats.get(way)
         if last is None or self.passes.get(last.kind) is not last.built:
@@ -169,7 +170,7 @@ class Executor:
         rows, keys = table.shape[2:]
         return rows if inputs.mask or desc.bias_s_q > 1 else desc.s_q, keys
 
-    def _run(self, kind: PassKind, args: Args, way: str, seqs: Seqs | None) -> None:
+    def _run(self, kind: PassKind, args: Args, seqs: Seqs | None) -> None:
         built = self.passes.get(kind) or self.build(kind)
         no_sequence = args.seqlens is not None and not args.seqlens.b
         if no_sequence or not args.q.numel() or not args.k.numel():
@@ -184,7 +185,7 @@ class Executor:
             built.run(args)
         if args.again is not None and not built.workarounds:
             layout = layout_of(args.q, args.k, args.v, seqs)
-            self._repeats[way] = Repeat(layout, kind, built, args.again)
+            self._repeats[kind.backward, kind.lse] = Repeat(layout, kind, built, args.again)
         if args.mask is not None and args.q.is_cuda:
             keep_while_read(args.mask, self.device, args.mask.stream)
 

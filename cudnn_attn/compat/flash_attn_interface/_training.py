@@ -35,8 +35,8 @@ def flash_attn_func(
     splits_nothing(num_splits)  # only checked, since 1 is the default here
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
-    options |= {"seqs": None, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
-    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options)
+    descales = q_descale, k_descale, v_descale
+    return _attend(q, k, v, qv, descales, None, options, deterministic, return_attn_probs)
 
 
 @renaming(**NAMES, q="qkv")
@@ -68,8 +68,8 @@ def flash_attn_qkvpacked_func(
             raise invalid("num_heads_q", repr(num_heads_q), f"None, or qkv's {q.shape[2]} heads")
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, None)
-    options |= {"seqs": None, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
-    return _attend(q, k, v, None, (q_descale, k_descale, v_descale), options)
+    descales = q_descale, k_descale, v_descale
+    return _attend(q, k, v, None, descales, None, options, deterministic, return_attn_probs)
 
 
 @renaming(**VARLEN_NAMES, used_q="seqused_q", used_kv="seqused_k")
@@ -111,12 +111,21 @@ def flash_attn_varlen_func(
     splits_nothing(num_splits)
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
-    options |= {"seqs": seqs, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
-    return _attend(q, k, v, qv, (q_descale, k_descale, v_descale), options)
+    descales = q_descale, k_descale, v_descale
+    return _attend(q, k, v, qv, descales, seqs, options, deterministic, return_attn_probs)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, descales: Descales, options: dict[str, Any]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    descales: Descales,
+    seqs: ca.Packed | None,
+    options: dict[str, Any],
+    deterministic: bool,
+    return_attn_probs: bool,
 ) -> Any:
-    axes = DENSE if options["seqs"] is None else PACKED
+    options |= {"seqs": seqs, "deterministic": deterministic, "return_lse": bool(return_attn_probs)}
+    axes = DENSE if seqs is None else PACKED
     return Call(q, tensor("k", k, axes), tensor("v", v, axes), qv, descales, options).run(q)

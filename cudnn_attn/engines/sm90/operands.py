@@ -17,7 +17,7 @@ from cudnn_attn.runtime.driver import checked, ensure_context
 View = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
 
 NO_OPERAND: Any = b""
-_UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
+UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
 _ADDRESS, _SHAPE, _STRIDES = Tensor.data_ptr, operator.attrgetter("shape"), Tensor.stride
 
 
@@ -31,10 +31,10 @@ def places_of(
     addresses = list(map(_ADDRESS, tensors))
     views = tuple(zip(map(_SHAPE, tensors), map(_STRIDES, tensors), strict=True))
     aligned = _are_aligned(views, element_bytes)
-    if not math.gcd(*addresses) % _UNIT and all(aligned):
+    if not math.gcd(*addresses) % UNIT and all(aligned):
         return addresses, views
     moved = [
-        x if fits and not address % _UNIT else x.new_empty(x.shape).copy_(x)
+        x if fits and not address % UNIT else x.new_empty(x.shape).copy_(x)
         for x, fits, address in zip(tensors, aligned, addresses, strict=True)
     ]
     copies += moved
@@ -48,7 +48,7 @@ def _are_aligned(views: tuple[View, ...], element_bytes: int) -> list[bool]:
 
 def _is_aligned(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
     steps = [step * size for n, step in zip(shape[:-1], strides[:-1], strict=True) if n > 1]
-    return strides[-1] == 1 and all(steps) and not any(n % _UNIT for n in steps)
+    return strides[-1] == 1 and all(steps) and not any(n % UNIT for n in steps)
 
 
 def operand(address: int, view: View, order: str, rows: int, index: int) -> Operand:
@@ -71,7 +71,7 @@ def _tensor_map(d: int, token: int, rows: int, index: int) -> tuple[Any, int]:
         4,
         origin,
         [driver.cuuint64_t(n) for n in (d, rows, 2**_BITS, 2**_BITS)],
-        [driver.cuuint64_t(_UNIT * n) for n in (token, 1, 2**_BITS)],
+        [driver.cuuint64_t(UNIT * n) for n in (token, 1, 2**_BITS)],
         [driver.cuuint32_t(n) for n in (64, rows, 1, 1)],
         [driver.cuuint32_t(1)] * 4,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

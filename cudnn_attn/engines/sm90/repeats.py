@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cudnn_attn.engines.args import Again
 from cudnn_attn.engines.sm90.counters import Counters
+from cudnn_attn.engines.sm90.operands import UNIT
 from cudnn_attn.runtime.recordings import Recording
 from cudnn_attn.runtime.torch_private import current_stream
 
@@ -18,7 +19,7 @@ def repeating(recording: Recording, workspace_bytes: int, counters: Counters | N
 
     def again(*tensors: Tensor) -> bool:
         addresses = tuple(map(_ADDRESS, tensors))
-        if math.gcd(*addresses) % 16:
+        if math.gcd(*addresses) % UNIT:
             return False
         stream = current_stream(index)
         held = [tensors[0].new_empty(size=size)] if workspace_bytes else []
