@@ -184,11 +184,17 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     v, q, cos, sin, k_scale, v_scale, interleaved, order, *flat = rest
     seqs, slots = unflatten_seqs(*flat[:9]), flat[9] if len(flat) > 9 else None
     assert seqs is not None
-    _check(given := Tokens(k_cache, v_cache, k, v, q, cos, sin, slots), interleaved, seqs, order)
+    given = Tokens(k_cache, v_cache, k, v, q, cos, sin, slots)
+    append = _appenders.get(fingerprint := _fingerprint(given, interleaved, seqs, order))
+    if append is None:
+        _check(given, interleaved, seqs, order)
+        append = _appender(given, interleaved, seqs, order)
+        if fingerprint is not None:
+            _appenders.keep(fingerprint, append)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
     stored = _stored_scales(scales, given, seqs, order)
     _check_values(given, seqs, order)
-    rotated = _appender(given, interleaved, seqs, order)(given, stored, seqs)
+    rotated = append(given, stored, seqs)
     return k.new_empty(0) if rotated is None else rotated
 
 

@@ -22,7 +22,7 @@ def fact(value: Any, free_axis: int | None = None) -> str:
         trained = " that requires a gradient" * (value.requires_grad and torch.is_grad_enabled())
         return f"{value.dtype} of shape ({', '.join(shape)}) on {value.device.type}{trained}"
     if isinstance(value, ca.masks.Mask):
-        return f"a Mask of shape {tuple(value.shape)}"
+        return f"a Mask of shape {tuple(value.shape)} on {value.device.type}"
     if dataclasses.is_dataclass(value):
         given = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
         by_value = isinstance(value, ca.Packed)  # its values decide who holds which token

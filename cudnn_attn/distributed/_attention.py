@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from ..compat._arguments import invalid, tensor
+from ..runtime.memo import Memo
 from ._agreement import agree, fact
 from ._heads import over_heads
 from ._layout import Runs, held_by, joined
@@ -22,7 +23,9 @@ _DEFAULTS = {
     for name, parameter in inspect.signature(ca.attention).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY
 }
+_USUAL_FACTS = {name: fact(x) for name, x in (_DEFAULTS | {"strategy": None}).items()}
 _LARGE_ODD_NUMBER = 0x1B873593A4093823
+_described = Memo[Hashable, ca.FADescriptor](64)  # by the facts and sizes of calls that passed
 Held = tuple[Sequence[Runs], Sequence[Runs]]
 
 
@@ -49,19 +52,22 @@ def context_parallel_attention(
         This rank's shard of the output, or of `(out, lse)`. The gradient of a bias or of sink
         logits is this rank's term of a sum over the ranks, like that of any weight.
     """
-    links, options = links_of(group), _DEFAULTS | options
+    links, named, options = links_of(group), options | {"strategy": strategy}, _DEFAULTS | options
     packed = isinstance(options["seqs"], ca.Packed)
     order = "thd" if packed else str(options["layout"]).lower()
     given, axis = {"q": q, "k": k, "v": v}, max(order.find("s"), 0)
     if isinstance(q, Tensor) and torch.is_autocast_enabled(q.device.type):
         given = {name: _autocast(x) for name, x in given.items()}
     # Nothing raises before the ranks agree, so that none is left waiting for another.
-    facts = {name: fact(x) for name, x in sorted((options | {"strategy": strategy}).items())}
+    facts = _USUAL_FACTS | {name: fact(x) for name, x in sorted(named.items())}
     facts |= {name: fact(x, axis) for name, x in given.items()}
     tokens = [x.shape[axis] if isinstance(x, Tensor) and x.dim() > axis else 0 for x in (q, k, v)]
     facts["v"] += " with other tokens than k" * (tokens[1] != tokens[2])
     sizes = agree(links, facts, tokens[:2], beside=q)
-    whole = _check(given, options, axis, sizes, tokens[1] == tokens[2])
+    whole = _described.get(key := (*facts.items(), *sizes))
+    whole = whole or _described.keep(
+        key, _check(given, options, axis, sizes, tokens[1] == tokens[2])
+    )
     held = (
         held_by("q", sizes[0], options["seqs"]),
         held_by("k", sizes[1], options["seqs"], keys=True),

@@ -14,6 +14,8 @@ from ._derivatives import FirstOrder
 from ._layout import Runs, count, rows
 from ._links import Link, flat, shaped
 
+Arriving = Callable[[], Tensor]  # waits for a transfer, and gives its result
+Start = Callable[[Tensor], Arriving]
 Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], tuple[Tensor, Tensor | None]]
 
 
@@ -31,23 +33,26 @@ class _Trade:
         h = self.heads[-1].stop
         return count(self.heads) == h and h % self.link.size == 0
 
-    def to_heads(self, x: Tensor) -> Tensor:
+    def to_heads(self, x: Tensor) -> Arriving:
         (b, _, _, d), mine = x.shape, len(self.heads[self.link.rank])
         by_heads, by_tokens = self.counts(b * d)
         if self.even:
             data = _copy(x.unflatten(2, (self.link.size, mine)).permute(2, 1, 0, 3, 4))
         else:
             data = flat([rows(x, each, 2).transpose(0, 1) for each in self.heads], x)
-        received = self.link.exchange(data, by_heads, by_tokens)()
+        wait = self.link.exchange(data, by_heads, by_tokens)
         order = _orders(self.held, x.device)[0]
-        return received.view(len(order), b, mine, d).index_select(0, order).transpose(0, 1)
+        return lambda: wait().view(len(order), b, mine, d).index_select(0, order).transpose(0, 1)
 
-    def to_tokens(self, x: Tensor) -> Tensor:
+    def to_tokens(self, x: Tensor) -> Arriving:
         """The adjoint of `to_heads`, so a head that went to several ranks is their sum."""
-        (b, _, mine, d), tokens, h = x.shape, count(self.held[self.link.rank]), self.heads[-1].stop
-        by_heads, by_tokens = self.counts(b * d)
+        by_heads, by_tokens = self.counts(x.shape[0] * x.shape[3])
         data = x.transpose(0, 1).index_select(0, _orders(self.held, x.device)[1]).contiguous()
-        received = self.link.exchange(data, by_tokens, by_heads)()
+        wait = self.link.exchange(data, by_tokens, by_heads)
+        return lambda: self._joined(wait(), x)
+
+    def _joined(self, received: Tensor, x: Tensor) -> Tensor:
+        (b, _, mine, d), tokens, h = x.shape, count(self.held[self.link.rank]), self.heads[-1].stop
         if self.even:
             parts = received.view(self.link.size, tokens, b, mine, d)
             return _copy(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
@@ -82,14 +87,21 @@ def _copy(x: Tensor) -> Tensor:
 
 
 class _Traded(FirstOrder):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Callable[..., Tensor], back: Any) -> Tensor:
-        ctx.back = back
-        return there(x)
+    """All transfers start before any is waited for, so that they run under one another's copies."""
 
     @staticmethod
-    def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+    def forward(
+        ctx: Any, there: Sequence[Start], back: Sequence[Start], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.back = back
+        pending = [start(x) for start, x in zip(there, tensors, strict=True)]
+        return tuple(pending.pop(0)() for _ in tensors)
+
+    @staticmethod
+    def gradients(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        each = zip(ctx.needs_input_grad[2:], ctx.back, incoming, strict=True)
+        pending = [start(x) if wanted else lambda: None for wanted, start, x in each]
+        return None, None, *(pending.pop(0)() for _ in incoming)
 
 
 def over_heads(
@@ -107,10 +119,9 @@ def over_heads(
     key_heads = [range(each.start * hg // h, -(-each.stop * hg // h)) for each in heads]
     key_heads = [keys if each else range(0) for keys, each in zip(key_heads, heads, strict=True)]
     queries, keys = _Trade(link, tuple(held[0]), heads), _Trade(link, tuple(held[1]), key_heads)
-    q, k, v = (
-        _Traded.apply(x, trade.to_heads, trade.to_tokens)
-        for x, trade in ((q, queries), (k, keys), (v, keys))
-    )
+    to_heads = queries.to_heads, keys.to_heads, keys.to_heads
+    to_tokens = queries.to_tokens, keys.to_tokens, keys.to_tokens
+    q, k, v = _Traded.apply(to_heads, to_tokens, q, k, v)
     mine, my_keys = heads[link.rank], key_heads[link.rank]
     if len(my_keys) > 1 and len(mine) != len(my_keys) * (h // hg):  # it has a part of some group
         picks = [head * hg // h - my_keys.start for head in mine]
@@ -119,9 +130,9 @@ def over_heads(
         out, lse = attend(q, k, v, _for_heads(options, mine, h))
     else:
         out, lse = _no_heads(q, k, v, options)
-    out = _Traded.apply(out, queries.to_tokens, queries.to_heads)
+    (out,) = _Traded.apply(to_tokens[:1], to_heads[:1], out)
     if lse is not None:
-        lse = _Traded.apply(lse.mT[..., None], queries.to_tokens, queries.to_heads).squeeze(-1).mT
+        lse = _Traded.apply(to_tokens[:1], to_heads[:1], lse.mT[..., None])[0].squeeze(-1).mT
     return out, lse
 
 
