@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from ..compat._arguments import invalid, tensor
-from ..runtime.memo import Memo
 from ._agreement import agree, fact
 from ._heads import over_heads
 from ._layout import Runs, held_by, joined
@@ -25,7 +24,6 @@ _DEFAULTS = {
 }
 _USUAL_FACTS = {name: fact(x) for name, x in (_DEFAULTS | {"strategy": None}).items()}
 _LARGE_ODD_NUMBER = 0x1B873593A4093823
-_described = Memo[Hashable, ca.FADescriptor](64)  # by the facts and sizes of calls that passed
 Held = tuple[Sequence[Runs], Sequence[Runs]]
 
 
@@ -64,10 +62,9 @@ def context_parallel_attention(
     tokens = [x.shape[axis] if isinstance(x, Tensor) and x.dim() > axis else 0 for x in (q, k, v)]
     facts["v"] += " with other tokens than k" * (tokens[1] != tokens[2])
     sizes = agree(links, facts, tokens[:2], beside=q)
-    whole = _described.get(key := (*facts.items(), *sizes))
-    whole = whole or _described.keep(
-        key, _check(given, options, axis, sizes, tokens[1] == tokens[2])
-    )
+    if not (checked := _checked(*facts.items(), *sizes)):
+        checked.append(_check(given, options, axis, sizes, tokens[1] == tokens[2]))
+    whole = checked[0]
     held = (
         held_by("q", sizes[0], options["seqs"]),
         held_by("k", sizes[1], options["seqs"], keys=True),
@@ -99,6 +96,12 @@ def context_parallel_attention(
 def _autocast(x: Any) -> Any:
     narrows = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
     return x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
+
+
+@functools.lru_cache(maxsize=64)
+def _checked(*facts: object) -> list[ca.FADescriptor]:
+    """Holds the descriptor once such a call has passed, so that later layers skip `_check`."""
+    return []
 
 
 def _check(
