@@ -14,6 +14,7 @@ from torch import Tensor
 from cudnn_attn.runtime.driver import DEFAULT_STREAM, checked, ensure_context, setting_up
 
 _STREAMS, _APART = 256, 128  # bytes, so that each has a cache line
+_IDLE = 2048
 
 
 class Counters:
@@ -24,12 +25,13 @@ class Counters:
         self._numbers: defaultdict[int, int] = defaultdict(itertools.count().__next__)
         with setting_up(index):
             ensure_context(index)
-            memory = checked(driver.cuMemAlloc(_STREAMS * _APART))
+            memory = checked(driver.cuMemAlloc(_STREAMS * _APART + _IDLE))
             stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             checked(driver.cuMemsetD8Async(memory, 0, _STREAMS * _APART, stream))
             checked(driver.cuStreamSynchronize(stream))
             checked(driver.cuStreamDestroy(stream))
-        self.first = int(memory)
+        self._first = int(memory)
+        self.idle = self._first + _STREAMS * _APART  # bytes that nothing writes; see operands.py
 
     def take(self, stream: int, held: list[Tensor]) -> int:
         """A counter's address, for the current stream. `held` gets its tensor, if it has one.
@@ -39,7 +41,7 @@ class Counters:
         number = self._numbers[stream]
         captured = stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
         if number < _STREAMS and not captured:
-            return self.first + number * _APART
+            return self._first + number * _APART
         held.append(torch.zeros(1, dtype=torch.int32, device=self._index))
         return held[-1].data_ptr()
 

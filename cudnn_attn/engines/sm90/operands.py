@@ -63,9 +63,13 @@ def operand(address: int, view: View, order: str, rows: int, index: int) -> Oper
 
 @functools.lru_cache(maxsize=1024)
 def _tensor_map(d: int, token: int, rows: int, index: int) -> tuple[Any, int]:
-    """Also gives the address that it starts at. Any will do, as a box can be at any offset."""
+    """Also gives the address that it starts at, as a box can be at any offset from there.
+
+    For a box that is wholly out of bounds, TMA touches that address. So it must be mapped, and
+    beside a counter it would halve the speed on short sequences.
+    """
     ensure_context(index)
-    origin = counters_of(index).first
+    origin = counters_of(index).idle
     made = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4,

@@ -10,13 +10,19 @@
 
 constexpr int WIDTH = HEAD_SIZE_V / SLICES;  // of a consumer's output
 
+// ptxas puts a few of a block's exponentials under the consumer's own product with the values before.
+// With plain scores, most of them measure faster at head size 128, and none at 256 or with three consumers.
+constexpr bool HAS_TERMS = WALKS || HAS_ALIBI || HAS_BIAS || HAS_SCORE_MOD;
+constexpr bool OVERLAPS_MOST = !HAS_TERMS && HEAD_SIZE == 128 && WARPGROUPS == 2;
+constexpr bool OVERLAPS_NONE = !HAS_TERMS && !HAS_SOFTCAP && (HEAD_SIZE == 256 || WARPGROUPS == 3);
+
 // `Shared` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes what
 // has arrived in them visible to the tensor cores.
 template <class Shared>
 struct Consumer {
   Shared &shared;
   const int tile, first_column;
-  const Turns turns;
+  const Turns<> turns;
   Ring<ITEM_STAGES> q{shared.q_barriers};
   Ring<STAGES> k{shared.k_barriers}, v{shared.v_barriers};
 
@@ -61,7 +67,8 @@ struct Consumer {
       if (STAGES <= 2) v.wait_full(), Shared::fence_tiles();  // with so few stages, it may still be on its way
       start_weighted_sum(out, weights, shared.values(v.stage()), first_column), turns.pass();
       const Tables<QUERIES> tables = rule.tables(row, block);
-      wait_for<1>(scores), finish_scores(n, block, at_edge, bias, tables);
+      wait_for<OVERLAPS_NONE ? 0 : 1>(scores), finish_scores(n, block, at_edge, bias, tables);
+      if (OVERLAPS_MOST) finish_before_next_wait(v, scores);
       wait_for<0>(out, weights), v.release();
     };
 

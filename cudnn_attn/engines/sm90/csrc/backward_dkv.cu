@@ -6,6 +6,11 @@
 #include "query_gradient.cuh"
 #endif
 
+// At head size 64 the arithmetic takes about as long as the products. A turn lasts until the weights are found.
+constexpr bool TAKES_TURNS = ONE_PASS && HEAD_SIZE == 64;
+// A lone consumer starts a step under the last product of the step before.
+constexpr bool RUNS_ON = WARPGROUPS == 1;
+
 struct Shared {
 #if ONE_PASS
   QueryGradientMemory query;
@@ -18,7 +23,8 @@ struct Shared {
 INLINE void consume(const Params &p, Shared &shared, int number) {
   auto &item = shared.item;
   Ring keys(item.key_barriers);
-  Ring rows(item.row_barriers);
+  Ring rows(item.row_barriers), rows_before(item.row_barriers);
+  const Turns<TAKES_TURNS> turns(number);
   StatisticsReader statistics(item.statistics);
 #if ONE_PASS
   QueryGradient query{shared.query, item.own, {number}};
@@ -33,22 +39,28 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
 #endif
     keys.wait_full(), clear_unseen_keys(p, work, band.key, number, k[number], v[number]);
     float dk[HEAD_SIZE / 2] = {}, dv[HEAD_SIZE_V / 2] = {};
+    u32 dscores[BLOCK / 4] = {};
+    const auto release_before = [&] {
+      if (rows_before.steps != rows.steps) rows_before.release();
+    };
     NO_UNROLL for (; step.left > 0; step.advance(p)) {
       rows.wait_full(), step.read(item.steps, rows.stage()), statistics.wait_full();
-      if (!ONE_PASS && band.hides(step.first)) {
+      if (!ONE_PASS && !RUNS_ON && band.hides(step.first)) {
         rows.release(), statistics.release();
         continue;
       }
       const auto &q = item.q[rows.stage()];
       const auto &dout = item.dout[rows.stage()];
       float scores[BLOCK / 2], dweights[BLOCK / 2];
-      u32 weights[BLOCK / 4], dscores[BLOCK / 4];
-      statistics.start_scores(scores, k[number], q), statistics.start_dweights(dweights, v[number], dout);
+      u32 weights[BLOCK / 4];
+      turns.wait(), statistics.start_scores(scores, k[number], q);
+      if (RUNS_ON) wait_for<1>(dk, dv, dscores), release_before();
+      statistics.start_dweights(dweights, v[number], dout);
       const Scores<KEYS> rule(p, work, step.head);
       const Tables<KEYS> tables = rule.tables(band.key, step);
       wait_for<1>(scores), weigh(scores, weights, rule, tables, band, step.first, statistics);
       if (BLOCK == 128) finish_before_next_wait(rows, scores, weights);
-      wait_for<0>(dweights), statistics.release();
+      wait_for<0>(dweights), statistics.release(), turns.pass();
       UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dweights[i];
       round_to(dscores, scores), start_weighted_sum(dv, weights, dout);
 #if ONE_PASS
@@ -60,8 +72,10 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
 #else
       start_weighted_sum(dk, dscores, q);
 #endif
-      wait_for<0>(dk, dv, dscores), rows.release();
+      if (RUNS_ON) wait_for<1>(dv, weights), rows.advance();
+      else wait_for<0>(dk, dv, dscores), rows.release();
     }
+    if (RUNS_ON) wait_for<0>(dk, dv, dscores), release_before();
 #if ONE_PASS
     if (query.row >= 0) query.start(k), wait_for<0>(query.dq), query.hand_over(p.problem, dq_sums);
 #endif

@@ -8,10 +8,41 @@
 #include "key_place.cuh"
 #include "roles.cuh"
 
+// Fills a tile by TMA, where each BOX rows are neighbours in one page. The operand's own address is null.
+template <int ROWS, int COLUMNS>
+INLINE void gather_boxes(Tile<ROWS, COLUMNS> &to, const Operand &from, NumberedRows rows, u32 found, Barrier &done) {
+  using Own = Pieces<ROWS, 8>;
+  const int first_row = __shfl_sync(~0u, Own::row(0), 0);
+  u32 numbers[Own::WARP_ROWS / BOX];
+  UNROLL for (int box = 0; box < Own::WARP_ROWS / BOX; ++box) numbers[box] = __shfl_sync(~0u, found, box * BOX / Own::AT_ONCE);
+  if (elect_one()) {
+    done.arrive_expecting(sizeof(to) / LOADING_WARPS), done.arrive_for(31);
+    UNROLL for (int box = 0; box < Own::WARP_ROWS / BOX; ++box) {
+      to.load_rows(first_row + box * BOX, from, u64(rows.first + u64(numbers[box]) * rows.unit) / 16, 0, done);
+    }
+  }
+}
+
+// What the producer knows of a block of keys.
+struct Extent {
+  bool has_all;   // it reaches past no end
+  bool in_boxes;  // it is loaded by TMA
+
+  Extent() = default;
+
+  // No box may span two pages. TMA leaves the tensor cores more of shared memory's time, but is slower
+  // where a sequence's keys are read only once.
+  INLINE Extent(const ServingParams &p, const Work &work, KeyBlock block) : has_all(block.first + BLOCK <= block.past) {
+    const int page = p.seqs.table.size;
+    const bool is_reread = work.sequence.q_len * p.common.problem.group > p.common.tiling.tokens;
+    in_boxes = WARPGROUPS > 1 && is_reread && has_all && (!page || (page | block.first) % BOX == 0);
+  }
+};
+
 // Fills the rings of keys and values, in the order of the calls.
 template <class Shared>
 struct CacheLoader {
-  const Problem &problem;
+  const Params &p;
   Shared &shared;
   Ring<STAGES> k{shared.k_barriers}, v{shared.v_barriers};
 
@@ -36,12 +67,12 @@ struct CacheLoader {
     are_values >>= 1, --waiting;
   }
 
-  INLINE void load(bool is_values, NumberedRows rows, u32 found, bool has_all) {
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, Extent extent) {
     if (waiting == FP8_STAGES) wait_for_copies<FP8_STAGES - 1>(), widen_oldest(stage);
     are_values |= is_values << waiting++;
     auto &to = shared.fp8[stage];
-    if (is_values) to.template load<HEAD_SIZE_V>(rows, found, has_all, problem.d_v);
-    else to.template load<HEAD_SIZE>(rows, found, has_all, problem.d);
+    if (is_values) to.template load<HEAD_SIZE_V>(rows, found, extent.has_all, p.problem.d_v);
+    else to.template load<HEAD_SIZE>(rows, found, extent.has_all, p.problem.d);
     commit_copies(), stage = stage == FP8_STAGES - 1 ? 0 : stage + 1;
   }
 
@@ -50,9 +81,11 @@ struct CacheLoader {
     NO_UNROLL while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
   }
 #else
-  INLINE void load(bool is_values, NumberedRows rows, u32 found, bool has_all) {
-    const int d = is_values ? problem.d_v : problem.d;
-    fill_next(is_values, [&](auto &tile, Barrier &full) { gather(tile, rows, found, has_all, d), arrive_after_copies(full); });
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, Extent extent) {
+    fill_next(is_values, [&](auto &tile, Barrier &full) {
+      if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full);
+      gather(tile, rows, found, extent.has_all, is_values ? p.problem.d_v : p.problem.d), arrive_after_copies(full);
+    });
   }
 
   INLINE void finish_item() {}
@@ -70,7 +103,7 @@ template <class Shared>
 INLINE void produce(const ServingParams &p, Shared &shared) {
   Ring q(shared.q_barriers);
   Ring items(shared.queue.barriers);
-  CacheLoader<Shared> cache{p.common.problem, shared};
+  CacheLoader<Shared> cache{p.common, shared};
   const u32 key_heads = p.common.tiling.units;
   u32 count;
   SplitSequence sequence;  // of the next ticket, in thread 0
@@ -98,21 +131,21 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
     KeyPlace next = finder.find(p, block);
     // A block's keys come before the values of the block before, as the consumers need them.
     u32 values;
-    bool had_all;
+    Extent before;
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
       const auto [keys, next_values] = next.rows(p);
-      const bool has_all = block.first + BLOCK <= block.past;
+      const Extent extent(p, work, block);
       if (n > 0) next = finder.find(p, block = blocks[n - 1]);
-      cache.load(false, finder.keys, keys, has_all);
+      cache.load(false, finder.keys, keys, extent);
       if (n == blocks.count - 1) {
         Barrier &full = q.wait_empty();
         load_queries(p, work, shared.q[q.stage()]), arrive_after_copies(full), q.advance();
       } else if (!VALUES_IN_KEYS) {
-        cache.load(true, finder.values, values, had_all);
+        cache.load(true, finder.values, values, before);
       }
-      values = next_values, had_all = has_all;
+      values = next_values, before = extent;
     }
-    if (!VALUES_IN_KEYS) cache.load(true, finder.values, values, false);
+    if (!VALUES_IN_KEYS) cache.load(true, finder.values, values, before);
     if (threadIdx.x == 0) ticket = p.lists.counts && count > gridDim.x ? gridDim.x + atomicAdd(&p.lists.counts->tickets, 1) : count;
     cache.finish_item();
     sequence = threadIdx.x == 0 && ticket < count ? p.lists.of_items[ticket / key_heads] : SplitSequence{};

@@ -1,36 +1,44 @@
 // Comes after a serving step's forward: merges each row's splits by their LSEs, in a fixed order, and
-// clears the rows that belong to no sequence. The block of each split takes a share of its tile's rows.
+// clears the rows that belong to no sequence. Each split has some blocks, which take a share of its tile.
+//
+// Its time is that of the loads which a thread makes one after another. So the whole grid shares the
+// work, and several lanes share the splits of the same four numbers.
 
 #include "merged.cuh"
 #include "padding.cuh"
 
 // `number` counts the entries of `of_partials` and their key heads.
-INLINE void merge_share(const ServingParams &p, const SplitSequence &sequence, u32 number) {
+INLINE void merge_share(const ServingParams &p, const SplitSequence &sequence, u32 number, u32 part, u32 parts) {
   const Problem &problem = p.common.problem;
-  const u32 key_heads = p.common.tiling.units, fours = problem.d_v / 4;
+  const u32 key_heads = p.common.tiling.units, fours = problem.d_v / 4, splits = sequence.splits;
   const SplitTile tile(p, sequence, number / key_heads - sequence.first_partial, number % key_heads);
-  const int rows = min(sequence.q_len * problem.group - tile.first_row, p.common.tiling.tokens);
-  const int share = ceil_div(rows, sequence.splits), past = min(share * (tile.split + 1), rows) * fours;
+  const int all = min(sequence.q_len * problem.group - tile.first_row, p.common.tiling.tokens) * fours;
+  const int share = ceil_div(all, splits * parts), first = share * (tile.split * parts + part), past = min(first + share, all);
+  const int at_once = splits <= 8 ? 4 : 8, shift = min(32 - __clz((splits - 1) / at_once), 4);  // to the count of those lanes
+  const int own = threadIdx.x & (1 << shift) - 1, count = (splits - own - 1 >> shift) + 1;
   wait_for_earlier_kernel();
-  NO_UNROLL for (int i = share * tile.split * fours + threadIdx.x; i < past; i += THREADS) {
-    const int row = i / fours, column = i % fours * 4;
-    const auto row_of = [&](int split) { return u32(tile.partial) + (split - tile.split) * tile.partial_step + row; };
+  NO_UNROLL for (int start = first + (threadIdx.x - lane() >> shift); start < past; start += THREADS >> shift) {
+    const int i = start + (lane() >> shift), row = min(i, past - 1) / fours, column = min(i, past - 1) % fours * 4;
+    const auto row_of = [&](int n) { return u32(tile.partial) + ((n << shift) + own - tile.split) * tile.partial_step + row; };
     Merged merged;
-    if (sequence.splits <= 4) merged.add_partials<4>(p, sequence.splits, column, row_of);
-    else merged.add_partials<16>(p, sequence.splits, column, row_of);
-    merged.store(p.common, sequence, PackedRow(problem, number % key_heads, tile.first_row + row), column);
+    at_once == 4 ? merged.add_partials<4>(p, count, column, row_of) : merged.add_partials<8>(p, count, column, row_of);
+    merged.join_lanes(1 << shift);
+    if (i < past && !own) merged.store(p.common, sequence, PackedRow(problem, number % key_heads, tile.first_row + row), column);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) merge_splits(const __grid_constant__ ServingParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS) merge_splits(const __grid_constant__ ServingParams p) {
+  __shared__ SmallStep of_lanes[32];
   const u32 key_heads = p.common.tiling.units;
   const bool is_small = !p.lists.counts;
-  const SmallStep step = is_small ? SmallStep(p) : SmallStep();
-  if (!is_small) wait_for_earlier_kernel();
-  const u32 count = (is_small ? step.entries() : p.lists.counts->partials) * key_heads;
-  NO_UNROLL for (u32 number = blockIdx.x; number < count; number += gridDim.x) {
-    const SplitSequence sequence = is_small ? step.entry(number / key_heads) : p.lists.of_partials[number / key_heads];
-    if (sequence.splits > 1) merge_share(p, sequence, number);
+  if (is_small && threadIdx.x < 32) of_lanes[lane()] = SmallStep(p);
+  is_small ? __syncthreads() : wait_for_earlier_kernel();
+  const u32 count = (is_small ? of_lanes[31].past_entry : p.lists.counts->partials) * key_heads;
+  const u32 parts = max(gridDim.x / max(count, 1), 1);
+  NO_UNROLL for (u32 i = blockIdx.x; i < count * parts; i += gridDim.x) {
+    const u32 number = i / parts, entry = number / key_heads;
+    const SplitSequence sequence = is_small ? of_lanes[of_lanes[lane()].owner_of(entry)].own : p.lists.of_partials[entry];
+    if (sequence.splits > 1) merge_share(p, sequence, number, i % parts, parts);
   }
   wait_for_earlier_kernel(), clear_padding(p.common, p.common.schedule);
 }

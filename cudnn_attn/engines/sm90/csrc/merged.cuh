@@ -38,6 +38,18 @@ struct Merged {
     }
   }
 
+  // Joins those of so many neighbouring lanes, a power of 2. The whole warp calls it.
+  INLINE void join_lanes(int lanes) {
+    const float own = top;
+    NO_UNROLL for (int step = 1; step < lanes; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
+    float sums[] = {out.x, out.y, out.z, out.w, sum};
+    for (float &x : sums) x *= __expf(own - top);
+    NO_UNROLL for (int step = 1; step < lanes; step *= 2) {
+      for (float &x : sums) x += __shfl_xor_sync(~0u, x, step);
+    }
+    out = {sums[0], sums[1], sums[2], sums[3]}, sum = sums[4];
+  }
+
   INLINE float lse() const { return top + __logf(sum); }
   INLINE float4 mean() const {
     const float factor = sum == 0 ? 0 : __fdividef(1, sum);

@@ -54,6 +54,10 @@ struct TreeBand : RowBand<PackedTile> {
 
   INLINE int first_draft() const { return sequence.kv_len - int(tree.drafts); }
 
+  // Unsigned, so that one comparison with the count checks both ends.
+  INLINE u32 draft_of(int half) const { return rows.of_thread(half) - sequence.q_len + int(tree.drafts); }
+  INLINE const bool *row_of(u32 draft) const { return tree.visible + sequence.number * tree.sequence_stride + draft * tree.row_stride; }
+
   INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
     const int2 inner = RowBand::inner_blocks(blocks);
     return {inner.x, HAS_TREE ? min(inner.y, blocks.sink_blocks + max(first_draft() - blocks.begin, 0) / BLOCK) : inner.y};
@@ -64,14 +68,16 @@ struct TreeBand : RowBand<PackedTile> {
     RowBand::apply(scores, block);
     if (!HAS_TREE || block.first + 2 * N <= first_draft()) return;
     const u32 drafts = tree.drafts, first = block.first + thread_column() - first_draft();
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const u32 row = rows.of_thread(half) - sequence.q_len + drafts;  // unsigned, so one comparison checks both ends
-      const bool *const visible = tree.visible + sequence.number * tree.sequence_stride + row * tree.row_stride;
-      UNROLL for (int i = 0; i < N; ++i) {
-        const u32 column = first + column_of(i);
-        if (half_of(i) == half && row < drafts && column < drafts && !visible[column * tree.column_stride]) scores[i] = -INFINITE;
+    u32 hidden[2] = {};  // a bit for each of the thread's columns. Code that runs once is best kept short
+    NO_UNROLL for (int eight = max(first_draft() - block.first, 0) / 8; eight < N / 4; ++eight) {
+      bool shown[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const u32 row = draft_of(half_of(i)), column = first + 8 * eight + column_of(i);
+        shown[i] = row >= drafts || column >= drafts || row_of(row)[column * tree.column_stride];
       }
+      UNROLL for (int i = 0; i < 4; ++i) hidden[half_of(i)] |= u32(!shown[i]) << 2 * eight + i % 2;
     }
+    UNROLL for (int i = 0; i < N; ++i) scores[i] = hidden[half_of(i)] >> i / 4 * 2 + i % 2 & 1 ? -INFINITE : scores[i];
   }
 };
 

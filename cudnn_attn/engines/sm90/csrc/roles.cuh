@@ -22,6 +22,7 @@ INLINE void as_producer(Load load, Fill fill) {
 INLINE void sync_warpgroup(int number) { sync_threads(4 + number, 128); }
 
 // The consumers start their products in turn, so that one's softmax runs under another's products.
+template <bool ARE_TAKEN = (WARPGROUPS > 1)>
 struct Turns {
   int mine;
 
@@ -29,9 +30,9 @@ struct Turns {
     if (mine == WARPGROUPS - 1) pass();
   }
   INLINE void wait() const {
-    if (WARPGROUPS > 1) sync_threads(1 + mine, 256);
+    if (ARE_TAKEN) sync_threads(1 + mine, 256);
   }
   INLINE void pass() const {
-    if (WARPGROUPS > 1) signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256);
+    if (ARE_TAKEN) signal_threads(mine == WARPGROUPS - 1 ? 1 : 2 + mine, 256);
   }
 };

@@ -15,25 +15,25 @@ struct Listings {
 
 extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_constant__ Listings p) {
   __shared__ Classes classes;
-  __shared__ u64 real_tokens;
   const bool by_keys = p.sides[blockIdx.x].by_keys;
   const Schedule &schedule = p.sides[blockIdx.x].schedule;
   const int count = p.seqs.count, tokens = p.sides[blockIdx.x].tokens;
   classes.clear();
-  if (threadIdx.x == 0) real_tokens = 0;
   __syncthreads();
 
   Sequences sequences{p.seqs};
+  i64 own_tokens = 0, real_tokens = 0;
   NO_UNROLL for (int pass = 0; pass < 2; ++pass) {  // the first counts each class's tiles
     sequences.for_each([&](Sequence sequence) {
       const int start = by_keys ? sequence.kv_start : sequence.q_start, length = by_keys ? sequence.kv_len : sequence.q_len;
       const int tiles = ceil_div(length, tokens);
       sequence.first_tile = classes.add(by_keys ? sequence.q_len : sequence.kv_len, tiles);
       if (pass == 1) return repeat_entry(schedule.of_tiles, sequence, sequence.first_tile, tiles);
-      if (tiles) atomicAdd(&real_tokens, length);
+      own_tokens += length;
       if (sequence.number < count) schedule.begin[sequence.number] = start, schedule.end[sequence.number] = start + length;
     });
     if (pass == 1) return;
+    running_sum(own_tokens, real_tokens);
     const int tiles = classes.accumulate();
     if (threadIdx.x == 0) *schedule.header = {tiles, has_padding(p.seqs, by_keys ? p.seqs.kv : p.seqs.q, real_tokens)};
   }

@@ -73,10 +73,12 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   Shared &shared = shared_memory<Shared>();
   let_next_kernel_start();
   if (threadIdx.x == 0) {
+    if (!FP8_STAGES) prefetch(p.common.k.map), prefetch(p.common.v.map);
     shared.q_barriers.init(128), shared.k_barriers.init(128), shared.v_barriers.init(128), shared.queue.init();
 #if VALUES_IN_KEYS
     shared.handed.barriers.init(128, 4);
 #endif
+    fence_async_proxy();
   }
   __syncthreads();
   if (const int number = consumer(); number >= 0) {

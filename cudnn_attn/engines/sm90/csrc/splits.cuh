@@ -97,7 +97,8 @@ struct SmallStep {
   }
 
   INLINE u32 entries() const { return __shfl_sync(~0u, past_entry, 31); }
-  INLINE SplitSequence entry(int number) const { return of_lane(own, __popc(__ballot_sync(~0u, past_entry <= number))); }
+  INLINE int owner_of(int entry) const { return __popc(__ballot_sync(~0u, past_entry <= entry)); }
+  INLINE SplitSequence entry(int number) const { return of_lane(own, owner_of(number)); }
 
   // For padding.cuh.
   INLINE void write(const Schedule &schedule, const SeqlenInfo &seqs) const {

@@ -16,13 +16,18 @@ struct alignas(1024) Tile {
   //
   // The map's axis of tokens is only ROWS long, and the box starts so far along it that TMA takes the
   // unwanted rows for out of bounds. So another sequence's tokens, which may be NaN, are never read.
-  // The last two axes move the box to its place, by an offset that wraps around at 2^64 bytes.
   INLINE void load(const Operand &from, int batch, int head, int first, int past, Barrier &done) {
-    constexpr int BITS = 30, MASK = (1 << BITS) - 1;  // as in operands.py
     const int count = max(min(past - first, ROWS), 0);
-    const i64 offset = (from.offset >> 4) + from.strides.of(batch, first + count - ROWS, head);
+    load_rows(0, from, from.strides.of(batch, first + count - ROWS, head), ROWS - count, done);
+  }
+
+  // Loads one box of each slab, from `row` on. The map's last two axes move it by `units` of 16 bytes,
+  // which wrap around at 2^64 bytes.
+  INLINE void load_rows(int row, const Operand &from, i64 units, int skipped, Barrier &done) {
+    constexpr int BITS = 30, MASK = (1 << BITS) - 1;  // as in operands.py
+    const i64 offset = (from.offset >> 4) + units;
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      load_box(slabs[slab], from.map, 64 * slab, ROWS - count, offset & MASK, offset >> BITS & MASK, done);
+      load_box(slabs[slab][row], from.map, 64 * slab, skipped, offset & MASK, offset >> BITS & MASK, done);
     }
   }
 };

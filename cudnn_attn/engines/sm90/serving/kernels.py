@@ -84,6 +84,11 @@ class Variant(NamedTuple):
         return tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
 
     @property
+    def box(self) -> int:
+        """The rows that one of the producer's four warps loads by TMA at a time."""
+        return min(self.tiles.block // 4, 16)
+
+    @property
     def fp8_stages(self) -> int:
         tiles = self.tiles
         room = self._room(tiles) - tiles.stages * self._stage_bytes(tiles)
@@ -133,6 +138,7 @@ class DecodeTiles(NamedTuple):
 
 
 _DECODE_RING = 20 * 1024  # bytes at most; more in flight measured slower
+MERGE_RESIDENTS = 4  # its blocks on a multiprocessor
 _MOST_STAGES, _FP8_STAGES = 4, 3
 
 
@@ -144,6 +150,7 @@ def forward(variant: Variant) -> Kernel[ServingParams]:
         "FP8_STAGES": variant.fp8_stages,
         "VALUES_IN_KEYS": int(variant.values_in_keys),
         "LOADING_WARPS": 4,
+        "BOX": variant.box,
     }
     return persistent("serving", ServingParams, variant.tiles, defines)
 
@@ -169,5 +176,5 @@ def decode(variant: Variant) -> Kernel[ServingParams]:
 
 @functools.cache
 def merge(dtype: torch.dtype) -> Kernel[ServingParams]:
-    source, defines = CSRC / "merge_splits.cu", {"ELEMENT": ELEMENTS[dtype]}
-    return Kernel(source, "merge_splits", ServingParams, defines=defines)
+    defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[dtype], "RESIDENTS": MERGE_RESIDENTS}
+    return Kernel(CSRC / "merge_splits.cu", "merge_splits", ServingParams, defines=defines)

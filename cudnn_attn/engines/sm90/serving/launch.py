@@ -11,7 +11,7 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.sm90.extras import Scoring, scoring, told
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, places_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, operand, places_of
 from cudnn_attn.engines.sm90.params import (
     NO_EXTRAS,
     OPEN,
@@ -74,8 +74,12 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             Addresses(out, lse, *told(spec, others, options, shape[0][0]).tensors),
             Tiling(rule.rows, spec.hg, 1, 1, *heuristics.sections(rule.slots)),
         )
+        operands = [NO_OPERAND] * 5
+        if layout.way != "decode" and not variant.fp8:
+            box = layout.variant.box
+            operands[1:3] = (operand(0, x, spec.key_order, box, index) for x in views[1:])
         params = ServingParams(
-            Params._make((*[NO_OPERAND] * 5, *rest, schedule, 0, OPEN, NO_EXTRAS)),
+            Params._make((*operands, *rest, schedule, 0, OPEN, NO_EXTRAS)),
             _queries(q, views[0], order),
             _cache(k, views[1], spec),
             _cache(v, views[2], spec),
@@ -93,8 +97,8 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             listing = Launch(kernels.LIST_ITEMS, ItemListing(schedule, lists, seqs, rule), 1)
             made = [listing, made[0]._replace(blocks=min(grid, rule.slots), overlaps=True)]
         if layout.partials or spec.ragged:
-            most = blocks if spec.descriptor.sm_margin else 2 * blocks
-            made.append(Launch(kernels.merge(variant.dtype), params, min(grid, most), True))
+            most = min(grid, blocks) * (1 if spec.descriptor.sm_margin else kernels.MERGE_RESIDENTS)
+            made.append(Launch(kernels.merge(variant.dtype), params, most, True))
         return made
 
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d

@@ -14,6 +14,9 @@ struct Barrier {
   INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  INLINE void arrive_for(u32 threads) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory");
+  }
   INLINE void arrive_as_warp() {
     __syncwarp();
     if (lane() == 0) arrive();
