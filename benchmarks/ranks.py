@@ -80,14 +80,15 @@ def measure(packed, target, repeats):
     for strategy, rounds in ROUNDS.items():
         attend = functools.partial(context_parallel_attention, strategy=strategy, **alone.keywords)
         link, times, single = Playback(), [[] for _ in range(RANKS)], []
-        host = [[] for _ in range(RANKS)]
+        host, draw = [[] for _ in range(RANKS)], random.Random(0)
         ca.clear_cache()
         with mock.patch.object(dist, "all_to_all_single", link):
             for number in range(rounds + (5 if packed else 3)):
                 link.settled = number >= rounds
                 if number >= rounds - 1:
                     single.append(both_passes(alone, tensors)[1])
-                for rank in range(RANKS):
+                # The clock is still low after that long pass, so the ranks follow it in turn.
+                for rank in draw.sample(range(RANKS), RANKS):
                     link.become(rank)
                     got, took, on_host = both_passes(attend, [mine(x) for x in tensors])
                     times[rank].append(took)

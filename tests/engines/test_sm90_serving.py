@@ -83,6 +83,16 @@ CASES = {
     "odd_strides": decode([700, 40], spare_columns=1),
     "odd_head_sizes": decode([700, 40], d=40, d_v=72, page_size=16),
     "tree": decode([1300, 16, 5], 16, page_size=16, tree=16),
+    "tree_over_two_blocks": decode([1300, 150], 150, page_size=16, tree=150),
+    "splits_for_many_lanes": decode([40000], 20, h=4, hg=1, d=128, page_size=16),
+    "splits_of_each_count": decode([3000, 2200, 5000, 900, 17], 40, h=4, hg=1, page_size=16),
+    # TMA loads whole blocks that several tiles read, unless its boxes would span pages.
+    "prefill_dense": Case(s_q=150, s_kv=2100, d=80, mask=CAUSAL, inference=True),
+    "prefill_packed": packed([150, 70], [701, 533], d=160, mask=CAUSAL, inference=True, spare=7),
+    "prefill_pages_of_8": decode([700, 333], 150, page_size=8, d=128, stale=True),
+    "prefill_boxes_of_8": decode([700, 333], 150, page_size=8, d=320, d_v=264, stale=True),
+    "prefill_head_major": decode([700, 333], 150, page_size=32, layout="bhsd_bhsd_bhsd"),
+    "prefill_fused_pool": decode([700, 333], 150, page_size=256, layout="bshd_bs2hd", d=128),
     "batch_invariant": decode([3000, 40], page_size=16, batch_invariant=True),
 }
 
