@@ -95,7 +95,10 @@ class _Traded(FirstOrder):
     ) -> tuple[Tensor, ...]:
         ctx.back = back
         pending = [start(x) for start, x in zip(there, tensors, strict=True)]
-        return tuple(pending.pop(0)() for _ in tensors)
+        results = tuple(pending.pop(0)() for _ in tensors)
+        each = zip(results, ctx.needs_input_grad[2:], strict=True)
+        ctx.mark_non_differentiable(*(x for x, is_trained in each if not is_trained))
+        return results
 
     @staticmethod
     def gradients(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:

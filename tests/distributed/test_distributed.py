@@ -221,6 +221,13 @@ def other_modes():
     scales = ca.Scales(0.01, 0.01, 0.01)
     got = unshard(context_parallel_attention(*shards, scales=scales))
     torch.testing.assert_close(got, ca.attention(*tensors, scales=scales))
+    # Only the queries are trained, over keys and values in FP8.
+    q, scales = tensors[0].requires_grad_(), ca.Scales(k=1.0, v=1.0)
+    cache = [x.to(torch.float8_e4m3fn) for x in tensors[1:]]
+    own = [x.to(torch.float8_e4m3fn) for x in shards[1:]]
+    out = context_parallel_attention(shards[0].requires_grad_(), *own, scales=scales)
+    (wanted,) = torch.autograd.grad(ca.attention(q, *cache, scales=scales).sum(), q)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), shards[0])[0], shard(wanted))
 
 
 def test_inference_autocast_and_fp8():
