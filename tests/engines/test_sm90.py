@@ -54,6 +54,14 @@ INSTANTIATIONS = {
     for heads in heuristics.HEAD_CLASSES
 }
 
+# Dot products leave out the columns that these head sizes leave empty.
+INSTANTIATIONS |= {
+    name.replace("128", str(d)): fields | {"d": d, "d_v": d_v}
+    for name, fields in INSTANTIATIONS.items()
+    if fields["d"] == 128
+    for d, d_v in ((80, 72), (88, 96))
+}
+
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
 def test_each_instantiation(name, monkeypatch):

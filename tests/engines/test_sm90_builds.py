@@ -42,6 +42,16 @@ def test_no_product_is_serialised(heads, options):
             assert "registers" in report
 
 
+@pytest.mark.parametrize(
+    ("d", "d_v", "used"), [(64, 64, None), (72, 80, 80), (64, 88, 96), (96, 104, None)]
+)
+def test_no_column_in_use_is_left_out(d, d_v, used):
+    heads = heuristics.head_class(d, d_v)
+    assert heads.used_columns == used
+    for kernel in kernels.two_kernels(kernels.Variant(heads, torch.bfloat16)).all if used else ():
+        assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+
+
 @pytest.mark.parametrize("name", [*test_sm90_masks.INSTANTIATIONS][:10])
 def test_no_product_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
     inputs = Inputs(Case(**test_sm90_masks.INSTANTIATIONS[name]), "cpu")

@@ -50,6 +50,9 @@ INSTANTIATIONS = {
     for name, options in OPTIONS.items()
     for heads in heuristics.HEAD_CLASSES
 }
+INSTANTIATIONS |= {
+    f"{d}-{name}": {"d": d} | options for name, options in OPTIONS.items() for d in (80, 96)
+}
 
 
 @pytest.mark.long

@@ -57,7 +57,8 @@ class Layout(NamedTuple):
         spec: Spec, heads: HeadClass, sizes: Sizes, blocks: int, one_pass: bool | None
     ) -> "Layout":
         if one_pass is None:
-            one_pass = heuristics.prefers_one_pass(heads, spec.band, sizes.typical(sizes.keys))
+            length, group = sizes.typical(sizes.keys), spec.h // spec.hg
+            one_pass = heuristics.prefers_one_pass(heads, spec.band, length, group)
         dkv = heads.one_pass if one_pass and heads.one_pass else heads.dkv
         rows = dkv.block if one_pass else 64
         by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks)

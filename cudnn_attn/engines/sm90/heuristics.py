@@ -27,6 +27,7 @@ class HeadClass(NamedTuple):
     dkv: Tiles
     one_pass: Tiles | None = None
     short_forward: Tiles | None = None  # with fewer rows in an item
+    used_columns: int | None = None  # if the head sizes leave the others empty
 
     @property
     def is_wide(self) -> bool:
@@ -92,6 +93,8 @@ def head_class(d: int, d_v: int, has_margin: bool = False, walks: bool = False) 
     found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
     if found and not has_margin:
         found = _WITH_NO_MARGIN.get(found.d, found)
+    if found and found.d == 128 and max(d, d_v) <= 96:
+        found = found._replace(used_columns=80 if max(d, d_v) <= 80 else 96)
     if found and walks and found.d == 64:  # 192 rows would straddle the blocks of a sparse mask
         return found._replace(forward=Tiles(128, 3, 2))
     if found and walks and found.d == 256:
@@ -111,11 +114,13 @@ def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Ti
     return heads.short_forward if heads.short_forward and is_short else heads.forward
 
 
-def prefers_one_pass(heads: HeadClass, band: Band, keys: int) -> bool:
+def prefers_one_pass(heads: HeadClass, band: Band, keys: int, group: int) -> bool:
     """It has five products for seven, but dq's sums cost as much as several hundred keys do."""
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
         seen = min(seen, (band.high - band.low) * 64 / heads.d)
+    if heads.d == 64 and band.bounded and group > 4:  # its few, long items end unevenly
+        seen /= 2
     return seen >= _ONE_PASS_FROM[heads.d]
 
 

@@ -140,6 +140,7 @@ def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[P
     flags = ("softcap", "alibi", "bias", "mask", "table", "score_mod")
     defines = _common(variant.heads, variant.dtype) | own
     defines |= {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
+    defines |= {"USED_COLUMNS": used} if (used := variant.heads.used_columns) else {}
     program = variant.score_mod
     if name == "backward_dq":  # it alone finds the gradients of a bias and of captured tensors
         sites = len(derivative(program).by_loads) if program else 0

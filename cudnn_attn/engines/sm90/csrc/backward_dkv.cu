@@ -6,8 +6,9 @@
 #include "query_gradient.cuh"
 #endif
 
-// At head size 64 the arithmetic takes about as long as the products. A turn lasts until the weights are found.
-constexpr bool TAKES_TURNS = ONE_PASS && HEAD_SIZE == 64;
+// At head size 64 the arithmetic takes about as long as the products, and under a mask longer. A turn
+// lasts until the weights are found.
+constexpr bool TAKES_TURNS = ONE_PASS && HEAD_SIZE == 64 && !HAS_MASK;
 // A lone consumer starts a step under the last product of the step before.
 constexpr bool RUNS_ON = WARPGROUPS == 1;
 
