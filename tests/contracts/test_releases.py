@@ -67,7 +67,8 @@ def test_pickles(release):
     for name in ("seqs", "scales", "errors"):
         assert repr(old[name]) == repr(new[name])
     assert old["explanation"].descriptor == old["records"][0].descriptor == new["descriptors"][0]
-    assert "cudnn" in repr(old["explanation"]) and "reference" in repr(old["records"])
+    engine = "cudnn" if release.name == "0.1.0" else "sm90"  # that release's choice for an H100
+    assert engine in repr(old["explanation"]) and "reference" in repr(old["records"])
     assert torch.equal(old["packed_mask"].to_dense(), new["packed_mask"].to_dense())
     q = torch.randn(1, 8, 2, 8)
     assert torch.equal(*(ca.attention(q, q, q, mask=x["mask"].select(0, [0])) for x in (old, new)))
