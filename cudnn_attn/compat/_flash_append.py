@@ -28,8 +28,30 @@ class Tokens(NamedTuple):
         return Tokens(sequence, (place - cu_seqlens[sequence]).clamp(min=0))
 
 
+class Step(NamedTuple):
+    """A call's new tokens and how they turn, under the caller's names and not yet checked."""
+
+    q: Tensor
+    k: Any
+    v: Any
+    rotary_cos: Any
+    rotary_sin: Any
+    rotary_interleaved: bool
+    rotary_seqlens: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k_new: Tensor | None = None
+
+    @property
+    def appends(self) -> bool:
+        return self.k is not None or self.v is not None
+
+    @property
+    def turns(self) -> bool:
+        return self.rotary_cos is not None or self.rotary_sin is not None
+
+
 def append(
-    given: dict[str, Any],
+    step: Step,
     caches: tuple[Tensor, Tensor],
     filled: ca.Padded | ca.Paged,
     held: Tensor,
@@ -38,15 +60,12 @@ def append(
 ) -> Tensor:
     """Returns the queries, after RoPE. Unless they are `in_order`, all take the first new position.
 
-    `given` has the caller's arguments by name. `held` has the caches' lengths before the write,
-    and `filled` those after it.
+    `held` has the caches' lengths before the write, and `filled` those after it.
     """
-    q: Tensor = given["q"]
-    k, starts = given["k"], given.get("rotary_seqlens")
-    bounds = given.get("cu_seqlens_q"), given.get("cu_seqlens_k_new")
+    q, k, v, cos, sin, interleaved, starts, *bounds = step
     fused: dict[str, Any] = {}
-    if given["rotary_cos"] is not None or given["rotary_sin"] is not None:
-        angles = {name: given[name] for name in ("rotary_cos", "rotary_sin", "rotary_interleaved")}
+    if step.turns:
+        angles = {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
         if starts is None:
             fused, starts = angles, held
         else:
@@ -59,5 +78,5 @@ def append(
         else:
             of_q = Tokens.of(q, bounds[0])
             q = ca.rotate(q, starts[of_q.sequence] + of_q.place * in_order, **angles)
-    rotated = _append_kv(*caches, k, given["v"], filled, scales=scales, **fused)
+    rotated = _append_kv(*caches, k, v, filled, scales=scales, **fused)
     return q if rotated is None else rotated

@@ -8,7 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
-from .._flash_append import append
+from .._flash_append import Step, append
 from .._flash_options import NAMES, cache_lengths, column, in_pages, score_options, splits_nothing
 
 _AXES = "batch, tokens, heads, d"
@@ -48,8 +48,9 @@ def flash_attn_with_kvcache(
     options["batch_invariant"] = splits_nothing(num_splits)
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         tensor(name, x, _AXES)
-    appends, turns = k is not None or v is not None, not (rotary_cos is rotary_sin is None)
-    if turns and not appends:
+    step = Step(q, k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    appends = step.appends
+    if step.turns and not appends:
         raise invalid("rotary_cos", "a tensor", "None, unless k and v are given")
     if appends and cache_seqlens is None:
         raise invalid("cache_seqlens", None, "the lengths after which k and v go")
@@ -73,10 +74,8 @@ def flash_attn_with_kvcache(
         if appends:
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _describe(q, k_cache, v_cache, seqs=seqs, **options)
-            given = {"q": q, "k": k, "v": v, "rotary_interleaved": rotary_interleaved}
-            given |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
             in_order = causal or options["window"] != (None, None)
-            q = append(given, (k_cache, v_cache), filled, held, in_order)
+            q = append(step, (k_cache, v_cache), filled, held, in_order)
         return _attention(q, k_cache, v_cache, seqs=seqs, **options)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
-from .._flash_append import append
+from .._flash_append import Step, append
 from .._flash_options import cache_lengths, column, in_pages, number, splits_nothing
 from ._call import DENSE, Call, batch_of, options_of, widened
 
@@ -61,27 +61,25 @@ def flash_attn_with_kvcache(
     The caches are `(b, room, hg, d)`, or `(pages, page size, hg, d)`. q is `(b, s_q, h, d)`, or
     packed by `cu_seqlens_q`, and k and v likewise by `cu_seqlens_k_new`.
     """
-    given: dict[str, Any] = {  # PyTorch 2.11 cannot compile `locals()`
-        "q": q, "k": k, "v": v, "k_cache": k_cache, "page_table": page_table,
-        "cache_seqlens": cache_seqlens, "cache_batch_idx": cache_batch_idx,
-        "cache_leftpad": cache_leftpad, "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k_new": cu_seqlens_k_new, "max_seqlen_q": max_seqlen_q,
-        "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_seqlens": rotary_seqlens,
-        "rotary_interleaved": rotary_interleaved,
-    }  # fmt: skip
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
+    step = Step(q, k, v, *rotary, cu_seqlens_q, cu_seqlens_k_new)
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
     options["return_lse"] = bool(return_softmax_lse)
     options["batch_invariant"] = splits_nothing(num_splits)
-    b, appends = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q), k is not None or v is not None
-    _refuse_unused(given, appends)
+    b, appends = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q), step.appends
+    _refuse_unused(step, cache_seqlens, number(max_seqlen_q))
     caches = tensor("k_cache", k_cache, DENSE), tensor("v_cache", v_cache, DENSE)
     if cache_batch_idx is not None:
         column("cache_batch_idx", cache_batch_idx, b, q.device)
     elif page_table is None:
         caches = k_cache[:b], v_cache[:b]
-    table = _table(given, b)
-    if table is not None:
+    table = None
+    # Only pages go with packed tokens, so for those each batch entry of a cache is a block.
+    if page_table is not None or cu_seqlens_q is not None or cu_seqlens_k_new is not None:
+        if cache_leftpad is not None:
+            raise invalid("cache_leftpad", "a value", "None, with a page_table or packed tokens")
+        table = _table(page_table, cache_batch_idx, k_cache.shape[0], b, q.device)
         k_pages, v_pages, table = _in_pages(*caches, table)
         caches = k_pages, v_pages
     room = caches[0].shape[1] * (1 if table is None else table.shape[1])
@@ -111,50 +109,45 @@ def flash_attn_with_kvcache(
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _check(call, q)
             in_order = causal or options["window"] != (None, None)
-            given |= _new_tokens(given, caches)
-            q = append(given, caches, filled, held, in_order, call.options["scales"])
+            step = _widened(step, caches)
+            q = append(step, caches, filled, held, in_order, call.options["scales"])
         results = _run(call, q)
     return (*results, None, None) if return_softmax_lse else results
 
 
-def _refuse_unused(given: dict[str, Any], appends: bool) -> None:
-    turns = given["rotary_cos"] is not None or given["rotary_sin"] is not None
-    for name in () if appends else ("rotary_cos", "rotary_sin", "cu_seqlens_k_new"):
-        if given[name] is not None:
+def _refuse_unused(step: Step, cache_seqlens: object, longest: int | None) -> None:
+    for name in () if step.appends else ("rotary_cos", "rotary_sin", "cu_seqlens_k_new"):
+        if getattr(step, name) is not None:
             raise invalid(name, "a value", "None, unless k and v are given")
-    if given["rotary_seqlens"] is not None and not turns:
+    if step.rotary_seqlens is not None and not step.turns:
         raise invalid("rotary_seqlens", "a value", "None, unless rotary_cos is given")
-    if appends and given["cache_seqlens"] is None:
+    if step.appends and cache_seqlens is None:
         raise invalid("cache_seqlens", None, "the lengths after which k and v go")
-    longest, q = number(given["max_seqlen_q"]), given["q"]
-    if given["cu_seqlens_q"] is None and longest is not None and longest < q.shape[1]:
-        raise invalid("max_seqlen_q", longest, f"None, or at least q's {q.shape[1]} tokens")
+    if step.cu_seqlens_q is None and longest is not None and longest < step.q.shape[1]:
+        raise invalid("max_seqlen_q", longest, f"None, or at least q's {step.q.shape[1]} tokens")
 
 
-def _table(given: dict[str, Any], b: int) -> Tensor | None:
-    """Only pages go with packed tokens, so for those each batch entry of a cache is a block."""
-    table, entries = given["page_table"], given["cache_batch_idx"]
-    if table is None and given["cu_seqlens_q"] is None and given["cu_seqlens_k_new"] is None:
-        return None
-    if given["cache_leftpad"] is not None:
-        raise invalid("cache_leftpad", "a value", "None, with a page_table or packed tokens")
+def _table(
+    table: Tensor | None, entries: Tensor | None, blocks: int, b: int, device: torch.device
+) -> Tensor:
+    """The blocks of each of `b` sequences, which are the cache's `entries` or its first."""
     if table is not None:
         table = tensor("page_table", table, "batch, pages")
         if entries is None:
             return table
         known = entries.clamp(0, len(table) - 1)  # any other entry has no pages to write to
         return table[known].where((known == entries)[:, None], -1)
-    if entries is None and len(given["k_cache"]) < b:
-        raise invalid("k_cache", f"a batch of {len(given['k_cache'])}", f"at least q's {b}")
-    return (torch.arange(b, device=given["q"].device) if entries is None else entries)[:, None]
+    if entries is None and blocks < b:
+        raise invalid("k_cache", f"a batch of {blocks}", f"at least q's {b}")
+    return (torch.arange(b, device=device) if entries is None else entries)[:, None]
 
 
-def _new_tokens(given: dict[str, Any], caches: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-    """q, k and v, as `append_kv` takes them."""
-    for name, cache in zip("kv", caches, strict=True):
-        if tensor(name, given[name]).dtype != cache.dtype:
-            raise invalid(name, given[name].dtype, f"its cache's dtype, {cache.dtype}")
-    return {name: widened(given[name]) for name in "qkv"}
+def _widened(step: Step, caches: tuple[Tensor, Tensor]) -> Step:
+    """With q, k and v as `append_kv` takes them."""
+    for name, x, cache in zip("kv", (step.k, step.v), caches, strict=True):
+        if tensor(name, x).dtype != cache.dtype:
+            raise invalid(name, x.dtype, f"its cache's dtype, {cache.dtype}")
+    return step._replace(q=widened(step.q), k=widened(step.k), v=widened(step.v))
 
 
 def get_scheduler_metadata(
