@@ -181,10 +181,8 @@ def _without_tree(call: Call) -> Call:
     q, k, _, inputs, options = call
     if inputs.tree is None:
         return call
-    info, bias = SeqlenInfo.of(q, k, inputs.seqs, options.order), inputs.bias
-    rows, keys = (1, info.longest_kv) if bias is None else bias.shape[2:]
-    visible = trees.to_dense(inputs.tree, info, info.longest_q if rows == 1 else rows, keys)
-    bias = hide(visible, bias, 1, widened(q.dtype))
+    info = SeqlenInfo.of(q, k, inputs.seqs, options.order)
+    bias = trees.as_bias(inputs.tree, info, inputs.bias, widened(q.dtype))
     return call._replace(inputs=inputs._replace(bias=bias, tree=None))
 
 

@@ -8,7 +8,7 @@ from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import FADescriptor, layouts, resolve
 from cudnn_attn.descriptor.enums import MaskType
 from cudnn_attn.descriptor.layouts import Shape
-from cudnn_attn.descriptor.resolved import Resolved
+from cudnn_attn.descriptor.resolved import Resolved, Table
 
 
 class Sizes(NamedTuple):
@@ -43,8 +43,7 @@ def bucket(
     *,
     sm: int,
     d: int,
-    has_table: bool,
-    has_key_bias: bool,
+    table: Table,
     decodes: bool,
     page: int,
     fp8_cache: bool,
@@ -54,17 +53,15 @@ def bucket(
     Args:
         sm: The GPU's compute capability, or 0 on another device.
         d: The larger head size.
-        has_table: There is a bias or a mask.
-        has_key_bias: That is only a bias of one row, with no gradient.
         decodes: A few queries may run as a decode step.
         page: The page size, or 0.
     """
     b, s_q, s_kv, b_kv, _, _ = sizes
-    if has_key_bias:
+    if table is Table.KEY_BIAS:
         rows = s_q if s_q == 1 else _round_up_geometric(s_q, 128, 2)
         keys = _round_up_geometric(s_kv, max(128, page), 2)
         return _round_up_batch(b, 1, 2), rows, keys, b_kv
-    if has_table:  # it is copied out to the declared lengths, so they must stay close
+    if table is Table.FULL:  # it is copied out to the declared lengths, so they must stay close
         s_kv = round_up(round_up_sqrt2(s_kv, 128), page or 1)
         return b, s_q if s_q == 1 else round_up_sqrt2(s_q, 128), s_kv, b_kv
     b_kv = b_kv if page else b_kv and _round_up_geometric(b_kv, 1024, 4)
@@ -137,8 +134,7 @@ def to_flexible(exact: FADescriptor, *, sm: int) -> FADescriptor:
         Sizes.of(desc),
         sm=sm,
         d=max(desc.d, desc.d_v),
-        has_table=desc.has_table,
-        has_key_bias=desc.has_key_bias,
+        table=desc.table,
         decodes=not (desc.is_training or desc.dropout_probability),
         page=desc.page_size,
         fp8_cache=desc.has_scales and not desc.fp8,

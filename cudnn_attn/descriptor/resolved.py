@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import TYPE_CHECKING
 
 from cudnn_attn.descriptor import layouts
@@ -14,6 +15,20 @@ if TYPE_CHECKING:
 
 FEW_RANGES = 64  # in a row of a mask
 MOST_KEY_EDGES = 8  # that a graph compares a row with
+
+
+class Table(enum.Enum):
+    """Whether there is an entry for each score: a bias, a mask, or a tree, which may become one."""
+
+    NONE = enum.auto()
+    KEY_BIAS = enum.auto()  # costs next to nothing to pad, along the batch too
+    FULL = enum.auto()
+
+    @staticmethod
+    def of(*, bias: bool, by_row: bool, trained: bool, mask_or_tree: bool) -> Table:
+        if mask_or_tree or (bias and (by_row or trained)):
+            return Table.FULL
+        return Table.KEY_BIAS if bias else Table.NONE
 
 
 class Resolved:
@@ -165,12 +180,13 @@ class Resolved:
         self.tree_drafts = desc.tree_drafts
         if self.is_training or self.dropout_probability or self.has_mask:
             self._refuse(desc, ["tree_drafts"], "with training, dropout or mask_b")
-        # Something with an entry for each score, which a tree becomes on most engines.
-        self.has_table = self.has_mask or self.has_bias or self.tree_drafts > 0
-        # A bias of one row with no gradient costs next to nothing to pad, along the batch too.
-        only_bias = self.has_bias and not (self.has_mask or self.tree_drafts)
-        self.has_key_bias = only_bias and self.bias_s_q == 1 and not self.bias_requires_grad
-        self.fixes_batch = self.has_table and not self.has_key_bias
+        self.table = Table.of(
+            bias=self.has_bias,
+            by_row=self.bias_s_q != 1,
+            trained=self.bias_requires_grad,
+            mask_or_tree=self.has_mask or self.tree_drafts > 0,
+        )
+        self.has_table, self.fixes_batch = self.table is not Table.NONE, self.table is Table.FULL
         self.mask_b = self.mask_h = self.mask_row_ranges = self.mask_key_edges = 0
         self.mask_causal = desc.mask_causal
         if desc.mask_b is None:

@@ -1,5 +1,6 @@
 """Trees of drafts, as speculative decoding checks them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +38,24 @@ def checked(visible: object) -> Tensor:
     return given
 
 
-def to_dense(visible: Tensor, info: SeqlenInfo, s_q: int, s_kv: int) -> Tensor:
+def as_bias(
+    visible: Tensor,
+    info: SeqlenInfo,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    lengths: tuple[int, int] | None = None,
+) -> Tensor:
+    """The bias, or zeros in `dtype`, with -inf wherever the tree hides a key.
+
+    With no `lengths`, it has the bias's rows and keys, or else the longest sequence's.
+    """
+    rows, keys = (1, info.longest_kv) if bias is None else bias.shape[2:]
+    lengths = lengths or (max(info.longest_q, 1) if rows == 1 else rows, keys)
+    bias = visible.new_zeros((), dtype=dtype) if bias is None else bias
+    return bias.where(_to_dense(visible, info, *lengths), -math.inf)
+
+
+def _to_dense(visible: Tensor, info: SeqlenInfo, s_q: int, s_kv: int) -> Tensor:
     """bool `(b, 1, s_q, s_kv)`, indexed within each sequence."""
     drafts, sequence = visible.shape[1], torch.arange(info.b, device=info.device)[:, None, None]
     row, column = (

@@ -9,6 +9,7 @@ from cudnn_attn.descriptor import FADescriptor, buckets, layouts
 from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_padding
 from cudnn_attn.descriptor.layouts import Layout, Shape
+from cudnn_attn.descriptor.resolved import Table
 from cudnn_attn.engines.dispatch import ignores_declared_sizes
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.runtime.memo import Memo
@@ -89,13 +90,17 @@ class CallKey(NamedTuple):
         """The flexible descriptor of its bucket, found without making the exact one."""
         layer, order = self.layer, self.layer.options.order
         sm = Target.of(layer.device).sm
-        by_key = layer.bias and not (layer.bias.per_row or self.bias_grad)
+        table = Table.of(
+            bias=layer.bias is not None,
+            by_row=bool(layer.bias and layer.bias.per_row),
+            trained=self.bias_grad,
+            mask_or_tree=bool(layer.mask or layer.tree_drafts),
+        )
         bucket = buckets.bucket(
             self.sizes,
             sm=sm,
             d=max(layer.d, layer.d_v),
-            has_table=bool(layer.bias or layer.mask or layer.tree_drafts),
-            has_key_bias=bool(by_key and not (layer.mask or layer.tree_drafts)),
+            table=table,
             decodes=not self.training,
             page=layer.page_size,
             fp8_cache=layer.fp8_cache,

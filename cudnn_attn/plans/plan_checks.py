@@ -105,7 +105,7 @@ def _bias_fits(
         rows, keys = bias.shape[2:]
         one_row = rows == 1 < q.shape[layouts.token_axis(desc.order)] and not desc.packed
         too_large = rows > shape[2] or keys > shape[3]
-        entries_fit = len(bias) == shape[0] or (desc.has_key_bias and len(bias) < shape[0])
+        entries_fit = len(bias) == shape[0] or (not desc.fixes_batch and len(bias) < shape[0])
         if not entries_fit or bias.shape[1] != shape[1] or too_large or (one_row and shape[2] > 1):
             raise invalid(
                 name, tuple(bias.shape), f"shape {shape}, or one with the call's own lengths"
