@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from tests.support.cases import (
     Inputs,
     check,
     check_forward,
+    instantiations,
     packed,
     padded,
     poison,
@@ -41,18 +41,7 @@ def run(case):
 
 
 OPTIONS = {"c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "b": {"bias": "bh", "bias_grad": False}}
-INSTANTIATIONS = {
-    f"{heads.d}-{str(dtype)[6:]}-{''.join(letters)}": {
-        "d": heads.d,
-        "d_v": heads.d_v,
-        "dtype": dtype,
-    }
-    | {name: value for letter in letters for name, value in OPTIONS[letter].items()}
-    for count in range(4)
-    for letters in itertools.combinations(OPTIONS, count)
-    for dtype in (torch.bfloat16, torch.float16)
-    for heads in heuristics.HEAD_CLASSES
-}
+INSTANTIATIONS = instantiations(heuristics.HEAD_CLASSES, OPTIONS)
 
 # Dot products leave out the columns that these head sizes leave empty.
 INSTANTIATIONS |= {

@@ -8,7 +8,18 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90.serving.kernels import CACHE_CLASSES
-from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, poison, sample, small
+from tests.support.cases import (
+    CAUSAL,
+    Case,
+    Inputs,
+    check,
+    instantiations,
+    packed,
+    padded,
+    poison,
+    sample,
+    small,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 E4M3 = torch.float8_e4m3fn
@@ -21,21 +32,11 @@ def run(inputs):
 
 
 OPTIONS = {"f": {"fp8_cache": True}, "c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "t": {"tree": 9}}
-INSTANTIATIONS = {
-    f"{heads.d}-{str(dtype)[6:]}-{''.join(letters)}": {
-        "d": heads.d,
-        "d_v": heads.d_v,
-        "dtype": dtype,
-    }
-    | {name: value for letter in letters for name, value in OPTIONS[letter].items()}
-    for dtype in (torch.bfloat16, torch.float16)
-    for count in range(5)
-    for letters in itertools.combinations(OPTIONS, count)
-    for heads in CACHE_CLASSES
-}
+INSTANTIATIONS = instantiations(CACHE_CLASSES, OPTIONS)
+BF16_FIRST = sorted(INSTANTIATIONS, key=lambda name: "bfloat16" not in name)  # plain, then FP8
 
 
-@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(CACHE_CLASSES)))
+@pytest.mark.parametrize("name", sample(BF16_FIRST, 2 * len(CACHE_CLASSES)))
 def test_each_instantiation(name):
     """A step for each kernel, with split keys and values whose mean is not 0."""
     band = {"window": (1500, 0), "sink_tokens": 5}

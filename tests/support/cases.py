@@ -1,6 +1,7 @@
 """Builds the inputs of a case, runs the library on them, and compares with the formula."""
 
 import contextlib
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -432,6 +433,22 @@ def sample(names, count=None, *, every=1):
     return [
         name if name in usual else pytest.param(name, marks=pytest.mark.thorough) for name in names
     ]
+
+
+def instantiations(head_classes, options):
+    """The fields of a case for each head class, dtype and set of `options`, plainest first."""
+    return {
+        f"{heads.d}-{str(dtype)[6:]}-{''.join(letters)}": {
+            "d": heads.d,
+            "d_v": heads.d_v,
+            "dtype": dtype,
+        }
+        | {name: value for letter in letters for name, value in options[letter].items()}
+        for count in range(len(options) + 1)
+        for letters in itertools.combinations(options, count)
+        for dtype in (torch.bfloat16, torch.float16)
+        for heads in head_classes
+    }
 
 
 def small(device, b=2, s=64, h=4, hg=2, d=64, *, s_kv=None, dtype=torch.bfloat16, grad=False):
