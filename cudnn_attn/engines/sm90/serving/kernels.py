@@ -85,8 +85,8 @@ class Variant(NamedTuple):
 
     @property
     def box(self) -> int:
-        """The rows that one of the producer's four warps loads by TMA at a time."""
-        return min(self.tiles.block // 4, 16)
+        """The rows that one of the producer's warps loads by TMA at a time."""
+        return min(self.tiles.block // _LOADING_WARPS, 16)
 
     @property
     def fp8_stages(self) -> int:
@@ -140,6 +140,7 @@ class DecodeTiles(NamedTuple):
 _DECODE_RING = 20 * 1024  # bytes at most; more in flight measured slower
 MERGE_RESIDENTS = 4  # its blocks on a multiprocessor
 _MOST_STAGES, _FP8_STAGES = 4, 3
+_LOADING_WARPS = 4  # of the forward's producer
 
 
 @functools.cache
@@ -149,7 +150,7 @@ def forward(variant: Variant) -> Kernel[ServingParams]:
         "HEAD_SIZE_V": variant.heads.d_v,
         "FP8_STAGES": variant.fp8_stages,
         "VALUES_IN_KEYS": int(variant.values_in_keys),
-        "LOADING_WARPS": 4,
+        "LOADING_WARPS": _LOADING_WARPS,
         "BOX": variant.box,
     }
     return persistent("serving", ServingParams, variant.tiles, defines)
