@@ -1,6 +1,7 @@
 """Ranks tell one another their sizes, and make sure that they were asked the same."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -37,13 +38,18 @@ def fact(value: Any, free_axis: int | None = None) -> str:
     return type(value).__name__ if " at 0x" in repr(value) else repr(value)
 
 
+@functools.lru_cache(maxsize=64)
+def _digested(*facts: tuple[str, str]) -> tuple[bytes, int]:
+    text = json.dumps(dict(facts)).encode()
+    return text, int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+
+
 def agree(
     links: Sequence[Link], facts: dict[str, str], sizes: Sequence[int], beside: object
 ) -> list[tuple[int, ...]]:
     """Each of `sizes` on every rank. If their facts differ, they all raise the same error."""
-    text, count = json.dumps(facts).encode(), place(links)[1]
+    (text, digest), count = _digested(*facts.items()), place(links)[1]
     device = links[0].nearest_device(beside)
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
     # Always four numbers, so that ranks that make different calls still meet.
     mine = torch.tensor([digest, len(text), *sizes, 0][:4], device=device)
     rows = gather(links, mine, [4] * count).view(count, 4).tolist()

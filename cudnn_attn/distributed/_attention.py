@@ -13,7 +13,7 @@ import cudnn_attn as ca
 from ..compat._arguments import invalid, tensor
 from ._agreement import agree, fact
 from ._heads import over_heads
-from ._layout import Runs, held_by, joined
+from ._layout import Held, held_by, joined
 from ._links import Group, Link, links_of, place
 from ._ring_call import around_ring, band_of, refused_by_ring
 
@@ -24,7 +24,6 @@ _DEFAULTS = {
 }
 _USUAL_FACTS = {name: fact(x) for name, x in (_DEFAULTS | {"strategy": None}).items()}
 _LARGE_ODD_NUMBER = 0x1B873593A4093823
-Held = tuple[Sequence[Runs], Sequence[Runs]]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -63,12 +62,10 @@ def context_parallel_attention(
     facts["v"] += " with other tokens than k" * (tokens[1] != tokens[2])
     sizes = agree(links, facts, tokens[:2], beside=q)
     if not (checked := _checked(*facts.items(), *sizes)):
-        checked.append(_check(given, options, axis, sizes, tokens[1] == tokens[2]))
-    whole = checked[0]
-    held = (
-        held_by("q", sizes[0], options["seqs"]),
-        held_by("k", sizes[1], options["seqs"], keys=True),
-    )
+        whole, seqs = _check(given, options, axis, sizes, tokens[1] == tokens[2]), options["seqs"]
+        held = held_by("q", sizes[0], seqs), held_by("k", sizes[1], seqs, keys=True)
+        checked.append((whole, held))
+    whole, held = checked[0]
     strategy = _choose(strategy, links, whole, options)
 
     q, k, v = (x[None] if packed else x.permute(*map(order.index, "bshd")) for x in given.values())
@@ -99,8 +96,8 @@ def _autocast(x: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _checked(*facts: object) -> list[ca.FADescriptor]:
-    """Holds the descriptor once such a call has passed, so that later layers skip `_check`."""
+def _checked(*facts: object) -> list[tuple[ca.FADescriptor, Held]]:
+    """Holds what the checks found once such a call has passed, so that later layers skip them."""
     return []
 
 
@@ -166,10 +163,16 @@ def _attend(
     *outer, link = links
     if strategy == "ring" and not outer and link.size > 1:
         return around_ring(link, held, q, k, v, options)
-    teams = [[side[i : i + link.size] for i in range(0, len(side), link.size)] for side in held]
-    after = [[joined(run for runs in team for run in runs) for team in side] for side in teams]
-    inner = functools.partial(_attend, outer, strategy, (after[0], after[1]))
+    before, after = _teams(held, link.size, place(outer)[0])
+    inner = functools.partial(_attend, outer, strategy, after)
     if link.size == 1:
         return inner(q, k, v, options)
-    team = place(outer)[0]
-    return over_heads(link, (teams[0][team], teams[1][team]), inner, q, k, v, options)
+    return over_heads(link, before, inner, q, k, v, options)
+
+
+@functools.lru_cache(maxsize=16)
+def _teams(held: Held, size: int, own: int) -> tuple[Held, Held]:
+    """The tokens on the ranks of one team of this size, and those of each team together."""
+    teams = [[side[i : i + size] for i in range(0, len(side), size)] for side in held]
+    q, k = (tuple(joined(run for runs in team for run in runs) for team in side) for side in teams)
+    return (teams[0][own], teams[1][own]), (q, k)

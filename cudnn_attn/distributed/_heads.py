@@ -11,77 +11,94 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from ._derivatives import FirstOrder
-from ._layout import Runs, count, rows
+from ._layout import Held, Runs, count, rows
 from ._links import Link, flat, shaped
 
 Arriving = Callable[[], Tensor]  # waits for a transfer, and gives its result
+Shuffle = Callable[[Tensor, tuple[int, ...]], Tensor]  # reorders tokens of such a shape
 Start = Callable[[Tensor], Arriving]
 Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
 class _Trade:
-    """Between `(b, own tokens, all heads, d)` and `(b, all tokens, own heads, d)`."""
+    """Between `(b, own tokens, all heads, d)` and `(b, all tokens, own heads, d)`, on one rank."""
 
-    link: Link
-    held: tuple[Runs, ...]
     heads: Sequence[range]  # of each rank; those of keys may overlap
+    even: bool  # each head goes to one rank, and each rank gets as many
+    own_heads: int
+    own_tokens: int
+    by_heads: Sequence[int]  # the rows of this rank's tokens for each rank's heads
+    by_tokens: Sequence[int]  # and the other way round
+    ordered: Shuffle  # from the shards, laid end to end, to the order of their tokens
+    dealt: Shuffle
 
-    @property
-    def even(self) -> bool:
-        """Each head goes to one rank, and each rank gets as many."""
-        h = self.heads[-1].stop
-        return count(self.heads) == h and h % self.link.size == 0
+    @staticmethod
+    def of(rank: int, held: Sequence[Runs], heads: Sequence[range]) -> "_Trade":
+        h, mine, tokens = heads[-1].stop, len(heads[rank]), count(held[rank])
+        even = count(heads) == h and h % len(heads) == 0
+        rows = [tokens * len(each) for each in heads], [count(runs) * mine for runs in held]
+        runs = [run for each in held for run in each] or [range(0)]
+        ordered = sorted(runs, key=lambda run: run.start)
+        return _Trade(
+            heads, even, mine, tokens, *rows, _shuffle(runs, ordered), _shuffle(ordered, runs)
+        )
 
-    def to_heads(self, x: Tensor) -> Arriving:
-        (b, _, _, d), mine = x.shape, len(self.heads[self.link.rank])
-        by_heads, by_tokens = self.counts(b * d)
+    def to_heads(self, link: Link, x: Tensor) -> Arriving:
+        (b, tokens, _, d), mine = x.shape, self.own_heads
         if self.even:
-            data = _copy(x.unflatten(2, (self.link.size, mine)).permute(2, 1, 0, 3, 4))
+            data = _contiguous(x.view(b, tokens, link.size, mine, d).permute(2, 1, 0, 3, 4))
         else:
             data = flat([rows(x, each, 2).transpose(0, 1) for each in self.heads], x)
-        wait = self.link.exchange(data, by_heads, by_tokens)
-        order = _orders(self.held, x.device)[0]
-        return lambda: wait().view(len(order), b, mine, d).index_select(0, order).transpose(0, 1)
+        wait = link.exchange(data, self.by_heads, self.by_tokens, b * d)
+        return lambda: self.ordered(wait(), (b, mine, d)).transpose(0, 1)
 
-    def to_tokens(self, x: Tensor) -> Arriving:
+    def to_tokens(self, link: Link, x: Tensor) -> Arriving:
         """The adjoint of `to_heads`, so a head that went to several ranks is their sum."""
-        by_heads, by_tokens = self.counts(x.shape[0] * x.shape[3])
-        data = x.transpose(0, 1).index_select(0, _orders(self.held, x.device)[1]).contiguous()
-        wait = self.link.exchange(data, by_tokens, by_heads)
+        b, _, mine, d = x.shape
+        data = self.dealt(_contiguous(x.transpose(0, 1)), (b, mine, d))
+        wait = link.exchange(data, self.by_tokens, self.by_heads, b * d)
         return lambda: self._joined(wait(), x)
 
     def _joined(self, received: Tensor, x: Tensor) -> Tensor:
-        (b, _, mine, d), tokens, h = x.shape, count(self.held[self.link.rank]), self.heads[-1].stop
+        (b, _, mine, d), tokens, h = x.shape, self.own_tokens, self.heads[-1].stop
         if self.even:
-            parts = received.view(self.link.size, tokens, b, mine, d)
-            return _copy(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
+            parts = received.view(len(self.heads), tokens, b, mine, d)
+            return _contiguous(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
         total = x.new_zeros((b, tokens, h, d), dtype=x.dtype if x.itemsize > 2 else torch.float32)
         shapes = [(tokens, b, len(each), d) for each in self.heads]
         for each, part in zip(self.heads, shaped(received, shapes), strict=True):
             rows(total, each, 2).add_(part.transpose(0, 1).to(total.dtype))
         return total.to(x.dtype)
 
-    def counts(self, row: int) -> tuple[list[int], list[int]]:
-        """The elements of this rank's tokens for each rank's heads, and the other way round."""
-        tokens, heads = count(self.held[self.link.rank]), len(self.heads[self.link.rank])
-        by_heads = [row * tokens * len(each) for each in self.heads]
-        return by_heads, [row * count(runs) * heads for runs in self.held]
+
+@functools.lru_cache(maxsize=16)
+def _trades(rank: int, held: Held, h: int, hg: int) -> tuple[_Trade, _Trade]:
+    """Of the queries and of the keys."""
+    size = len(held[0])
+    heads = [range(h * i // size, h * (i + 1) // size) for i in range(size)]
+    of_keys = [range(each.start * hg // h, -(-each.stop * hg // h)) for each in heads]
+    of_keys = [keys if each else range(0) for keys, each in zip(of_keys, heads, strict=True)]
+    return _Trade.of(rank, held[0], heads), _Trade.of(rank, held[1], of_keys)
 
 
-@functools.lru_cache(maxsize=8)
-def _orders(held: tuple[Runs, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The rows of the shards, laid end to end, in the order of their tokens; and the inverse."""
-    runs = [run for each in held for run in each] or [range(0)]
-    tokens = torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs])
-    order = tokens.argsort()
-    return order, order.argsort()
+def _shuffle(runs: list[range], wanted: list[range]) -> Shuffle:
+    """Runs are few and long, and `index_select` takes a block of threads for each token."""
+    sizes, picks = list(map(len, runs)), list(map(runs.index, wanted))
+
+    def shuffled(x: Tensor, token: tuple[int, ...]) -> Tensor:
+        parts = x.view(sum(sizes), *token).split_with_sizes(sizes)
+        return torch.cat([parts[i] for i in picks])
+
+    return shuffled
 
 
-def _copy(x: Tensor) -> Tensor:
-    """Contiguous. PyTorch's strided copy reaches the memory's speed only on wide elements."""
+def _contiguous(x: Tensor) -> Tensor:
+    """PyTorch's strided copy reaches the memory's speed only on wide elements."""
+    if x.is_contiguous():
+        return x
     steps = (x.shape[-1], x.storage_offset(), *x.stride()[:-1])
-    if x.numel() and x.stride(-1) == 1 and not any(step * x.itemsize % 16 for step in steps):
+    if x.stride(-1) == 1 and not any(step * x.itemsize % 16 for step in steps):
         return x.view(torch.complex128).clone(memory_format=torch.contiguous_format).view(x.dtype)
     return x.contiguous()
 
@@ -109,23 +126,20 @@ class _Traded(FirstOrder):
 
 def over_heads(
     link: Link,
-    held: tuple[Sequence[Runs], Sequence[Runs]],
+    held: Held,
     attend: Attend,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    """`held` has the queries' and the keys' tokens on each rank. Any numbers of heads will do."""
+    """Any numbers of heads will do."""
     h, hg = q.shape[2], k.shape[2]
-    heads = [range(h * i // link.size, h * (i + 1) // link.size) for i in range(link.size)]
-    key_heads = [range(each.start * hg // h, -(-each.stop * hg // h)) for each in heads]
-    key_heads = [keys if each else range(0) for keys, each in zip(key_heads, heads, strict=True)]
-    queries, keys = _Trade(link, tuple(held[0]), heads), _Trade(link, tuple(held[1]), key_heads)
-    to_heads = queries.to_heads, keys.to_heads, keys.to_heads
-    to_tokens = queries.to_tokens, keys.to_tokens, keys.to_tokens
+    queries, keys = _trades(link.rank, held, h, hg)
+    to_heads = [functools.partial(trade.to_heads, link) for trade in (queries, keys, keys)]
+    to_tokens = [functools.partial(trade.to_tokens, link) for trade in (queries, keys, keys)]
     q, k, v = _Traded.apply(to_heads, to_tokens, q, k, v)
-    mine, my_keys = heads[link.rank], key_heads[link.rank]
+    mine, my_keys = queries.heads[link.rank], keys.heads[link.rank]
     if len(my_keys) > 1 and len(mine) != len(my_keys) * (h // hg):  # it has a part of some group
         picks = [head * hg // h - my_keys.start for head in mine]
         k, v = k[:, :, picks], v[:, :, picks]

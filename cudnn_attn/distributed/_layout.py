@@ -20,6 +20,7 @@ import cudnn_attn as ca
 from ..compat._arguments import invalid
 
 Runs = tuple[range, ...]  # ascending, with gaps between them
+Held = tuple[tuple[Runs, ...], tuple[Runs, ...]]  # the queries and the keys on each rank
 
 _FEW = 12  # fair stretches to choose from
 _read = WeakIdKeyDictionary()
@@ -50,14 +51,16 @@ def bounds_of(seqs: object, tokens: int, *, keys: bool = False) -> tuple[int, ..
     return bounds
 
 
-def held_by(name: str, sizes: Sequence[int], seqs: object, *, keys: bool = False) -> list[Runs]:
+def held_by(
+    name: str, sizes: Sequence[int], seqs: object, *, keys: bool = False
+) -> tuple[Runs, ...]:
     """The layout of shards that have these sizes."""
     tokens = sum(sizes)
     runs = layout(bounds_of(seqs, tokens, keys=keys), tokens, len(sizes))
     wanted = [count(each) for each in runs]
     if wanted != list(sizes):
         raise invalid(name, list(sizes), f"{wanted} tokens on the ranks, as shard() deals them")
-    return list(runs)
+    return runs
 
 
 @functools.lru_cache(maxsize=64)

@@ -39,18 +39,19 @@ class Link:
         return torch.device(next(iter(self.backends)))
 
     def exchange(
-        self, data: Tensor, going: Sequence[int], coming: Sequence[int]
+        self, data: Tensor, going: Sequence[int], coming: Sequence[int], row: int = 1
     ) -> Callable[[], Tensor]:
-        """Starts sending each rank so many elements of a contiguous tensor, and receiving others.
+        """Starts sending each rank so many rows of a contiguous tensor, and receiving others.
 
-        The call that is returned waits, and gives those in one flat tensor.
+        A row has `row` elements. The call that is returned waits, and gives them in a flat tensor.
         """
         dtype, device = data.dtype, data.device
         # gloo moves only host memory, and knows fewer dtypes than bytes can carry.
         staged = not data.is_cpu and self.backends.get(device.type, "gloo") == "gloo"
         data = (data.cpu() if staged else data).view(-1)
         data = data.view(torch.uint8) if data.numel() else data.new_empty(0, dtype=torch.uint8)
-        coming, going = ([n * dtype.itemsize for n in each] for each in (coming, going))
+        size = row * dtype.itemsize
+        coming, going = [n * size for n in coming], [n * size for n in going]
         received = data.new_empty(sum(coming))
         work = dist.all_to_all_single(
             received, data, coming, going, group=self.group, async_op=True
@@ -103,6 +104,6 @@ def gather(links: Sequence[Link], x: Tensor, counts: Sequence[int]) -> Tensor:
     for link in reversed(links):
         first = rank - rank % (joined * link.size)
         coming = [sum(counts[first + i * joined :][:joined]) for i in range(link.size)]
-        x = link.exchange(x.repeat(link.size), [len(x)] * link.size, coming)()
+        x = link.exchange(torch.cat([x] * link.size), [len(x)] * link.size, coming)()
         joined *= link.size
     return x

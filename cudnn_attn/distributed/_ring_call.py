@@ -9,7 +9,7 @@ from torch import Tensor
 
 import cudnn_attn as ca
 
-from ._layout import Runs, bounds_of, count, read
+from ._layout import Held, Runs, bounds_of, count, read
 from ._links import Link
 from ._ring import AroundRing, Ring
 from ._schedule import Band, Side, schedule
@@ -44,7 +44,7 @@ def band_of(options: dict[str, Any]) -> Band:
 
 def around_ring(
     link: Link,
-    held: tuple[Sequence[Runs], Sequence[Runs]],
+    held: Held,
     q: Tensor,
     k: Tensor,
     v: Tensor,
