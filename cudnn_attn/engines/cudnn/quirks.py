@@ -251,6 +251,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a causal backward skips no tiles unless its diagonal is top-left",
         "it runs as a rectangle and a top-left triangle",
         kind=Kind.SLOW,
+        below=(9, 28),
         gpus=HOPPER,
         applies=lambda s: s.backward and s.movable and not s.ragged and dense.worth_splitting(s),
         remedy=dense.split_at_diagonal,
@@ -260,6 +261,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a windowed backward skips no tiles unless its right edge is the top-left diagonal",
         "queries of zeros are prepended until it is",
         kind=Kind.SLOW,
+        below=(9, 28),
         gpus=HOPPER,
         applies=lambda s: (
             _moves_with_backward(s)
@@ -307,6 +309,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         "a ragged backward skips no tiles unless its right edge is the top-left diagonal",
         "each sequence's queries are shifted until it is",
         kind=Kind.SLOW,
+        below=(9, 28),
         gpus=HOPPER,
         applies=lambda s: _moves_with_backward(s) and s.ragged and realign.worth_realigning(s),
         remedy=realign.realign_queries,
