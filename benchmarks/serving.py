@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import itertools
-import math
 import re
 import statistics
 import subprocess
@@ -20,7 +18,7 @@ from cudnn_attn.runtime.jit import Kernel
 from . import kernels, peers, steps
 from .peers import OURS
 from .rows import KERNEL_ROWS, Problem, noise, relative_error
-from .shapes import seconds
+from .shapes import wall_microseconds
 from .steps import E4M3, Cache
 
 FA3, FA3_PAGED, READ, BF16 = "FlashAttention-3", "FlashAttention-3, paged", "only reading", "bf16"
@@ -139,10 +137,7 @@ def serving_host(_):
     calls["append_kv"] = lambda: ca.append_kv(*decode.pools, new, new, seqs, **rope)
     if flash_3():
         calls[FA3] = theirs(decode, paged=True)[0]
-    times = dict.fromkeys(calls, math.inf)
-    for _, (name, call) in itertools.product(range(30), calls.items()):
-        took = seconds(lambda _, call=call: call(), range(100)) / 100e-6
-        times[name] = min(times[name], round(took, 1))
+    times = wall_microseconds(calls, 30, 100)
     return {"microseconds (targets: 0.6, 0.6 and 0.4 times FlashAttention-3's)": times}
 
 

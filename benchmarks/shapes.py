@@ -1,5 +1,6 @@
 """What changing shapes cost: builds, time and memory, against plans built for each shape."""
 
+import itertools
 import random
 import resource
 import threading
@@ -30,6 +31,14 @@ def seconds(step, items, rounds=1):
         torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     return min(times)
+
+
+def wall_microseconds(calls, runs, steps):
+    """For a step of each call, in its best run. The host is noisy, so the calls take turns."""
+    times = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(runs), calls.items()):
+        times[name].append(seconds(lambda _, call=call: call(), range(steps)))
+    return {name: round(min(each) / steps * 1e6, 1) for name, each in times.items()}
 
 
 def training(packed, exact_steps):

@@ -12,13 +12,13 @@ from cudnn_attn.compat import sdpa
 
 from . import kernels, peers
 from .rows import noise, require_close
-from .shapes import seconds
+from .shapes import wall_microseconds
 
 SPEEDS = "speed on the GPU, and on the wall clock"
 
 
 def compare(ours, theirs, inputs, repeats, checked=True):
-    """GPU times have the host running ahead. On the wall clock it is the best of three runs."""
+    """GPU times have the host running ahead. The wall clock is the best of 9 runs, in turns."""
     leaves, dout = [x.requires_grad_() for x in inputs], torch.randn_like(inputs[0])
 
     def step(attend):
@@ -29,10 +29,7 @@ def compare(ours, theirs, inputs, repeats, checked=True):
     calls = {"ours": functools.partial(step, ours), "peer": functools.partial(step, theirs)}
     for got, wanted in zip(calls["ours"](), calls["peer"](), strict=True) if checked else ():
         require_close(got, wanted)
-    gpu, wall = kernels.microseconds(calls, repeats), {}
-    for name, call in calls.items():
-        best = seconds(lambda _, call=call: call(), range(40), rounds=3)
-        wall[name] = round(best / 40 * 1e6)
+    gpu, wall = kernels.microseconds(calls, repeats), wall_microseconds(calls, 9, 40)
     return {
         "GPU microseconds": gpu,
         "wall clock": wall,
