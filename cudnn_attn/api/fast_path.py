@@ -66,7 +66,7 @@ def recall(
             None if window is None else (type(window), *map(type, window)),
         )  # fmt: skip
         return cache.hit(router.recalled.get(fingerprint)), fingerprint
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
         return None, None  # the checks will say what is wrong, if anything is
 
 
@@ -120,13 +120,15 @@ def _of_sequences(seqs: object) -> Fingerprint:
 
 def _less_key_count(q: Tensor, k: Tensor, v: Tensor, axis: int) -> Fingerprint:
     """A decode step is like the last one but for its keys, of which only the bucket matters."""
-    keys, values = list(k.shape), list(v.shape)
-    count = keys.pop(axis)
+    if axis == 1:
+        (k_b, count, k_h, k_d), (v_b, values, v_h, v_d) = k.shape, v.shape
+    else:
+        (k_b, k_h, count, k_d), (v_b, v_h, values, v_d) = k.shape, v.shape
     return (
-        (q.shape, q.dtype, q.device, (count - 1).bit_length(), count == values.pop(axis)),
-        (*keys, k.stride(axis), k.dtype, k.device),
-        (*values, v.stride(axis), v.dtype, v.device),
-    )
+        q.shape, q.dtype, q.device, (count - 1).bit_length(), count == values,
+        k_b, k_h, k_d, k.stride()[axis], k.dtype, k.device,
+        v_b, v_h, v_d, v.stride()[axis], v.dtype, v.device,
+    )  # fmt: skip
 
 
 def remember(fingerprint: Fingerprint, plan: Plan) -> None:

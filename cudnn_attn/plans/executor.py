@@ -184,8 +184,9 @@ class Executor:
         else:
             built.run(args)
         if args.again is not None and not built.workarounds:
-            layout = layout_of(args.q, args.k, args.v, seqs)
-            self._repeats[kind.backward, kind.lse] = Repeat(layout, kind, built, args.again)
+            layout = layout_of(args.q, args.k, args.v, seqs, args.may_grow)
+            repeat = Repeat(layout, kind, built, args.again, args.may_grow)
+            self._repeats[kind.backward, kind.lse] = repeat
         if args.mask is not None and args.q.is_cuda:
             keep_while_read(args.mask, self.device, args.mask.stream)
 

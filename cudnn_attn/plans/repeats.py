@@ -20,15 +20,19 @@ class Repeat(NamedTuple):
     kind: PassKind
     built: Pass
     again: Again
+    may_grow: bool
 
     def fits(self, q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None) -> bool:
         if is_profiling() or (seqs is not None and settings.checking()):
             return False
-        return self.layout == layout_of(q, k, v, seqs)
+        return self.layout == layout_of(q, k, v, seqs, self.may_grow)
 
 
-def layout_of(q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None) -> tuple[Any, ...]:
+def layout_of(
+    q: Tensor, k: Tensor, v: Tensor, seqs: Seqs | None, may_grow: bool
+) -> tuple[Any, ...]:
     """The addresses of the lengths are part of it, and those of q, k and v are not."""
     lengths = None if seqs is None else (type(seqs), placement(seqs))
     negated = q.is_neg() or k.is_neg() or v.is_neg()
-    return q.shape, q.stride(), k.shape, k.stride(), v.stride(), negated, lengths
+    of_keys = may_grow or (k.shape, k.stride(), v.stride())
+    return q.shape, q.stride(), of_keys, negated, lengths

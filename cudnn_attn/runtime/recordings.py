@@ -1,7 +1,8 @@
 """Launches that are worked out once, and then made on tensors at any addresses.
 
 A model's layers share their shapes, but not their addresses. So the structs are built on stand-ins,
-and each call adds its own addresses to the words that came from those.
+and each call adds its own addresses to the words that came from those. Any other number
+of 64 bits that differs from call to call can go as an address too.
 """
 
 import functools

@@ -43,12 +43,12 @@ def run(case):
 OPTIONS = {"c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "b": {"bias": "bh", "bias_grad": False}}
 INSTANTIATIONS = instantiations(heuristics.HEAD_CLASSES, OPTIONS)
 
-# Dot products leave out the columns that these head sizes leave empty.
+# Products leave out the columns that these head sizes leave empty.
+NARROWER = {64: [(24, 32)], 128: [(80, 72), (88, 96)], 256: [(160, 136), (168, 192)]}
 INSTANTIATIONS |= {
-    name.replace("128", str(d)): fields | {"d": d, "d_v": d_v}
+    name.replace(str(fields["d"]), str(d)): fields | {"d": d, "d_v": d_v}
     for name, fields in INSTANTIATIONS.items()
-    if fields["d"] == 128
-    for d, d_v in ((80, 72), (88, 96))
+    for d, d_v in NARROWER.get(fields["d"], ())
 }
 
 
@@ -91,13 +91,39 @@ CASES = {
     "blind_rows": Case(s_q=300, s_kv=72, mask=CAUSAL),
     "one_token": Case(s_q=1, s_kv=1),
 } | {f"{d}/{d_v}": Case(s_q=200, d=d, d_v=d_v, mask=CAUSAL) for d, d_v in (
-    (8, 8), (35, 60), (80, 80), (64, 128), (160, 96), (192, 192), (72, 200), (264, 40)
+    (8, 8), (35, 60), (80, 80), (64, 128), (160, 96), (160, 160), (192, 192), (72, 200), (264, 40)
 )}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, way):
     run(CASES[name])
+
+
+UNEVEN = [900, 1, 0, 130, 1300, 257, 40], [1100, 300, 200, 0, 1300, 129, 700]
+ORDERS = {
+    "alike": Case(b=3, s_q=700, s_kv=1100),
+    "no_groups": Case(s_q=1100, hg=4, mask=CAUSAL),
+    "few_tiles": Case(b=3, s_q=1500, h=6, mask=CAUSAL),
+    "two_waves": Case(b=1, s_q=3100, h=6, hg=3, mask=CAUSAL),
+    "two_waves_more_keys": Case(b=1, s_q=2000, s_kv=3100, h=6, hg=3, mask=CAUSAL),
+    "left_edge": Case(s_q=1500, mask={"window": (300, None)}),
+    "window": Case(s_q=1500, h=6, mask={"window": (600, 100)}),
+    "window_and_sinks": Case(s_q=1500, mask={"window": (600, 0), "sink_tokens": 5}),
+    "packed": packed(*UNEVEN, mask=CAUSAL, spare=5),
+    "packed_many_items": packed(*UNEVEN, h=16, hg=8, mask=CAUSAL, dlse=True),
+    "padded": padded(*UNEVEN, s_q=1300, mask=CAUSAL),
+}
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("name", ORDERS)
+def test_one_pass_in_each_order(name, d, monkeypatch):
+    """On so few blocks that each takes several items, and does chores for the others."""
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: True)
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    for blocks in (26, 1):
+        run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - blocks))
 
 
 @pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])
@@ -223,6 +249,23 @@ def test_streams_threads_and_graphs_at_once():
 
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(repeat, range(4)))
+
+
+def test_one_pass_needs_no_other_block_to_start(monkeypatch):
+    """Backwards on four streams take the multiprocessors from one another."""
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: True)
+    q, k, v = small("cuda", b=4, s=2048, h=16, hg=8)
+    plan = ca.plan_for(q, k, v, causal=True, engine="sm90")
+    out, lse = plan.forward(q, k, v)
+    wanted, found = plan.backward(q, q, k, v, out, lse)[0], []
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    for stream in streams * 10:
+        with torch.cuda.stream(stream):
+            found.append(plan.backward(q, q, k, v, out, lse)[0])
+    torch.cuda.synchronize()
+    for dq in found:
+        torch.testing.assert_close(dq, wanted, atol=1e-3, rtol=2**-7)
 
 
 def test_no_new_shape_builds_or_waits():

@@ -12,8 +12,8 @@ from cuda.core import Program, ProgramOptions
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.problem import Sizes
+from cudnn_attn.engines.sm90.serving import caches
 from cudnn_attn.engines.sm90.serving import kernels as serving
-from cudnn_attn.engines.sm90.serving import launch
 from cudnn_attn.engines.sm90.serving.layout import layout_of
 from cudnn_attn.engines.spec import PassKind, Spec
 from tests.engines import test_sm90_masks, test_sm90_serving
@@ -34,8 +34,8 @@ def test_no_product_is_serialised(heads, options):
         chosen = heuristics.head_class(heads.d, heads.d_v, has_margin)
         variant = kernels.Variant(chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
-        every += kernels.two_kernels(variant).all
-        every += kernels.one_pass(variant).all if heads.one_pass else []
+        every += kernels.two_kernels(variant)
+        every += kernels.one_pass(variant) if heads.one_pass else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
@@ -43,12 +43,14 @@ def test_no_product_is_serialised(heads, options):
 
 
 @pytest.mark.parametrize(
-    ("d", "d_v", "used"), [(64, 64, None), (72, 80, 80), (64, 88, 96), (96, 104, None)]
-)
+    ("d", "d_v", "used"),
+    [(24, 32, 32), (32, 40, None), (72, 80, 80), (64, 88, 96), (96, 104, None), (160, 128, None),
+     (160, 136, 160), (64, 192, 192), (200, 64, None)],
+)  # fmt: skip
 def test_no_column_in_use_is_left_out(d, d_v, used):
     heads = heuristics.head_class(d, d_v)
     assert heads.used_columns == used
-    for kernel in kernels.two_kernels(kernels.Variant(heads, torch.bfloat16)).all if used else ():
+    for kernel in kernels.two_kernels(kernels.Variant(heads, torch.bfloat16)) if used else ():
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
@@ -58,8 +60,8 @@ def test_no_product_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
     desc = ca.describe(**inputs.arguments(inputs.leaves()))
     variant = kernels.Variant.of(Spec.of(desc, PassKind(True, dbias=inputs.bias is not None)))
     every = [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
-    every += kernels.two_kernels(variant).all
-    every += kernels.one_pass(variant).all if variant.heads.one_pass and not variant.table else []
+    every += kernels.two_kernels(variant)
+    every += kernels.one_pass(variant) if variant.heads.one_pass and not variant.table else []
     for kernel in (kernel for kernel in every if kernel.arch):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
@@ -113,7 +115,7 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
     assert "sum_splits" in launched or not name.startswith("split_rows")
     assert launched.count("find_keys") == 2 * bool(case.bias)
     narrow = max(case.d, case.d_v or 0) <= 128
-    assert {"forward", "round_dq" if one_pass and narrow else "backward_dq"} <= set(launched)
+    assert {"forward", "start_one_pass" if one_pass and narrow else "backward_dq"} <= set(launched)
 
 
 @pytest.mark.parametrize("name", test_sm90_serving.CASES)
@@ -121,7 +123,7 @@ def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
     assert re.fullmatch("decode|(list_items )?serving( merge_splits)?", " ".join(launched))
-    assert ("list_items" in launched) == bool(re.match("(too_)?many_seq|more_heads", name))
+    assert ("list_items" in launched) == bool(re.match("(too_)?many_seq|more_heads|mixed", name))
     assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
 
 
@@ -135,9 +137,9 @@ def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():
 
 
 def test_queries_beyond_the_reach_of_31_bits_are_refused():
-    launch._check_reach(((2, 4, 64), (2**33, 64, 1)), 2, 16)
+    caches.queries(0, ((2, 4, 64), (2**33, 64, 1)), "thd")
     with pytest.raises(ca.UnsupportedError, match="over 32 GiB"):
-        launch._check_reach(((2, 4, 64), (2**34, 64, 1)), 2, 16)
+        caches.queries(0, ((2, 4, 64), (2**34, 64, 1)), "thd")
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -73,6 +73,10 @@ CASES = {
     "one_long_among_decodes": packed(
         [0] * 40 + [37, 1], [5] * 40 + [1500, 300], mask=CAUSAL, page_size=16, spare=3
     ),
+    "mixed_with_items_of_each_kind": packed(
+        [300, 1, 2, 9] + [1, 5] * 20, [1000, 5000, 100, 7] + [900, 1100] * 20,
+        h=8, mask=CAUSAL, page_size=16, sm_margin=124,
+    ),
     "more_heads_than_blocks": decode([2000, 900, 5], h=8, hg=4, page_size=16, sm_margin=129),
     "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
     "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
@@ -87,7 +91,7 @@ CASES = {
     "tree_over_two_blocks": decode([1300, 150], 150, page_size=16, tree=150),
     "splits_for_many_lanes": decode([40000], 20, h=4, hg=1, d=128, page_size=16),
     "splits_of_each_count": decode([3000, 2200, 5000, 900, 17], 40, h=4, hg=1, page_size=16),
-    # TMA loads whole blocks that several tiles read, unless its boxes would span pages.
+    # TMA loads whole blocks, unless its boxes would span pages.
     "prefill_dense": Case(s_q=150, s_kv=2100, d=80, mask=CAUSAL, inference=True),
     "prefill_packed": packed([150, 70], [701, 533], d=160, mask=CAUSAL, inference=True, spare=7),
     "prefill_pages_of_8": decode([700, 333], 150, page_size=8, d=128, stale=True),
@@ -95,7 +99,7 @@ CASES = {
     "prefill_head_major": decode([700, 333], 150, page_size=32, layout="bhsd_bhsd_bhsd"),
     "prefill_fused_pool": decode([700, 333], 150, page_size=256, layout="bshd_bs2hd", d=128),
     "batch_invariant": decode([3000, 40], page_size=16, batch_invariant=True),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.plans import routing
 from cudnn_attn.plans.executor import Executor
 from cudnn_attn.runtime import recordings
-from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, small
+from tests.support.cases import CAUSAL, Case, Inputs, check_forward, packed, padded, small
 from tests.support.stubs import stubbed_launches
 
 
@@ -48,8 +49,10 @@ def test_which_calls_repeat(kind, worked_out, monkeypatch):
         assert not any(repeats(q, k, v, lens[:2]) for _ in range(2))
 
 
-@pytest.mark.parametrize(("s", "training"), [(1, False), (70, False), (70, True)])
-def test_a_repeat_sends_what_the_long_way_would(s, training, worked_out, monkeypatch):
+@pytest.mark.parametrize(
+    ("s", "training", "grown"), [(1, False, 0), (1, False, 9), (70, False, 0), (70, True, 0)]
+)
+def test_a_repeat_sends_what_the_long_way_would(s, training, grown, worked_out, monkeypatch):
     def enqueue(launchers, pointers, *_):
         start = ctypes.c_void_p.from_address(pointers).value  # the structs lie before the pointers
         sent.append((launchers, ctypes.string_at(start, pointers - start)))
@@ -69,7 +72,8 @@ def test_a_repeat_sends_what_the_long_way_would(s, training, worked_out, monkeyp
         return buffer.view(dtype or like.dtype)[: shape.numel()].view(shape)
 
     sent, memory = [], [torch.empty(2**22, dtype=torch.uint8) for _ in range(6)]
-    first, second = (small("cpu", s=s, s_kv=70, grad=training) for _ in range(2))
+    monkeypatch.setattr(routing, "EXACT_SHAPES", 0 if grown else 3)
+    first, second = (small("cpu", s=s, s_kv=70 + n, grad=training) for n in (0, grown))
     dout = torch.zeros_like(first[0])
     with stubbed_launches(), monkeypatch.context() as patch:
         patch.setattr(recordings, "enqueue", enqueue)
@@ -104,3 +108,29 @@ def test_repeats_are_right_on_other_tensors(name, hopper, worked_out):
         repeated = not worked_out
         inputs.compare(dict(zip(("out", "dq", "dk", "dv"), (out, *gradients), strict=False)))
     assert repeated
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("h", "d_v"), [(4, 64), (4, 32), (64, 64)])
+@pytest.mark.parametrize("memory", ["view", "by_token", "by_head", "odd_stride"])
+def test_a_growing_cache_is_right(memory, h, d_v, hopper, flexible_only, worked_out):
+    def cache(x, keys):
+        part = x[:, :keys]
+        if memory == "odd_stride" and keys % 2:
+            strides = part.stride(0) + 1, *part.stride()[1:]
+            return x.new_empty_strided(part.shape, strides).copy_(part)
+        if memory == "by_head":
+            return part.transpose(1, 2).contiguous().transpose(1, 2)
+        return part.contiguous() if memory == "by_token" else part
+
+    q, k, v = (
+        torch.randn(3, *sizes, dtype=torch.bfloat16, device="cuda")
+        for sizes in ((1, h, 64), (2100, 2, 64), (2100, 2, d_v))
+    )
+    for keys in (1, 2, 3, 4, 1030, 1031, 2048, 2049, 2050, 1500, 2100, 2099):
+        worked_out.clear()
+        given = q, cache(k, keys), cache(v, keys)
+        out = ca.attention(*given, causal=True, engine="sm90")
+        repeated = not worked_out
+        check_forward(out, *given, causal=True)
+    assert repeated == (memory != "odd_stride")

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics, kernels
 from cudnn_attn.engines.sm90.counters import counters_of
 from cudnn_attn.engines.sm90.extras import ADDRESSES, Scoring, scoring, told
-from cudnn_attn.engines.sm90.heuristics import HeadClass
+from cudnn_attn.engines.sm90.heuristics import HeadClass, Order, Tiles
 from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, operand, places_of
 from cudnn_attn.engines.sm90.params import (
     OPEN,
@@ -23,6 +24,7 @@ from cudnn_attn.engines.sm90.params import (
     Params,
     Problem,
     Sums,
+    Tiling,
 )
 from cudnn_attn.engines.sm90.problem import (
     Side,
@@ -48,34 +50,35 @@ class Layout(NamedTuple):
     problem: Problem
     by_keys: Side
     by_queries: Side
-    by_statistics: Side
+    dkv: Tiles
     splits: int
-    starts: tuple[int, ...]  # bytes to the statistics, dq's sums, the lists of tiles, and the end
+    starts: tuple[int, ...]  # bytes to the statistics, dq's sums, `Progress`, the lists and the end
 
     @staticmethod
     def of(
         spec: Spec, heads: HeadClass, sizes: Sizes, blocks: int, one_pass: bool | None
     ) -> "Layout":
+        group = spec.h // spec.hg
         if one_pass is None:
-            length, group = sizes.typical(sizes.keys), spec.h // spec.hg
+            length = sizes.typical(sizes.keys)
             one_pass = heuristics.prefers_one_pass(heads, spec.band, length, group)
         dkv = heads.one_pass if one_pass and heads.one_pass else heads.dkv
         rows = dkv.block if one_pass else 64
-        by_statistics = by_queries = Side.of(sizes, False, rows, spec.h, blocks)
-        if not one_pass:
-            by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
+        by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
         keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
         items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
         splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
         splits = 1 if spec.batch_invariant else splits
-        grouped = one_pass and spec.h > spec.hg
-        section = heuristics.GROUPED_ONE_PASS_SECTION if grouped else heuristics.SECTION
-        by_keys = Side.of(sizes, True, keys, units * splits, blocks, splits, section)
-        sides = by_keys, by_queries, by_statistics
-        padded = by_statistics.tiles * rows
-        parts = 16 * spec.h * padded, 4 * heads.d * spec.h * padded * one_pass
-        starts = itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged))
-        return Layout(one_pass, problem_of(spec, sizes, padded), *sides, splits, tuple(starts))
+        together, order = group, Order.usual(blocks)
+        if one_pass and splits == 1 and not spec.mask:
+            tiles = None if spec.ragged else -(-sizes.keys // keys)
+            together, order = heuristics.one_pass_order(spec.band, tiles, items, group, blocks)
+        by_keys = Side.of(sizes, True, Tiling(keys, units * splits, together, splits, *order))
+        sides, padded = (by_keys, by_queries), sizes.most_tiles(sizes.rows, rows) * rows
+        of_one_pass = 4 * heads.d * spec.h * padded, 128 + round_up(8 * sizes.b * spec.h, 128)
+        parts = 16 * spec.h * padded, *(part * one_pass for part in of_one_pass)
+        starts = tuple(itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged)))
+        return Layout(one_pass, problem_of(spec, sizes, padded), *sides, dkv, splits, starts)
 
 
 class _Given(NamedTuple):
@@ -113,11 +116,11 @@ def backward(
     def one_way(
         layout: Layout, gate: Gate, given: _Given, sizes: Sizes, seqs: SeqlenParams | None
     ) -> list[Launch]:
-        statistics, dq_sums, tile_lists, _ = (given.workspace + start for start in layout.starts)
+        statistics, dq_sums, progress, tile_lists, _ = (given.workspace + x for x in layout.starts)
         tensors = packed(Addresses._make((*given.tensors, statistics, dq_sums * layout.one_pass)))
         sides = [layout.by_keys, layout.by_queries]
-        sides += [layout.by_statistics] * heads.is_wide
         lists, made = schedule(seqs, sizes, sides, tile_lists)
+        counter = progress if layout.one_pass else given.counter
 
         def add(kernel: Kernel[Params], side: Side, most: int, boxes: tuple[int, ...] = ()) -> None:
             """`boxes` has the rows in a box of q, k, v, dout and out, as far as it loads them."""
@@ -125,19 +128,19 @@ def backward(
                 operand(*x, order, n, index) for x, n in zip(given.places, boxes, strict=False)
             ]
             loaded += [NO_OPERAND] * (5 - len(loaded))
-            work = side.tiling, lists[sides.index(side)], given.counter, gate
+            work = side.tiling, lists[sides.index(side)], counter, gate
             params = Params._make((*loaded, layout.problem, tensors, *work, given.extras))
             made.append(Launch(kernel, params, min(side.items, most)))
 
-        way = (kernels.one_pass if layout.one_pass else kernels.two_kernels)(variant)
-        keys, rows = heads.dq.block, way.tiles.block
-        if way.find_statistics:
-            add(way.find_statistics, layout.by_statistics, most_helpers)
-        if way.dq:
-            add(way.dq, layout.by_queries, blocks * heads.dq.residents, (64, keys, keys, 64, 64))
-        add(way.dkv, layout.by_keys, blocks * way.tiles.residents, (rows, 64, 64, rows))
-        if way.round_dq:
-            add(way.round_dq, layout.by_statistics, most_helpers)
+        keys, rows, most = heads.dq.block, layout.dkv.block, blocks * layout.dkv.residents
+        if layout.one_pass:
+            first, dkv = kernels.one_pass(variant)
+            add(first, layout.by_queries, blocks)
+            add(dkv, layout.by_keys, most, (rows, 64, 64, rows, rows))
+        else:
+            first, dkv = kernels.two_kernels(variant)
+            add(first, layout.by_queries, blocks * heads.dq.residents, (64, keys, keys, 64, 64))
+            add(dkv, layout.by_keys, most, (rows, 64, 64, rows))
         return made
 
     def launches(

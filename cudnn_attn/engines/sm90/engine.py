@@ -147,8 +147,8 @@ def _train(spec: Spec, config: Config, blocks: int, index: int | None) -> Launch
         ways = {None: "one pass or two kernels", True: "one pass", False: "two kernels"}
         name, workspace = f"backward in {ways[one_pass]}", _workspace_bytes(spec, layout)
         needed += [kernels.sum_splits(variant.dtype)]
-        needed += [] if one_pass else kernels.two_kernels(variant).all
-        needed += [] if one_pass is False else kernels.one_pass(variant).all
+        needed += [] if one_pass else kernels.two_kernels(variant)
+        needed += [] if one_pass is False else kernels.one_pass(variant)
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)

@@ -77,11 +77,13 @@ _WITH_NO_MARGIN = {
     128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, residents=2)),
 }
 
-# Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
-SECTION, _LAST_SECTION = 0.5, 3.0
-GROUPED_ONE_PASS_SECTION = 2.0
+# Head sizes below their class's, with kernels of their own.
+_USED_COLUMNS = {64: (32,), 128: (80, 96), 256: (160, 192)}
 
-_ONE_PASS_FROM = {64: 600, 128: 1100}  # keys that a query sees on average, by head size
+# Items in a section of the work, and in the last one, for each multiprocessor. See csrc/work.cuh.
+_SECTION, _LAST_SECTION = 0.5, 3.0
+
+_ONE_PASS_FROM = {64: 500, 128: 768}  # keys that a query sees on average, by head size
 ONE_PASS_UNDER_A_MASK_FROM = {64: 500, 128: 900}  # keys in the tiles that it sees
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
@@ -93,8 +95,8 @@ def head_class(d: int, d_v: int, has_margin: bool = False, walks: bool = False) 
     found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
     if found and not has_margin:
         found = _WITH_NO_MARGIN.get(found.d, found)
-    if found and found.d == 128 and max(d, d_v) <= 96:
-        found = found._replace(used_columns=80 if max(d, d_v) <= 80 else 96)
+    if found and (enough := [n for n in _USED_COLUMNS.get(found.d, ()) if n >= max(d, d_v)]):
+        found = found._replace(used_columns=enough[0])
     if found and walks and found.d == 64:  # 192 rows would straddle the blocks of a sparse mask
         return found._replace(forward=Tiles(128, 3, 2))
     if found and walks and found.d == 256:
@@ -118,15 +120,48 @@ def prefers_one_pass(heads: HeadClass, band: Band, keys: int, group: int) -> boo
     """It has five products for seven, but dq's sums cost as much as several hundred keys do."""
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
-        seen = min(seen, (band.high - band.low) * 64 / heads.d)
+        seen = min(seen, band.high - band.low)
     if heads.d == 64 and band.bounded and group > 4:  # its few, long items end unevenly
-        seen /= 2
+        seen /= 2.5
     return seen >= _ONE_PASS_FROM[heads.d]
 
 
-def sections(blocks: int, section: float = SECTION) -> tuple[int, int]:
-    """The items in a section of the work, and in the last one."""
-    return math.ceil(section * blocks), math.ceil(_LAST_SECTION * blocks)
+class Order(NamedTuple):
+    """The end of a `Tiling`: in which order the items run."""
+
+    section_items: int
+    last_section_items: int
+    falling_items: int = 2**31 - 1
+
+    @staticmethod
+    def usual(blocks: int) -> "Order":
+        return Order(math.ceil(_SECTION * blocks), math.ceil(_LAST_SECTION * blocks))
+
+
+def one_pass_order(
+    band: Band, tiles: int | None, items: int, group: int, blocks: int
+) -> tuple[int, Order]:
+    """How many heads take each step together, and the order. `tiles` is a dense sequence's.
+
+    The items of a unit read the same queries and add to the same sums. Those stay in the L2 cache
+    only if the items reach them at about the same time, which matters most for a group of heads.
+    """
+    usual = Order.usual(blocks)
+    alike = usual._replace(last_section_items=usual.section_items)  # such items end together
+    if not band.bounded:
+        return group, alike
+    if band.low is not None and band.high is not None:
+        return 1, (usual if band.sinks else alike)._replace(falling_items=0)
+    if group == 1 or band.high is None:
+        return group, usual
+    if tiles is None:  # with many items, those of the shorter sequences even out the end
+        return group, Order(1, 1) if items >= 8 * blocks else usual._replace(falling_items=blocks)
+    if tiles < 24:
+        return group, Order(blocks // 4 + 1, 2 * blocks, blocks)
+    # A section is two items for each block. The long ones start together at the last query. As they
+    # end, the shortest first, the others start at their diagonals and so keep abreast.
+    size = max(2 * blocks // tiles, 1)
+    return group, Order(size * tiles, (size + items // tiles % size) * tiles, blocks)
 
 
 def splits(items: int, queries: int, multiprocessors: int) -> int:

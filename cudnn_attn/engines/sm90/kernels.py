@@ -22,6 +22,9 @@ ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _SHARED_KIB = 228  # of a multiprocessor. CUDA keeps one for each block
 
 SCHEDULE = Kernel(CSRC / "schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
+_START_ONE_PASS = Kernel(
+    CSRC / "start_one_pass.cu", "start_one_pass", Params, defines={"ELEMENT": "bf16"}
+)
 
 
 class Variant(NamedTuple):
@@ -56,17 +59,10 @@ def walks(spec: Spec) -> bool:
 
 
 class BackwardKernels(NamedTuple):
-    """One way to run a backward, in the order of the launches."""
+    """One way to run a backward."""
 
-    tiles: Tiles  # of `dkv`
-    find_statistics: Kernel[Params] | None
-    dq: Kernel[Params] | None
+    first: Kernel[Params]  # for dq, or what one pass starts with
     dkv: Kernel[Params]
-    round_dq: Kernel[Params] | None
-
-    @property
-    def all(self) -> list[Kernel[Params]]:
-        return [kernel for kernel in self[1:] if kernel]
 
 
 @functools.cache
@@ -76,23 +72,18 @@ def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
 
 @functools.cache
 def two_kernels(variant: Variant) -> BackwardKernels:
-    heads, rows = variant.heads, 64
-    own = {"STATISTIC_ROWS": rows, "FINDS_STATISTICS": int(not heads.is_wide), "ONE_PASS": 0}
-    find = _helper("find_statistics", heads, variant.dtype, rows) if heads.is_wide else None
+    heads, own = variant.heads, {"STATISTIC_ROWS": 64, "ONE_PASS": 0}
     dq = _training("backward_dq", variant, heads.dq, **own)
     dkv = _training("backward_dkv" + "_wide" * heads.is_wide, variant, heads.dkv, **own)
-    return BackwardKernels(heads.dkv, find, dq, dkv, None)
+    return BackwardKernels(dq, dkv)
 
 
 @functools.cache
 def one_pass(variant: Variant) -> BackwardKernels:
-    heads, tiles = variant.heads, variant.heads.one_pass
+    tiles = variant.heads.one_pass
     assert tiles is not None
-    find, round_dq = (
-        _helper(name, heads, variant.dtype, tiles.block) for name in ("find_statistics", "round_dq")
-    )
     dkv = _training("backward_dkv", variant, tiles, STATISTIC_ROWS=tiles.block, ONE_PASS=1)
-    return BackwardKernels(tiles, find, None, dkv, round_dq)
+    return BackwardKernels(_START_ONE_PASS, dkv)
 
 
 @functools.cache
@@ -138,7 +129,8 @@ def persistent(name: str, params: type[P], tiles: Tiles, own: Mapping[str, int |
 
 def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
     flags = ("softcap", "alibi", "bias", "mask", "table", "score_mod")
-    defines = _common(variant.heads, variant.dtype) | own
+    defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[variant.dtype], **own}
+    defines |= {"HEAD_SIZE": variant.heads.d, "HEAD_SIZE_V": variant.heads.d_v}
     defines |= {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
     defines |= {"USED_COLUMNS": used} if (used := variant.heads.used_columns) else {}
     program = variant.score_mod
@@ -149,17 +141,3 @@ def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[P
         program = without_gradients(program)
     defines |= {"PROGRAM": statements(program)} if program else {}
     return persistent(name, Params, tiles, defines)
-
-
-@functools.cache
-def _helper(name: str, heads: HeadClass, dtype: torch.dtype, rows: int) -> Kernel[Params]:
-    defines = _common(heads, dtype) | {
-        "STATISTIC_ROWS": rows,
-        "BLOCK": rows,
-        "WARPGROUPS": 2,
-    }
-    return Kernel(CSRC / f"{name}.cu", name, Params, defines=defines)
-
-
-def _common(heads: HeadClass, dtype: torch.dtype) -> dict[str, int | str]:
-    return {"ELEMENT": ELEMENTS[dtype], "HEAD_SIZE": heads.d, "HEAD_SIZE_V": heads.d_v}

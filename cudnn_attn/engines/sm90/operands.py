@@ -56,9 +56,13 @@ def operand(address: int, view: View, order: str, rows: int, index: int) -> Oper
     shape, strides = view
     axes = zip(order.replace("t", "s"), shape, strides, strict=True)
     steps = {axis: step // 8 for axis, size, step in axes if size > 1}
-    batch, token, head = (steps.get(axis, 1) for axis in "bsh")
-    made, origin = _tensor_map(shape[-1], token, rows, index)
-    return Operand(made, Strides(batch, token, head), address - origin)
+    return mapped(address, shape[-1], Strides(*(steps.get(x, 1) for x in "bsh")), rows, index)
+
+
+def mapped(address: int, d: int, strides: Strides, rows: int, index: int) -> Operand:
+    """The same from its strides in units."""
+    made, origin = _tensor_map(d, strides.token, rows, index)
+    return Operand(made, strides, address - origin)
 
 
 @functools.lru_cache(maxsize=1024)

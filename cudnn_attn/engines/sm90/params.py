@@ -73,6 +73,7 @@ class Tiling(NamedTuple):
     splits: Int32
     section_items: Int32
     last_section_items: Int32
+    falling_items: Int32
 
 
 class Schedule(NamedTuple):
@@ -125,7 +126,7 @@ class Listing(NamedTuple):
 
 
 class Listings(NamedTuple):
-    sides: Annotated[tuple[Listing, ...], 3]
+    sides: Annotated[tuple[Listing, ...], 2]
     seqs: SeqlenParams
 
 
@@ -181,8 +182,8 @@ class Tree(NamedTuple):
 class Cache(NamedTuple):
     data: int
     head_stride: int
+    page_step: int
     unit: Int32
-    page_step: Int32
     token_step: Int32
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.sm90 import heuristics, kernels
+from cudnn_attn.engines.sm90 import kernels
+from cudnn_attn.engines.sm90.heuristics import Order
 from cudnn_attn.engines.sm90.params import (
     Listing,
     Listings,
@@ -63,26 +64,16 @@ class Side(NamedTuple):
     items: int
 
     @staticmethod
-    def of(
-        sizes: Sizes,
-        by_keys: bool,
-        tokens: int,
-        units: int,
-        blocks: int,
-        parts: int = 1,
-        section: float = heuristics.SECTION,
-    ) -> "Side":
-        """`parts` is the splits of a tile of keys, or the heads in an item of queries."""
-        sections = heuristics.sections(blocks, section)
-        tiling = Tiling(tokens, units, *((1, parts) if by_keys else (parts, 1)), *sections)
-        tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tokens)
-        return Side(packed(tiling), by_keys, tokens, tiles, tiles * units)
+    def of(sizes: Sizes, by_keys: bool, tiling: Tiling) -> "Side":
+        tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tiling.tokens)
+        return Side(packed(tiling), by_keys, tiling.tokens, tiles, tiles * tiling.units)
 
     @staticmethod
     def of_queries(spec: Spec, sizes: Sizes, tiles: int, blocks: int) -> "Side":
         """For items of so many tiles of 64 rows. Heads of one group waste less of a diagonal."""
         heads = 1 if spec.h // spec.hg % tiles or not group_shares_tiles(spec) else tiles
-        return Side.of(sizes, False, 64 * tiles // heads, spec.h // heads, blocks, heads)
+        tiling = Tiling(64 * tiles // heads, spec.h // heads, heads, 1, *Order.usual(blocks))
+        return Side.of(sizes, False, tiling)
 
 
 def group_shares_tiles(spec: Spec) -> bool:

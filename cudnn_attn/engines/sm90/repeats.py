@@ -13,11 +13,16 @@ from cudnn_attn.runtime.torch_private import current_stream
 _ADDRESS = Tensor.data_ptr
 
 
-def repeating(recording: Recording, workspace_bytes: int, counters: Counters | None) -> Again:
-    """The recording's addresses are a workspace's, a counter's, and then those of the tensors."""
+def repeating(
+    recording: Recording,
+    workspace_bytes: int,
+    counters: Counters | None,
+    numbers: tuple[int, ...] = (),
+) -> Again:
+    """The recording takes these numbers, a workspace, a counter, and then the tensors."""
     size, index = (workspace_bytes // 2,), recording.index
 
-    def again(*tensors: Tensor) -> bool:
+    def again(*tensors: Tensor, numbers: tuple[int, ...] = numbers) -> bool:
         addresses = tuple(map(_ADDRESS, tensors))
         if math.gcd(*addresses) % UNIT:
             return False
@@ -25,7 +30,7 @@ def repeating(recording: Recording, workspace_bytes: int, counters: Counters | N
         held = [tensors[0].new_empty(size=size)] if workspace_bytes else []
         workspace = held[0].data_ptr() if held else 0
         counter = counters.take(stream, held) if counters else 0
-        recording.launch(stream, (workspace, counter, *addresses))
+        recording.launch(stream, (*numbers, workspace, counter, *addresses))
         return True
 
     return again

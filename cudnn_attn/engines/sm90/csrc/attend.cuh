@@ -32,6 +32,16 @@ struct Consumer {
   // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
   INLINE auto &queries() const { return shared.q[q.stage() + (HEAD_SIZE > 512) * (k.steps / 256)][tile]; }
 
+  // For a consumer that has no row in an item of so many blocks.
+  INLINE void skip(int count) {
+    q.wait_full(), q.release();
+    NO_UNROLL for (int n = 0; n < count; ++n) {
+      k.wait_full(), k.release();
+      if (n > 0) turns.wait(), turns.pass();
+      v.wait_full(), v.release();
+    }
+  }
+
   // Sums the weighted values into `out`. `finish` gets the softmax while the last product runs.
   template <class Blocks, class Band, class Rule, class Finish>
   INLINE void attend(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule, Finish finish) {

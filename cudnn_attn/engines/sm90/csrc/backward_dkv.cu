@@ -1,9 +1,10 @@
 // dk and dv, for head sizes up to 128. Each consumer sums them for 64 keys, over a whole group of heads.
-// With ONE_PASS it also adds its terms of dq to fp32 sums in global memory, in no fixed order.
+// With ONE_PASS it also adds its terms of dq to fp32 sums in global memory, in no fixed order, and
+// does the chores around that.
 
-#include "key_item.cuh"
+#include "key_gradients.cuh"
 #if ONE_PASS
-#include "query_gradient.cuh"
+#include "chores.cuh"
 #endif
 
 // At head size 64 the arithmetic takes about as long as the products, and under a mask longer. A turn
@@ -15,7 +16,7 @@ constexpr bool RUNS_ON = WARPGROUPS == 1;
 struct Shared {
 #if ONE_PASS
   QueryGradientMemory query;
-  KeyItemMemory<WARPGROUPS, QueryGradientControl> item;
+  OnePassMemory item;
 #else
   KeyItemMemory<WARPGROUPS> item;
 #endif
@@ -30,7 +31,11 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
 #if ONE_PASS
   QueryGradient query{shared.query, item.own, {number}};
 #endif
-  item.queue.consume_each([&](const Work &work) {
+  item.queue.consume_each([&](const auto &work) {
+#if ONE_PASS
+    do_chores(p, item, rows, work, number);
+    if (!work.own().duty) return;
+#endif
     const ColumnBand band(p, work, work.start + 64 * number);
     auto &k = item.k[keys.stage()];
     auto &v = item.v[keys.stage()];
@@ -83,9 +88,20 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     keys.release();
     store_key_gradient(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
     store_key_gradient(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, 1);
+#if ONE_PASS
+    query.announce(&work.own().progress(p).summed);
+#endif
   });
 #if ONE_PASS
-  query.finish();
+  query.announce(nullptr);
+#endif
+}
+
+INLINE void produce(const Params &p, Shared &shared) {
+#if ONE_PASS
+  load_turns(p, shared.item);
+#else
+  shared.item.produce(p);
 #endif
 }
 
@@ -94,7 +110,8 @@ INLINE void assist(const Params &p, Shared &shared) {
   fill_padding(p);
 #if ONE_PASS
   const int number = threadIdx.x / 32 - 1;
-  if (number < WARPGROUPS && lane() == 0) shared.item.own.add_pieces(shared.query, number);
+  if (number == WARPGROUPS) draw_turns(p, shared.item);
+  else if (lane() == 0) shared.item.own.add_pieces(shared.query, number);
 #endif
 }
 
@@ -106,6 +123,6 @@ PERSISTENT_KERNEL backward_dkv(const __grid_constant__ Params p) {
     grow_registers<CONSUMER_REGISTERS>();
     consume(p, shared, number);
   } else {
-    as_producer([&] { shared.item.produce(p); }, [&] { assist(p, shared); });
+    as_producer([&] { produce(p, shared); }, [&] { assist(p, shared); });
   }
 }

@@ -2,7 +2,7 @@
 // take the same 64 keys. The first finds the weights and sums dv. The second gets the weights from it,
 // and sums dk.
 
-#include "key_item.cuh"
+#include "key_gradients.cuh"
 
 struct WeightBarriers : RingBarriers<2> {
   INLINE void init() { RingBarriers::init(128, 4); }

@@ -10,7 +10,9 @@
 
 constexpr int WIDTH = HEAD_SIZE / SLICES;  // of a consumer's dq
 
-// Where shared memory can hold the output too, this kernel works out the rows' statistics.
+// This kernel works out the rows' statistics. It loads the output by TMA where shared memory has room.
+constexpr bool HAS_ROOM = HEAD_SIZE <= 128;
+
 template <bool PRESENT>
 struct Outputs {
   Tile<64, HEAD_SIZE_V> tiles[QUERY_TILES];
@@ -18,7 +20,7 @@ struct Outputs {
 template <>
 struct Outputs<false> {};
 
-template <bool FINDS>
+template <bool ROOM>
 struct Memory {
   struct {
     Tile<64, HEAD_SIZE> q;
@@ -28,7 +30,7 @@ struct Memory {
     Tile<BLOCK, HEAD_SIZE> k;
     Tile<BLOCK, HEAD_SIZE_V> v;
   } keys[STAGES];
-  Outputs<FINDS> out;
+  Outputs<ROOM> out;
   RingBarriers<ITEM_STAGES> row_barriers;
   RingBarriers<STAGES> key_barriers;
   RingBarriers<1> out_barriers;
@@ -36,28 +38,28 @@ struct Memory {
   Steps steps;
 };
 
-template <bool FINDS>
-INLINE void produce(const Params &p, Memory<FINDS> &shared) {
+template <bool ROOM>
+INLINE void produce(const Params &p, Memory<ROOM> &shared) {
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
   Ring out(shared.out_barriers);
   const auto count_steps = [&](const Work &work) { return walk_over_keys(p, work).count(); };
   shared.queue.draw_each<QUERIES>(p, count_steps, [&](const Work &work) {
-    Barrier &full = rows.expect(sizeof(shared.rows[0]));
+    Barrier &full = rows.expect(QUERY_TILES * (shared.rows[0][0].q.LOADED_BYTES + shared.rows[0][0].dout.LOADED_BYTES));
     UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
       QueryTile(p, work, i).load(shared.rows[rows.stage()][i].q, p.q, work, full);
       QueryTile(p, work, i).load(shared.rows[rows.stage()][i].dout, p.dout, work, full);
     }
     rows.advance();
-    if constexpr (FINDS) {
-      Barrier &full = out.expect(sizeof(shared.out));
+    if constexpr (ROOM) {
+      Barrier &full = out.expect(QUERY_TILES * shared.out.tiles[0].LOADED_BYTES);
       UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.out.tiles[i], p.out, work, full);
       out.advance();
     }
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
     for_each_key_block(p, work, [&](KeyBlock block) {
       shared.steps.put(keys, block);
-      Barrier &full = keys.expect(sizeof(shared.keys[0]));
+      Barrier &full = keys.expect(shared.keys[0].k.LOADED_BYTES + shared.keys[0].v.LOADED_BYTES);
       block.load(shared.keys[keys.stage()].k, p.k, work, head, full);
       block.load(shared.keys[keys.stage()].v, p.v, work, head, full), keys.advance();
     });
@@ -76,12 +78,35 @@ INLINE decltype(auto) left_operand(Tile<64, DEPTH> &tile) {
 
 INLINE void add_dots(RowStatistics (&statistics)[2], const Held<HEAD_SIZE_V> &a, const Held<HEAD_SIZE_V> &b) {
   float sums[2] = {};
-  UNROLL for (int i = 0; i < HEAD_SIZE_V / 4; ++i) sums[i % 2] += dot(a.pairs[i], b.pairs[i]);
+  UNROLL for (int i = 0; i < used(HEAD_SIZE_V) / 4; ++i) sums[i % 2] += dot(a.pairs[i], b.pairs[i]);
   UNROLL for (int half = 0; half < 2; ++half) statistics[half].delta += quad_sum(sums[half]);
 }
 
-template <bool FINDS>
-INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
+// Without that room, each quad reads its two rows of the output from global memory.
+struct OutputRows {
+  static constexpr int COUNT = used(HEAD_SIZE_V) / 32;
+  uint4 eights[2][COUNT];
+
+  INLINE OutputRows(const Params &p, const Work &work, const QueryTile &tile) {
+    const Destination from = tile.in(p.problem.out, work, 8 * (lane() % 4), p.problem.d_v);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = thread_row() + 8 * half, columns = row < from.rows ? from.columns : 0;
+      const auto *const first = reinterpret_cast<const uint4 *>(p.tensors.out + from.offset + row * from.row_stride);
+      UNROLL for (int i = 0; i < COUNT; ++i) eights[half][i] = 32 * i < columns ? __ldg(first + 4 * i) : uint4{};
+    }
+  }
+
+  INLINE void add_dots(RowStatistics (&statistics)[2], Tile<64, HEAD_SIZE_V> &dout) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float sum = 0;
+      UNROLL for (int i = 0; i < COUNT; ++i) sum += dot(eights[half][i], dout.chunk(thread_row() + 8 * half, 4 * i + lane() % 4));
+      statistics[half].delta += quad_sum(sum);
+    }
+  }
+};
+
+template <bool ROOM>
+INLINE void consume(const Params &p, Memory<ROOM> &shared, int number) {
   const int tile = number / SLICES, first_column = number % SLICES * WIDTH;
   Ring rows(shared.row_barriers);
   Ring keys(shared.key_barriers);
@@ -90,14 +115,16 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
     const QueryTile mine(p, work, tile);
     const bool has_rows = mine.row < work.sequence.q_len;
     RowStatistics statistics[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = mine.row + thread_row() + 8 * half;
-      statistics[half] = FINDS ? RowStatistics::start(p, work, mine.head, row) : RowStatistics::load(p, work, mine.head, row);
+    UNROLL for (int half = 0; half < 2; ++half) statistics[half] = RowStatistics::start(p, work, mine.head, mine.of_thread(half));
+    if constexpr (!ROOM) {
+      const OutputRows outputs(p, work, mine);
+      rows.wait_full(), outputs.add_dots(statistics, shared.rows[rows.stage()][tile].dout);
+    } else {
+      rows.wait_full();
     }
-    rows.wait_full();
     auto &&q = left_operand(shared.rows[rows.stage()][tile].q);
     auto &&dout = left_operand(shared.rows[rows.stage()][tile].dout);
-    if constexpr (FINDS) out.wait_full(), add_dots(statistics, shared.out.tiles[tile], dout), out.release();
+    if constexpr (ROOM) out.wait_full(), add_dots(statistics, shared.out.tiles[tile], dout), out.release();
     if (HOLDS_ROWS) rows.release();
 
     const auto blocks = key_blocks_of(p, work, shared.steps);
@@ -144,8 +171,8 @@ INLINE void consume(const Params &p, Memory<FINDS> &shared, int number) {
     }
     if (!HOLDS_ROWS) rows.release();
     if (SITES) captured.finish(rule);
-    if (FINDS && has_rows && thread_column() == 0) {
-      UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.row + thread_row() + 8 * half);
+    if (has_rows && thread_column() == 0) {
+      UNROLL for (int half = 0; half < 2; ++half) statistics[half].store(p, work, mine.head, mine.of_thread(half));
     }
     mine.in(p.problem.dq, work, first_column, p.problem.d).store(p.tensors.dq, dq, {p.problem.scale, p.problem.scale});
   });
@@ -158,7 +185,7 @@ INLINE void fill_padding(const Params &p) {
 }
 
 PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
-  auto &shared = shared_memory<Memory<FINDS_STATISTICS>>();
+  auto &shared = shared_memory<Memory<HAS_ROOM>>();
   if (threadIdx.x == 0) {
     prefetch(p.q.map), prefetch(p.k.map), prefetch(p.v.map), prefetch(p.dout.map);
     shared.row_barriers.init(), shared.key_barriers.init(), shared.out_barriers.init(), shared.queue.init();

@@ -30,12 +30,10 @@ struct Extent {
 
   Extent() = default;
 
-  // No box may span two pages. TMA leaves the tensor cores more of shared memory's time, but is slower
-  // where a sequence's keys are read only once.
-  INLINE Extent(const ServingParams &p, const Work &work, KeyBlock block) : has_all(block.first + BLOCK <= block.past) {
+  // No box may span two pages. TMA leaves the tensor cores more of shared memory's time.
+  INLINE Extent(const ServingParams &p, KeyBlock block) : has_all(block.first + BLOCK <= block.past) {
     const int page = p.seqs.table.size;
-    const bool is_reread = work.sequence.q_len * p.common.problem.group > p.common.tiling.tokens;
-    in_boxes = WARPGROUPS > 1 && is_reread && has_all && (!page || (page | block.first) % BOX == 0);
+    in_boxes = has_all && (!page || (page | block.first) % BOX == 0);
   }
 };
 
@@ -105,17 +103,18 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
   Ring items(shared.queue.barriers);
   CacheLoader<Shared> cache{p.common, shared};
   const u32 key_heads = p.common.tiling.units;
-  u32 count;
+  u32 count, ticket = blockIdx.x;
   SplitSequence sequence;  // of the next ticket, in thread 0
   if (p.lists.counts) {
     wait_for_earlier_kernel();
-    count = p.common.schedule.header->tiles * key_heads, sequence = p.lists.of_items[blockIdx.x / key_heads];
+    count = p.common.schedule.header->tiles * key_heads, ticket = p.lists.counts->mixture.ticket(ticket);
+    sequence = p.lists.of_items[ticket / key_heads];
   } else {
     const SmallStep step(p);
     count = step.entries() * key_heads, sequence = step.entry(blockIdx.x / key_heads);
     if (blockIdx.x == 0 && threadIdx.x / 32 == 1 && p.common.schedule.header) step.write(p.common.schedule, p.seqs);
   }
-  for (u32 ticket = blockIdx.x;; items.advance()) {
+  for (;; items.advance()) {
     SplitWork &work = shared.queue.items[items.stage()];
     if (threadIdx.x == 0) {
       Barrier &full = items.wait_empty();
@@ -134,7 +133,7 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
     Extent before;
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
       const auto [keys, next_values] = next.rows(p);
-      const Extent extent(p, work, block);
+      const Extent extent(p, block);
       if (n > 0) next = finder.find(p, block = blocks[n - 1]);
       cache.load(false, finder.keys, keys, extent);
       if (n == blocks.count - 1) {
@@ -146,7 +145,11 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
       values = next_values, before = extent;
     }
     if (!VALUES_IN_KEYS) cache.load(true, finder.values, values, before);
-    if (threadIdx.x == 0) ticket = p.lists.counts && count > gridDim.x ? gridDim.x + atomicAdd(&p.lists.counts->tickets, 1) : count;
+    ticket = count;
+    if (threadIdx.x == 0 && p.lists.counts && count > gridDim.x) {
+      const Mixture mixture = p.lists.counts->mixture;
+      ticket = mixture.ticket(gridDim.x + atomicAdd(&p.lists.counts->tickets, 1));
+    }
     cache.finish_item();
     sequence = threadIdx.x == 0 && ticket < count ? p.lists.of_items[ticket / key_heads] : SplitSequence{};
   }

@@ -8,7 +8,7 @@
 #include "products.cuh"
 #include "statistics.cuh"
 
-struct alignas(128) ColumnStatistics {
+struct ColumnStatistics {
   StoredStatistics rows[2][BLOCK];
   StoredStatistics picks_lse[8], picks_delta[8];  // left operands
   RingBarriers<2> barriers;

@@ -24,17 +24,17 @@ INLINE void produce(const Params &p, Shared &shared) {
     const int head = u32(QueryTile(p, work, 0).head) / p.problem.group;
     KeyBlock before = {{-1}};
     const auto load_values = [&] {
-      before.load(shared.v[v.stage()], p.v, work, head, v.expect(sizeof(shared.v[0]))), v.advance();
+      before.load(shared.v[v.stage()], p.v, work, head, v.expect(shared.v[0].LOADED_BYTES)), v.advance();
     };
     const auto load_queries = [&] {
-      Barrier &full = q.expect(sizeof(shared.q[0]));
+      Barrier &full = q.expect(QUERY_TILES * shared.q[0][0].LOADED_BYTES);
       UNROLL for (int i = 0; i < QUERY_TILES; ++i) QueryTile(p, work, i).load(shared.q[q.stage()][i], p.q, work, full);
       q.advance();
     };
     // A block's keys come before the values of the block before, as the consumers need them.
     for_each_key_block(p, work, [&](KeyBlock block) {
       shared.steps.put(k, block);
-      block.load(shared.k[k.stage()], p.k, work, head, k.expect(sizeof(shared.k[0]))), k.advance();
+      block.load(shared.k[k.stage()], p.k, work, head, k.expect(shared.k[0].LOADED_BYTES)), k.advance();
       before.first < 0 ? load_queries() : load_values();
       before = block;
     });

@@ -16,7 +16,7 @@ struct KeyPlace {
     int given = page;
     if (int(table.entries.wide)) given = clamp(i64(upper_half) << 32 | u32(page), 0, 0x7fffffff);
     const u32 safe = max(min(given, int(table.pages) - 1), 0), missing = int(token) >> 31;
-    return {safe * p.k.page_step + token * p.k.token_step | missing, safe * p.v.page_step + token * p.v.token_step | missing};
+    return {safe * u32(p.k.page_step) + token * p.k.token_step | missing, safe * u32(p.v.page_step) + token * p.v.token_step | missing};
   }
 };
 

@@ -15,6 +15,10 @@ struct Totals {
   u32 longest;
 };
 
+// In the order of the list. Only items of middling length are mixed: long ones must start early, and
+// short ones even out the end.
+enum Kind { LONG, COMPUTING, STREAMING, SHORT, KINDS };
+
 INLINE u64 warp_sum(u64 x) {
   UNROLL for (int step = 1; step < 32; step *= 2) x += __shfl_xor_sync(~0u, x, step);
   return x;
@@ -23,9 +27,10 @@ INLINE u64 warp_sum(u64 x) {
 extern "C" __global__ void __launch_bounds__(THREADS) list_items(const __grid_constant__ ItemListing p) {
   __shared__ Classes classes;
   __shared__ Totals of_warps[THREADS / 32];
-  __shared__ u32 partials;
+  __shared__ u32 partials, of_kinds[KINDS];
   let_next_kernel_start(), classes.clear();
   if (threadIdx.x == 0) partials = 0;
+  if (threadIdx.x < KINDS) of_kinds[threadIdx.x] = 0;
   const SplitRule &rule = p.rule;
 
   Sequences sequences{p.seqs};
@@ -43,11 +48,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_items(const __grid_co
   }
 
   const u32 limit = rule.limit(totals.tiles, totals.blocks, totals.longest);
+  const float fair = __fdividef(totals.blocks * rule.key_heads, rule.slots);
   NO_UNROLL for (int pass = 0; pass < 2; ++pass) {  // the first counts each class's entries
     sequences.for_each([&](const Sequence &x) {
       SplitSequence split = rule.split(x, limit);
       const int entries = rule.tiles(x) * split.splits;
-      split.first_tile = classes.add(rule.blocks(x) / split.splits, entries);
+      const int length = rule.blocks(x) / split.splits;
+      const Kind kind = 3 * length > fair ? LONG : 32 * length < fair ? SHORT : rule.tiles(x) > 1 ? COMPUTING : STREAMING;
+      split.first_tile = classes.add(kind <= COMPUTING ? 32 * length : length, entries);
+      if (pass == 0 && entries) atomicAdd(&of_kinds[kind], entries * rule.key_heads);
       if (pass == 0) return;
       if (split.splits > 1) split.first_partial = atomicAdd(&partials, entries);
       repeat_entry(p.lists.of_items, split, split.first_tile, entries);
@@ -58,5 +67,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_items(const __grid_co
     if (threadIdx.x == 0) *p.schedule.header = {entries, has_padding(p.seqs, p.seqs.q, totals.queries)};
   }
   __syncthreads();
-  if (threadIdx.x == 0) *p.lists.counts = {0, partials};
+  if (threadIdx.x == 0) *p.lists.counts = {0, partials, Mixture::of(of_kinds[LONG], of_kinds[COMPUTING], of_kinds[STREAMING])};
 }

@@ -21,7 +21,7 @@ struct SplitWork : Work {
 INLINE SplitWork split_work(const ServingParams &p, const SplitSequence &sequence, u32 ticket) {
   const Tiling &tiling = p.common.tiling;
   const u32 entries = ceil_div(sequence.q_len * p.common.problem.group, tiling.tokens) * sequence.splits;
-  const auto [rank, unit] = InSections(tiling, ticket - sequence.first_tile * tiling.units, entries, tiling.units);
+  const auto [rank, unit, _] = InSections(tiling, ticket - sequence.first_tile * tiling.units, entries, tiling.units);
   SplitWork work;
   work.sequence = sequence, work.unit = unit, work.locate(p.common);
   const SplitTile tile(p, sequence, rank, unit);

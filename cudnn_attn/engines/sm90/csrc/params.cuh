@@ -67,15 +67,24 @@ struct Tensors {
 struct Tiling {
   int tokens;  // in a tile
   int units;   // items for each tile: heads, and parts of them
-  int heads;   // in an item: 1, or one for each consumer
+  int heads;   // in an item of queries: 1, or one for each consumer. In one pass, that take each step together
   int splits;  // items that share the rows that a tile of keys is seen by
   int section_items, last_section_items;
+  u32 falling_items;  // in one pass, a section's later items meet their queries from the first to the last
 };
 
 struct alignas(16) Sequence {
   int number, kv_entry, q_start, q_len, kv_start, kv_len;
-  int first_tile;
+  int first_tile, unused;  // the compiler would copy padding byte by byte
 };
+
+enum Axis { QUERIES, KEYS };
+
+// Queries with no keys get a tile of keys too, so that a backward of one pass writes their dq.
+template <Axis AXIS>
+INLINE u32 tiles_of(const Sequence &x, int tokens) {
+  return ceil_div(AXIS == QUERIES ? x.q_len : max(x.kv_len, x.q_len > 0), tokens);
+}
 
 // A padded or packed batch, as schedule.cu has sorted it. It is absent for a dense one.
 struct Schedule {
@@ -108,7 +117,7 @@ struct Params {
   Tensors tensors;
   Tiling tiling;
   Schedule schedule;
-  u32 *counter;  // of tickets: zero before and after each kernel
+  u32 *counter;  // of tickets: zero before and after each kernel. In one pass, see progress.cuh
   Gate gate;
   Extras extras;
 };

@@ -6,12 +6,6 @@
 #include "ring.cuh"
 #include "tile.cuh"
 
-// The columns from USED_COLUMNS on hold zeros, so dot products leave them out.
-#ifndef USED_COLUMNS
-#define USED_COLUMNS 1024
-#endif
-constexpr int steps_of(int depth) { return (depth < USED_COLUMNS ? depth : USED_COLUMNS) / 16; }
-
 // result = a * transpose(b): the dot product of each row of `a` with each row of `b`. `add_more` may
 // add further products to it.
 template <int ROWS, int DEPTH, class... AddMore>
@@ -19,7 +13,7 @@ INLINE void start_dots(float (&result)[ROWS / 2], const Tile<64, DEPTH> &a, cons
                        AddMore... add_more) {
   const Descriptor left(&a, 16), right(&b, 16);
   begin_products();
-  UNROLL for (int k = 0; k < steps_of(DEPTH); ++k) {
+  UNROLL for (int k = 0; k < used(DEPTH) / 16; ++k) {
     const u32 slab = k / 4, within = k % 4 * 32;
     wgmma<0>(result, left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within), k > 0);
   }
@@ -41,7 +35,7 @@ template <int ROWS, int DEPTH>
 INLINE void start_dots(float (&result)[ROWS / 2], Held<DEPTH> &a, const Tile<ROWS, DEPTH> &b) {
   const Descriptor right(&b, 16);
   pin(a.pairs), begin_products();
-  UNROLL for (int k = 0; k < steps_of(DEPTH); ++k) {
+  UNROLL for (int k = 0; k < used(DEPTH) / 16; ++k) {
     wgmma<0>(result, a.pairs + 4 * k, right.after(k / 4 * b.SLAB_BYTES + k % 4 * 32), k > 0);
   }
   commit_products();
@@ -52,8 +46,9 @@ template <int N, int ROWS, int COLUMNS>
 INLINE void start_weighted_sum(float (&sum)[N], u32 (&weights)[ROWS / 4], const Tile<ROWS, COLUMNS> &b,
                                int first_column = 0) {
   const Descriptor right(b.slabs[first_column / 64], b.SLAB_BYTES);
+  auto &part = reinterpret_cast<float(&)[used(2 * N) / 2]>(sum);
   pin(weights), pin(sum), begin_products();
-  UNROLL for (int k = 0; k < ROWS / 16; ++k) wgmma<1>(sum, weights + 4 * k, right.after(k * 2048), 1);
+  UNROLL for (int k = 0; k < ROWS / 16; ++k) wgmma<1>(part, weights + 4 * k, right.after(k * 2048), 1);
   commit_products();
 }
 

@@ -13,7 +13,8 @@ struct QueryGradientMemory {
 struct QueryGradientControl {
   RingBarriers<2> dscore_barriers;
   RingBarriers<1> piece_barriers[2];
-  PieceValues *destinations[2];  // null when the consumer is done
+  PieceValues *destinations[2];  // null after an item, for the consumer's `counts`
+  u32 *counts[2];                // null when the consumer is done
 
   INLINE void init() {
     dscore_barriers.init(4 * WARPGROUPS);
@@ -23,9 +24,14 @@ struct QueryGradientControl {
   // For the first lane of a producer's warp: adds each piece of one consumer to its sums. That spares
   // the consumer the wait for its stores, which the fence needs.
   INLINE void add_pieces(const QueryGradientMemory &memory, int number) {
-    for (Ring ring(piece_barriers[number]); ring.wait_full(), destinations[number]; ring.release()) {
-      fence_async_proxy(), add_to_global(destinations[number], &memory.pieces[number], sizeof(PieceValues));
-      wait_for_additions();
+    for (Ring ring(piece_barriers[number]);;) {
+      for (; ring.wait_full(), destinations[number]; ring.release()) {
+        fence_async_proxy(), add_to_global(destinations[number], &memory.pieces[number], sizeof(PieceValues));
+        wait_until_additions_have_read();
+      }
+      u32 *const count = counts[number];
+      if (!count) return;
+      ring.release(), wait_for_additions(), fence_async_proxy_in_global(), count_up(count);
     }
   }
 };
@@ -69,8 +75,10 @@ struct QueryGradient {
     full.arrive_as_warp(), handing.advance(), row = -1;
   }
 
-  INLINE void finish() {
+  // Adds 1 to a count in global memory, once all the pieces so far are in their sums.
+  INLINE void announce(u32 *count) {
     Barrier &full = handing.wait_empty();
-    control.destinations[piece.number] = nullptr, full.arrive_as_warp();
+    control.destinations[piece.number] = nullptr, control.counts[piece.number] = count;
+    full.arrive_as_warp(), handing.advance();
   }
 };

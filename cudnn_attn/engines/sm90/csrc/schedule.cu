@@ -9,7 +9,7 @@ struct Listing {
 };
 
 struct Listings {
-  Listing sides[3];
+  Listing sides[2];
   SeqlenInfo seqs;
 };
 
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
   NO_UNROLL for (int pass = 0; pass < 2; ++pass) {  // the first counts each class's tiles
     sequences.for_each([&](Sequence sequence) {
       const int start = by_keys ? sequence.kv_start : sequence.q_start, length = by_keys ? sequence.kv_len : sequence.q_len;
-      const int tiles = ceil_div(length, tokens);
+      const int tiles = by_keys ? tiles_of<KEYS>(sequence, tokens) : tiles_of<QUERIES>(sequence, tokens);
       sequence.first_tile = classes.add(by_keys ? sequence.q_len : sequence.kv_len, tiles);
       if (pass == 1) return repeat_entry(schedule.of_tiles, sequence, sequence.first_tile, tiles);
       own_tokens += length;

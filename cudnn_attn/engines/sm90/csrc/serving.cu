@@ -49,6 +49,10 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
 #endif
   shared.queue.consume_each([&](const SplitWork &work) {
     const int first = 64 * consumer.tile;
+#if WARPGROUPS == 2 && HEAD_SIZE <= 256
+    const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
+    if (!has_rows) return consumer.skip(work.key_blocks(p.common).count);
+#endif
     const PackedTile rows(p.common.problem, work, work.start + first, 64, thread_row());
     float scales[2];
     if (HAS_SCALES) consumer.q.wait_full(), convert_queries(consumer.queries(), number, p.k_scale.of(work.unit), scales);

@@ -11,9 +11,28 @@ struct SplitSequence : Sequence {
   int splits, first_partial;  // `first_tile` and `first_partial` are its places in the two lists
 };
 
+// A stretch of the tickets, whose first items are bound by the tensor cores and whose others by memory.
+// The blocks take the two kinds evenly mixed, so that both are busy at once.
+struct Mixture {
+  u32 first, count;
+  u32 share;  // of the first kind, in 2^-32 and rounded up
+
+  INLINE static Mixture of(u32 first, u32 computing, u32 streaming) {
+    const u32 count = computing + streaming;
+    return {first, count, computing && streaming ? u32(((u64(computing) << 32) - 1) / count + 1) : 0};
+  }
+
+  INLINE u32 ticket(u32 drawn) const {
+    const u32 within = drawn - first, before = __umulhi(within, share);
+    if (within >= count) return drawn;
+    return __umulhi(within + 1, share) > before ? first + before : drawn + __umulhi(count, share) - before;
+  }
+};
+
 struct SplitLists {
   struct Counts {
     u32 tickets, partials;
+    Mixture mixture;
   } *counts;
   SplitSequence *of_items;     // an entry for each tile and split, those with the most keys first
   SplitSequence *of_partials;  // the same for the sequences that are split
@@ -58,8 +77,8 @@ struct Tree {
 // k or v. Both steps count units of bytes, so that 32 bits tell where a token is.
 struct Cache {
   char *data;
-  i64 head_stride;
-  u32 unit, page_step, token_step;  // outside a pool, a page is a batch entry
+  i64 head_stride, page_step;  // outside a pool, a page is a batch entry
+  u32 unit, token_step;
 };
 
 struct ServingParams {

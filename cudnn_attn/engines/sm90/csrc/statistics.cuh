@@ -45,12 +45,6 @@ struct RowStatistics {
     return lse == -INFINITE ? RowStatistics{} : RowStatistics{lse * LOG2_E, -dlse};
   }
 
-  INLINE static RowStatistics load(const Params &p, const Work &work, int head, int row) {
-    if (row >= work.sequence.q_len) return {};
-    const StoredStatistics stored = p.tensors.statistics[padded_row(p.problem, work, head, row)];
-    return {stored.lse.sum() * p.problem.factor, stored.delta.sum()};
-  }
-
   // What is stored stays finite, since the product that subtracts delta multiplies the LSE by 0.
   INLINE void store(const Params &p, const Work &work, int head, int row) const {
     const float scaled = __fdividef(lse, p.problem.factor), finite = fabsf(scaled) > 1e38f ? 1e38f : scaled;

@@ -5,8 +5,6 @@
 #include "params.cuh"
 #include "ring.cuh"
 
-enum Axis { QUERIES, KEYS };
-
 // A tile of one sequence's queries or keys, for one unit.
 struct Work {
   Sequence sequence;
@@ -16,6 +14,8 @@ struct Work {
   int low, high, origin;    // with the sequence's own offset
   int first_key, past_key;  // a bias hides all the others
   int steps;                // that the producer's walk will take, if it has one
+  u32 past_ticket;          // of the last item of this sequence and unit
+  bool rises;               // see `Tiling::falling_items`
 
   INLINE bool is_left() const { return start >= 0; }
 
@@ -43,10 +43,11 @@ INLINE int count_items(const Params &p) {
 // run first, so that all blocks end together. So units go in sections, and within a section the
 // tiles go by rank. The last section is the largest.
 struct InSections {
-  u32 rank, unit;
+  u32 rank, unit, size;  // the last is the section's, in units
 
   INLINE InSections(const Tiling &tiling, u32 ticket, u32 tiles, u32 units) {
-    u32 size = min(ceil_div(tiling.last_section_items, tiles), units), first = units - size;
+    size = min(ceil_div(tiling.last_section_items, tiles), units);
+    u32 first = units - size;
     if (ticket < first * tiles) {
       const u32 usual = ceil_div(tiling.section_items, tiles), section = ticket / (usual * tiles) * usual;
       size = min(usual, first - section), first = section;
@@ -62,17 +63,18 @@ INLINE Work item(const Params &p, u32 ticket) {
   const Problem &problem = p.problem;
   Work work;
   Sequence &sequence = work.sequence;
-  u32 units = p.tiling.units;
+  u32 units = p.tiling.units, earlier = 0;
   if (p.schedule.header) {
     sequence = p.schedule.of_tiles[ticket / units];
-    ticket -= sequence.first_tile * units;
+    earlier = sequence.first_tile * units;
   } else {
     sequence = {0, 0, 0, problem.rows, 0, problem.keys};
     units *= problem.sequences;
   }
-  const u32 tiles = ceil_div(AXIS == QUERIES ? sequence.q_len : sequence.kv_len, p.tiling.tokens);
-  const auto [rank, unit] = InSections(p.tiling, ticket, tiles, units);
-  work.unit = unit;
+  const u32 tiles = tiles_of<AXIS>(sequence, p.tiling.tokens);
+  const auto [rank, unit, section] = InSections(p.tiling, ticket - earlier, tiles, units);
+  work.unit = unit, work.past_ticket = ticket + (tiles - 1 - rank) * section + 1;
+  work.rises = rank * section >= p.tiling.falling_items;
   work.start = (AXIS == QUERIES ? tiles - 1 - rank : rank) * p.tiling.tokens;
   if (!p.schedule.header) {
     sequence.number = sequence.kv_entry = u32(work.unit) / p.tiling.units;
@@ -83,10 +85,10 @@ INLINE Work item(const Params &p, u32 ticket) {
 }
 
 // A block's items. Each stays in shared memory until it is done, which saves the consumers registers.
-template <class Item = Work>
+template <class Item = Work, int COUNT = 4>
 struct WorkQueue {
-  Item items[4];
-  RingBarriers<4> barriers;
+  Item items[COUNT];
+  RingBarriers<COUNT> barriers;
 
   INLINE void init() { barriers.init(); }
 

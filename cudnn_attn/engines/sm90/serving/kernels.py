@@ -27,7 +27,7 @@ class CacheClass(NamedTuple):
 CACHE_CLASSES = (
     CacheClass(64, 64, 128, 128),
     CacheClass(128, 128, 128, 64),
-    CacheClass(192, 128, 64, 32),
+    CacheClass(192, 128, 128, 32),
     CacheClass(256, 256, 64),
     CacheClass(576, 512, 32),
 )
@@ -75,6 +75,8 @@ class Variant(NamedTuple):
         # Widening takes more of the producer's registers, where the consumers can spare them.
         fewer = 16 * (self.fp8 and heads.d <= 192)
         tiles = Tiles(heads.wide, 0, 1, registers=224 - fewer)
+        if self.fp8 and heads.d == 192:  # its own stages leave no room for such blocks
+            tiles = tiles._replace(block=64)
         if self.narrow:
             tiles = Tiles(heads.narrow, 0, 1, 1, registers=200 - fewer, residents=2)
         if self.values_in_keys and not self.fp8:  # there is room for blocks twice as large

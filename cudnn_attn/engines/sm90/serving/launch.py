@@ -1,17 +1,16 @@
 """Launches a serving step's kernels."""
 
 import functools
-import math
 import secrets
 from typing import Any
 
 from torch import Tensor
 
-from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.args import Again, Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.sm90.extras import Scoring, scoring, told
-from cudnn_attn.engines.sm90.operands import NO_OPERAND, View, operand, places_of
+from cudnn_attn.engines.sm90.operands import NO_OPERAND, UNIT, View, mapped, places_of
 from cudnn_attn.engines.sm90.params import (
     NO_EXTRAS,
     OPEN,
@@ -23,19 +22,17 @@ from cudnn_attn.engines.sm90.params import (
     Schedule,
     ServingParams,
     SplitLists,
+    Strides,
     Tiling,
     Tree,
 )
-from cudnn_attn.engines.sm90.problem import (
-    Sizes,
-    problem_of,
-)
+from cudnn_attn.engines.sm90.problem import LONGEST, Sizes, problem_of
 from cudnn_attn.engines.sm90.repeats import repeating
 from cudnn_attn.engines.sm90.serving import kernels
+from cudnn_attn.engines.sm90.serving.caches import Form, placing, queries
 from cudnn_attn.engines.sm90.serving.layout import Layout, layout_of
-from cudnn_attn.engines.spec import Spec, Stride
-from cudnn_attn.errors import UnsupportedError
-from cudnn_attn.kernels.structs import Rows, SeqlenParams, address
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.structs import SeqlenParams, address
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
@@ -47,7 +44,7 @@ _READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode.cu
 
 def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runner[Args]:
     """`blocks` is how many multiprocessors of GPU `index` it may take."""
-    order = spec.order
+    order, place = spec.order, placing(spec)
 
     @functools.lru_cache(maxsize=256)
     def laid_out(sizes: _Sizes, longest: int, values_in_keys: bool) -> Layout:
@@ -56,14 +53,17 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
 
     def launches(
         addresses: list[int],
-        views: tuple[View, ...],
+        of_queries: View,
+        forms: tuple[Form, Form],
         shape: tuple[_Sizes, int, bool],
         seqs: SeqlenParams | None,
+        may_pad: bool,
         options: Scoring | None,
         steps: tuple[Any, ...],
     ) -> list[Launch]:
-        workspace, _, q, k, v, out, lse, k_scale, v_scale, tree, *others = addresses
-        layout, seqs = laid_out(*shape), seqs or SeqlenParams.dense(*shape[0][:3])
+        keys, k_head, k_page, v_head, v_page = addresses[:5]
+        workspace, _, q, k, v, out, lse, k_scale, v_scale, tree, *others = addresses[5:]
+        layout, seqs = laid_out(*shape), seqs or SeqlenParams.dense(*shape[0][:2], keys)
         header, counts, begin, end, items, partials, flags, lses, outs, _ = (
             workspace + start for start in layout.starts
         )
@@ -72,17 +72,18 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         rest = (
             problem_of(spec, Sizes(*shape[0])),
             Addresses(out, lse, *told(spec, others, options, shape[0][0]).tensors),
-            Tiling(rule.rows, spec.hg, 1, 1, *heuristics.sections(rule.slots)),
+            Tiling(rule.rows, spec.hg, 1, 1, *heuristics.Order.usual(rule.slots)),
         )
         operands = [NO_OPERAND] * 5
         if layout.way != "decode" and not variant.fp8:
-            box = layout.variant.box
-            operands[1:3] = (operand(0, x, spec.key_order, box, index) for x in views[1:])
+            for i, (d, token, *_) in enumerate(forms, 1):
+                strides = Strides(token=token // UNIT or 1)
+                operands[i] = mapped(0, d, strides, layout.variant.box, index)
         params = ServingParams(
             Params._make((*operands, *rest, schedule, 0, OPEN, NO_EXTRAS)),
-            _queries(q, views[0], order),
-            _cache(k, views[1], spec),
-            _cache(v, views[2], spec),
+            queries(q, of_queries, order),
+            _cache(k, k_head, k_page, forms[0]),
+            _cache(v, v_head, v_page, forms[1]),
             *(seqs, rule, lists),
             CacheScale(k_scale, steps[0]),
             CacheScale(v_scale, steps[1]),
@@ -96,7 +97,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         if layout.way == "listed":
             listing = Launch(kernels.LIST_ITEMS, ItemListing(schedule, lists, seqs, rule), 1)
             made = [listing, made[0]._replace(blocks=min(grid, rule.slots), overlaps=True)]
-        if layout.partials or spec.ragged:
+        if layout.partials or may_pad:
             most = min(grid, blocks) * (1 if spec.descriptor.sm_margin else kernels.MERGE_RESIDENTS)
             made.append(Launch(kernels.merge(variant.dtype), params, most, True))
         return made
@@ -104,24 +105,47 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
     element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
 
+    def capacity(keys: int) -> int:
+        """The count of keys that a dense call's launches are worked out for."""
+        return 1 << (keys - 1).bit_length() if spec.flexible and 1 < 2 * keys < LONGEST else keys
+
+    def growing(again: Again, most: int, forms: tuple[Form, Form]) -> Again:
+        def grown(q: Tensor, k: Tensor, v: Tensor, *results: Tensor) -> bool:
+            shape, strides, of_values = k.shape, k.stride(), v.stride()
+            k_form, k_head, k_page = v_form, v_head, v_page = place(shape, strides)
+            if has_other_values or of_values != strides:
+                v_form, v_head, v_page = place(v.shape, of_values)
+            if capacity(keys := shape[tokens]) != most or (k_form, v_form) != forms:
+                return False
+            return again(q, k, v, *results, numbers=(keys, k_head, k_page, v_head, v_page))
+
+        has_other_values = spec.d_v != spec.d
+        return grown
+
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         addresses, views = places_of((args.q, args.k, args.v), held, element_bytes)
         if (info := args.seqlens) is None:
-            b, seqs = views[0][0][batch], None
-            sizes = b, (longest := views[0][0][tokens]), views[1][0][tokens], False
+            b, seqs, keys = views[0][0][batch], None, views[1][0][tokens]
+            sizes = b, (longest := views[0][0][tokens]), capacity(keys), False
         else:
-            b, seqs, longest = info.b, SeqlenParams.of(info), info.longest_q
-            sizes = b, info.rows, info.keys, info.packed_q
+            b, seqs, longest, keys = info.b, SeqlenParams.of(info), info.longest_q, info.keys
+            sizes = b, info.rows, keys, info.packed_q
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = sizes, longest, values_in_keys
         workspace = args.out.new_empty((size := laid_out(*shape).starts[-1]) // 2)
         (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, b, held)
         addresses += args.out.data_ptr(), address(args.lse), *of_cache, *others
-        addresses[:0] = workspace.data_ptr(), 0  # it has no counter outside its workspace
-        recording = launch(current_stream(index), addresses, views, shape, seqs, options, steps)
+        k, v = place(*views[1]), place(*views[2])
+        numbers, forms = (keys, *k[1:], *v[1:]), (k.form, v.form)
+        addresses[:0] = *numbers, workspace.data_ptr(), 0  # it has no counter outside its workspace
+        may_pad = info is not None and (info.pads_queries or longest < info.rows)
+        key = views[0], forms, shape, seqs, may_pad, options, steps
+        recording = launch(current_stream(index), addresses, *key)
         if not (held or may_share or spec.has_scales or spec.tree_drafts) and options is None:
-            args.again = repeating(recording, size, None)
+            args.again = repeating(recording, size, None, numbers)
+            if spec.flexible and seqs is None:
+                args.again, args.may_grow = growing(args.again, sizes[2], forms), True
 
     return run
 
@@ -138,25 +162,6 @@ def _of_cache(args: Args) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     return (address(k), address(v), address(x)), steps
 
 
-def _queries(at: int, view: View, order: str) -> Rows:
-    _check_reach(view, 2, 16)
-    batch, head, token, _ = Stride.of(order, view[1])
-    return Rows(at, 2 * batch, 2 * token, 2 * head)
-
-
-def _cache(at: int, view: View, spec: Spec) -> Cache:
-    element_bytes = spec.kv_dtype.itemsize
-    steps = tuple([step * element_bytes * (n > 1) for n, step in zip(*view, strict=True)])
-    page, head, token, _ = Stride.of(spec.key_order, steps)
-    unit = math.gcd(page, token)
-    unit = unit if 0 < unit < 2**31 else 16
-    _check_reach(view, element_bytes, unit)
-    return Cache(at, head, unit, page // unit, token // unit)
-
-
-def _check_reach(view: View, element_bytes: int, unit: int) -> None:
-    """The kernels number a tensor's rows in 31 bits, which count such units of bytes."""
-    last = sum([(n - 1) * step for n, step in zip(*view, strict=True)]) * element_bytes
-    if last >= 2**31 * unit:
-        reason = f"takes no tensor with these strides that spans over {2 * unit} GiB"
-        raise UnsupportedError({"sm90": reason})
+def _cache(at: int, head_stride: int, page_step: int, form: Form) -> Cache:
+    _, token, unit, _ = form
+    return Cache(at, head_stride, page_step, unit, token // unit)

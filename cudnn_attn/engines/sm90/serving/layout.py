@@ -33,7 +33,7 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: 
     has_few_rows = (longest if mean > 1 else 1) * group <= variant.decode_tiles.rows
     if has_few_rows and (found := _decode(spec, variant, sizes, longest, blocks)):
         return found
-    narrow = bool(variant.heads.narrow and mean * group <= 64)
+    narrow = bool(variant.heads.narrow and min(sizes.typical(sizes.rows), longest) * group <= 64)
     return _split(spec, variant._replace(narrow=narrow), sizes, longest, blocks)
 
 
@@ -73,7 +73,7 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, blocks: int
     if is_small:  # the rule then makes no more items than there are slots
         entries = min(slots // spec.hg, whole * max(most_splits, 1))
         partials = entries * (most_splits > 1)
-    lists = [16, 16, 4 * sizes.b, 4 * sizes.b, _ENTRY_BYTES * entries, _ENTRY_BYTES * partials]
+    lists = [16, 32, 4 * sizes.b, 4 * sizes.b, _ENTRY_BYTES * entries, _ENTRY_BYTES * partials]
     starts = _starts(spec, lists, 0, partials * rows)
     way: Literal["small", "listed"] = "small" if is_small else "listed"
     return Layout(way, variant, rule, entries, partials, rows, starts)
@@ -90,4 +90,4 @@ def _widest(spec: Spec, sizes: Sizes, queries: int) -> int:
 def _starts(spec: Spec, lists: list[int], flags: int, partial_rows: int) -> tuple[int, ...]:
     lses = 4 * partial_rows * spec.hg
     parts = 0, *lists, flags, lses, lses * spec.d_v
-    return tuple(itertools.accumulate(round_up(part, 16) for part in parts))
+    return tuple(itertools.accumulate(round_up(part, 128) for part in parts))

@@ -36,8 +36,9 @@ INLINE void add_to_global(void *to, const void *from, u32 bytes) {
       : "memory");
 }
 
-// Waits until this thread's additions have read their shared memory.
-INLINE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// For this thread's additions. After the first, their shared memory is free.
+INLINE void wait_until_additions_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+INLINE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Starts copying 16 bytes to shared memory. Unless they are wanted, it writes zeros and reads nothing.
 INLINE void copy_16_bytes(void *to, const void *from, bool wanted) {

@@ -58,6 +58,17 @@ INLINE u64 published(const u64 *flag) {
   return value;
 }
 
+// The same for a count.
+INLINE void count_up(u32 *count) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory"); }
+INLINE u32 published(const u32 *count) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
+// Comes between TMA's use of global memory and a thread's.
+INLINE void fence_async_proxy_in_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Comes between this thread's writes to shared memory and their use by TMA or the tensor cores.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
