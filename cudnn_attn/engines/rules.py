@@ -30,16 +30,6 @@ def _suits_sm90(spec: Spec) -> bool:
     return serves(spec) or not (spec.has_scales or is_split)
 
 
-def _cudnn_is_faster(spec: Spec) -> bool:
-    """On long rows of one shape, in the two passes of benchmarks/engines.py that it wins."""
-    dense = not (spec.ragged or spec.flexible) and spec.s_q == spec.s_kv >= _LONG
-    if not dense or serves(spec) or spec.band.low is not None or spec.softcap:
-        return False
-    if spec.backward:
-        return bool(spec.slopes_b) and spec.d == spec.d_v == 128
-    return not spec.slopes_b and spec.d == spec.d_v == 192
-
-
 RULES = (
     Rule(
         "it skips a mask's empty tiles, and compiles a score_mod into its kernels",
@@ -52,7 +42,6 @@ RULES = (
         SM90,
         lambda s, t: t.sm == 90 and s.descriptor.deterministic and s.descriptor.is_training,
     ),
-    Rule("cuDNN's kernel measures faster", CUDNN, lambda s, t: t.sm == 90 and _cudnn_is_faster(s)),
     Rule("our own kernels measure faster", SM90, lambda s, t: t.sm == 90 and _suits_sm90(s)),
     Rule(
         "it runs a long window and its sink tokens in one launch",

@@ -129,18 +129,8 @@ def test_who_serves_inference(fields, engine, kernel, all_engines):
     assert desc.flexible or ca.explain(desc, target="a100").forward.engine in ("cudnn", "torch")
 
 
-@pytest.mark.parametrize(
-    ("fields", "engines"),
-    [
-        ({"d": 192}, ("cudnn", "sm90")),
-        ({"d": 128, "bias_type": "alibi"}, ("sm90", "cudnn")),
-        ({"d": 192, "d_v": 128}, ("sm90", "sm90")),
-        ({"d": 192, "flexible": True}, ("sm90", "sm90")),
-        ({"d": 128, "bias_type": "alibi", "deterministic": True}, ("sm90", "sm90")),
-    ],
-    ids=str,
-)
-def test_cudnn_keeps_the_passes_that_it_wins(fields, engines, all_engines):
+@pytest.mark.parametrize("fields", [{"d": 192}, {"d": 128, "bias_type": "alibi"}], ids=str)
+def test_long_rows_of_one_shape_run_on_sm90(fields, all_engines):
     desc = ca.FADescriptor(b=2, h=16, s_q=4096, s_kv=4096, mask_type="causal", **fields)
     answer = ca.explain(desc, target="h100")
-    assert (answer.forward.engine, answer.backward.engine) == engines
+    assert answer.forward.engine == answer.backward.engine == "sm90"

@@ -113,6 +113,8 @@ ORDERS = {
     "packed": packed(*UNEVEN, mask=CAUSAL, spare=5),
     "packed_many_items": packed(*UNEVEN, h=16, hg=8, mask=CAUSAL, dlse=True),
     "padded": padded(*UNEVEN, s_q=1300, mask=CAUSAL),
+    # Its items end at once, long before its rows are prepared.
+    "no_keys": packed([9000, 700], [0, 700], h=8, hg=8),
 }
 
 

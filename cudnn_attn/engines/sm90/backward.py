@@ -60,8 +60,9 @@ class Layout(NamedTuple):
     ) -> "Layout":
         group = spec.h // spec.hg
         if one_pass is None:
-            length = sizes.typical(sizes.keys)
-            one_pass = heuristics.prefers_one_pass(heads, spec.band, length, group)
+            length = sizes.typical(sizes.keys) * (heuristics.SHOWN_BY_A_BIAS if spec.bias else 1)
+            load = sizes.b * sizes.mean(sizes.rows) * spec.h / blocks
+            one_pass = heuristics.prefers_one_pass(heads, spec.band, length, group, load)
         dkv = heads.one_pass if one_pass and heads.one_pass else heads.dkv
         rows = dkv.block if one_pass else 64
         by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)

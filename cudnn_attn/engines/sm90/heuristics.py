@@ -85,6 +85,7 @@ _SECTION, _LAST_SECTION = 0.5, 3.0
 
 _ONE_PASS_FROM = {64: 500, 128: 768}  # keys that a query sees on average, by head size
 ONE_PASS_UNDER_A_MASK_FROM = {64: 500, 128: 900}  # keys in the tiles that it sees
+SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row often hides padding
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
@@ -116,13 +117,18 @@ def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Ti
     return heads.short_forward if heads.short_forward and is_short else heads.forward
 
 
-def prefers_one_pass(heads: HeadClass, band: Band, keys: int, group: int) -> bool:
-    """It has five products for seven, but dq's sums cost as much as several hundred keys do."""
+def prefers_one_pass(heads: HeadClass, band: Band, keys: float, group: int, load: float) -> bool:
+    """It has five products for seven, but dq's sums cost as much as several hundred keys do.
+
+    `load` counts the queries of all heads, for each multiprocessor.
+    """
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
         seen = min(seen, band.high - band.low)
-    if heads.d == 64 and band.bounded and group > 4:  # its few, long items end unevenly
-        seen /= 2.5
+    if heads.d == 64 and band.bounded and group > 4 and load < 3 * 128 * group:
+        seen /= 2.5  # its few, long items end unevenly
+    elif load < 512:
+        seen /= 2  # it is slower to start
     return seen >= _ONE_PASS_FROM[heads.d]
 
 
@@ -151,7 +157,10 @@ def one_pass_order(
     if not band.bounded:
         return group, alike
     if band.low is not None and band.high is not None:
-        return 1, (usual if band.sinks else alike)._replace(falling_items=0)
+        # Every query sees the sink tokens, so the last section must outlast their items.
+        waves = (tiles or 0) // (max(band.high - band.low, 0) // 128 + 1)
+        lasting = usual._replace(last_section_items=max(usual.last_section_items, waves * blocks))
+        return 1, (lasting if band.sinks else alike)._replace(falling_items=0)
     if group == 1 or band.high is None:
         return group, usual
     if tiles is None:  # with many items, those of the shorter sequences even out the end

@@ -62,7 +62,7 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
       turns.wait(), statistics.start_scores(scores, k[number], q);
       if (RUNS_ON) wait_for<1>(dk, dv, dscores), release_before();
       statistics.start_dweights(dweights, v[number], dout);
-      const Scores<KEYS> rule(p, work, step.head);
+      const Scores<KEYS> rule(p, work, step.head, band.key);
       const Tables<KEYS> tables = rule.tables(band.key, step);
       wait_for<1>(scores), weigh(scores, weights, rule, tables, band, step.first, statistics);
       if (BLOCK == 128) finish_before_next_wait(rows, scores, weights);
@@ -89,7 +89,7 @@ INLINE void consume(const Params &p, Shared &shared, int number) {
     store_key_gradient(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
     store_key_gradient(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, 1);
 #if ONE_PASS
-    query.announce(&work.own().progress(p).summed);
+    query.announce(&work.own().progress(p).done);
 #endif
   });
 #if ONE_PASS

@@ -48,7 +48,7 @@ INLINE void sum_dv(const Params &p, Shared &shared) {
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
     statistics.start_scores(scores, item.k[keys][0], item.q[rows]);
-    const Scores<KEYS> rule(p, work, step.head);
+    const Scores<KEYS> rule(p, work, step.head, band.key);
     const Tables<KEYS> tables = rule.tables(band.key, step);
     wait_for<0>(scores), weigh(scores, weights, rule, tables, band, step.first, statistics), statistics.release();
     start_weighted_sum(dv, weights, item.dout[rows], first_column);

@@ -43,8 +43,8 @@ INLINE void draw_turns(const Params &p, OnePassMemory &memory) {
       if (turn.shares[i].duty == Share::PREPARE) zero_sums(p, turn.shares[i]);
     }
     memory.own.chores_done.wait(ring.stage()), fence_async_proxy_in_global(), __syncwarp();
-    const Share &share = turn.shares[min(lane(), CHORES)];
-    if (share.duty == Share::PREPARE) count_up(&share.progress(p).prepared);
+    const Share &share = turn.shares[min(lane() / 2, CHORES)];
+    if (share.duty == Share::PREPARE) count_up(lane() % 2 ? &share.progress(p).done : &share.progress(p).prepared);
     memory.own.wanted.wait(ring.stage());
   }
 }

@@ -38,8 +38,10 @@ struct Scores {
   const Element *bias;
   i64 bias_stride;
   int origin, keys;
+  Element row_biases[2];
 
-  INLINE Scores(const Params &p, const Work &work, int head) : p(p), work(work), head(head) {
+  // `first_key` is that of the rows, if those are keys.
+  INLINE Scores(const Params &p, const Work &work, int head, int first_key = 0) : p(p), work(work), head(head) {
     const Tensors &t = p.tensors;
     factor = p.problem.factor * (UNIT / LOG2_E);
     if (HAS_SOFTCAP) over_cap = __fdividef(p.problem.scale, p.problem.softcap);
@@ -47,6 +49,7 @@ struct Scores {
     if (HAS_BIAS) {
       bias = t.bias + t.bias_strides.of(work.sequence.number, 0, head);
       bias_stride = t.bias_strides.token, keys = work.sequence.kv_len;
+      UNROLL for (int half = 0; half < 2 * (AXIS == KEYS); ++half) row_biases[half] = bias_of(first_key + thread_row() + 8 * half);
     }
   }
 
@@ -84,7 +87,7 @@ struct Scores {
     query += AXIS == QUERIES ? thread_row() : thread_column();
     key += AXIS == QUERIES ? thread_column() : thread_row();
     if (HAS_ALIBI) extra -= slope * fabsf(float(key - query - origin) + (AXIS == QUERIES ? across - along : along - across));
-    if (HAS_BIAS && AXIS == KEYS) extra += widen(bias_of(key + along)) * UNIT;
+    if (HAS_BIAS && AXIS == KEYS) extra += widen(row_biases[half_of(i)]) * UNIT;
     return capped * factor + extra;
   }
 

@@ -53,7 +53,7 @@ struct Turn : Work {
 };
 
 // Works out a block's turns, on a whole warp. That takes a thread microseconds, so each share has a lane.
-// Any block may prepare a share. Each rounds its own shares, in their order, when it finds them summed.
+// Any block may prepare a share. Each rounds its own shares, in their order, when it finds their group done.
 struct TurnDrawer {
   const Params &p;
   const u32 count = count_items<KEYS>(p);
@@ -82,12 +82,13 @@ struct TurnDrawer {
       const Work work = item<KEYS>(p, ticket);
       share = Share(p, work);
       if (attends) static_cast<Work &>(turn) = work;
-      awaited = rounds ? &share.progress(p).summed : &share.progress(p).prepared;
+      awaited = rounds ? &share.progress(p).done : &share.progress(p).prepared;
     } else if (attends) {
       turn.start = 0;
     }
     const u32 reached = published(awaited), drawn = __shfl_sync(~0u, reached, 31);
-    const bool is_reached = exists && reached >= share.count * (rounds ? WARPGROUPS : 1);
+    // An item that no query sees ends without waiting for its group's shares, so a rounding must wait for both.
+    const bool is_reached = exists && reached >= share.count * (rounds ? WARPGROUPS + 1 : 1);
     const int rounded = __ffs(~__ballot_sync(~0u, rounds && is_reached)) - 1;
     // The item must wait for a later turn until all its group's shares are drawn. Splits are units of their own.
     const bool may_attend = exists && attends && drawn >= (p.tiling.splits > 1 ? count : turn.past_ticket);
