@@ -1,7 +1,6 @@
 """Turns the arguments of `attention` into a ring's schedule, and runs it."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,7 +71,7 @@ def around_ring(
     return out, lse.unflatten(0, (b, h)) if options["return_lse"] else None
 
 
-def _side(seqs: ca.Packed | None, held: Sequence[Runs], keys: bool) -> Side:
+def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> Side:
     bounds = bounds_of(seqs, sum(map(count, held)), keys=keys)
     documents = list(itertools.starmap(range, itertools.pairwise(bounds)))
     if seqs is not None:
@@ -85,7 +84,7 @@ def _side(seqs: ca.Packed | None, held: Sequence[Runs], keys: bool) -> Side:
             longest = longest if shared and seqs.max_len_kv is None else seqs.max_len_kv
         lens = map(len, documents) if used is None else read(used)
         documents = [each[: max(n, 0)][:longest] for each, n in zip(documents, lens, strict=True)]
-    return Side(tuple(documents), tuple(held))
+    return Side(tuple(documents), held)
 
 
 def _real_rows(side: Side, rank: int, device: torch.device) -> Tensor:

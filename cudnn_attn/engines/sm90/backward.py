@@ -68,7 +68,7 @@ class Layout(NamedTuple):
         by_queries = Side.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, blocks)
         keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
         items, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
-        splits = heuristics.splits(items, queries * spec.h // spec.hg, blocks)
+        splits = heuristics.splits(items, queries * group, blocks)
         splits = 1 if spec.batch_invariant else splits
         together, order = group, Order.usual(blocks)
         if one_pass and splits == 1 and not spec.mask:

@@ -157,10 +157,11 @@ def one_pass_order(
     if not band.bounded:
         return group, alike
     if band.low is not None and band.high is not None:
+        if not band.sinks:
+            return 1, alike._replace(falling_items=0)
         # Every query sees the sink tokens, so the last section must outlast their items.
         waves = (tiles or 0) // (max(band.high - band.low, 0) // 128 + 1)
-        lasting = usual._replace(last_section_items=max(usual.last_section_items, waves * blocks))
-        return 1, (lasting if band.sinks else alike)._replace(falling_items=0)
+        return 1, Order(usual.section_items, max(usual.last_section_items, waves * blocks), 0)
     if group == 1 or band.high is None:
         return group, usual
     if tiles is None:  # with many items, those of the shorter sequences even out the end

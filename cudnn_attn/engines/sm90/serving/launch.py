@@ -104,6 +104,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
 
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
     element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
+    has_other_values = spec.d_v != spec.d
 
     def capacity(keys: int) -> int:
         """The count of keys that a dense call's launches are worked out for."""
@@ -119,7 +120,6 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
                 return False
             return again(q, k, v, *results, numbers=(keys, k_head, k_page, v_head, v_page))
 
-        has_other_values = spec.d_v != spec.d
         return grown
 
     def run(args: Args) -> None:
