@@ -4,25 +4,24 @@ import ctypes
 import functools
 import hashlib
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, cast
 
 import torch
-from cuda.bindings import driver, nvrtc
+from cuda.bindings import driver
 
-from cudnn_attn.errors import AttentionError
 from cudnn_attn.runtime import store
+from cudnn_attn.runtime.compiler import compile_cubin, nvrtc_version
 from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
 from cudnn_attn.runtime.params import P, assertions, packed
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
 THREADS = 256  # in a block, unless a kernel asks for another number
+LANGUAGE = ("--std=c++17", "--device-as-default-execution-space")
 
 # Each source's entry points and their parameters. A source is compiled once for them all.
 _entries: dict[Path, dict[str, type]] = {}
-_importing = threading.Lock()
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 Launcher = tuple[Callable[..., Any], tuple[Any, ...]]  # a driver call, and its first arguments
@@ -144,16 +143,16 @@ def _config(stream: int, blocks: int, overlaps: bool, *sizes: int) -> Any:
 @functools.cache
 def _cubin(source: Path, arch: str, macros: tuple[str, ...], checks: str) -> bytes:
     code = f"{source.read_text()}\n{checks}\n"
-    flags = {"std": "c++17", "device_as_default_execution_space": True, "arch": arch}
+    flags = {"arch": arch, "macros": macros}
     texts = [code, *(path.read_text() for path in _included(source))]
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()
-    key = f"{source.name} {digest}; {flags} {macros}; NVRTC {nvrtc.nvrtcVersion()[1:]}"
+    key = f"{source.name} {digest}; {LANGUAGE} {flags}; NVRTC {nvrtc_version()}"
     if entry := store.load(key):
         return entry.payload
     with store.locked(key):
         if entry := store.load(key):  # another process has compiled it meanwhile
             return entry.payload
-        cubin = _compile(source, code, flags | {"define_macro": list(macros)})
+        cubin = _compile(source, code, flags)
         about = {"problem": "helper kernels", "direction": "both", "kernel": source.name}
         store.save(key, about | {"site": arch}, cubin)
     return cubin
@@ -171,16 +170,8 @@ def _included(source: Path) -> list[Path]:
 
 
 def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
-    with _importing:  # it swaps its own modules while it loads, which breaks a second thread
-        from cuda.core import Program, ProgramOptions  # slow, and a warm store needs none
-
-    options = ProgramOptions(name=source.name, include_path=str(source.parent), **flags)
-    try:
-        return bytes(Program(code, "c++", options).compile("cubin").code)
-    except Exception as error:  # cuda.core exports no class for them
-        raise AttentionError(
-            f"{source.name} did not compile for {flags['arch']}: {error}"
-        ) from None
+    options = [*LANGUAGE, *(f"--define-macro={macro}" for macro in flags["macros"])]
+    return compile_cubin(source, code, flags["arch"], options)[0]
 
 
 @functools.cache

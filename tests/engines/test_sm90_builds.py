@@ -1,13 +1,11 @@
 """Our Hopper kernels with no GPU: that they compile well, and their wiring."""
 
 import dataclasses
-import io
 import itertools
 import re
 
 import pytest
 import torch
-from cuda.core import Program, ProgramOptions
 
 import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics, kernels
@@ -16,6 +14,8 @@ from cudnn_attn.engines.sm90.serving import caches
 from cudnn_attn.engines.sm90.serving import kernels as serving
 from cudnn_attn.engines.sm90.serving.layout import layout_of
 from cudnn_attn.engines.spec import PassKind, Spec
+from cudnn_attn.runtime import jit
+from cudnn_attn.runtime.compiler import compile_cubin
 from tests.engines import test_sm90_masks, test_sm90_serving
 from tests.engines.test_sm90 import CASES
 from tests.support.cases import Case, Inputs, small
@@ -89,18 +89,11 @@ def test_no_product_of_a_serving_step_is_serialised(heads, letters):
 
 
 def ptxas_report(kernel):
-    options = ProgramOptions(
-        std="c++17",
-        arch=kernel.arch or "sm_90",
-        include_path=str(kernel.source.parent),
-        define_macro=list(kernel.macros),
-        device_as_default_execution_space=True,
-        ptxas_options=["--verbose"],
-        no_cache=True,
-    )
-    code, log = f"{kernel.source.read_text()}\n{kernel._assertions()}", io.StringIO()
-    Program(code, "c++", options).compile("cubin", logs=log)
-    return log.getvalue()
+    """ptxas reports nothing for a kernel that comes from NVRTC's cache."""
+    macros = (f"--define-macro={macro}" for macro in kernel.macros)
+    options = [*jit.LANGUAGE, *macros, "--ptxas-options=--verbose", "--no-cache"]
+    code = f"{kernel.source.read_text()}\n{kernel._assertions()}"
+    return compile_cubin(kernel.source, code, kernel.arch or "sm_90", options)[1]
 
 
 @pytest.mark.parametrize("one_pass", [False, True])

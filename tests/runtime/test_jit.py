@@ -8,10 +8,11 @@ import re
 import struct
 import time
 from typing import Annotated, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver, nvrtc
 
 import cudnn_attn as ca
 from cudnn_attn import kernels
@@ -20,6 +21,7 @@ from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.params import Bits, Int32
 from cudnn_attn.runtime.recordings import Launch, recorded
+from tests.support.programs import python
 
 KERNELS = {
     value.entry: value
@@ -85,6 +87,24 @@ def test_our_kernels_compile_and_match_their_structs(sm):
 def test_a_struct_that_differs_does_not_compile(header, message, tmp_path):
     with pytest.raises(ca.AttentionError, match=message):
         hopper_kernel(tmp_path, header).cubin(90)
+
+
+def test_cuda_bindings_is_enough_to_compile():
+    """cuda-core refuses all but the newest cuda-bindings, and torch brings its own."""
+    script = """
+import sys
+sys.modules["cuda.core"] = None
+from cudnn_attn.kernels.merge import MERGE_STATES
+print(MERGE_STATES.cubin(80)[1:4].decode())
+"""
+    assert python("-c", script).split() == ["ELF"]
+
+
+def test_an_nvrtc_that_does_not_load_is_named(tmp_path, monkeypatch):
+    missing = RuntimeError("Failed to dlopen libnvrtc.so.12")
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", mock.Mock(side_effect=missing))
+    with pytest.raises(ca.AttentionError, match=r"NVRTC did not load.*libnvrtc\.so\.12"):
+        hopper_kernel(tmp_path).cubin(90)
 
 
 def test_the_key_holds_every_header_and_define(tmp_path):
