@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-all lint bench
 
 install: $(VENV)/.installed
 
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/python examples/train_packed.py --compare
 
 test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+	$(PYTEST) -m "not exhaustive"
+
+test-all: install
+	$(PYTEST) --thorough
 
 lint: install
 	$(BIN)/ruff check .
