@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cudnn_attn.functions.program import KIND_OF
+from cudnn_attn.functions.dtypes import NARROW
 
 ALIASES = {
     **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not"},
@@ -23,12 +23,10 @@ ALIASES = {
 
 
 def _to(r: Any, x: Any, *args: Any, dtype: Any = None, device: Any = None) -> Any:
-    """Every float stays in fp32."""
     for given in (dtype, *args):
         given = given if isinstance(given, torch.dtype) else getattr(given, "dtype", None)
         if given is not None:
-            kind = KIND_OF.get(str(given).removeprefix("torch.")) or r.refuse(f"dtype {given}")
-            return r.cast(x, kind)
+            return r.cast(x, given)
     return x
 
 
@@ -39,6 +37,8 @@ def _clamp(r: Any, x: Any, min: Any = None, max: Any = None) -> Any:
 
 def _divide(r: Any, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
     if rounding_mode == "trunc":
+        if r.promoted("fmod", [r.scalar(a), r.scalar(b)]).is_floating_point:
+            return r.apply("trunc", r.apply("div", a, b))
         a = r.apply("sub", a, r.apply("fmod", a, b))
     return r.apply("floor_divide" if rounding_mode else "div", a, b)
 
@@ -52,18 +52,26 @@ def _new_full(r: Any, like: Any, size: Any, fill_value: Any, **options: Any) -> 
 
 
 def _logical(op: str) -> Callable[..., Any]:
-    return lambda r, *args: r.apply(f"bitwise_{op}", *(r.cast(x, "bool") for x in args))
+    return lambda r, *args: r.apply(f"bitwise_{op}", *(r.cast(x, torch.bool) for x in args))
 
 
-def _converter(kind: str) -> Callable[..., Any]:
-    return lambda r, x: r.cast(x, kind)
+def _converter(dtype: torch.dtype) -> Callable[..., Any]:
+    return lambda r, x: r.cast(x, dtype)
+
+
+def _rounded_once(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    def composite(r: Any, x: Any, *, inplace: bool = False) -> Any:
+        is_half = x.dtype in NARROW and x.dtype.is_floating_point
+        return r.cast(function(x.float()), x.dtype) if is_half else function(x)
+
+    return composite
 
 
 def _reflected(op: str) -> Callable[..., Any]:
     return lambda r, a, b: r.apply(op, b, a)
 
 
-def _softplus(r: Any, x: Any) -> Any:
+def _softplus(x: Any) -> Any:
     return torch.where(x > 20, x, x.clamp(max=20).exp().log1p())
 
 
@@ -75,13 +83,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "masked_fill": lambda r, x, mask, value: r.apply("where", mask, value, x),
     "relu": lambda r, x, inplace=False: torch.where(x <= 0, 0, x),
-    "silu": lambda r, x, inplace=False: x * x.sigmoid(),
-    "gelu": lambda r, x: x * (1 + (x * math.sqrt(0.5)).erf()) * 0.5,
-    "softplus": _softplus,
+    "silu": _rounded_once(lambda x: x * x.sigmoid()),
+    "gelu": _rounded_once(lambda x: x * (1 + (x * math.sqrt(0.5)).erf()) * 0.5),
+    "softplus": _rounded_once(_softplus),
     "square": lambda r, x: x * x,
     "reciprocal": lambda r, x: 1 / x,
     "sign": lambda r, x: ((x > 0).int() - (x < 0).int()).to(x),
-    "log10": lambda r, x: x.log() / math.log(10),
+    "log10": _rounded_once(lambda x: x.log() / math.log(10)),
     "isnan": lambda r, x: x != x,
     "isinf": lambda r, x: x.abs() == math.inf,
     "isfinite": lambda r, x: x.abs() < math.inf,
@@ -93,7 +101,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "new_ones": lambda r, x, size, **options: _new_full(r, x, size, 1, **options),
     **dict.fromkeys(("pos", "clone", "contiguous"), lambda r, x: x),
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor", "not")},
-    **{kind: _converter(kind) for kind in ("bool", "int", "long", "float")},
-    **dict.fromkeys(("double", "half", "bfloat16"), _converter("float")),
+    **{name: _converter(getattr(torch, name)) for name in ("bool", "short", "int", "long")},
+    **{name: _converter(getattr(torch, name)) for name in ("half", "bfloat16", "float", "double")},
+    **{"byte": _converter(torch.uint8), "char": _converter(torch.int8)},
     **{"rsub": _reflected("sub"), "rdiv": _reflected("div"), "rpow": _reflected("pow")},
 }

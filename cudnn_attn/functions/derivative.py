@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudnn_attn.functions.program import INPUTS, Step, parse
+from cudnn_attn.functions.program import FLOATS, INPUTS, LEARNS, Step, parse
 from cudnn_attn.functions.tracing import Recorder
 
 
@@ -74,19 +74,19 @@ def derivative(text: str) -> Derivative:
     values = recorder.inputs + [recorder.add(op, kind, *args) for op, kind, args in steps]
     varies = [i == 0 for i in range(len(INPUTS))]
     for step in steps:
-        passes_on = step.kind == "float" and step.op in _RULES
-        varies.append(step.op == "learn" or (passes_on and any(varies[i] for i in step.args)))
+        passes_on = step.result in FLOATS and step.op in _RULES
+        varies.append(step.op in LEARNS or (passes_on and any(varies[i] for i in step.args)))
     result = len(values) - 1
-    gradients, by_loads = {result: recorder.cast(1.0, "float")}, []
+    gradients, by_loads = {result: recorder.cast(1.0, torch.float32)}, []
     for number, step in reversed(list(enumerate(steps, len(INPUTS)))):
         if number not in gradients or not varies[number]:
             continue
-        if step.op == "learn":
+        if step.op in LEARNS:
             by_loads.append((step, gradients[number].number))
             continue
         for i, rule in zip(step.args, _RULES[step.op], strict=True):
             if rule and varies[i]:
                 term = rule(gradients[number], values[number], *(values[j] for j in step.args))
                 gradients[i] = gradients[i] + term if i in gradients else term
-    slope = recorder.cast(gradients.get(0, 0.0), "float").number
+    slope = recorder.cast(gradients.get(0, 0.0), torch.float32).number
     return Derivative(tuple(recorder.steps), result, slope, tuple(by_loads))

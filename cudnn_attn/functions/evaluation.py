@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cudnn_attn.functions.program import INPUTS, KIND_OF, LOADS, OPERATIONS, Step, Traced
-from cudnn_attn.functions.tracing import DTYPES
+from cudnn_attn.functions.dtypes import DTYPES
+from cudnn_attn.functions.program import FLOATS, INPUTS, KINDS, LOADS, OPERATIONS, Step, Traced
 
 
 class Evaluation:
-    """Finds each value when it is first asked for. Floats have the score's dtype."""
+    """Finds each value when it is first asked for. A `float` has the score's dtype."""
 
     def __init__(self, steps: Sequence[Step], traced: Traced, inputs: Sequence[Tensor]) -> None:
         score, *indices = inputs
@@ -25,7 +25,7 @@ class Evaluation:
                 needed.update(self.steps[i - len(INPUTS)].reads)
         for i in sorted(needed - self.values.keys()):
             step = self.steps[i - len(INPUTS)]
-            self.values[i] = self._run(step).to(self.dtypes[KIND_OF.get(step.kind, step.kind)])
+            self.values[i] = self._run(step).to(self.dtypes[step.result])
         return self.values[number]
 
     @property
@@ -45,8 +45,10 @@ class Evaluation:
         if op in LOADS:
             tensor: Tensor = self.traced.tensors[args[0]]
             return tensor.detach().take(self.offsets(step))
+        if op == "cast" and kind not in KINDS:
+            return self.values[args[0]].to(getattr(torch, kind))
         if op in OPERATIONS:
             return OPERATIONS[op][1](*(self.values[i] for i in args))
         number = self.traced.numbers[args[0]] if op == "number" else args[0]
-        wide = torch.float64 if kind == "float" else torch.int64
+        wide = torch.float64 if kind in FLOATS else torch.int64
         return torch.full((), number, dtype=wide, device=self.device)

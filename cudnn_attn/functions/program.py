@@ -9,7 +9,8 @@ next value, and the last one is the result. `score * 0.5` reads "number:float 0;
 | `literal` | The number itself |
 | `load` | Which captured tensor, and the values that index it. The kind is its dtype |
 | `learn` | The same, for a tensor that gets a gradient |
-| Any of `OPERATIONS` | Earlier values |
+| `far_load`, `far_learn` | The same, where some tensor needs offsets of 64 bits |
+| Any of `OPERATIONS` | Earlier values. A `cast` to a narrow dtype wraps or rounds |
 """
 
 import functools
@@ -23,11 +24,15 @@ from cudnn_attn.checks.tensors import on_device, plain_tensor
 from cudnn_attn.errors import invalid
 
 MOST_TENSORS, MOST_AXES, MOST_NUMBERS = 8, 5, 24
-KINDS = ("bool", "int", "long", "float")  # in the order of promotion
+TENSOR_SLOTS = MOST_TENSORS + 1  # the blocks of a `BlockMask` take one
+KINDS = ("bool", "int", "long", "float", "double")
+FLOATS, HALVES = ("float", "double"), ("float16", "bfloat16")
 INPUTS = ("float", "int", "int", "int", "int")
-LOADS = ("load", "learn")
+LEARNS = ("learn", "far_learn")
+LOADS = ("load", "far_load", *LEARNS)
 KIND_OF = {
-    **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
+    **dict.fromkeys((*HALVES, "float32"), "float"),
+    "float64": "double",
     **dict.fromkeys(("uint8", "int8", "int16", "int32"), "int"),
     "int64": "long",
     "bool": "bool",
@@ -39,9 +44,10 @@ def _by_nonzero(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor,
     return lambda a, b: divide(a, b if b.is_floating_point() else b + (b == 0))
 
 
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
 OF_FLOATS = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt"),
-    *("tanh", "sigmoid", "sin", "cos", "erf", "floor", "ceil", "trunc", "round"),
+    *("tanh", "sigmoid", "sin", "cos", "erf", *ROUNDINGS),
 )
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
@@ -67,6 +73,11 @@ class Step(NamedTuple):
     def reads(self) -> tuple[int, ...]:
         """The values that it is made from."""
         return self.args if self.op in OPERATIONS else self.args[1:]
+
+    @property
+    def result(self) -> str:
+        """Which of `KINDS` its value is held in."""
+        return KIND_OF.get(self.kind, self.kind)
 
     def __str__(self) -> str:
         return " ".join((f"{self.op}:{self.kind}", *map(str, self.args)))
@@ -97,7 +108,7 @@ class Traced(NamedTuple):
                 op in LOADS and [(str(x.dtype), x.dim()) for x in tensors[i : i + 1]] != [form]
             ):
                 raise invalid(name, "other numbers or tensors", "those that its program reads")
-        return Traced(text, given, tuple(tensors))
+        return Traced(reaching(text, tensors), given, tuple(tensors))
 
 
 def check_captured(name: str, x: Tensor, device: torch.device) -> None:
@@ -108,8 +119,23 @@ def check_captured(name: str, x: Tensor, device: torch.device) -> None:
         raise invalid(
             name, f"shape {tuple(x.shape)}", f"at most {MOST_AXES} axes, none of them empty"
         )
-    if max((*x.shape, *x.stride(), x.numel() * x.requires_grad)) >= 2**31:
-        raise invalid(name, f"shape {tuple(x.shape)}", "sizes and strides below 2**31")
+
+
+def reaching(text: str, tensors: Sequence[Tensor]) -> str:
+    """The program with far loads, if these tensors need them. Those are slower."""
+
+    def is_far(x: Tensor) -> bool:
+        # A contiguous copy, like a gradient, has strides of up to its number of elements.
+        strides = (stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1)
+        return any(n >= 2**31 for n in (x.numel(), *strides))
+
+    if has_far_loads(text) or not any(map(is_far, tensors)):
+        return text
+    return text.replace("load:", "far_load:").replace("learn:", "far_learn:")
+
+
+def has_far_loads(text: str) -> bool:
+    return "far_" in text
 
 
 def as_text(steps: list[Step]) -> str:
@@ -123,7 +149,9 @@ def parse(text: str) -> tuple[Step, ...]:
     for part in text.split("; "):
         head, *words = part.split(" ")
         op, kind = head.split(":")
-        step = Step(op, kind, tuple(map(float if head == "literal:float" else int, words)))
+        step = Step(
+            op, kind, tuple(map(float if op == "literal" and kind in FLOATS else int, words))
+        )
         if not _is_valid(step, len(INPUTS) + len(steps)):
             raise ValueError(part)
         steps.append(step)
@@ -132,10 +160,11 @@ def parse(text: str) -> tuple[Step, ...]:
 
 def _is_valid(step: Step, made: int) -> bool:
     op, kind, args = step
-    if not args or kind not in (KIND_OF if op in LOADS else KINDS):
+    kinds = KIND_OF if op in LOADS else (*KINDS, *KIND_OF) if op == "cast" else KINDS
+    if not args or kind not in kinds:
         return False
     if op in LOADS:
-        fits = 0 <= args[0] < MOST_TENSORS and len(args) <= 1 + MOST_AXES
+        fits = 0 <= args[0] < TENSOR_SLOTS and len(args) <= 1 + MOST_AXES
     elif op in OPERATIONS:
         fits = len(args) == OPERATIONS[op][0]
     else:
@@ -156,14 +185,19 @@ def checked_text(name: str, value: object) -> str:
 
 def learned(text: str) -> list[int]:
     """The captured tensors that get gradients."""
-    return sorted({step.args[0] for step in parse(text) if step.op == "learn"})
+    return sorted({step.args[0] for step in parse(text) if step.op in LEARNS})
 
 
 def without_gradients(text: str) -> str:
     return text.replace("learn:", "load:")
 
 
-def dependencies(steps: tuple[Step, ...]) -> list[frozenset[int]]:
+def kinds_of(steps: Sequence[Step]) -> list[str]:
+    """Of every value."""
+    return [*INPUTS, *(step.result for step in steps)]
+
+
+def dependencies(steps: Sequence[Step]) -> list[frozenset[int]]:
     """For each value, the inputs that it depends on."""
     found = [frozenset({i}) for i in range(len(INPUTS))]
     for step in steps:

@@ -12,12 +12,18 @@ import torch
 from torch import Tensor, fx
 
 from cudnn_attn.errors import UnsupportedError, invalid
-from cudnn_attn.functions import program
+from cudnn_attn.functions import dtypes, program
 from cudnn_attn.functions.composites import ALIASES, COMPOSITES
-from cudnn_attn.functions.program import INPUTS, KIND_OF, KINDS, OPERATIONS, Step, Traced
+from cudnn_attn.functions.dtypes import DTYPES, KIND_OF_DTYPE, NAMES, NARROW
+from cudnn_attn.functions.program import INPUTS, OPERATIONS, Step, Traced
 
-DTYPES = dict(zip(KINDS, (torch.bool, torch.int32, torch.int64, torch.float32), strict=True))
 _NO_GRAPH = fx.Graph()  # a proxy asks it for names, and no node is added to it
+# Beside a float of 16 bits, PyTorch keeps a number in fp32 for these.
+_KEEP_NUMBERS = {
+    "cpu": ("mul", "div", "floor_divide"),
+    "cuda": ("add", "sub", "mul", "div", "floor_divide"),
+}
+_CLOSED = ("where", "minimum", "maximum", *program.BITWISE[:3])  # their results need no narrowing
 
 
 class Value(fx.Proxy):
@@ -25,12 +31,15 @@ class Value(fx.Proxy):
 
     shape, ndim = torch.Size(), 0
 
-    def __init__(self, recorder: "Recorder", number: int, kind: str) -> None:
-        self.tracer, self.number, self.kind = recorder, number, kind
-        self.dtype, self.device = DTYPES[kind], recorder.device or torch.device("cpu")
+    def __init__(
+        self, recorder: "Recorder", number: int, dtype: torch.dtype, may_grow: bool = False
+    ) -> None:
+        """`may_grow` marks an int32 that eager PyTorch would hold as an int64, such as an index."""
+        self.tracer, self.number, self.may_grow = recorder, number, may_grow
+        self.dtype, self.device = dtype, recorder.device or torch.device("cpu")
 
     def __repr__(self) -> str:
-        return f"a traced {self.kind}"
+        return f"a traced {self.dtype}"
 
 
 class _Indexed(fx.Proxy):
@@ -49,7 +58,9 @@ class Recorder(fx.proxy.TracerBase):
     def __init__(self, name: str, device: torch.device | None, bakes_numbers: bool = False) -> None:
         """`name` is the function's argument. With no `device`, a captured tensor sets it."""
         self.name, self.device, self.bakes_numbers = name, device, bakes_numbers
-        self.inputs = [Value(self, i, kind) for i, kind in enumerate(INPUTS)]
+        self.inputs = [Value(self, i, DTYPES[kind], True) for i, kind in enumerate(INPUTS)]
+        self.integer = torch.int32  # the dtype of the indices, and of what Python's integers make
+        self.most_tensors = program.MOST_TENSORS
         self.steps: list[Step] = []
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
@@ -84,60 +95,128 @@ class Recorder(fx.proxy.TracerBase):
         self.refuse(f"the operation `{name}`" + " with these arguments" * is_known)
 
     def add(self, op: str, kind: str, *args: float) -> Value:
-        self.steps.append(Step(op, kind, args))
-        return Value(self, len(INPUTS) + len(self.steps) - 1, KIND_OF.get(kind, kind))
+        self.steps.append(step := Step(op, kind, args))
+        return Value(self, len(INPUTS) + len(self.steps) - 1, DTYPES[step.result])
 
     def apply(self, op: str, *given: Any) -> Value:
         """With PyTorch's promotion of types."""
         args = [self.scalar(x) for x in given]
-        condition = [self.cast(args.pop(0), "bool")] if op == "where" else []
-        kind = max(map(_kind_of, args), key=KINDS.index)
-        if op in ("floor", "ceil", "trunc", "round") and kind != "float":
-            return self.cast(args[0], kind)
-        if kind == "float" and op.startswith("bitwise"):
+        condition = [self.cast(args.pop(0), torch.bool)] if op == "where" else []
+        dtype = self.promoted(op, args)
+        if op in program.ROUNDINGS and not dtype.is_floating_point:
+            return self.cast(args[0], dtype)
+        if dtype.is_floating_point and op.startswith("bitwise"):
             self.refuse(f"`{op}` on a float")
-        if op == "pow" and type(power := args[1]) is int and 0 < power <= 8:
-            return self.apply(
-                "mul", args[0], self.apply(op, args[0], power - 1) if power > 1 else 1
-            )
-        if op in program.OF_FLOATS or op == "div" or (op == "pow" and kind == "float"):
-            kind = "float"
-        elif op == "pow":  # exact for as long as a float is
-            return self.cast(self.apply(op, self.cast(args[0], "float"), args[1]).round(), kind)
-        elif kind == "bool" and op in ("sub", "neg", *program.DIVISIONS, *program.BITWISE[3:]):
+        if dtype is torch.bool and op in ("sub", "neg", *program.DIVISIONS, *program.BITWISE[3:]):
             self.refuse(f"`{op}` on a bool")
-        # A division by an integer that the compiler knows costs a tenth as much.
-        bakes = op in program.DIVISIONS and kind != "float"
-        values = condition + [self.cast(x, kind, bakes and i == 1) for i, x in enumerate(args)]
-        return self.add(
-            op, "bool" if op in program.COMPARISONS else kind, *(x.number for x in values)
-        )
+        if op == "pow":
+            result = self.power(args[0], args[1], dtype)
+        else:
+            # A division by an integer that the compiler knows costs a tenth as much.
+            bakes = op in program.DIVISIONS and not dtype.is_floating_point
+            values = [self.operand(op, x, dtype, bakes and i == 1) for i, x in enumerate(args)]
+            kind = "bool" if op in program.COMPARISONS else KIND_OF_DTYPE[dtype]
+            result = self.add(op, kind, *(x.number for x in condition + values))
+        if op in program.COMPARISONS:
+            return result
+        result = Value(self, result.number, dtype) if op in _CLOSED else self.cast(result, dtype)
+        result.may_grow = _may_grow(args)
+        return result
+
+    def promoted(self, op: str, args: Sequence[Any]) -> torch.dtype:
+        """The dtype that an operation works in. A Python number changes only its category."""
+        dtype = torch.bool
+        for x in args:
+            dtype = torch.promote_types(dtype, x.dtype) if isinstance(x, Value) else dtype
+        if dtype.is_floating_point:
+            return dtype
+        makes_floats = op == "div" or (op in program.OF_FLOATS and op not in program.ROUNDINGS)
+        if makes_floats or any(isinstance(x, float) for x in args):
+            return dtypes.default_float()
+        integers = [x for x in args if type(x) is int]
+        dtype = self.integer if dtype is torch.bool and integers else dtype
+        if dtype is torch.int32 and _may_grow(args):
+            if not all(dtypes.holds(dtype, x) for x in integers):
+                return torch.int64
+            if op == "pow" and not _is_small_power(args[1]) and self.depend_on_positions(args):
+                return torch.int64
+        return dtype
+
+    def depend_on_positions(self, args: Sequence[Any]) -> bool:
+        inputs = program.dependencies(self.steps)
+        return any(inputs[x.number] & {3, 4} for x in args if isinstance(x, Value))
+
+    def operand(self, op: str, x: Any, dtype: torch.dtype, bakes: bool = False) -> Value:
+        if not isinstance(x, Value) and dtype is not torch.bool:
+            if dtype.is_floating_point:
+                keeps = op in _KEEP_NUMBERS.get(self.device.type if self.device else "cpu", ())
+                dtype = DTYPES[KIND_OF_DTYPE[dtype]] if keeps else dtype
+            elif op != "where" and dtypes.holds(torch.int64, x):
+                x = dtypes.wrapped(dtype, x)
+        return self.cast(x, dtype, bakes)
+
+    def power(self, base: Any, exponent: Any, dtype: torch.dtype) -> Value:
+        """Not yet narrowed to `dtype`."""
+        kind = KIND_OF_DTYPE[dtype]
+        if _is_small_power(exponent):
+            base, product = self.cast(base, dtype), self.cast(1, DTYPES[kind])
+            for _ in range(exponent):
+                product = self.add("mul", kind, base.number, product.number)
+            return product
+        if not dtype.is_floating_point:
+            if dtype is torch.bool:
+                self.refuse("`pow` on a bool")
+            if type(exponent) is int and exponent < 0:
+                self.refuse("a negative power of an integer")
+        return self.add("pow", kind, *(self.cast(x, dtype).number for x in (base, exponent)))
 
     def scalar(self, x: Any) -> Any:
         """A `Value` or a Python number."""
         if isinstance(x, Value | bool | int | float):
-            return x
+            return int(x) if isinstance(x, int) and not isinstance(x, bool) else x
         if isinstance(x, numbers.Real):  # such as NumPy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         if isinstance(x, Tensor) and x.numel() == 1:
             if x.device != self.device and x.device.type == "cpu" and not x.requires_grad:
-                return x.item()
+                return self.from_host(x)
             return self.index(x if x.dim() else x.to(self.device or x.device), (0,) * x.dim())
         if isinstance(x, Tensor | _Indexed):
             tensor = x if isinstance(x, Tensor) else x.tensor
             self.refuse(f"a tensor of shape {tuple(tensor.shape)} with an axis that has no index")
         self.refuse(f"a value of type {type(x).__name__}")
 
-    def cast(self, x: Any, kind: str, bakes: bool = False) -> Value:
-        if isinstance(x := self.scalar(x), Value):
-            return x if x.kind == kind else self.add("cast", kind, x.number)
-        if kind in ("int", "long") and not -(2**63) < x < 2**63:
-            self.refuse(f"{x} as an integer")
-        number = float(x) if kind == "float" else int(bool(x) if kind == "bool" else x)
+    def from_host(self, x: Tensor) -> Value:
+        """A CPU tensor's one element goes as a number, and keeps its dtype."""
+        number = x.item()
+        if x.dtype is torch.int64 and dtypes.holds(self.integer, int(number)):
+            return Value(self, self.cast(number, self.integer).number, self.integer, True)
+        return self.cast(number, x.dtype)
+
+    def cast(self, x: Any, dtype: torch.dtype, bakes: bool = False) -> Value:
+        kind = KIND_OF_DTYPE.get(dtype) or self.refuse(f"dtype {dtype}")
+        given = self.scalar(x)
+        value = given if isinstance(given, Value) else self.constant(given, dtype, bakes)
+        if value is not given and not dtype.is_floating_point:
+            return Value(self, value.number, dtype)
+        if value.dtype is dtype:
+            return value
+        if KIND_OF_DTYPE[value.dtype] != kind:
+            value = self.add("cast", kind, value.number)
+        if dtype in NARROW:
+            value = self.add("cast", NAMES[dtype], value.number)
+        return Value(self, value.number, dtype)
+
+    def constant(self, x: float, dtype: torch.dtype, bakes: bool) -> Value:
+        if dtype.is_floating_point or dtype is torch.bool:
+            x = float(x) if dtype.is_floating_point else int(bool(x))
+        elif abs(x) < 2**64 and dtypes.holds(dtype, int(x)):
+            x = int(x)
+        else:
+            self.refuse(f"{x} as an integer of {dtype}")
         if bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS:
-            return self.add("literal", kind, number)
-        self.numbers.append(number)
-        return self.add("number", kind, len(self.numbers) - 1)
+            return self.add("literal", KIND_OF_DTYPE[dtype], x)
+        self.numbers.append(x)
+        return self.add("number", KIND_OF_DTYPE[dtype], len(self.numbers) - 1)
 
     def index(self, source: Any, indices: Any) -> Any:
         indices = indices if isinstance(indices, tuple) else (indices,)
@@ -148,11 +227,13 @@ class Recorder(fx.proxy.TracerBase):
         if len(indices) < source.dim():
             return _Indexed(self, source, indices)
         places = [self.scalar(x) for x in indices]
-        if any(_kind_of(x) not in ("int", "long") for x in places):
+        kinds = [_dtype_of(x) for x in places]
+        if any(x.is_floating_point or x is torch.bool for x in kinds):
             self.refuse("an index that is no integer")
-        values = [self.cast(x, _kind_of(x)).number for x in places]
+        values = [self.cast(x, dtype).number for x, dtype in zip(places, kinds, strict=True)]
         op = "learn" if source.requires_grad and torch.is_grad_enabled() else "load"
-        return self.add(op, str(source.dtype).removeprefix("torch."), self.capture(source), *values)
+        slot = self.capture(source)
+        return Value(self, self.add(op, NAMES[source.dtype], slot, *values).number, source.dtype)
 
     def capture(self, tensor: Tensor) -> int:
         for i, known in enumerate(self.tensors):
@@ -160,26 +241,38 @@ class Recorder(fx.proxy.TracerBase):
                 return i
         name, self.device = f"{self.name}'s captured tensor", self.device or tensor.device
         program.check_captured(name, tensor, self.device)
-        if len(self.tensors) == program.MOST_TENSORS:
+        if len(self.tensors) == self.most_tensors:
             self.refuse(f"more than {program.MOST_TENSORS} captured tensors")
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
 
-def _kind_of(x: Any) -> str:
+def _dtype_of(x: Any) -> torch.dtype:
     if isinstance(x, Value):
-        return x.kind
+        return x.dtype
     if isinstance(x, bool | float):
-        return "bool" if isinstance(x, bool) else "float"
-    return "int" if -(2**31) <= x < 2**31 else "long"
+        return torch.bool if isinstance(x, bool) else torch.float32
+    return torch.int32 if dtypes.holds(torch.int32, x) else torch.int64
+
+
+def _may_grow(args: Sequence[Any]) -> bool:
+    """As soon as one int32 does, since that one would promote the others."""
+    values = [x for x in args if isinstance(x, Value) and x.dtype is not torch.bool]
+    return not values or any(x.may_grow and x.dtype is torch.int32 for x in values)
+
+
+def _is_small_power(exponent: Any) -> bool:
+    return type(exponent) is int and 0 < exponent <= 8
 
 
 def trace_score_mod(function: object, device: torch.device) -> Traced:
     return _outside_dynamo(_trace_score_mod)(function, device)
 
 
-def trace_mask_mod(function: object, device: torch.device | None) -> Traced:
-    return _outside_dynamo(_trace_mask_mod)(function, device)
+def trace_mask_mod(
+    function: object, device: torch.device | None, most_tensors: int = program.MOST_TENSORS
+) -> Traced:
+    return _outside_dynamo(_trace_mask_mod)(function, device, most_tensors)
 
 
 def _outside_dynamo(trace: Callable[..., Traced]) -> Callable[..., Traced]:
@@ -189,16 +282,18 @@ def _outside_dynamo(trace: Callable[..., Traced]) -> Callable[..., Traced]:
 
 def _trace_score_mod(function: object, device: torch.device) -> Traced:
     recorder = Recorder("score_mod", device)
-    return _finish(recorder, _call(recorder, function, recorder.inputs), "float")
+    return _finish(recorder, _call(recorder, function, recorder.inputs), torch.float32)
 
 
-def _trace_mask_mod(function: object, device: torch.device | None) -> Traced:
+def _trace_mask_mod(function: object, device: torch.device | None, most_tensors: int) -> Traced:
     recorder = Recorder("mask_mod", device)
+    recorder.integer, recorder.most_tensors = torch.int64, most_tensors  # as in `create_mask`
+    indices = [recorder.cast(x, torch.int64) for x in recorder.inputs[1:]]
     with torch.no_grad():
-        result = _call(recorder, function, recorder.inputs[1:])
-    if _kind_of(result) != "bool":
-        raise invalid("mask_mod", f"one that returns a {_kind_of(result)}", "a result that is bool")
-    return _finish(recorder, result, "bool")
+        result = _call(recorder, function, indices)
+    if (dtype := _dtype_of(result)) is not torch.bool:
+        raise invalid("mask_mod", f"one that returns a {dtype}", "a result that is bool")
+    return _finish(recorder, result, dtype)
 
 
 def _call(recorder: Recorder, function: Any, inputs: Sequence[Value]) -> Any:
@@ -215,6 +310,11 @@ def _call(recorder: Recorder, function: Any, inputs: Sequence[Value]) -> Any:
     return recorder.scalar(result)
 
 
-def _finish(recorder: Recorder, result: Any, kind: str) -> Traced:
-    recorder.add("cast", kind, recorder.cast(result, kind).number)  # so that it is the last value
-    return Traced(program.as_text(recorder.steps), tuple(recorder.numbers), tuple(recorder.tensors))
+def _finish(recorder: Recorder, result: Any, dtype: torch.dtype) -> Traced:
+    last = recorder.cast(result, dtype).number
+    recorder.add("cast", KIND_OF_DTYPE[dtype], last)  # so that it is the last value
+    steps, tensors = recorder.steps, tuple(recorder.tensors)
+    if any(step.kind in program.HALVES and step.op == "cast" for step in steps):
+        steps = dtypes.without_idle_roundings(steps)
+    text = program.reaching(program.as_text(steps), tensors)
+    return Traced(text, tuple(recorder.numbers), tensors)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, statements
+from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
 from cudnn_attn.kernels.structs import CSRC, Rows
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import Int32
@@ -113,7 +113,9 @@ def map_bias(
 
 @functools.lru_cache(maxsize=256)
 def pattern_kernels(program: str | None) -> list[Kernel[_Patterns]]:
-    defines = {} if program is None else {"PROGRAM": statements(program)}
+    defines: dict[str, str] = {}
+    if program is not None:  # 32 copies of fp64's long functions take half a minute to compile
+        defines = defines_of(program) | {"UNROLLED": "1" if ":double" in program else "32"}
     entries = "number_patterns", "store_patterns"
     return [Kernel(CSRC / "patterns.cu", entry, _Patterns, defines=defines) for entry in entries]
 

@@ -9,33 +9,36 @@ from torch import Tensor
 
 from cudnn_attn.functions import program
 from cudnn_attn.functions.derivative import derivative
-from cudnn_attn.functions.program import INPUTS, KIND_OF, LOADS, Step, Traced
-from cudnn_attn.runtime.params import Bits, Int32, packed
+from cudnn_attn.functions.program import FLOATS, INPUTS, KINDS, LOADS, Step, Traced
+from cudnn_attn.runtime.params import Bits, packed
 
-_TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float"}
+_TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float", "double": "double"}
 _STORED = {
     **{"float16": "Half", "bfloat16": "Brain", "float32": "float", "float64": "double"},
     **{"uint8": "unsigned char", "int8": "signed char", "int16": "short", "int32": "int"},
     **{"int64": "i64", "bool": "unsigned char"},
 }
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX = {"div": "/", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INFIX |= {"eq": "==", "ne": "!=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 
 # Any other operation is the function of csrc/program.cuh that has its name after "op_".
 _EXACT = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
-    **{name: f"{name}f({{0}})" for name in program.OF_FLOATS if name != "sigmoid"},
-    **{"cast": "{0}", "neg": "-{0}", "where": "{0} ? {1} : {2}", "round": "rintf({0})"},
-    **{"div": "{0} / {1}", "pow": "powf({0}, {1})"},
+    **{name: f"{name}({{0}})" for name in program.OF_FLOATS if name != "sigmoid"},
+    **{"cast": "{0}", "where": "{0} ? {1} : {2}", "round": "rint({0})"},
 }
 # For what depends on the score. What comes of positions alone may become an index, so it is exact.
 _QUICK = {"div": "__fdividef({0}, {1})", "exp": "__expf({0})", "log": "__logf({0})"}
-_QUICK |= {"tanh": "quick_tanh({0})", "sigmoid": "__fdividef(1, 1 + __expf(-{0}))"}
+_QUICK |= {
+    "mul": "{0} * {1}",
+    "tanh": "quick_tanh({0})",
+    "sigmoid": "__fdividef(1, 1 + __expf(-{0}))",
+}
 
 
 class Axis(NamedTuple):
-    size: Int32
-    stride: Int32
+    size: Bits
+    stride: Bits
 
 
 class Captured(NamedTuple):
@@ -49,7 +52,7 @@ class Number(NamedTuple):
 
 
 class ProgramParams(NamedTuple):
-    tensors: Annotated[tuple[Captured, ...], program.MOST_TENSORS] = ()
+    tensors: Annotated[tuple[Captured, ...], program.TENSOR_SLOTS] = ()
     numbers: Annotated[tuple[Number, ...], program.MOST_NUMBERS] = ()
 
     @staticmethod
@@ -64,26 +67,39 @@ class ProgramParams(NamedTuple):
                 held.append(x := x.detach().resolve_neg().contiguous())
             axes = (Axis(n, step * (n > 1)) for n, step in zip(x.shape, x.stride(), strict=True))
             tensors.append(Captured(x.data_ptr(), gradient, tuple(axes)))
-        numbers = tuple(Number(_bits(x) if isinstance(x, float) else x) for x in traced.numbers)
+        kinds = _kinds_of_numbers(traced.text)
+        numbers = tuple(Number(_bits(x, kinds.get(i))) for i, x in enumerate(traced.numbers))
         return packed(ProgramParams(tuple(tensors), numbers))
 
 
 NO_PROGRAM = packed(ProgramParams())
 
 
-def _bits(x: float) -> int:
-    """Of the nearest fp32 number."""
-    return int(struct.unpack("i", struct.pack("f", x * (1 if abs(x) < 3.4028235e38 else 1e308)))[0])
+@functools.lru_cache(maxsize=256)
+def _kinds_of_numbers(text: str) -> dict[int, str]:
+    return {step.args[0]: step.kind for step in program.parse(text) if step.op == "number"}
+
+
+def _bits(x: float, kind: str | None) -> int:
+    """Of the nearest number of that kind."""
+    if kind == "float":
+        x = struct.unpack("i", struct.pack("f", x * (1 if abs(x) < 3.4028235e38 else 1e308)))[0]
+    return int(struct.unpack("q", struct.pack("d", x))[0] if kind == "double" else x)
+
+
+def defines_of(text: str) -> dict[str, str]:
+    """What csrc/program.cuh is compiled with."""
+    far = {"FAR_LOADS": "1"} if program.has_far_loads(text) else {}
+    return {"PROGRAM": _statements(text), **far}
 
 
 @functools.lru_cache(maxsize=256)
-def statements(text: str) -> str:
-    """The body of `evaluate` in csrc/program.cuh, on one line."""
+def _statements(text: str) -> str:
+    """The body of `evaluate`, on one line."""
     steps, result, slope, by_loads = derivative(text)
     on_score, lines = [0 in inputs for inputs in program.dependencies(steps)], []
     for i, step in enumerate(steps, len(INPUTS)):
-        kind = _TYPES[KIND_OF.get(step.kind, step.kind)]
-        lines.append(f"const {kind} v{i} = {_expression(step, on_score[i])};")
+        lines.append(f"const {_TYPES[step.result]} v{i} = {_expression(step, on_score[i])};")
     for site, (load, by) in enumerate(by_loads):
         lines.append(f"add({site}, p.tensors[{load.args[0]}].gradient, {_offset(load)}, v{by});")
     return " ".join([*lines, f"return {{float(v{result}), v{slope}}};"])
@@ -94,14 +110,15 @@ def _expression(step: Step, on_score: bool) -> str:
     if op in LOADS:
         return f"p.tensors[{args[0]}].at<{_STORED[kind]}>({_offset(step)})"
     if op not in program.OPERATIONS:
-        literal = _bits(args[0]) if kind == "float" else args[0]
-        bits = f"p.numbers[{args[0]}].bits" if op == "number" else f"{literal}ll"
-        return f"__int_as_float({bits})" if kind == "float" else bits
+        bits = f"p.numbers[{args[0]}].bits" if op == "number" else f"{_bits(args[0], kind)}ll"
+        source = "int" if kind == "float" else "longlong"
+        return f"__{source}_as_{kind}({bits})" if kind in FLOATS else bits
+    if kind not in KINDS:
+        return f"narrowed<{_STORED[kind]}>(v{args[0]})"
     names = [f"v{i}" for i in args]
-    if (op, kind, on_score) == ("mul", "float", False):  # never fused with an addition
-        return "__fmul_rn({}, {})".format(*names)
-    form = (on_score and _QUICK.get(op)) or _EXACT.get(op)
-    return form.format(*names) if form else f"op_{op}({', '.join(names)})"
+    if form := (on_score and kind == "float" and _QUICK.get(op)) or _EXACT.get(op):
+        return form.format(*names)
+    return f"op_{op}({', '.join(f'{_TYPES[kind]}({name})' for name in names)})"
 
 
 def _offset(load: Step) -> str:

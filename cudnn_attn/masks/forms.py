@@ -82,7 +82,7 @@ def _of_function(traced: Traced, shape: Sequence[int], device: torch.device, rea
         held: list[Tensor] = []
         program = traced.text, ProgramParams.of(traced, held)
         return Tiled(*find_patterns(shape, device, reads, program=program), shape[2], shape[3])
-    steps, score = parse(traced.text), torch.zeros((), device=device)
+    steps, score = parse(traced.text), torch.zeros((), dtype=torch.float32, device=device)
     return Tiled.in_pytorch(lambda *x: Evaluation(steps, traced, (score, *x)).result, shape, device)
 
 

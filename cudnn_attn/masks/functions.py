@@ -43,7 +43,7 @@ def from_function(
     shape = (*planes, arguments.length("s_q", s_q), arguments.length("s_kv", s_kv))
     traced = trace_mask_mod(mask_mod, None if device is None else arguments.device(device))
     where = traced.tensors[0].device if traced.tensors else arguments.device(device)
-    return _evaluated(traced, shape, where)
+    return evaluated(traced, shape, where)
 
 
 def from_blocks(
@@ -74,7 +74,7 @@ def from_blocks(
     shape, device = (*visible.shape[:2], *lengths), visible.device
     if sizes[0] % TILE or sizes[1] % TILE:
         rows, keys = (positions(n, device) // size for n, size in zip(lengths, sizes, strict=True))
-        return _evaluated(Traced(_OF_BLOCKS.text, (), (rows, keys, visible)), shape, device)
+        return evaluated(Traced(_OF_BLOCKS.text, (), (rows, keys, visible)), shape, device)
     down, over = (
         positions(n, device) // (size // TILE)
         for n, size in zip(tiles_of(shape)[2:], sizes, strict=True)
@@ -108,10 +108,10 @@ def neighborhood(
         first = (place - box // 2).clamp(0, size - box)
         table += [first, place, first + box]
     traced = Traced(_OF_NEIGHBOURS.text, _OF_NEIGHBOURS.numbers, (torch.stack(table),))
-    return _evaluated(traced, (1, 1, length, length), where)
+    return evaluated(traced, (1, 1, length, length), where)
 
 
-def _evaluated(traced: Traced, shape: Sequence[int], device: torch.device) -> Mask:
+def evaluated(traced: Traced, shape: Sequence[int], device: torch.device) -> Mask:
     if math.prod(tiles_of(shape)) >= 2**31 - 2:
         raise invalid("s_q", f"a mask of shape {tuple(shape)}", "fewer than 2**31 tiles in all")
     return Mask(forms.of_function(traced, shape, device))

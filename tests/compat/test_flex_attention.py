@@ -1,6 +1,7 @@
 """The FlexAttention adapter, with PyTorch's own `BlockMask`s."""
 
 import inspect
+import math
 
 import pytest
 import torch
@@ -88,6 +89,57 @@ def test_the_function_is_read_again_when_what_it_captures_changes(device):
     for keys in (30, 70):
         limit.fill_(keys) if keys != 30 else None
         check_forward(attend(q, k, v, mask), q, k[:, :keys], v[:, :keys])
+
+
+@pytest.mark.parametrize("way", ["data", "inference_mode"])
+def test_a_write_that_no_version_counter_sees(way, device):
+    with torch.inference_mode(way == "inference_mode"):
+        (q, k, v), limit = small(device, s=256), torch.tensor(200, device=device)
+        counts = torch.ones((1, 1, 2), dtype=torch.int32, device=device)
+        blocks = counts.new_tensor([[[[0, 1], [0, 1]]]])
+        plain, limited = (
+            pytorch.BlockMask.from_kv_blocks(counts, blocks, mask_mod=function)
+            for function in (None, lambda b, h, q, k: k < limit)
+        )
+
+        def check(mask, keys):
+            check_forward(attend(q, k, v, mask), q, k[:, :keys], v[:, :keys])
+
+        check(plain, 128), check(limited, 128)
+        counts.data.fill_(2)
+        check(plain, 256), check(limited, 200)
+        limit.data.fill_(150)
+        check(limited, 150)
+
+
+@pytest.mark.gpu
+def test_a_write_by_a_cuda_graph():
+    (q, k, v), limit = small("cuda", s=100), torch.tensor(30, device="cuda")
+    mask = create_block_mask(lambda b, h, q, k: k < limit, None, None, 100, 100, "cuda")
+    limit.add_(0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        limit.add_(20)
+    for keys in (30, 50, 70):
+        check_forward(attend(q, k, v, mask), q, k[:, :keys], v[:, :keys])
+        graph.replay()
+
+
+def test_an_unchanged_block_mask_is_converted_once(device):
+    with torch.inference_mode():
+        limit = torch.full((1,), math.nan, device=device).expand(2**40)
+        mask = create_block_mask(lambda b, h, q, k: limit[k] != q, 1, 1, 100, 100, device)
+        assert ca.masks.from_block_mask(mask, 2, 4) is ca.masks.from_block_mask(mask, 2, 4)
+
+
+def test_a_function_may_capture_8_tensors(device):
+    q, k, v = small(device, s=200)
+    tables = [torch.randint(9, (200,), device=device) for _ in range(8)]
+
+    def function(b, h, q, k):
+        return (sum(table[k] for table in tables) > 30) | (q == k)
+
+    out = attend(q, k, v, create_block_mask(function, None, None, 200, 200, device))
+    check_forward(out, q, k, v, shown=pytorch.create_mask(function, 1, 1, 200, 200, device)[0])
 
 
 def test_compiled_and_with_one_batch_of_keys(device):

@@ -11,7 +11,7 @@ from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.functions.tracing import trace_mask_mod, trace_score_mod
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
-from tests.support.cases import small
+from tests.support.cases import check_forward, small
 
 CPU = torch.device("cpu")
 
@@ -95,6 +95,27 @@ def test_an_index_wraps_once_and_is_then_clamped(dtype, device):
     assert torch.equal(mask.to_dense()[0, 0], wanted)
 
 
+def test_a_captured_tensor_may_have_a_huge_stride_or_size(device):
+    row = torch.arange(8, device=device).as_strided((1, 8), (2**40, 1))
+    wide = torch.arange(8, device=device)[:, None].expand(8, 2**33)
+    functions = (
+        lambda b, h, q, k: row[0, k] <= q,
+        lambda b, h, q, k: wide[k, q + 2**32] <= wide[q, -1],
+    )
+    for function in functions:
+        mask = ca.masks.from_function(function, 1, 1, 8, 8)
+        assert torch.equal(mask.to_dense()[0, 0].cpu(), torch.ones(8, 8).tril().bool())
+        assert device == "cuda" or pattern_kernels(trace_mask_mod(function, CPU).text)[0].cubin(80)
+
+
+def test_a_score_mod_reads_past_2_to_the_31(device, all_engines):
+    """Only two rows of the memory are ever touched."""
+    (q, k, v), rows = small(device), torch.randint(4, (2, 64), device=device, dtype=torch.uint8)
+    table = rows.new_empty(2**31 + 128).as_strided((2, 64), (2**31 + 64, 1)).copy_(rows)
+    out = ca.attention(q, k, v, score_mod=lambda x, b, h, i, j: x + table[i % 2, j])
+    check_forward(out, q, k, v, score_mod=lambda x, h, i, j: x + rows[i % 2, j])
+
+
 TABLE = torch.zeros(4, 4)
 
 
@@ -140,7 +161,7 @@ def test_a_bad_function(message, function):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "x", "add:float 0 5", "exit:float 0", "add:void 0 0", "load:float32 8", "neg:float 0;"],
+    ["", "x", "add:float 0 5", "exit:float 0", "add:void 0 0", "load:float32 9", "neg:float 0;"],
 )
 def test_a_descriptor_takes_only_a_program(text):
     with pytest.raises(ca.InvalidInputError, match="score_mod"):

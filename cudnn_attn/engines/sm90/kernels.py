@@ -13,7 +13,7 @@ from cudnn_attn.engines.sm90.params import KeyBias, Listings, Params, Sums
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import without_gradients
-from cudnn_attn.kernels.programs import statements
+from cudnn_attn.kernels.programs import defines_of
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import P
 
@@ -139,5 +139,5 @@ def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[P
         defines |= {"HAS_DBIAS": int(variant.dbias), "SITES": sites}
     else:
         program = without_gradients(program)
-    defines |= {"PROGRAM": statements(program)} if program else {}
+    defines |= defines_of(program) if program else {}
     return persistent(name, Params, tiles, defines)

@@ -25,7 +25,8 @@ __device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number) {
   for (int part = 0; part < 4; ++part) {
     unsigned bits = 0;
 #ifdef PROGRAM
-#pragma unroll
+    constexpr int AT_ONCE = UNROLLED;
+#pragma unroll AT_ONCE
     for (int i = 0; i < 32; ++i) {  // beyond the lengths, the last row and column repeat
       const int query = min(tile.query + 16 * part + lane / 4 + i / 2 % 2 * 8, p.planes.rows - 1);
       const int key = min(tile.key + i / 4 * 8 + lane % 4 * 2 + i % 2, p.planes.keys - 1);

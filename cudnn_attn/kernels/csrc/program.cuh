@@ -7,11 +7,18 @@
 struct Half {};
 struct Brain {};
 
+// Holds any size and stride of the captured tensors, and any offset into a gradient.
+#ifdef FAR_LOADS
+using Extent = i64;
+#else
+using Extent = int;
+#endif
+
 struct Captured {
   const void *data;
   float *gradient;  // laid out alike, or null
   struct {
-    int size, stride;
+    i64 size, stride;
   } axes[5];
 
   // A negative index counts from the end, and any is then clamped.
@@ -20,8 +27,8 @@ struct Captured {
     i64 sum = 0;
     int axis = 0;
     const auto add = [&](auto index) {
-      const decltype(index) size = axes[axis].size, zero = 0;
-      sum += i64(int(max(min(index < 0 ? index + size : index, size - 1), zero))) * axes[axis++].stride;
+      const decltype(index + Extent()) size = Extent(axes[axis].size), zero = 0;
+      sum += i64(Extent(max(min(index < 0 ? index + size : index, size - 1), zero))) * Extent(axes[axis++].stride);
     };
     (add(indices), ...);
     return sum;
@@ -42,7 +49,7 @@ struct Captured {
 };
 
 struct Program {
-  Captured tensors[8];
+  Captured tensors[9];
   struct {
     i64 bits;
   } numbers[24];
@@ -50,16 +57,49 @@ struct Program {
 
 // These follow PyTorch, but that an integer divisor of 0 counts as 1.
 #define OPERATION template <class T> __device__ __forceinline__ T
-OPERATION op_abs(T a) { return a < 0 ? -a : a; }
+#define INTEGER_OPERATIONS(T, Unsigned) /* They wrap, which C++ promises only without a sign. */ \
+  __device__ __forceinline__ T op_add(T a, T b) { return Unsigned(a) + Unsigned(b); }            \
+  __device__ __forceinline__ T op_sub(T a, T b) { return Unsigned(a) - Unsigned(b); }            \
+  __device__ __forceinline__ T op_mul(T a, T b) { return Unsigned(a) * Unsigned(b); }            \
+  __device__ __forceinline__ T op_neg(T a) { return op_sub(T(0), a); }
+using Unsigned64 = unsigned long long;
+INTEGER_OPERATIONS(int, unsigned)
+INTEGER_OPERATIONS(i64, Unsigned64)
+
+OPERATION op_add(T a, T b) { return a + b; }
+OPERATION op_sub(T a, T b) { return a - b; }
+OPERATION op_neg(T a) { return -a; }
+OPERATION op_abs(T a) { return a < 0 ? op_neg(a) : a; }
 OPERATION op_minimum(T a, T b) { return a < b || a != a ? a : b; }
 OPERATION op_maximum(T a, T b) { return a > b || a != a ? a : b; }
 OPERATION op_bitwise_not(T a) { return sizeof(T) == 1 ? !a : ~a; }
-OPERATION op_bitwise_left_shift(T a, T b) { return b < 0 || b >= 8 * T(sizeof(T)) ? 0 : a << b; }
+OPERATION op_bitwise_left_shift(T a, T b) { return b < 0 || b >= 8 * T(sizeof(T)) ? 0 : Unsigned64(a) << b; }
 OPERATION op_bitwise_right_shift(T a, T b) { return a >> (b < 0 || b >= 8 * T(sizeof(T)) ? 8 * sizeof(T) - 1 : b); }
 OPERATION op_fmod(T a, T b) { return b ? a % b : 0; }
-__device__ __forceinline__ float op_fmod(float a, float b) { return fmodf(a, b); }
-__device__ __forceinline__ float op_abs(float a) { return fabsf(a); }
-__device__ __forceinline__ float op_sigmoid(float a) { return 1 / (1 + expf(-a)); }
+OPERATION op_sigmoid(T a) { return 1 / (1 + exp(-a)); }
+__device__ __forceinline__ bool op_mul(bool a, bool b) { return a && b; }
+
+OPERATION op_pow(T base, T power) {
+  if (power < 0) return base == 1 || base == -1 ? (power & 1 ? base : 1) : 0;
+  T result = 1;
+  for (; power; power >>= 1, base = op_mul(base, base)) result = power & 1 ? op_mul(result, base) : result;
+  return result;
+}
+
+// A product is never fused with an addition.
+#define FLOAT_OPERATIONS(T, multiply)                                      \
+  __device__ __forceinline__ T op_mul(T a, T b) { return multiply(a, b); } \
+  __device__ __forceinline__ T op_pow(T a, T b) { return pow(a, b); }      \
+  __device__ __forceinline__ T op_fmod(T a, T b) { return fmod(a, b); }    \
+  __device__ __forceinline__ T op_abs(T a) { return fabs(a); }             \
+  __device__ __forceinline__ T op_floor_divide(T a, T b) { return floor_of_quotient(a, b); }
+
+OPERATION floor_of_quotient(T a, T b) {
+  const T rest = fmod(a, b), near = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  return b == 0 ? a / b : floor(near) + (near - floor(near) > T(0.5));
+}
+FLOAT_OPERATIONS(float, __fmul_rn)
+FLOAT_OPERATIONS(double, __dmul_rn)
 
 OPERATION op_remainder(T a, T b) {
   const T rest = op_fmod(a, b);
@@ -69,7 +109,22 @@ OPERATION op_floor_divide(T a, T b) {
   const T rest = op_fmod(a, b);
   return (b ? a / b : a) - (rest != 0 && (rest < 0) != (b < 0));
 }
-__device__ __forceinline__ float op_floor_divide(float a, float b) { return rintf((a - op_remainder(a, b)) / b); }
+
+// The number that a tensor of this type would hold.
+template <class Stored, class T>
+__device__ __forceinline__ T narrowed(T x) {
+  return Stored(x);
+}
+template <>
+__device__ __forceinline__ float narrowed<Half>(float x) {
+  asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %0; cvt.f32.f16 %0, h; }" : "+f"(x));
+  return x;
+}
+template <>
+__device__ __forceinline__ float narrowed<Brain>(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? x : __uint_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
 
 __device__ __forceinline__ float quick_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -12,7 +12,7 @@ import cudnn
 
 from cudnn_attn.functions import program
 from cudnn_attn.functions.derivative import derivative
-from cudnn_attn.functions.program import INPUTS, KIND_OF
+from cudnn_attn.functions.program import INPUTS
 
 _SCORE, _HEAD, _QUERY, _KEY = 0, 2, 3, 4
 _TYPES = {"float": cudnn.data_type.FLOAT, "int": cudnn.data_type.INT32}
@@ -26,6 +26,8 @@ _NAMES = {
     | {"ne": "cmp_neq"}
     | {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "not")},
 }
+# cuDNN has no fp64. These lose no more in fp32 than the rounding of their results would.
+_WELL_CONDITIONED = ("cast", "mul", "div", "neg", "abs", "where", "minimum", "maximum")
 
 
 class Operand(NamedTuple):
@@ -48,7 +50,8 @@ class Outline(NamedTuple):
 def outline(text: str, backward: bool) -> Outline:
     found = derivative(text)
     inputs = program.dependencies(found.steps)
-    kinds = [*INPUTS, *(KIND_OF.get(step.kind, step.kind) for step in found.steps)]
+    exact = program.kinds_of(found.steps)
+    kinds = ["float" if kind == "double" else kind for kind in exact]
     needed, operands, refusal = {found.result, *[found.slope] * backward}, [], None
     for value in reversed(range(len(kinds))):
         if value not in needed or value in (_SCORE, _QUERY, _KEY):
@@ -59,9 +62,12 @@ def outline(text: str, backward: bool) -> Outline:
             refusal = "the batch entry"
         else:
             op, kind, args = step = found.steps[value - len(INPUTS)]
+            kind = "float" if kind == "double" else kind
             of_bools = op == "cast" or op in program.COMPARISONS
             if op in program.LOADS:
                 refusal = "a tensor that is indexed by anything but the head"
+            elif "double" in (exact[i] for i in step.reads) and not _fits_fp32(found.steps, value):
+                refusal = f"`{op}` in fp64"
             elif op not in _NAMES.get(kind, ()) or (of_bools and kinds[args[0]] == "bool"):
                 refusal = f"`{op}` with a result of type {kind}"
             elif op == "cast" and (kinds[args[0]], kind) == ("float", "int"):
@@ -70,6 +76,15 @@ def outline(text: str, backward: bool) -> Outline:
     if backward and found.by_loads:
         refusal = "a tensor that needs a gradient"
     return Outline(kinds, operands, refusal)
+
+
+def _fits_fp32(steps: tuple[program.Step, ...], value: int) -> bool:
+    """A sum does if it adds to the score itself, and goes nowhere but back into fp32."""
+    step = steps[value - len(INPUTS)]
+    if step.op not in ("add", "sub") or step.kind == "float":
+        return step.op in _WELL_CONDITIONED or step.kind == "float"
+    of_score = any(steps[i - len(INPUTS)] == ("cast", "double", (_SCORE,)) for i in step.args)
+    return of_score and all(x[:2] == ("cast", "float") for x in steps if value in x.reads)
 
 
 class ProgramWriter:
@@ -107,7 +122,7 @@ class ProgramWriter:
     def write(self, number: int) -> Any:
         if number in (_QUERY, _KEY):
             return self.apply("gen_index", "int", self.values[_SCORE], axis=number - 1)
-        op, kind, args = self.found.steps[number - len(INPUTS)]
+        (op, _, args), kind = self.found.steps[number - len(INPUTS)], self.kinds[number]
         if op == "cast":
             source = self.computed(args[0])
             is_same = self.kinds[args[0]] == kind

@@ -14,7 +14,7 @@ from cudnn_attn.engines.cudnn.graph.program import outline
 from cudnn_attn.engines.cudnn.graph.score_mod import ScoreMod
 from cudnn_attn.engines.cudnn.graph.spec import Edges, GraphSpec
 from cudnn_attn.errors import UnsupportedError
-from cudnn_attn.functions.tracing import DTYPES
+from cudnn_attn.functions.dtypes import DTYPES
 
 _TYPES = {
     torch.bfloat16: cudnn.data_type.BFLOAT16,

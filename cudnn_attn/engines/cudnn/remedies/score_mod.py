@@ -10,6 +10,7 @@ from cudnn_attn.engines.cudnn.graph.sdpa import edge_name
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.functions.derivative import derivative
+from cudnn_attn.functions.dtypes import DTYPES
 from cudnn_attn.functions.evaluation import Evaluation
 
 
@@ -36,7 +37,8 @@ def stage_operands(spec: GraphSpec, lower: Lower) -> Runner:
         assert args.score_mod is not None
         head = torch.arange(args.first_head, args.first_head + spec.h, device=args.q.device)
         values = Evaluation(steps, args.score_mod, (head[0].float(), head, head, head, head))
-        inner(args.bind({x.name: layouts.as_plain(values[x.value]) for x in operands}))
+        found = {x.name: values[x.value].to(DTYPES[x.kind]) for x in operands}
+        inner(args.bind({name: layouts.as_plain(x) for name, x in found.items()}))
 
     return run
 

@@ -15,7 +15,7 @@ INLINE void add_to_dbias(const Params &p, const Work &work, int head, int row, i
 // program's loads from such tensors.
 struct CapturedSums {
   struct Run {
-    int offset = 0;
+    Extent offset = 0;
     float sum = 0;
 
     INLINE void flush_if(bool wanted, float *gradient) {
@@ -26,7 +26,7 @@ struct CapturedSums {
 
   // `dscore` is the gradient of the program's result for register `i`.
   INLINE void add(const Scores<QUERIES> &rule, float score, int i, int query, int key, float dscore) {
-    rule.modified(score, i, query, key, [&](int site, float *gradient, int offset, float derivative) {
+    rule.modified(score, i, query, key, [&](int site, float *gradient, Extent offset, float derivative) {
       Run &run = runs[site][half_of(i)];
       run.flush_if(offset != run.offset, gradient);
       run.offset = offset, run.sum += dscore == 0 ? 0 : dscore * derivative;
@@ -34,7 +34,7 @@ struct CapturedSums {
   }
 
   INLINE void finish(const Scores<QUERIES> &rule) {
-    rule.modified(0, 0, 0, 0, [&](int site, float *gradient, int, float) {
+    rule.modified(0, 0, 0, 0, [&](int site, float *gradient, Extent, float) {
       for (Run &run : runs[site]) run.flush_if(true, gradient);
     });
   }
