@@ -25,6 +25,7 @@ from cudnn_attn.plans.manager import PlanManager, clear_cache, plan_manager, set
 from cudnn_attn.plans.plan import Plan
 from cudnn_attn.plans.stored import StoredPlan, clear_store, store_path, stored_plans
 from cudnn_attn.plans.warming import load_descriptors, save_descriptors, warm
+from cudnn_attn.runtime.faults import synchronize
 from cudnn_attn.scales import Scales, quantize
 from cudnn_attn.sequences import Packed, Padded, Paged
 from cudnn_attn.tuning.tune import tune
@@ -89,6 +90,7 @@ __all__ = [
     "set_cache_capacity",
     "store_path",
     "stored_plans",
+    "synchronize",
     "tune",
     "usual_slopes",
     "warm",

@@ -17,13 +17,12 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.append import Appender, Tokens, appender
 from cudnn_attn.plans import call_checks
 from cudnn_attn.runtime import settings
+from cudnn_attn.runtime.faults import checking_now, raise_reported
 from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Paged, Seqs, columns
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
-from cudnn_attn.sequences.spans import Spans
-from cudnn_attn.sequences.value_checks import check_values
 
 _INTEGERS = (torch.int32, torch.int64)
 _appenders = Memo[Hashable, Appender](1024)  # by the fingerprints of calls that passed the checks
@@ -46,7 +45,8 @@ def append_kv(
 ) -> Tensor | None:
     """Writes each sequence's new tokens as the last ones of its cache, in place, in one kernel.
 
-    A token that has no slot among those of its own sequence is dropped. No gradient flows.
+    A sequence whose length is 0 is idle, and its tokens are skipped. Any other token that has no
+    slot is an error, and is never written elsewhere. No gradient flows.
 
     Args:
         k_cache: The k of `attention`, in the dtype of `k` or in FP8.
@@ -88,11 +88,10 @@ def append_kv(
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
         )
         return None if q is None else rotated
-    _check_values(given, seqs, order)
     if append is None:
         append = _appenders.keep(fingerprint, _appender(given, interleaved, seqs, order))
     torch.autograd.graph.increment_version((k_cache, v_cache))
-    return append(given, stored, seqs)
+    return _run(append, given, stored, seqs)
 
 
 def _fingerprint(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Hashable | None:
@@ -156,20 +155,12 @@ def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
     check_angles(cos, sin, k)
 
 
-def _check_values(given: Tokens, seqs: Seqs, order: str) -> None:
+def _run(append: Appender, given: Tokens, scales: tuple[Any, Any], seqs: Seqs) -> Tensor | None:
+    raise_reported(given.k.get_device())
     if not settings.checking():
-        return
-    check_values(info := SeqlenInfo.of(given.k, given.k_cache, seqs, order))
-    cos, slots = given.cos, given.slot_mapping
-    room = info.batch_kv * (info.page_size or info.keys)
-    if slots is not None and slots.numel() and (last := int(slots.max())) >= room:
-        raise invalid("slot_mapping", last, f"slots below {room}, which is all that the cache has")
-    new, held = Spans.of_queries(info).lens.tolist(), Spans.of_keys(info).lens.tolist()
-    for i, (count, length) in enumerate(zip(new, held, strict=True)):
-        if length < count:
-            raise invalid(f"lens_kv[{i}]", length, f"a length that counts its {count} new tokens")
-        if count and cos is not None and length > len(cos):
-            raise invalid("rotary_cos", f"{len(cos)} positions", f"{length}, for sequence {i}")
+        return append(given, scales, seqs)
+    with checking_now(given.k.device):
+        return append(given, scales, seqs)
 
 
 def _appender(like: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Appender:
@@ -193,8 +184,7 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
             _appenders.keep(fingerprint, append)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
     stored = _stored_scales(scales, given, seqs, order)
-    _check_values(given, seqs, order)
-    rotated = append(given, stored, seqs)
+    rotated = _run(append, given, stored, seqs)
     return k.new_empty(0) if rotated is None else rotated
 
 

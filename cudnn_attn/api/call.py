@@ -9,10 +9,12 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
 from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.enums import engine_name
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Traced
 from cudnn_attn.functions.tracing import trace_score_mod
+from cudnn_attn.kernels.unpage import unpaged
 from cudnn_attn.masks import TreeMask, trees
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
@@ -23,7 +25,6 @@ from cudnn_attn.plans.inputs import Inputs, as_dense, has_ranges, hide, unexpand
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
-from cudnn_attn.sequences.unpage import unpaged
 
 
 class Call(NamedTuple):
@@ -199,8 +200,16 @@ def _without_cache(call: Call) -> Call:
         )
         scales = None
     if isinstance(seqs, Paged):
-        k, v, seqs = unpaged(k, v, seqs, options.order)
+        info = SeqlenInfo.of(q, k, seqs, options.order)
+        k, v, seqs = unpaged(k, v, info, _band_of(options), options.order)
     return Call(q, k, v, inputs._replace(seqs=seqs, scales=scales), options)
+
+
+def _band_of(options: Options) -> Band:
+    (corner, offset), right = options.align, 0 if options.causal else options.right
+    low = None if options.left < 0 else offset - options.left
+    high = None if right < 0 else offset + right
+    return Band(low, high, corner == "bottom_right", options.sink_tokens, offset)
 
 
 def _parse_slopes(slopes: object, q: Tensor, seqs: Seqs | None, order: str) -> Tensor | None:

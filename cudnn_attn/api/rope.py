@@ -6,7 +6,9 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.ranges import checked_indices
 from cudnn_attn.kernels.rope import apply_rope
 
 
@@ -31,7 +33,8 @@ def rotate(
         expected = f"a shape that broadcasts to {tuple(x.shape[:-2])}"
         raise invalid("positions", f"shape {tuple(positions.shape)}", expected)
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
-    return apply_rope(x, positions, rotary_cos, rotary_sin, interleaved).to(x.dtype)
+    rows = checked_indices(positions, rotary_cos.shape[0], Fault.ROTARY_COS)
+    return apply_rope(x, rows, rotary_cos, rotary_sin, interleaved).to(x.dtype)
 
 
 def check_angles(cos: Any, sin: Any, x: Tensor) -> None:

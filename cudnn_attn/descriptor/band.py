@@ -7,6 +7,8 @@ from torch import Tensor
 
 from cudnn_attn.descriptor.resolved import Resolved
 
+_ANY_LENGTH = 2**29
+
 
 @dataclass(frozen=True)
 class Band:
@@ -26,6 +28,18 @@ class Band:
     @staticmethod
     def of(desc: Resolved, same_lengths: bool = False) -> "Band":
         """The descriptor's band. `same_lengths` promises that `len_q == len_kv` throughout."""
+        return Band._given(desc, same_lengths).within(desc.s_q, desc.s_kv)
+
+    @staticmethod
+    def needs_bounds(desc: Resolved) -> bool:
+        """Whether the band that `of` gives is right only up to the descriptor's lengths."""
+        return any(
+            Band.of(desc, same) != Band._given(desc, same).within(_ANY_LENGTH, _ANY_LENGTH)
+            for same in (False, True)
+        )
+
+    @staticmethod
+    def _given(desc: Resolved, same_lengths: bool) -> "Band":
         corner, offset = desc.align
         varying = desc.has_lengths or desc.flexible
         per_sequence_offset = corner == "bottom_right" and varying and not same_lengths
@@ -34,9 +48,7 @@ class Band:
         low = None if desc.window_size_left < 0 else offset - desc.window_size_left
         high = None if desc.window_size_right < 0 else offset + desc.window_size_right
         origin = offset if desc.alibi_b else None
-        return Band(low, high, per_sequence_offset, desc.sink_tokens, origin).within(
-            desc.s_q, desc.s_kv
-        )
+        return Band(low, high, per_sequence_offset, desc.sink_tokens, origin)
 
     def within(self, s_q: int, s_kv: int) -> "Band":
         """The same band for sequences of at most these lengths, less any bound that hides nothing.

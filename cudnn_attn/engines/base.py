@@ -47,6 +47,8 @@ class Pass:
     workarounds: tuple[str, ...] = ()
     launched: tuple[Spec, ...] = ()  # what the rewrites turned its spec into
     keeps_margin: bool = False  # its kernels themselves leave `sm_margin` multiprocessors free
+    needs_bounds: bool = True  # it cannot take a packed sequence longer than its plan's lengths
+    checks_lengths: bool = False  # its kernels report lengths that are out of range
     can_capture: Callable[[], bool] | None = None  # given if a CUDA graph cannot always hold it
 
     # Dispatch fills in the rest.

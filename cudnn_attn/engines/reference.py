@@ -39,7 +39,7 @@ class ReferenceEngine:
 
     def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
         lowering = Lowering(target, _launch, dry=dry)
-        return lowering.finish(self.name, lowering.lower(spec, self.rewrites))
+        return lowering.finish(self.name, lowering.lower(spec, self.rewrites), needs_bounds=False)
 
 
 def _launch(spec: Spec, number: int) -> Launch[Args]:

@@ -13,11 +13,10 @@ from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.rewrites.unseen import isolated, may_hide_keys
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.dropout import kept_weights
-from cudnn_attn.sequences import Paged
+from cudnn_attn.kernels.unpage import unpaged
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import KeyRanges, Spans, seen_keys
-from cudnn_attn.sequences.unpage import unpaged
 
 Range = tuple[int, int]
 
@@ -214,13 +213,10 @@ def tiled(spec: Spec, compute: Callable[[Tiles], None]) -> Runner[Args]:
 
     def run(args: Args) -> None:
         info = args.seqlens
-        if info is not None and info.page_table is not None and info.lens_kv is not None:
-            bounds, longest = info.starts_q, info.max_len_q if info.packed_q else None
-            paged = Paged(info.page_table, info.lens_kv, cu_seqlens_q=bounds, max_len_q=longest)
-            k, v, seqs = unpaged(args.k, args.v, paged, spec.order)
-            args = (args | {"k": k, "v": v}).with_seqlens(
-                SeqlenInfo.of(args.q, k, seqs, spec.order)
-            )
+        if info is not None and info.page_table is not None:
+            k, v, seqs = unpaged(args.k, args.v, info, spec.band, spec.order)
+            plain = SeqlenInfo.of(args.q, k, seqs, spec.order)._replace(limit_q=info.limit_q)
+            args = (args | {"k": k, "v": v}).with_seqlens(plain)
         with torch.autocast(args.q.device.type, enabled=False):
             inner(args)
 

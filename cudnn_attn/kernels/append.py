@@ -7,10 +7,13 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
+from cudnn_attn.kernels.ranges import check_lengths, checked_indices
 from cudnn_attn.kernels.rope import apply_rope
 from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
+from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences import Seqs, placement
@@ -58,10 +61,17 @@ class _Layout(NamedTuple):
     angles: _Angles
 
 
+class _Faults(NamedTuple):
+    length: int
+    slot: int
+    position: int
+
+
 class _Append(NamedTuple):
     layout: _Layout
     seqs: SeqlenParams
     slots: Column
+    faults: _Faults
     k_cache: int
     v_cache: int
     rotated: int
@@ -103,6 +113,8 @@ def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> A
     if cos is not None:
         angles = _Angles(cos.shape[0], cos.shape[1], interleaved, DTYPES.index(cos.dtype))
     layout, device = packed(_Layout(operands, angles)), info.device
+    kinds = Fault.NEW_TOKENS, Fault.SLOT_MAPPING, Fault.ROTARY_COS
+    faults = packed(_Faults(*(reporter(device, kind) for kind in kinds)))
     last: tuple[list[Any], Any] = [], None  # a model's layers all have the same lengths
 
     def run(given: Tokens, scales: Scales, seqs: Seqs) -> Tensor | None:
@@ -114,7 +126,7 @@ def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> A
         slots = None if slots is None else slots.flatten()
         addresses = map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales))
         strides = [0 if x is None else x.dim() for x in scales]
-        fields = layout, known[1], Column.of(slots), *addresses, *strides
+        fields = layout, known[1], Column.of(slots), faults, *addresses, *strides
         APPEND_KV.launch(device, _Append._make(fields), *grid)
         return rotated
 
@@ -134,26 +146,35 @@ def _in_pytorch(
     interleaved: bool, order: str, keys_in: str, given: Tokens, scales: Scales, seqs: Seqs
 ) -> Tensor | None:
     info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
-    q, slots = Spans.of_queries(info), Spans.of_keys(info._replace(lens_kv=None))
+    check_lengths(whole := info._replace(lens_kv=None, kv_batch_index=None))
+    q, slots = Spans.of_queries(info), Spans.of_keys(whole)
     sequence, position, real = q.locate()
-    lens = slots.lens if info.lens_kv is None else info.lens_kv.long().clamp(-1, 2**40)
+    lens = slots.lens if info.lens_kv is None else info.lens_kv.long().clamp(-(2**40), 2**40)
     position = position + (lens - q.lens)[sequence]
-    fits = real & (position >= 0) & (position < slots.lens[sequence])
-    entry, slot = sequence * (not info.packed_kv), slots.starts[sequence] + position
     if given.slot_mapping is not None:
         flat, size = given.slot_mapping.reshape(real.shape).long(), info.page_size or info.keys
-        entry, slot, fits = flat // max(size, 1), flat % max(size, 1), real & (size > 0)
-    elif info.page_table is not None:
-        entry = info.page_table[sequence, position.where(fits, 0) // info.page_size]
-        slot = position % info.page_size
-    elif info.kv_batch_index is not None:
-        entry = info.kv_batch_index[sequence]
-    fits &= (entry >= 0) & (entry < info.batch_kv)
+        safe = checked_indices(flat, size * info.batch_kv, Fault.SLOT_MAPPING, real & (flat >= 0))
+        entry, slot = safe // max(size, 1), safe % max(size, 1)
+        fits = real & (safe == flat) & (flat >= 0)
+    else:
+        is_bad = (q.lens > 0) & (lens != 0) & ((lens < q.lens) | (lens > slots.lens))
+        checked_indices(lens, 1, Fault.NEW_TOKENS, is_bad)  # a length of 0 marks an idle row
+        fits = real & (position >= 0) & (position < slots.lens[sequence])
+        entry, slot = sequence * (not info.packed_kv), slots.starts[sequence] + position
+        if info.page_table is not None:
+            entry = info.page_table[sequence, position.where(fits, 0) // info.page_size]
+            slot = position % info.page_size
+        elif info.kv_batch_index is not None:
+            entry = info.kv_batch_index[sequence]
+        fault = Fault.PAGE_TABLE if info.page_size else Fault.KV_BATCH_INDEX
+        fits &= checked_indices(entry, info.batch_kv, fault, fits) == entry
+    if given.cos is not None:
+        angles = checked_indices(position, len(given.cos), Fault.ROTARY_COS, fits)
 
     def by_token(x: Tensor, axes: str, turns: bool = False) -> Tensor:
         x = layouts.as_bhsd(x, axes).transpose(1, 2)
         if turns and given.cos is not None and given.sin is not None:
-            return apply_rope(x, position, given.cos, given.sin, interleaved)
+            return apply_rope(x, angles, given.cos, given.sin, interleaved)
         return x
 
     news = by_token(given.k, order, turns=True), by_token(given.v, order)

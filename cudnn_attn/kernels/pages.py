@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.kernels.ragged import RaggedOffsets
+from cudnn_attn.kernels.ranges import checked_pages
 from cudnn_attn.kernels.structs import (
     CSRC,
     BandParams,
@@ -85,7 +86,7 @@ def stage_pages(
     count = info.b * spares
     pagings = [_with_spares(pool, page_bytes, order, count) for pool, page_bytes in pools]
     if any(abs(x.apart) + max(count * x.step, info.batch_kv) > MOST_PAGES for x in pagings):
-        pagings, info = _moved_together(pagings, order, info)
+        pagings, info = _moved_together(pagings, order, info, band)
     staged, params = [], []
     for paging in pagings:
         (pool, page_bytes, step, memory), apart = paging, paging.apart
@@ -130,7 +131,7 @@ def _with_spares(pool: Tensor, page_bytes: int, order: str, count: int) -> _Pagi
 
 
 def _moved_together(
-    pagings: list[_Paging], order: str, info: SeqlenInfo
+    pagings: list[_Paging], order: str, info: SeqlenInfo, band: Band
 ) -> tuple[list[_Paging], SeqlenInfo]:
     """Copies each pool to just before its spares, when it is from an allocator that is far away.
 
@@ -141,7 +142,7 @@ def _moved_together(
     apart = all(_page_span(x.pool, order) <= x.page_bytes for x in pagings)
     picked = None
     if apart and table.numel() < info.batch_kv:
-        picked = table.flatten().clamp(0, info.batch_kv - 1)
+        picked = checked_pages(info, band).flatten()
         table = torch.arange(len(picked), device=info.device).view(table.shape)
         info = info._replace(page_table=table, batch_kv=len(picked))
     moved = []

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
+from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.params import packed
+from cudnn_attn.sequences import seqlen_info
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 CSRC = Path(__file__).with_name("csrc")
@@ -47,6 +50,16 @@ class Side(NamedTuple):
     packed: bool
     rows: int
     longest: int
+    bad_start: int = 0
+    bad_length: int = 0
+    too_long: int = 0
+
+    @staticmethod
+    def of(side: seqlen_info.Side, device: torch.device) -> "Side":
+        too_long = side.bad_length if side.limit is None else side.limit.fault
+        faults = (reporter(device, x) for x in (side.bad_start, side.bad_length, too_long))
+        columns = Column.of(side.starts), Column.of(side.lens)
+        return Side(*columns, side.packed, side.rows, side.longest, *faults)
 
 
 class PageTable(NamedTuple):
@@ -54,11 +67,14 @@ class PageTable(NamedTuple):
     row_stride: int
     size: int
     pages: int
+    bad_entry: int = 0
 
     @staticmethod
     def of(info: SeqlenInfo) -> "PageTable":
-        row_stride = 0 if info.page_table is None else info.page_table.stride(0)
-        return PageTable(Column.of(info.page_table), row_stride, info.page_size, info.batch_kv)
+        table = info.page_table
+        row_stride = 0 if table is None else table.stride(0)
+        fault = reporter(info.device, Fault.KV_BATCH_INDEX if table is None else Fault.PAGE_TABLE)
+        return PageTable(Column.of(table), row_stride, info.page_size, info.batch_kv, fault)
 
 
 class SeqlenParams(NamedTuple):
@@ -87,11 +103,8 @@ class SeqlenParams(NamedTuple):
 
     @staticmethod
     def _made(info: SeqlenInfo) -> "SeqlenParams":
-        column = Column.of
-        q = column(info.starts_q), column(info.lens_q), info.packed_q, info.rows, info.longest_q
-        kv = column(info.starts_kv), column(info.lens_kv), info.packed_kv, info.keys
-        index, table = column(info.kv_batch_index), PageTable.of(info)
-        return SeqlenParams(info.b, Side(*q), Side(*kv, info.longest_kv), index, table)
+        q, kv = Side.of(info.side_q, info.device), Side.of(info.side_kv, info.device)
+        return SeqlenParams(info.b, q, kv, Column.of(info.kv_batch_index), PageTable.of(info))
 
 
 _remembered = Memo[tuple[object, ...], SeqlenParams](256)

@@ -17,15 +17,16 @@ from cudnn_attn.engines.base import Pass
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.functions.program import learned
+from cudnn_attn.kernels.ranges import check_lengths
 from cudnn_attn.masks.info import keep_while_read, mask_info
 from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.plans.repeats import Repeat, layout_of
 from cudnn_attn.runtime import settings
+from cudnn_attn.runtime.faults import checking_now, raise_reported
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.runtime.torch_private import is_profiling
 from cudnn_attn.sequences import Seqs
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
-from cudnn_attn.sequences.value_checks import check_values
 
 log = logging.getLogger("cudnn_attn")
 
@@ -47,7 +48,8 @@ class Executor:
         self.hits = 0  # how often its cache has found it
         self.backward_hits: Counter[PassKind] = Counter()  # how often each has been found built
         self._repeats: dict[_Way, Repeat] = {}  # the last of each
-        self._lock = threading.Lock()
+        self._lock, self._index = threading.Lock(), device.index if device.type == "cuda" else -1
+        self._band_needs_bounds = Band.needs_bounds(desc)
         self._out_is_like_q = desc.d == desc.d_v and not desc.fp8
         self._can_be_same = desc.s_q == desc.s_kv and Band.of(desc).per_sequence_offset
 
@@ -61,6 +63,7 @@ class Executor:
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        raise_reported(self._index)
         if out is None:
             if self._out_is_like_q:  # PyTorch parses a size fastest when it is given by name
                 out = q.new_empty(size=q.shape)
@@ -90,6 +93,7 @@ class Executor:
         with_dcaptured: bool = False,
     ) -> Args:
         """Returns the arguments that it ran on, with the gradients among them."""
+        raise_reported(self._index)
         args = Args(q, k, v, _plain(out))
         args.lse, args.dout = _plain(lse), _plain(dout)
         if buffers is None and not self.desc.fp8:  # the usual case, written out for speed
@@ -156,24 +160,34 @@ class Executor:
             args.mask = mask_info(mask)
         if seqs is None:
             return False
-        info = SeqlenInfo.of(q, k, seqs, self.desc.order)
-        args.seqlens = info = info.cut_to(*self._longest(inputs))
-        if settings.checking():
-            check_values(info)
+        info, table = SeqlenInfo.of(q, k, seqs, self.desc.order), mask or bias
+        if table is not None and info.packed_q:
+            info = info.within_table(*table.shape[2:])
+        args.seqlens = info
         return self._can_be_same and info.shared and info.rows == info.keys
-
-    def _longest(self, inputs: Inputs) -> tuple[int, int]:
-        """On a flexible plan, a packed batch's mask or bias may be a tighter bound than its own."""
-        desc, table = self.desc, inputs.mask or inputs.bias
-        if table is None or not desc.packed:
-            return desc.s_q, desc.s_kv
-        rows, keys = table.shape[2:]
-        return rows if inputs.mask or desc.bias_s_q > 1 else desc.s_q, keys
 
     def _run(self, kind: PassKind, args: Args, seqs: Seqs | None) -> None:
         built = self.passes.get(kind) or self.build(kind)
-        no_sequence = args.seqlens is not None and not args.seqlens.b
-        if no_sequence or not args.q.numel() or not args.k.numel():
+        if (seqs is not None or args.score_mod is not None) and settings.checking():
+            with checking_now(self.device):
+                self._launch(built, kind, args)
+        else:
+            self._launch(built, kind, args)
+        if args.again is not None and not built.workarounds:
+            layout = layout_of(args.q, args.k, args.v, seqs, args.may_grow)
+            repeat = Repeat(layout, kind, built, args.again, args.may_grow)
+            self._repeats[kind.backward, kind.lse] = repeat
+
+    def _launch(self, built: Pass, kind: PassKind, args: Args) -> None:
+        info = args.seqlens
+        no_sequence = info is not None and not info.b
+        is_empty = no_sequence or not args.q.numel() or not args.k.numel()
+        if info is not None and not no_sequence:
+            if info.packed_q and (built.needs_bounds or self._band_needs_bounds):
+                args.seqlens = info = info.bounded(self.desc.s_q, self.desc.s_kv)
+            if is_empty or not built.checks_lengths:
+                check_lengths(info)
+        if is_empty:
             args.write_empty(kind.backward)
             if args.sink_logits is not None and kind.lse and not (kind.backward or no_sequence):
                 args["lse"].copy_(args.sink_logits[:, None])
@@ -183,10 +197,6 @@ class Executor:
                 built.run(args)
         else:
             built.run(args)
-        if args.again is not None and not built.workarounds:
-            layout = layout_of(args.q, args.k, args.v, seqs, args.may_grow)
-            repeat = Repeat(layout, kind, built, args.again, args.may_grow)
-            self._repeats[kind.backward, kind.lse] = repeat
         if args.mask is not None and args.q.is_cuda:
             keep_while_read(args.mask, self.device, args.mask.stream)
 

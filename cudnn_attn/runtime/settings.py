@@ -28,7 +28,7 @@ def strict() -> bool:
 
 
 def checking() -> bool:
-    """Whether lengths are read back from the device and checked on each call."""
+    """Whether a call waits for its kernels, so that it raises their range errors itself."""
     return _flag("CUDNN_ATTN_CHECK")
 
 

@@ -66,7 +66,8 @@ class Packed(_Movable):
         cu_seqlens_kv: The same for keys. None copies the query side, with `used_q` and `max_len_q`.
         used_q: `(b,)`. How many of the queries that a sequence owns are real. None means all.
         used_kv: The same for keys.
-        max_len_q: An upper bound on the query lengths; a longer sequence is cut to it. Optional.
+        max_len_q: The longest query length, as a hint. A longer sequence is never cut: it is
+            computed in full, or is an error on an engine that needs the bound.
         max_len_kv: The same for keys.
     """
 
@@ -105,8 +106,7 @@ class Paged(_Movable):
         lens_kv: `(b,)`. How many keys each sequence has, those of its queries among them.
         cu_seqlens_q: `(b + 1,)`, when q is packed as `(tokens, h, d)`. None means that every row
             of a dense q is a query.
-        max_len_q: An upper bound on the lengths in `cu_seqlens_q`, which cuts a longer sequence.
-            Optional.
+        max_len_q: The longest length in `cu_seqlens_q`, as a hint like that of `Packed`.
     """
 
     page_table: Tensor

@@ -5,8 +5,36 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.sequences import Packed, Padded, Seqs
+
+
+class Limit(NamedTuple):
+    """A length that a pass cannot go beyond. A longer sequence is cut to it, and is this fault."""
+
+    length: int
+    fault: Fault
+
+
+class Side(NamedTuple):
+    """The queries' or the keys' half of a batch, with the faults that name its two tensors."""
+
+    starts: Tensor | None
+    lens: Tensor | None
+    packed: bool
+    rows: int
+    limit: Limit | None
+    bad_start: Fault
+    bad_length: Fault
+
+    @property
+    def longest(self) -> int:
+        return self.rows if self.limit is None else self.limit.length
+
+
+_OF_QUERIES = (Fault.STARTS_Q, Fault.LENS_Q), (Fault.CU_SEQLENS_Q, Fault.USED_Q)
+_OF_KEYS = (Fault.STARTS_KV, Fault.LENS_KV), (Fault.CU_SEQLENS_KV, Fault.USED_KV)
 
 
 class SeqlenInfo(NamedTuple):
@@ -25,13 +53,15 @@ class SeqlenInfo(NamedTuple):
     device: torch.device
     starts_q: Tensor | None = None  # `cu_seqlens` when packed, so with `b + 1` entries
     lens_q: Tensor | None = None
-    max_len_q: int | None = None  # a longer sequence is cut to it
+    max_len_q: int | None = None  # a hint, which may be too small
     starts_kv: Tensor | None = None
     lens_kv: Tensor | None = None
     max_len_kv: int | None = None
     kv_batch_index: Tensor | None = None
     page_table: Tensor | None = None
     page_size: int = 0
+    limit_q: Limit | None = None
+    limit_kv: Limit | None = None
 
     @staticmethod
     def of(q: Tensor, k: Tensor, seqs: Seqs | None, order: str) -> "SeqlenInfo":
@@ -58,12 +88,26 @@ class SeqlenInfo(NamedTuple):
 
     @property
     def longest_q(self) -> int:
-        """No sequence has more queries."""
+        """The most queries to expect in a sequence."""
         return self.rows if self.max_len_q is None else min(self.rows, self.max_len_q)
 
     @property
     def longest_kv(self) -> int:
         return self.keys if self.max_len_kv is None else min(self.keys, self.max_len_kv)
+
+    @property
+    def side_q(self) -> Side:
+        columns, faults = (self.starts_q, self.lens_q), _OF_QUERIES[self.packed_q]
+        return Side(*columns, self.packed_q, self.rows, self.limit_q, *faults)
+
+    @property
+    def side_kv(self) -> Side:
+        """A tensor that both sides read has the name that it has among the queries."""
+        of_queries, own = _OF_QUERIES[self.packed_q], _OF_KEYS[self.packed_kv]
+        bad_start = (of_queries if self.starts_kv is self.starts_q else own)[0]
+        bad_length = (of_queries if self.lens_kv is self.lens_q else own)[1]
+        columns = self.starts_kv, self.lens_kv
+        return Side(*columns, self.packed_kv, self.keys, self.limit_kv, bad_start, bad_length)
 
     @property
     def shared(self) -> bool:
@@ -82,12 +126,20 @@ class SeqlenInfo(NamedTuple):
             return torch.arange(self.b, device=self.device)
         return self.kv_batch_index.long().clamp(0, self.batch_kv - 1)
 
-    def cut_to(self, s_q: int, s_kv: int) -> "SeqlenInfo":
-        """With no sequence longer than this."""
-        if self.longest_q <= s_q and self.longest_kv <= s_kv:
-            return self
-        max_len_q, max_len_kv = min(self.longest_q, s_q), min(self.longest_kv, s_kv)
-        return self._replace(max_len_q=max_len_q, max_len_kv=max_len_kv)
+    def bounded(self, s_q: int, s_kv: int) -> "SeqlenInfo":
+        """For a pass that relies on these bounds."""
+        return self._limited(Limit(s_q, Fault.MAX_LEN_Q), Limit(s_kv, Fault.MAX_LEN_KV))
+
+    def within_table(self, rows: int, keys: int) -> "SeqlenInfo":
+        """For a bias or a mask of these lengths. One row serves every query."""
+        rows = self.rows if rows == 1 else rows
+        return self._limited(Limit(rows, Fault.BIAS_ROWS), Limit(keys, Fault.BIAS_KEYS))
+
+    def _limited(self, of_q: Limit, of_kv: Limit) -> "SeqlenInfo":
+        q = of_q if of_q.length < (self.limit_q or (self.rows,))[0] else self.limit_q
+        kv = of_kv if of_kv.length < (self.limit_kv or (self.keys,))[0] else self.limit_kv
+        is_same = q is self.limit_q and kv is self.limit_kv
+        return self if is_same else SeqlenInfo._make((*self[:-2], q, kv))
 
 
 def _packed_keys(seqs: Packed) -> tuple[Tensor, Tensor | None, int | None]:

@@ -1,7 +1,7 @@
 """Where each sequence's tokens are, and which keys each row sees, in PyTorch.
 
 Whatever the caller's values are, the results lie inside the tensors. `Side::span` in
-kernels/csrc/common.cuh clamps in the same way.
+kernels/csrc/common.cuh clamps in the same way. Nothing here reports a value that is out of range.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
 
 
 class Spans(NamedTuple):
@@ -23,12 +23,11 @@ class Spans(NamedTuple):
 
     @staticmethod
     def of_queries(info: SeqlenInfo) -> "Spans":
-        return _clamped(info, info.starts_q, info.lens_q, info.longest_q, info.rows, info.packed_q)
+        return _clamped(info, info.side_q)
 
     @staticmethod
     def of_keys(info: SeqlenInfo) -> "Spans":
-        columns = info.starts_kv, info.lens_kv
-        return _clamped(info, *columns, info.longest_kv, info.keys, info.packed_kv)
+        return _clamped(info, info.side_kv)
 
     def locate(self) -> tuple[Tensor, Tensor, Tensor]:
         """For each row of the tensor: its sequence, its position there, and whether it is real.
@@ -48,14 +47,8 @@ class Spans(NamedTuple):
         return self.locate()[2]
 
 
-def _clamped(
-    info: SeqlenInfo,
-    starts: Tensor | None,
-    lens: Tensor | None,
-    longest: int,
-    rows: int,
-    packed: bool,
-) -> Spans:
+def _clamped(info: SeqlenInfo, side: Side) -> Spans:
+    starts, lens, packed, rows = side[:4]
     if starts is None:
         starts = torch.zeros(info.b, dtype=torch.int64, device=info.device)
     else:
@@ -66,7 +59,7 @@ def _clamped(
     else:
         most = rows - starts
     lens = most if lens is None else torch.minimum(most, lens.long().clamp(min=0))
-    return Spans(starts, lens.clamp(max=longest), rows, packed)
+    return Spans(starts, lens.clamp(max=side.longest), rows, packed)
 
 
 class KeyRanges(NamedTuple):
@@ -109,4 +102,17 @@ def seen_keys(info: SeqlenInfo, band: Band) -> Tensor:
         seen = seen & (distance < queries + band.high)
     if band.low is not None:
         seen = seen & ((distance >= band.low) | (position < band.sinks))
+    return seen
+
+
+def seen_pages(info: SeqlenInfo, band: Band) -> Tensor:
+    """Whether the band shows some key of each entry of the page table."""
+    q, kv = Spans.of_queries(info).lens[:, None], Spans.of_keys(info).lens[:, None]
+    first = torch.arange(0, info.keys, max(info.page_size, 1), device=info.device)
+    shift, past = (kv - q) * band.per_sequence_offset, (first + info.page_size).minimum(kv)
+    seen = (q > 0) & (first < kv)
+    if band.high is not None:
+        seen = seen & (first < q + shift + band.high)
+    if band.low is not None:
+        seen = seen & ((past > shift + band.low) | (first < band.sinks))
     return seen

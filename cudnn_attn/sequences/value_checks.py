@@ -1,64 +1,41 @@
-"""`CUDNN_ATTN_CHECK=1`: reads the lengths back, and names the first that would be clamped."""
+"""Checks a batch's values on the host, as `Side::span` in kernels/csrc/common.cuh does on a GPU."""
+
+import itertools
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from cudnn_attn.errors import invalid
-from cudnn_attn.sequences.lengths import is_capturing
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.checks.ranges import Fault
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
 
 
 def check_values(info: SeqlenInfo) -> None:
-    if is_capturing(info.device):
-        raise invalid("CUDNN_ATTN_CHECK", 1, "0 while a CUDA graph is captured")
-    check = _check_packed if info.packed_q else _check_padded
-    check("q", info.starts_q, info.lens_q, info.rows, info.longest_q)
-    if info.page_table is not None:
-        return _check_pages(info)
-    check("kv", info.starts_kv, info.lens_kv, info.keys, info.longest_kv)
+    """All but the page table. The keys of a sequence with no queries may be anywhere."""
+    queries = _checked_lengths(info.side_q, [1] * info.b)
+    _checked_lengths(info.side_kv, queries)
     for i, entry in enumerate(_values(info.kv_batch_index)):
-        _within(f"kv_batch_index[{i}]", entry, 0, info.batch_kv - 1, "a batch entry of k")
+        if queries[i] and not 0 <= entry < info.batch_kv:
+            raise Fault.KV_BATCH_INDEX.error(entry, i)
 
 
-def _check_pages(info: SeqlenInfo) -> None:
-    assert info.page_table is not None
-    rows = zip(_values(info.lens_kv), info.page_table.tolist(), strict=True)
-    for i, (length, pages) in enumerate(rows):
-        _within(f"lens_kv[{i}]", length, 0, info.keys, "the room in a row of page_table")
-        for j, page in enumerate(pages[: -(-length // info.page_size)]):
-            _within(f"page_table[{i}, {j}]", page, 0, info.batch_kv - 1, "a page of the pool")
-
-
-def _check_packed(
-    side: str, starts: Tensor | None, lens: Tensor | None, rows: int, longest: int
-) -> None:
-    name, bounds, used = f"cu_seqlens_{side}", _values(starts), _values(lens)
-    for i, bound in enumerate(bounds):
-        meaning = "no less than the entry before, and within the tokens"
-        _within(f"{name}[{i}]", bound, bounds[i - 1] if i else 0, rows, meaning)
-    for i in range(len(bounds) - 1):
-        source, length = f"{name}[{i + 1}] - {name}[{i}]", bounds[i + 1] - bounds[i]
-        if used:
-            _within(f"used_{side}[{i}]", used[i], 0, length, f"the room in {name}")
-            source, length = f"used_{side}[{i}]", used[i]
-        meaning = f"max_len_{side}, or the longest length that the plan or the bias holds"
-        _within(source, length, 0, longest, meaning)
-
-
-def _check_padded(
-    side: str, starts: Tensor | None, lens: Tensor | None, rows: int, longest: int
-) -> None:
-    firsts = _values(starts)
-    for i, first in enumerate(firsts):
-        _within(f"starts_{side}[{i}]", first, 0, rows, "the padded length")
-    for i, length in enumerate(_values(lens)):
-        most = min(longest, rows - (firsts[i] if firsts else 0))
-        _within(f"lens_{side}[{i}]", length, 0, most, "the rows from its start on")
+def _checked_lengths(side: Side, is_used: Sequence[int]) -> list[int]:
+    starts, given, lengths = _values(side.starts) or [0] * len(is_used), _values(side.lens), []
+    floors = itertools.accumulate((min(x, side.rows) for x in starts), max, initial=0)
+    for i, (used, start, floor) in enumerate(zip(is_used, starts, floors, strict=False)):
+        end = starts[i + 1] if side.packed else side.rows
+        lengths.append(length := given[i] if given else end - start)
+        if not used:
+            continue
+        if not floor * side.packed <= start <= side.rows:
+            raise side.bad_start.error(start, i)
+        if not start <= end <= side.rows:
+            raise side.bad_start.error(end, i + 1)
+        if not 0 <= length <= end - start:
+            raise side.bad_length.error(length, i)
+        if side.limit is not None and length > side.limit.length:
+            raise side.limit.fault.error(length, i)
+    return lengths
 
 
 def _values(column: Tensor | None) -> list[int]:
     return [] if column is None else column.tolist()
-
-
-def _within(name: str, value: int, least: int, most: int, meaning: str) -> None:
-    if not least <= value <= most:
-        raise invalid(name, value, f"a value from {least} to {most} ({meaning})")

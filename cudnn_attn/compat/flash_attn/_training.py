@@ -90,7 +90,7 @@ def flash_attn_varlen_func(
     seqs: ca.Packed | ca.Paged = packed
     if block_table is not None:
         k, v, table = in_pages(k, v, block_table)
-        lens = cu_seqlens_k.diff().clamp(max=packed.max_len_kv)
+        lens = cu_seqlens_k.diff()
         seqs = ca.Paged(table, lens, cu_seqlens_q=cu_seqlens_q, max_len_q=packed.max_len_q)
     scores = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, seqs, scores, dropout_p, deterministic, return_attn_probs)

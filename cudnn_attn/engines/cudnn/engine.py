@@ -150,4 +150,5 @@ def _lower(
             return run(args)
 
     among_several = target.index is not None and torch.cuda.device_count() > 1
-    return lowering.finish(CudnnEngine.name, run_on_its_gpu if among_several else run)
+    runner = run_on_its_gpu if among_several else run
+    return lowering.finish(CudnnEngine.name, runner, checks_lengths=True)

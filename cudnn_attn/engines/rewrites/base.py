@@ -102,7 +102,15 @@ class Lowering(Generic[S, A]):
                 kernel.load(self.target.index)
         return quirk.remedy(spec, lambda inner: self.lower(inner, below))
 
-    def finish(self, engine: str, run: Runner[Args]) -> Pass:
+    def finish(
+        self,
+        engine: str,
+        run: Runner[Args],
+        *,
+        needs_bounds: bool = True,
+        checks_lengths: bool = False,
+    ) -> Pass:
+        """The flags describe the engine's kernels. Bounds of 0 make a pass that launches none."""
         launches = self.launches
         return Pass(
             engine=engine,
@@ -112,4 +120,6 @@ class Lowering(Generic[S, A]):
             shared=bool(launches) and all(each.shared for each in launches),
             workarounds=tuple(dict.fromkeys(self.applied)),
             launched=tuple(each.spec for each in launches),
+            needs_bounds=needs_bounds or not launches,
+            checks_lengths=checks_lengths and bool(launches),
         )

@@ -16,6 +16,7 @@ from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.rewrites.unseen import may_hide_keys
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.casts import RECAST, fitting_scale, largest, recast
+from cudnn_attn.kernels.ranges import checked_pages
 from cudnn_attn.scales import AMAX, Scales
 from cudnn_attn.sequences.spans import Spans, seen_keys
 
@@ -101,7 +102,7 @@ def _with_named_pages(spec: Spec, args: A) -> A:
         return args
     if (count := info.page_table.numel()) >= info.batch_kv:
         return args
-    pages = info.page_table.flatten().clamp(0, info.batch_kv - 1)
+    pages = checked_pages(info, spec.band).flatten()
     table = torch.arange(count, dtype=torch.int32, device=info.device).view(info.b, -1)
     pools: Tensors = {
         n: args[n].view(torch.uint8).index_select(0, pages).view(E4M3) for n in CACHES

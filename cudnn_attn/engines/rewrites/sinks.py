@@ -40,8 +40,8 @@ def hide_padding(args: Args, order: str) -> None:
         lse.masked_fill_(padding if info.packed_q else padding[:, None], -math.inf)
         return
     # With the queries as their own keys, no real row is left out for seeing no key.
-    own = info._replace(starts_kv=info.starts_q, lens_kv=info.lens_q, max_len_kv=info.max_len_q)
-    own = own._replace(keys=info.rows, packed_kv=info.packed_q)
+    own = info._replace(starts_kv=info.starts_q, lens_kv=info.lens_q, limit_kv=info.limit_q)
+    own = own._replace(keys=info.rows, packed_kv=info.packed_q, kv_batch_index=None)
     spans = prepare(own, (), Band(), declared=info.b)
     real = spans.table.begin_q, spans.table.end_q
     move_rows(info.device, Move.of(lse, layouts.lse_axes(order), info.b, *real))

@@ -14,6 +14,7 @@ from cudnn_attn.engines.args import CACHES, GRADIENTS, INPUTS, KEY_SIDE, Args, N
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.ranges import check_lengths
 from cudnn_attn.runtime.torch_private import is_transformed
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.spans import KeyRanges, Spans, seen_keys
@@ -43,6 +44,7 @@ def clear_unseen_keys(spec: S, lower: Lower[S, A]) -> Runner[A]:
             bits = bits.where(seen[0] if spec.packed else seen, 0)
             caches[name] = bits.contiguous().view(x.dtype)
         if spec.b_kv:
+            check_lengths(info)  # the kernels get no index
             args = args.with_seqlens(info._replace(kv_batch_index=None, batch_kv=info.b))
         return inner(args | caches)
 

@@ -88,7 +88,8 @@ class Sm90Engine:
         lowering = Lowering[Spec, Args](
             target, lambda s, _: launch(s, config, blocks, index), dry=dry
         )
-        built = lowering.finish(self.name, lowering.lower(spec, rewrites))
+        run = lowering.lower(spec, rewrites)
+        built = lowering.finish(self.name, run, needs_bounds=False, checks_lengths=True)
         return dataclasses.replace(built, keeps_margin=True)
 
 

@@ -20,6 +20,9 @@ struct Append {
   } layout;
   SeqlenInfo seqs;
   Column slots;  // each token's, which may be absent
+  struct {
+    Fault length, slot, position;
+  } faults;
   char *k_cache, *v_cache, *rotated;
   const char *k, *v, *q;
   const void *cos, *sin;               // contiguous (positions, pairs); null with no RoPE
@@ -29,7 +32,7 @@ struct Append {
 
 // A block finds where one new token goes, and each of its warps moves one head.
 extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_constant__ Append p) {
-  __shared__ i64 found[4];  // the sequence, the position, and the cache's row and room
+  __shared__ i64 found[5];  // the sequence, the position, the cache's row and room, and the length
   const i64 batch = blockIdx.x / p.seqs.q.rows, row = blockIdx.x % p.seqs.q.rows;
   if (threadIdx.x == 0) found[0] = -1;
   __syncthreads();
@@ -39,12 +42,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
   int carry_q = 0, carry_kv = 0;
   for (i64 base = p.seqs.q.packed ? 0 : batch; base < past; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    const Span q = p.seqs.q.span(i, past, carry_q), room = whole.span(i, past, carry_kv);
+    const Span q = p.seqs.q.span(i, past, carry_q), room = whole.span(i, past, carry_kv, q.len);
     if (q.start <= row && row < q.start + q.len) {
       // An unclamped length, so that what overflows is dropped and moves onto no other slot.
-      const i64 length = clamp(p.seqs.kv.lens.at(i, room.len), -1, 1LL << 40);
+      const i64 length = clamp(p.seqs.kv.lens.at(i, room.len), -(1LL << 40), 1LL << 40);
       found[0] = i, found[1] = length - q.len + row - q.start;
-      found[2] = room.start, found[3] = room.len;
+      found[2] = room.start, found[3] = room.len, found[4] = length;
     }
   }
   __syncthreads();
@@ -61,16 +64,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
     if (!real) return;
     if (p.slots.data) {
       const i64 given = p.slots.at(blockIdx.x, 0), size = p.seqs.table.size ? p.seqs.table.size : p.seqs.kv.rows;
-      if (given < 0 || size == 0) return;
+      if (given < 0) return;
+      if (given >= size * p.seqs.table.pages) return p.faults.slot.report(given, blockIdx.x);
       entry = given / size, slot = given % size;
     } else if (position < 0 || position >= found[3]) {
+      if (found[4]) p.faults.length.report(found[4], found[0]);  // a length of 0 marks an idle row
       return;
     } else if (p.seqs.table.size) {
       entry = p.seqs.table.given(found[0], position / p.seqs.table.size), slot = position % p.seqs.table.size;
     } else {
       entry = p.seqs.kv.packed ? 0 : p.seqs.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
     }
-    if (entry < 0 || entry >= p.seqs.table.pages) return;
+    if (p.seqs.table.checked(entry, found[0]) != entry) return;
   }
   const char *const from = (which == 0 ? p.k : which == 1 ? p.v : p.q) + batch * x.source.batch_stride +
                            row * x.source.token_stride + head * x.source.head_stride;
@@ -79,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
 
   const Angles &a = p.layout.angles;
   const int pairs = which == 1 ? 0 : a.pairs;
+  if (which == 0 && pairs && (position < 0 || position >= a.positions)) p.faults.position.report(position);
   const i64 angles = clamp(position, 0, a.positions - 1) * pairs;
   const float *const scale = which == 0 ? p.k_scale : which == 1 ? p.v_scale : nullptr;
   const float over = scale ? 1 / scale[head * (which == 0 ? p.k_scale_stride : p.v_scale_stride)] : 1;

@@ -18,6 +18,18 @@ struct Column {
   }
 };
 
+// Tells the host of a value that is out of range; see runtime/faults.py. The caller still clamps it.
+struct Fault {
+  i64 tagged;  // the address of a word of pinned host memory, with the fault's number in its low byte
+
+  __device__ void report(int value, unsigned index = 0) const {
+    const unsigned low = (unsigned)tagged & 0xff | index << 8;
+    asm volatile("{ .reg .b64 word; mov.b64 word, {%1, %2}; st.volatile.global.b64 [%0], word; }" ::"l"(tagged & ~0xffLL), "r"(low), "r"(value));
+  }
+
+  __device__ void report(i64 value, unsigned index = 0) const { report((int)clamp(value, -0x7fffffff, 0x7fffffff), index); }
+};
+
 // The last of `count` ascending values that is at most `x`, or 0 if none is.
 __device__ i64 last_at_most(const int *values, i64 count, i64 x) {
   i64 found = 0;
@@ -71,26 +83,31 @@ struct Span {
 struct Side {
   Column starts, lens;
   i64 packed, rows, longest;
+  Fault bad_start, bad_length, too_long;
 
   // Sequence `i` of `count`. Whatever the values are, spans lie inside the tensor and packed ones
-  // never overlap. The whole block calls this together, for ascending `i`.
-  __device__ Span span(i64 i, i64 count, int &carry) const {
-    return span_with(i, count, [&](int start) { return running_max(start, carry); });
+  // never overlap. A value that has to be clamped is reported, if the sequence `is_used`.
+  // The whole block calls this together, for ascending `i`.
+  __device__ Span span(i64 i, i64 count, int &carry, bool is_used = true) const {
+    return span_with(i, count, [&](int start) { return running_max(start, carry); }, is_used);
   }
 
   // `largest_so_far` is the running maximum over the sequences.
   template <class Scan>
-  __device__ Span span_with(i64 i, i64 count, Scan largest_so_far) const {
+  __device__ Span span_with(i64 i, i64 count, Scan largest_so_far, bool is_used = true) const {
     const bool real = i < count;
-    i64 start = 0, end = rows;
-    if (packed) {
-      start = largest_so_far(clamp(starts.at(min(i, count), 0), 0, rows));
-      end = clamp(starts.at(min(i + 1, count), 0), start, rows);
-    } else if (real) {
-      start = clamp(starts.at(i, 0), 0, rows);
+    const i64 given_start = packed || real ? starts.at(min(i, count), 0) : 0;
+    const i64 given_end = packed ? starts.at(min(i + 1, count), 0) : rows;
+    i64 start = clamp(given_start, 0, rows);
+    if (packed) start = largest_so_far(start);
+    const i64 end = clamp(given_end, start, rows);
+    const i64 given_len = real ? lens.at(i, end - start) : 0, len = clamp(given_len, 0, min(end - start, longest));
+    if (__builtin_expect((start != given_start || end != given_end || len != given_len) && real && is_used, false)) {
+      const bool is_start = start != given_start, is_bound = is_start || end != given_end;
+      const Fault fault = is_bound ? bad_start : given_len < 0 || given_len > end - start ? bad_length : too_long;
+      fault.report(is_start ? given_start : is_bound ? given_end : given_len, i + (is_bound && !is_start));
     }
-    const i64 room = min(end - start, longest);
-    return {start, real ? clamp(lens.at(i, room), 0, room) : 0};
+    return {start, len};
   }
 };
 
@@ -98,15 +115,21 @@ struct Side {
 struct PageTable {
   Column entries;
   i64 row_stride, size, pages;
+  Fault bad_entry;  // with no pages, it is that of `kv_batch_index`
 
   __device__ i64 given(i64 sequence, i64 entry) const {
     const Column flat = {entries.data, 1, entries.wide};
     return flat.at(sequence * row_stride + entry * entries.stride, 0);
   }
 
-  __device__ i64 at(i64 sequence, i64 entry) const {
-    return clamp(given(sequence, entry), 0, pages - 1);
+  // A page or a batch entry, clamped. One that `is_used` is reported if that changed it.
+  __device__ i64 checked(i64 page, i64 sequence, bool is_used = true) const {
+    const i64 safe = clamp(page, 0, pages - 1);
+    if (__builtin_expect(safe != page && is_used, false)) bad_entry.report(page, sequence);
+    return safe;
   }
+
+  __device__ i64 at(i64 sequence, i64 entry, bool is_used = true) const { return checked(given(sequence, entry), sequence, is_used); }
 };
 
 // sequences/seqlen_info.py's, for `count` sequences.
@@ -115,6 +138,9 @@ struct SeqlenInfo {
   Side q, kv;
   Column kv_batch_index;
   PageTable table;  // with no pages, `table.pages` counts the batch entries of k
+
+  // The batch entry of k and v that a sequence reads.
+  __device__ i64 kv_entry(i64 i, bool is_used) const { return table.checked(kv_batch_index.at(i, min(i, table.pages - 1)), i, is_used); }
 };
 
 // Query `i` sees key `j` when `low <= j - i <= high`, and the first `sinks` keys need only `high`.

@@ -37,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) stage_pages(const __grid_c
   }
   for (int spare = 0; spare < spares; ++spare) {
     const i64 entry = spare == 0 ? last : spare == 1 ? front : back;
-    const char *const from = pool.pages.data + p.table.at(i, entry) * pool.pages.batch_stride;
+    const bool is_seen = entry * page < length && (entry * page < sinks || entry >= front);
+    const char *const from = pool.pages.data + p.table.at(i, min(entry, last), is_seen) * pool.pages.batch_stride;
     char *const to = pool.spare.data + (i * p.spares + spare) * pool.spare.batch_stride;
     for (i64 n = thread; n < page * p.heads * pool.chunks; n += threads) {
       const i64 row = n / pool.chunks, slot = row / p.heads, head = row % p.heads, key = entry * page + slot;

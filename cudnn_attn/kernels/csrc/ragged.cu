@@ -31,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
   int carry_q = 0, carry_kv = 0;
   for (i64 base = 0; base <= p.declared; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv);
+    Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv, q.len);
+    const i64 indexed = i < p.seqs.count ? p.seqs.kv_entry(i, q.len) : p.seqs.table.pages;
 
     const i64 shift = p.band.per_sequence_offset ? kv.len - q.len : 0, low = p.band.low + shift, high = p.band.high + shift;
     i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
@@ -64,7 +65,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     spans[END_KV * pitch] = kv.start + end_kv;
 
     const i64 batch = min(i, p.seqs.count);
-    const i64 indexed = i < p.seqs.count ? clamp(p.seqs.kv_batch_index.at(i, i), 0, p.seqs.table.pages - 1) : p.seqs.table.pages;
 #pragma unroll
     for (int t = 0; t < 9; ++t) {
       if (t >= p.tensor_count) break;

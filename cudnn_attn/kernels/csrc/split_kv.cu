@@ -48,7 +48,7 @@ struct Keys {
 
 __device__ Keys keys_of(const Plan &p, int i, int &carry_q, int &carry_kv) {
   const int number = (unsigned)i / (unsigned)p.shares, before = (i - number * (int)p.shares) * p.most;
-  const Span q = p.seqs.q.span(number, p.seqs.count, carry_q), kv = p.seqs.kv.span(number, p.seqs.count, carry_kv);
+  const Span q = p.seqs.q.span(number, p.seqs.count, carry_q), kv = p.seqs.kv.span(number, p.seqs.count, carry_kv, q.len);
   const int queries = q.len > p.most * p.shares ? 0 : clamp(q.len - before, 0, p.most), length = queries ? kv.len : 0;
   const i64 shift = before + (p.band.per_sequence_offset ? length - q.len : 0);
   Keys s = {(int)q.start + before, queries, (int)kv.start, length};
@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) plan_splits(const __grid_c
         entry = p.seqs.table.at(split.sequence, (split.begin >> bits) + min(j, last));
         key = split.begin & (page - 1);
       } else if (split.length) {
-        entry = clamp(p.seqs.kv_batch_index.at(split.sequence, split.sequence), 0, p.seqs.table.pages - 1);
+        entry = p.seqs.kv_entry(split.sequence, true);
         key = split.kv_start + split.begin;
       }
       p.k.table[mine * p.width + j] = entry * (int)p.k.batch + key * (int)p.k.token;

@@ -12,6 +12,7 @@ from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.cudnn.remedies.dense import worth_prepending
 from cudnn_attn.kernels.ragged import Move, move_rows
+from cudnn_attn.kernels.ranges import check_lengths
 from cudnn_attn.kernels.structs import Rows
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
@@ -54,6 +55,7 @@ def realign_queries(spec: GraphSpec, lower: Lower) -> Runner:
 
     def run(args: GraphArgs) -> None:
         info = args.batch(spec.order)
+        check_lengths(info)  # the kernels get other lengths
         q, kv, count = Spans.of_queries(info), Spans.of_keys(info), info.b
         if spec.can_cut_front:  # the new rows would see the keys behind the window
             kv, info = _from_first_seen_key(spec, q, kv, info)
@@ -85,7 +87,7 @@ def realign_queries(spec: GraphSpec, lower: Lower) -> Runner:
             if spec.dbias:
                 grown["dbias"] = torch.empty_like(grown["bias"])
         move_rows(info.device, *going)
-        after_move = info._replace(rows=rows, starts_q=bounds, lens_q=lens, max_len_q=s_q)
+        after_move = info._replace(rows=rows, starts_q=bounds, lens_q=lens, limit_q=None)
         inner((args | grown).with_seqlens(after_move))
         move_rows(info.device, *coming)
         if by_row and spec.dbias:

@@ -63,5 +63,5 @@ def _cut_short(spec: GraphSpec, args: GraphArgs) -> GraphArgs:
     if band.per_sequence_offset:
         shifts[: info.b] = keys - queries
     lens = keys.minimum(queries + shifts[: info.b] + ((band.low or 0) - 1))
-    info = info.cut_to(info.rows, band.sinks)._replace(lens_kv=lens)
+    info = info._replace(lens_kv=lens.clamp(0, band.sinks))
     return args.with_seqlens(info).bind({"shifts": shifts})

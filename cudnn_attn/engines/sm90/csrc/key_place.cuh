@@ -14,8 +14,9 @@ struct KeyPlace {
   INLINE uint2 rows(const ServingParams &p) const {
     const PageTable &table = p.seqs.table;
     int given = page;
-    if (int(table.entries.wide)) given = clamp(i64(upper_half) << 32 | u32(page), 0, 0x7fffffff);
+    if (int(table.entries.wide)) given = clamp(i64(upper_half) << 32 | u32(page), -1, 0x7fffffff);
     const u32 safe = max(min(given, int(table.pages) - 1), 0), missing = int(token) >> 31;
+    if (__builtin_expect(safe != given, false)) table.bad_entry.report(given);
     return {safe * u32(p.k.page_step) + token * p.k.token_step | missing, safe * u32(p.v.page_step) + token * p.v.token_step | missing};
   }
 };

@@ -1,4 +1,4 @@
-// Reads and clamps a serving step's lengths, chooses how to split each sequence's keys, and lists
+// Reads and checks a serving step's lengths, chooses how to split each sequence's keys, and lists
 // the items.
 
 #include "splits.cuh"

@@ -30,7 +30,7 @@ struct Classes {
 };
 
 INLINE Sequence sequence_of(const SeqlenInfo &seqs, int i, Span q, Span kv) {
-  const int entry = seqs.kv.packed || i >= seqs.count ? 0 : clamp(seqs.kv_batch_index.at(i, i), 0, seqs.table.pages - 1);
+  const int entry = seqs.kv.packed || i >= seqs.count ? 0 : seqs.kv_entry(i, q.len);
   return {i, entry, int(q.start), int(q.len), int(kv.start), int(kv.len)};
 }
 
@@ -60,7 +60,7 @@ struct Sequences {
     int carry_q = 0, carry_kv = 0;
     NO_UNROLL for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += THREADS) {
       if (!is_read) {
-        const Span q = seqs.q.span(i, count, carry_q), kv = seqs.kv.span(i, count, carry_kv);
+        const Span q = seqs.q.span(i, count, carry_q), kv = seqs.kv.span(i, count, carry_kv, q.len);
         own = sequence_of(seqs, i, q, kv);
       }
       visit(own);

@@ -1,4 +1,4 @@
-// Reads and clamps the lengths of a padded or packed batch, and lists its tiles, those of long
+// Reads and checks the lengths of a padded or packed batch, and lists its tiles, those of long
 // sequences first. Each block makes one list, of queries or of keys.
 
 #include "listing.cuh"

@@ -106,7 +106,7 @@ struct SmallStep {
   INLINE SmallStep(const ServingParams &p) {
     const SeqlenInfo &seqs = p.seqs;
     const auto largest = [](int start) { return scan_in_warp(start, [](int a, int b) { return max(a, b); }); };
-    const Span kv = seqs.kv.span_with(lane(), seqs.count, largest), q = seqs.q.span_with(lane(), seqs.count, largest);
+    const Span q = seqs.q.span_with(lane(), seqs.count, largest), kv = seqs.kv.span_with(lane(), seqs.count, largest, q.len);
     const Sequence x = sequence_of(seqs, lane(), q, kv);
     const int tiles = p.rule.tiles(x), blocks = p.rule.blocks(x);
     const u32 all_tiles = __reduce_add_sync(~0u, tiles), all_blocks = __reduce_add_sync(~0u, tiles * blocks);

@@ -104,7 +104,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
 
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
     element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
-    has_other_values = spec.d_v != spec.d
+    has_other_values, group = spec.d_v != spec.d, spec.h // spec.hg
 
     def capacity(keys: int) -> int:
         """The count of keys that a dense call's launches are worked out for."""
@@ -129,7 +129,10 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             b, seqs, keys = views[0][0][batch], None, views[1][0][tokens]
             sizes = b, (longest := views[0][0][tokens]), capacity(keys), False
         else:
-            b, seqs, longest, keys = info.b, SeqlenParams.of(info), info.longest_q, info.keys
+            b, longest, keys = info.b, max(min(info.longest_q, spec.s_q), 1), info.keys
+            if longest * group < variant.rows:  # a partial result then has room for no more rows
+                info = info.bounded(longest, keys)
+            seqs = SeqlenParams.of(info)
             sizes = b, info.rows, keys, info.packed_q
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = sizes, longest, values_in_keys
