@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels import padding as kernels
 from cudnn_attn.runtime import settings
@@ -81,7 +82,7 @@ def _check(name: str, tokens: Tensor, axes: str, least: int, padding_offset: Ten
 
 @torch.library.custom_op("cudnn_attn::padding_offsets", mutates_args=())
 def _offsets(lens: Tensor, max_len: int, total: int) -> tuple[Tensor, Tensor]:
-    sums = kernels.running_sums(lens, max_len, 1, total)
+    sums = kernels.running_sums(lens, max_len, 1, total, Fault.LENS)
     return kernels.padding_offsets(sums, max_len, total), sums
 
 

@@ -1,5 +1,6 @@
 """Checks the arguments of `attention`."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.call_key import Options
 from cudnn_attn.plans.inputs import Inputs, as_dense, has_ranges, hide, unexpanded
 from cudnn_attn.scales import Scales, check_scales
-from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
+from cudnn_attn.sequences import Packed, Padded, Paged, Seqs, query_bounds
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 
@@ -147,7 +148,7 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
         if training:
             _refuse_fp8_gradients(call)
         if training or options.dropout_p:
-            return _without_cache(_without_tree(call))
+            return _without_tree(_without_cache(call))
     return call
 
 
@@ -179,12 +180,19 @@ def _refuse_fp8_gradients(call: Call) -> None:
 
 def _without_tree(call: Call) -> Call:
     """A tree takes no backward or dropout, so it joins the bias."""
-    q, k, _, inputs, options = call
+    q, k, v, inputs, options = call
     if inputs.tree is None:
         return call
-    info = SeqlenInfo.of(q, k, inputs.seqs, options.order)
-    bias = trees.as_bias(inputs.tree, info, inputs.bias, widened(q.dtype))
-    return call._replace(inputs=inputs._replace(bias=bias, tree=None))
+    seqs, band = inputs.seqs, _band_of(options)
+    info = SeqlenInfo.of(q, k, seqs, options.order)
+    drafts = trees.Drafts(inputs.tree, info, band, *trees.lengths_for(info, inputs.bias))
+    bias = drafts.as_bias(inputs.bias, inputs.alibi_slopes, widened(q.dtype))
+    if band.low is not None:
+        k, v, _ = drafts.without_unseen_keys(k, v, options.order)
+        seqs = dataclasses.replace(seqs, kv_batch_index=None) if isinstance(seqs, Padded) else seqs
+        options = options._replace(left=options.left + trees.slack(inputs.tree.shape[1]))
+    inputs = inputs._replace(seqs=seqs, bias=bias, alibi_slopes=None, tree=None)
+    return Call(q, k, v, inputs, options)
 
 
 def _without_cache(call: Call) -> Call:
@@ -206,10 +214,11 @@ def _without_cache(call: Call) -> Call:
 
 
 def _band_of(options: Options) -> Band:
-    (corner, offset), right = options.align, 0 if options.causal else options.right
+    offset = options.align if isinstance(options.align, int) else 0
+    right = 0 if options.causal else options.right
     low = None if options.left < 0 else offset - options.left
     high = None if right < 0 else offset + right
-    return Band(low, high, corner == "bottom_right", options.sink_tokens, offset)
+    return Band(low, high, options.align == "bottom_right", options.sink_tokens, offset)
 
 
 def _parse_slopes(slopes: object, q: Tensor, seqs: Seqs | None, order: str) -> Tensor | None:

@@ -13,19 +13,14 @@ from ._flash_options import column
 _append_kv = renaming(cu_seqlens_q="cu_seqlens_k_new")(ca.append_kv)
 
 
-class Tokens(NamedTuple):
-    """Where the tokens of a dense or a packed tensor belong, in shapes that broadcast to them."""
-
-    sequence: Tensor
-    place: Tensor
-
-    @staticmethod
-    def of(x: Tensor, cu_seqlens: Tensor | None) -> "Tokens":
-        place = torch.arange(x.shape[-3], device=x.device)
-        if cu_seqlens is None:
-            return Tokens(torch.arange(len(x), device=x.device)[:, None], place)
-        sequence = torch.searchsorted(cu_seqlens[1:-1].long(), place, right=True)
-        return Tokens(sequence, (place - cu_seqlens[sequence]).clamp(min=0))
+def _positions(x: Tensor, cu_seqlens: Tensor | None, starts: Tensor, in_order: bool) -> Tensor:
+    """Of the tokens of a dense or a packed tensor. One that is in no sequence gets 0."""
+    place = torch.arange(x.shape[-3], device=x.device)
+    if cu_seqlens is None:
+        return starts[:, None] + place * in_order
+    sequence = torch.searchsorted(cu_seqlens[1:-1].long(), place, right=True)
+    is_real = (place >= cu_seqlens[0]) & (place < cu_seqlens[-1])
+    return (starts[sequence] + (place - cu_seqlens[sequence]) * in_order).where(is_real, 0)
 
 
 class Step(NamedTuple):
@@ -70,13 +65,11 @@ def append(
             fused, starts = angles, held
         else:
             starts = column("rotary_seqlens", starts, len(held), q.device)
-            of_k = Tokens.of(k, bounds[1])
-            k = ca.rotate(k, starts[of_k.sequence] + of_k.place, **angles)
+            k = ca.rotate(k, _positions(k, bounds[1], starts, True), **angles)
         alike = bounds[0] is bounds[1] and q.shape[:-2] == k.shape[:-2]
         if fused and alike and (in_order or (q.dim() == 4 and q.shape[1] == 1)):
             fused = angles | {"q": q}
         else:
-            of_q = Tokens.of(q, bounds[0])
-            q = ca.rotate(q, starts[of_q.sequence] + of_q.place * in_order, **angles)
+            q = ca.rotate(q, _positions(q, bounds[0], starts, in_order), **angles)
     rotated = _append_kv(*caches, k, v, filled, scales=scales, **fused)
     return q if rotated is None else rotated

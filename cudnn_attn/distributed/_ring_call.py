@@ -8,6 +8,7 @@ from torch import Tensor
 
 import cudnn_attn as ca
 
+from ..compat._arguments import invalid
 from ._layout import Held, Runs, bounds_of, count, read
 from ._links import Link
 from ._ring import AroundRing, Ring
@@ -75,15 +76,12 @@ def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> Side:
     bounds = bounds_of(seqs, sum(map(count, held)), keys=keys)
     documents = list(itertools.starmap(range, itertools.pairwise(bounds)))
     if seqs is not None:
-        used, longest = seqs.used_q, seqs.max_len_q
-        if keys:  # an unset side copies the queries', as `Packed` has it
-            used = used if seqs.cu_seqlens_kv is None and seqs.used_kv is None else seqs.used_kv
-            shared = used is seqs.used_q and any(
-                seqs.cu_seqlens_kv is x for x in (None, seqs.cu_seqlens_q)
-            )
-            longest = longest if shared and seqs.max_len_kv is None else seqs.max_len_kv
-        lens = map(len, documents) if used is None else read(used)
-        documents = [each[: max(n, 0)][:longest] for each, n in zip(documents, lens, strict=True)]
+        is_own = keys and (seqs.cu_seqlens_kv is not None or seqs.used_kv is not None)
+        name = "used_kv" if is_own else "used_q"  # an unset side copies the queries'
+        for i, length in enumerate(() if (used := getattr(seqs, name)) is None else read(used)):
+            if not 0 <= length <= len(documents[i]):
+                raise invalid(f"seqs.{name}[{i}]", length, f"from 0 to {len(documents[i])}")
+            documents[i] = documents[i][:length]
     return Side(tuple(documents), held)
 
 

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cudnn_attn.checks.ranges import Fault
+from cudnn_attn.kernels.ranges import checked_indices
 from cudnn_attn.kernels.structs import CSRC, Column
+from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.jit import THREADS, Kernel
 
 _PER_THREAD = 4
@@ -20,6 +23,8 @@ class _Sums(NamedTuple):
     longest: int
     multiple: int
     most: int
+    bad_length: int
+    bad_sum: int
 
 
 class _Offsets(NamedTuple):
@@ -53,13 +58,14 @@ INVERT_OFFSETS = Kernel(CSRC / "padding.cu", "invert_offsets", _Invert)
 GATHER_ROWS = Kernel(CSRC / "padding.cu", "gather_rows", _Gather)
 
 
-def running_sums(lens: Tensor, longest: int, multiple: int, most: int) -> Tensor:
-    """int32 `(b + 1,)`: sums of the lengths, each clamped and rounded up, that stop at `most`."""
+def running_sums(lens: Tensor, longest: int, multiple: int, most: int, fault: Fault) -> Tensor:
+    """int32 `(b + 1,)`: sums of the lengths, each rounded up. `fault` names the lengths."""
     if not lens.is_cuda:
-        rounded = (lens.long().clamp(0, longest) + multiple - 1) // multiple * multiple
-        return pad(rounded.cumsum(0).clamp(max=most), (1, 0)).int()
+        rounded = (checked_indices(lens, longest + 1, fault) + multiple - 1) // multiple * multiple
+        return pad(checked_indices(rounded.cumsum(0), most + 1, Fault.TOTAL), (1, 0)).int()
     sums = lens.new_empty(len(lens) + 1, dtype=torch.int32)
-    params = _Sums(sums.data_ptr(), Column.of(lens), len(lens), longest, multiple, most)
+    faults = reporter(lens.device, fault), reporter(lens.device, Fault.TOTAL)
+    params = _Sums(sums.data_ptr(), Column.of(lens), len(lens), longest, multiple, most, *faults)
     RUNNING_SUMS.launch(lens.device, params, 1)
     return sums
 

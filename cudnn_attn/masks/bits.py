@@ -7,10 +7,12 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.masks import pack_mask
 from cudnn_attn.kernels.padding import running_sums
+from cudnn_attn.kernels.ranges import checked_indices
 from cudnn_attn.runtime import settings
 from cudnn_attn.sequences import lengths
 from cudnn_attn.sequences.lengths import INT32_MAX, Lengths
@@ -181,7 +183,10 @@ def _pack(
     mask: Tensor | None,
     valid_value: float,
 ) -> Tensor:
-    cu_mask_rows = running_sums(lens_q, max_len_q, _ROWS, len(words))
+    cu_mask_rows = running_sums(lens_q, max_len_q, _ROWS, len(words), Fault.MASK_LENS_Q)
+    lens_kv = checked_indices(lens_kv, max_len_kv + 1, Fault.MASK_LENS_KV)
+    if mask is not None and mask.dim() == 2:
+        checked_indices(lens_q.sum(), len(mask) + 1, Fault.MASK_ROWS)
     fill = pack_mask if words.is_cuda else _pack_in_pytorch
     lens, maxima = (lens_q, lens_kv), (max_len_q, max_len_kv)
     fill(words, cu_mask_rows, lens, maxima, (low, high), mask, valid_value)
@@ -201,7 +206,7 @@ def _pack_in_pytorch(
     valid_value: float,
 ) -> None:
     words.zero_()
-    lens_q, lens_kv = (x.clamp(0, most).tolist() for x, most in zip(lens, maxima, strict=True))
+    lens_q, lens_kv = (x.tolist() for x in lens)
     weights, token = 1 << torch.arange(32, device=words.device), 0
     for i, (start, len_q, len_kv) in enumerate(
         zip(cu_mask_rows.tolist(), lens_q, lens_kv, strict=False)

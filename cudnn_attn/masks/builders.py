@@ -9,9 +9,11 @@ from torch.nn.functional import pad
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.values import Device, Window
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.ranges import checked_indices
 from cudnn_attn.masks import arguments, forms
 from cudnn_attn.masks.mask import Mask
 from cudnn_attn.masks.toggles import Toggles
@@ -24,7 +26,7 @@ def documents(
     """Documents of these lengths, end to end. Each token sees its own document.
 
     Tokens after the last document, up to a `length` in all, see nothing. Compiled code and a CUDA
-    graph take `lengths` as a tensor, if `length` is given, and then clamp its values.
+    graph take `lengths` as a tensor, if `length` is given.
     """
     if (
         isinstance(lengths, Tensor)
@@ -32,8 +34,10 @@ def documents(
         and not forms.may_read_back(lengths.device)
     ):
         total, where = arguments.length("length", length), arguments.device(device, lengths)
-        ends = tensor_checks.column("lengths", lengths).to(where).clamp(0, total).cumsum(0)
-        ends = pad(pad(ends.clamp(max=total), (1, 0)), (0, 1), value=total)
+        column = tensor_checks.column("lengths", lengths).to(where)
+        ends = checked_indices(column, total + 1, Fault.LENGTHS).cumsum(0)
+        ends = checked_indices(ends, total + 1, Fault.LENGTH)
+        ends = pad(pad(ends, (1, 0)), (0, 1), value=total)
         after = torch.searchsorted(ends, torch.arange(total, device=where), right=True)
         starts = ends[after - 1].where(after < len(ends) - 1, total)
         return _square(torch.stack([starts, ends[after]], -1), values.flag("causal", causal))

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor.resolved import FEW_RANGES, MOST_KEY_EDGES
 from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.ranges import checked_indices
 from cudnn_attn.masks import forms
 from cudnn_attn.masks.functions import from_blocks
 from cudnn_attn.masks.mask import Mask
@@ -36,7 +38,8 @@ def from_flashmask(
         raise invalid(name, f"shape {tuple(given.shape)}", expected)
     s_kv, n = given.shape[2:]
     s_q = s_kv if s_q is None else values.integer("s_q", s_q, 1)
-    given = given if (checks := forms.may_read_back(given.device)) else given.clamp(0, s_q)
+    if not (checks := forms.may_read_back(given.device)):
+        given = checked_indices(given, s_q + 1, Fault.ROW_INDICES)
     for extreme in torch.stack(given.aminmax()).tolist() if checks else ():
         if not 0 <= extreme <= s_q:
             where = (given == extreme).nonzero()[0].tolist()

@@ -23,6 +23,7 @@ from cudnn_attn.plans.inputs import NO_INPUTS, Inputs
 from cudnn_attn.plans.repeats import Repeat, layout_of
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now, raise_reported
+from cudnn_attn.runtime.streams import forked, stand_in
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.runtime.torch_private import is_profiling
 from cudnn_attn.sequences import Seqs
@@ -63,6 +64,9 @@ class Executor:
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        if self._index >= 0 and (stream := stand_in(self._index)) is not None:
+            with forked(stream):
+                return self.forward(q, k, v, inputs, with_lse, out, lse)
         raise_reported(self._index)
         if out is None:
             if self._out_is_like_q:  # PyTorch parses a size fastest when it is given by name
@@ -93,6 +97,10 @@ class Executor:
         with_dcaptured: bool = False,
     ) -> Args:
         """Returns the arguments that it ran on, with the gradients among them."""
+        if self._index >= 0 and (stream := stand_in(self._index)) is not None:
+            with forked(stream):
+                rest = dlse, with_dbias, buffers, with_dcaptured
+                return self.backward(q, k, v, inputs, out, lse, dout, *rest)
         raise_reported(self._index)
         args = Args(q, k, v, _plain(out))
         args.lse, args.dout = _plain(lse), _plain(dout)
@@ -160,7 +168,7 @@ class Executor:
             args.mask = mask_info(mask)
         if seqs is None:
             return False
-        info, table = SeqlenInfo.of(q, k, seqs, self.desc.order), mask or bias
+        info, table = SeqlenInfo.of(q, k, seqs, self.desc.order), bias if mask is None else mask
         if table is not None and info.packed_q:
             info = info.within_table(*table.shape[2:])
         args.seqlens = info

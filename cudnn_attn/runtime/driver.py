@@ -37,11 +37,11 @@ def capture_number(stream: int) -> int | None:
 def ensure_context(index: int) -> None:
     """A new thread has no context until its first call into the CUDA runtime."""
     if not int(checked(driver.cuCtxGetCurrent())):
-        checked(driver.cuCtxSetCurrent(_primary_context(index)))
+        checked(driver.cuCtxSetCurrent(primary_context(index)))
 
 
 @functools.cache
-def _primary_context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
 
 

@@ -173,6 +173,7 @@ class CacheScale(NamedTuple):
 
 class Tree(NamedTuple):
     visible: int = 0
+    depths: int = 0
     drafts: int = 0
     sequence_stride: int = 0
     row_stride: int = 0

@@ -6,6 +6,7 @@ struct Sums {
   int *sums;  // `count + 1` of them, from 0
   Column lens;
   i64 count, longest, multiple, most;
+  Fault bad_length, bad_sum;
 };
 
 // Running sums of the lengths, each clamped to `longest` and rounded up. One block runs it.
@@ -14,9 +15,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) running_sums(const Sums p)
   if (threadIdx.x == 0) p.sums[0] = 0;
   for (i64 base = 0; base < p.count; base += THREADS) {
     const i64 i = base + threadIdx.x;
-    const i64 length = i < p.count ? clamp(p.lens.at(i, 0), 0, p.longest) : 0;
+    const i64 given = i < p.count ? p.lens.at(i, 0) : 0, length = clamp(given, 0, p.longest);
     const i64 sum = running_sum((length + p.multiple - 1) / p.multiple * p.multiple, carry);
     if (i < p.count) p.sums[i + 1] = min(sum, p.most);
+    if (length != given) p.bad_length.report(given, i);
+    else if (i == p.count - 1 && sum > p.most) p.bad_sum.report(sum);
   }
 }
 

@@ -124,7 +124,7 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
     }
     __syncwarp(), sync_warpgroup(WARPGROUPS);
     if (!work.is_left()) return commit_copies(), wait_for_copies<0>();
-    const KeyBlocks blocks = work.key_blocks(p.common);
+    const KeyBlocks blocks = work.key_blocks(p);
     const KeyFinder<FP8_STAGES ? 4 : 8> finder(p, work);
     KeyBlock block = blocks[blocks.count - 1];
     KeyPlace next = finder.find(p, block);

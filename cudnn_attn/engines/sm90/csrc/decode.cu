@@ -9,6 +9,7 @@
 #include "merged.cuh"
 #include "padding.cuh"
 #include "softmax.cuh"
+#include "tree_band.cuh"
 
 // At the end of a tile, the stage that a warp has just read holds its output.
 union Stage {
@@ -60,7 +61,7 @@ struct Loader {
     step += is_next * TOLL;
     if (step >= range.past) return;
     if (is_next) {
-      tile = shared.list.tile_at(p.common, step, tile.unit, tile.sequence.number);
+      tile = shared.list.tile_at(p, step, tile.unit, tile.sequence.number);
       finder = {p, tile}, prefetch_queries();
     }
     place = finder.find(p, tile.block(step));
@@ -128,12 +129,12 @@ INLINE void finish_tile(const ServingParams &p, Shared &shared, const Range &ran
 }
 
 INLINE void attend(const ServingParams &p, Shared &shared, const Range &range) {
-  DecodeTile tile = shared.list.tile_at(p.common, range.first, range.key_head, 0);
+  DecodeTile tile = shared.list.tile_at(p, range.first, range.key_head, 0);
   if (tile.first_step >= range.past) return;
   const bool merges = tile.first_step < range.first && tile.past_step <= range.past;
   const DecodeTile first = tile;
   Loader loader(p, shared, range, tile);
-  for (int step = loader.step, stage = STAGES - 1;; tile = shared.list.tile_at(p.common, step, tile.unit, tile.sequence.number)) {
+  for (int step = loader.step, stage = STAGES - 1;; tile = shared.list.tile_at(p, step, tile.unit, tile.sequence.number)) {
     const PackedTile rows(p.common.problem, tile, tile.start, ROWS, lane() / 4);
     const bool has_sink = p.common.tensors.sink_logits && step == tile.first_step && warp() == 0;
     float sinks[2];
@@ -141,7 +142,7 @@ INLINE void attend(const ServingParams &p, Shared &shared, const Range &range) {
     const float v_scale = HAS_SCALES ? p.v_scale.of(tile.unit) : 1;
     const Queries queries(p, tile, rows, tile.rows(p.common.problem));
     const PackedScores rule(p, tile, rows, queries.scales);
-    const TreeBand band(p, tile, rows);
+    const TreeBand band(p, tile, rows, rule);
     Softmax softmax;
     float out[HEAD_SIZE_V / 2] = {};
     NO_UNROLL for (; step < min(tile.past_step, range.past); ++step) {

@@ -17,9 +17,9 @@ struct DecodeTile : Work {
   int first_step, past_step;
 
   // The first tile of a sequence. Its other tiles take the same keys.
-  INLINE DecodeTile(const Params &p, const Sequence &x, int key_head, int first) {
-    sequence = x, start = 0, unit = key_head, locate(p);
-    blocks = KeyBlocks(p, *this, 0, x.q_len);
+  INLINE DecodeTile(const ServingParams &p, const Sequence &x, int key_head, int first) {
+    sequence = x, start = 0, unit = key_head, locate(p.common);
+    blocks = key_blocks_of(p, *this, 0, x.q_len);
     first_step = first, past_step = first + ceil_div(blocks.count, WARPS);
   }
 
@@ -38,7 +38,7 @@ struct DecodeList {
     i64 sums = 0;  // of the queries, and in the upper half of the steps
     Sequences{p.seqs}.for_each([&](const Sequence &x) {
       const int tiles = ceil_div(x.q_len * p.common.problem.group, ROWS), i = x.number;
-      const int steps = tiles * (DecodeTile(p.common, x, 0, 0).past_step + TOLL);
+      const int steps = tiles * (DecodeTile(p, x, 0, 0).past_step + TOLL);
       first_step[i] = (running_sum(i64(steps) << 32 | x.q_len, sums) >> 32) - steps;
       begin[i] = x.q_start, end[i] = x.q_start + x.q_len;
       kv_entry[i] = x.kv_entry, kv_start[i] = x.kv_start, kv_len[i] = x.kv_len;
@@ -49,11 +49,11 @@ struct DecodeList {
   }
 
   // The tile that has this step, or the next tile if the step is idle. Only a sequence from `i` on may have it.
-  INLINE DecodeTile tile_at(const Params &p, int step, int key_head, int i) const {
+  INLINE DecodeTile tile_at(const ServingParams &p, int step, int key_head, int i) const {
     step += TOLL;
     NO_UNROLL for (int passed = 32; passed == 32; i += passed) {
       const int later = i + 1 + lane();
-      passed = __popc(__ballot_sync(~0u, later < p.problem.sequences && first_step[later] <= step));
+      passed = __popc(__ballot_sync(~0u, later < p.common.problem.sequences && first_step[later] <= step));
     }
     DecodeTile tile(p, {i, kv_entry[i], begin[i], end[i] - begin[i], kv_start[i], kv_len[i]}, key_head, first_step[i]);
     NO_UNROLL for (const int steps = tile.past_step - tile.first_step + TOLL; tile.first_step + steps <= step;) {

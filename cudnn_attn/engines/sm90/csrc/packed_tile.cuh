@@ -6,13 +6,20 @@
 #include "scores.cuh"
 #include "splits.cuh"
 
+// The keys that these queries see. A draft's window may start as early as the first draft's.
+INLINE KeyBlocks key_blocks_of(const ServingParams &p, const Work &work, int first_query, int past_query) {
+  if (HAS_TREE) first_query = min(first_query, work.sequence.q_len - int(p.tree.drafts));
+  return {p.common, work, first_query, past_query};
+}
+
 // `start` is the tile's first row, and `unit` the key head.
 struct SplitWork : Work {
   int split, splits;
   i64 partial;
 
-  INLINE KeyBlocks key_blocks(const Params &p) const {
-    KeyBlocks blocks(p, *this, p.problem.over_group(start), p.problem.over_group(start + p.tiling.tokens - 1) + 1);
+  INLINE KeyBlocks key_blocks(const ServingParams &p) const {
+    const Problem &problem = p.common.problem;
+    KeyBlocks blocks = key_blocks_of(p, *this, problem.over_group(start), problem.over_group(start + p.common.tiling.tokens - 1) + 1);
     if (splits > 1) blocks.keep_share(split, splits);
     return blocks;
   }
@@ -44,54 +51,18 @@ struct PackedTile {
   INLINE int of_thread(int half) const { return own[half].query; }
 };
 
-// The band, and with HAS_TREE the tree over the last keys.
-struct TreeBand : RowBand<PackedTile> {
-  const Tree &tree;
-  const Sequence &sequence;
-
-  INLINE TreeBand(const ServingParams &p, const Work &work, const PackedTile &tile)
-      : RowBand(p.common, work, tile), tree(p.tree), sequence(work.sequence) {}
-
-  INLINE int first_draft() const { return sequence.kv_len - int(tree.drafts); }
-
-  // Unsigned, so that one comparison with the count checks both ends.
-  INLINE u32 draft_of(int half) const { return rows.of_thread(half) - sequence.q_len + int(tree.drafts); }
-  INLINE const bool *row_of(u32 draft) const { return tree.visible + sequence.number * tree.sequence_stride + draft * tree.row_stride; }
-
-  INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
-    const int2 inner = RowBand::inner_blocks(blocks);
-    return {inner.x, HAS_TREE ? min(inner.y, blocks.sink_blocks + max(first_draft() - blocks.begin, 0) / BLOCK) : inner.y};
-  }
-
-  template <int N>
-  INLINE void apply(float (&scores)[N], KeyBlock block) const {
-    RowBand::apply(scores, block);
-    if (!HAS_TREE || block.first + 2 * N <= first_draft()) return;
-    const u32 drafts = tree.drafts, first = block.first + thread_column() - first_draft();
-    u32 hidden[2] = {};  // a bit for each of the thread's columns. Code that runs once is best kept short
-    NO_UNROLL for (int eight = max(first_draft() - block.first, 0) / 8; eight < N / 4; ++eight) {
-      bool shown[4];
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const u32 row = draft_of(half_of(i)), column = first + 8 * eight + column_of(i);
-        shown[i] = row >= drafts || column >= drafts || row_of(row)[column * tree.column_stride];
-      }
-      UNROLL for (int i = 0; i < 4; ++i) hidden[half_of(i)] |= u32(!shown[i]) << 2 * eight + i % 2;
-    }
-    UNROLL for (int i = 0; i < N; ++i) scores[i] = hidden[half_of(i)] >> i / 4 * 2 + i % 2 & 1 ? -INFINITE : scores[i];
-  }
-};
-
 // Each row has its own head and query, and over a cache in FP8 its own scale.
 struct PackedScores : Scores<QUERIES> {
-  const PackedTile &rows;
+  int positions[2];  // of the thread's queries
   float slopes[2];
   float scales[2];  // from a dot product to a score in base 2, or with softcap to the argument of its tanh
 
   // `of_queries` are what `QueryScale` has divided the rows by.
   INLINE PackedScores(const ServingParams &p, const Work &work, const PackedTile &tile, const float (&of_queries)[2])
-      : Scores(p.common, work, tile.own[0].head), rows(tile) {
+      : Scores(p.common, work, tile.own[0].head) {
     if (HAS_ALIBI) slopes[0] = slope, slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
     UNROLL for (int half = 0; half < 2; ++half) {
+      positions[half] = tile.of_thread(half) - (HAS_TREE ? p.tree.lag(work.sequence, tile.of_thread(half), work.sequence.q_len) : 0);
       scales[half] = HAS_SOFTCAP ? over_cap : factor;
       if (!HAS_SCALES) continue;
       scales[half] *= of_queries[half] * p.k_scale.of(work.unit);
@@ -107,7 +78,7 @@ struct PackedScores : Scores<QUERIES> {
   }
 
   INLINE float of(float capped, int i, int, int key) const {
-    const float distance = float(key + thread_column() - rows.of_thread(half_of(i)) - origin) + column_of(i);
+    const float distance = float(key + thread_column() - positions[half_of(i)] - origin) + column_of(i);
     return capped * factor_of(half_of(i)) - (HAS_ALIBI ? slopes[half_of(i)] * fabsf(distance) : 0);
   }
 };

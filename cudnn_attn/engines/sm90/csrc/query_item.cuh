@@ -131,12 +131,17 @@ struct RowBand {
   INLINE int2 inner_blocks(const WalkedBlocks &) const { return {}; }
 
   template <int N>
-  INLINE void apply(float (&scores)[N], KeyBlock block) const {
+  INLINE void hide_right(float (&scores)[N], KeyBlock block) const {
     if (block.first + 2 * N > min(block.past, right)) {
       UNROLL for (int half = 0; half < 2; ++half) {
         hide_from(scores, half, min(block.past, right + (rows.of_thread(half) - rows.row)) - block.first);
       }
     }
+  }
+
+  template <int N>
+  INLINE void apply(float (&scores)[N], KeyBlock block) const {
+    hide_right(scores, block);
     if (block.first < left + span()) {
       UNROLL for (int half = 0; half < 2; ++half) {
         hide_between(scores, half, sink_tokens - block.first, left + (rows.of_thread(half) - rows.row) - block.first);

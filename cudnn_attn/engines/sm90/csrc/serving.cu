@@ -2,6 +2,7 @@
 
 #include "attend_latent.cuh"
 #include "cache_loader.cuh"
+#include "tree_band.cuh"
 
 struct Shared {
   Tile<64, HEAD_SIZE> q[ITEM_STAGES][QUERY_TILES];
@@ -51,7 +52,7 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
     const int first = 64 * consumer.tile;
 #if WARPGROUPS == 2 && HEAD_SIZE <= 256
     const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
-    if (!has_rows) return consumer.skip(work.key_blocks(p.common).count);
+    if (!has_rows) return consumer.skip(work.key_blocks(p).count);
 #endif
     const PackedTile rows(p.common.problem, work, work.start + first, 64, thread_row());
     float scales[2];
@@ -63,7 +64,8 @@ INLINE void consume(const ServingParams &p, Shared &shared, int number) {
         if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
       }
     };
-    consumer.attend(out, work.key_blocks(p.common), TreeBand(p, work, rows), PackedScores(p, work, rows, scales), finish);
+    const PackedScores rule(p, work, rows, scales);
+    consumer.attend(out, work.key_blocks(p), TreeBand(p, work, rows, rule), rule, finish);
     const int column = consumer.first_column;
     UNROLL for (int half = 0; half < 2; ++half) {
       store_results(p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], [&](auto *row, bool is_real) {

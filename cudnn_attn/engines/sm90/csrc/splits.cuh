@@ -71,7 +71,14 @@ struct CacheScale {
 // Which of a sequence's last `drafts` keys each of its last `drafts` queries sees.
 struct Tree {
   const bool *visible;
+  const int *depths;  // contiguous (b or 1, drafts); null with no window and no ALiBi
   i64 drafts, sequence_stride, row_stride, column_stride;
+
+  // How far a token's position is behind its slot, which is one of `length`.
+  INLINE int lag(const Sequence &sequence, int slot, int length) const {
+    const u32 draft = slot - length + int(drafts);
+    return depths && draft < drafts ? draft - depths[(sequence_stride ? sequence.number * drafts : 0) + draft] : 0;
+  }
 };
 
 // k or v. Both steps count units of bytes, so that 32 bits tell where a token is.

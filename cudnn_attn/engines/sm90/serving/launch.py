@@ -33,12 +33,13 @@ from cudnn_attn.engines.sm90.serving.caches import Form, placing, queries
 from cudnn_attn.engines.sm90.serving.layout import Layout, layout_of
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.masks import trees
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
 
 _Sizes = tuple[int, int, int, bool]  # a `Sizes`, which is slower to make
-_NO_CACHE_OPTIONS = (0, 0, 0), (0, 0, ())
+_NO_CACHE_OPTIONS = (0, 0, 0, 0), (0, 0, ())
 _READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode.cu
 
 
@@ -62,7 +63,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         steps: tuple[Any, ...],
     ) -> list[Launch]:
         keys, k_head, k_page, v_head, v_page = addresses[:5]
-        workspace, _, q, k, v, out, lse, k_scale, v_scale, tree, *others = addresses[5:]
+        workspace, _, q, k, v, out, lse, k_scale, v_scale, tree, depths, *others = addresses[5:]
         layout, seqs = laid_out(*shape), seqs or SeqlenParams.dense(*shape[0][:2], keys)
         header, counts, begin, end, items, partials, flags, lses, outs, _ = (
             workspace + start for start in layout.starts
@@ -87,7 +88,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
             *(seqs, rule, lists),
             CacheScale(k_scale, steps[0]),
             CacheScale(v_scale, steps[1]),
-            Tree(tree, *steps[2]),
+            Tree(tree, depths, *steps[2]),
             *(outs, lses, layout.partial_rows, flags, _READY),
         )
         params, grid = packed(params), layout.entries * spec.hg
@@ -105,6 +106,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
     element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
     has_other_values, group = spec.d_v != spec.d, spec.h // spec.hg
+    follows_depths = spec.band.low is not None or spec.slopes_b
 
     def capacity(keys: int) -> int:
         """The count of keys that a dense call's launches are worked out for."""
@@ -124,6 +126,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
 
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
+        depths = None
         addresses, views = places_of((args.q, args.k, args.v), held, element_bytes)
         if (info := args.seqlens) is None:
             b, seqs, keys = views[0][0][batch], None, views[1][0][tokens]
@@ -137,7 +140,10 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = sizes, longest, values_in_keys
         workspace = args.out.new_empty((size := laid_out(*shape).starts[-1]) // 2)
-        (of_cache, steps), (others, options) = _of_cache(args), scoring(spec, args, b, held)
+        if args.tree is not None and follows_depths:
+            held.append(depths := trees.depths(args.tree))
+        of_cache, steps = _of_cache(args, depths)
+        others, options = scoring(spec, args, b, held)
         addresses += args.out.data_ptr(), address(args.lse), *of_cache, *others
         k, v = place(*views[1]), place(*views[2])
         numbers, forms = (keys, *k[1:], *v[1:]), (k.form, v.form)
@@ -153,7 +159,7 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     return run
 
 
-def _of_cache(args: Args) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+def _of_cache(args: Args, depths: Tensor | None) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     """The addresses of the two scales and the tree, and the other fields of their structs."""
     if args.scales is None and args.tree is None:
         return _NO_CACHE_OPTIONS
@@ -162,7 +168,7 @@ def _of_cache(args: Args) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     x = args.tree
     of_tree = () if x is None else (x.shape[1], x.stride(0) * (len(x) > 1), *x.stride()[1:])
     steps = 0 if k is None else k.dim(), 0 if v is None else v.dim(), of_tree
-    return (address(k), address(v), address(x)), steps
+    return (address(k), address(v), address(x), address(depths)), steps
 
 
 def _cache(at: int, head_stride: int, page_step: int, form: Form) -> Cache:
