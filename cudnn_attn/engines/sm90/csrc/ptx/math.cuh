@@ -32,6 +32,9 @@ INLINE u32 pack(float low, float high) {
 
 INLINE float widen(Element x) { return Elements<1>{{x}}.get(0, IS_BF16); }
 
+template <Format FORMAT>
+INLINE float rounded(float x) { return Elements<1>{{Element(pack<FORMAT>(x, 0))}}.get(0, FORMAT == Format::bf16); }
+
 // Eight e4m3 numbers in fp16.
 INLINE uint4 widen_fp8(uint2 eight) {
   const auto two = [](unsigned short bytes) {
