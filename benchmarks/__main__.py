@@ -28,6 +28,7 @@ from . import (
     shapes,
     startup,
     training,
+    varlen,
 )
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
@@ -39,6 +40,7 @@ GROUPS = {
     "training": list(training.ROWS),
     "engines": list(engines.ROWS),
     "fallbacks": list(fallbacks.ROWS),
+    "varlen": list(varlen.ROWS),
     "masks": list(masks.ROWS),
     "score_mods": list(masks.SCORE_ROWS),
     "mask_costs": list(mask_costs.ROWS),
@@ -54,6 +56,7 @@ TIMED = (
     training.ROWS
     | engines.ROWS
     | fallbacks.ROWS
+    | varlen.ROWS
     | mask_costs.ROWS
     | serving.ROWS
     | models.ROWS

@@ -96,11 +96,11 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
-def flash_2_call(q, k, v, cu_seqlens, longest, left=None, causal=True):
+def flash_2_call(q, k, v, cu_seqlens, longest, left=None, causal=True, dropout_p=0.0):
     """The operator behind SDPA's flash backend, which also takes windows and packed batches."""
     window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, causal, False, **window
+        q, k, v, cu_seqlens, cu_seqlens, longest, longest, dropout_p, causal, False, **window
     )[0]
 
 

@@ -69,6 +69,22 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", None), id="cpu"),
+        *(
+            pytest.param(("cuda", name), marks=pytest.mark.gpu, id=name)
+            for name in ("sm90", "cudnn", "torch", "reference")
+        ),
+    ]
+)
+def place(request):
+    """A device and an engine."""
+    if request.param[1] == "sm90":
+        request.getfixturevalue("hopper")
+    return request.param
+
+
 @pytest.fixture
 def flexible_only(monkeypatch):
     """Sends the very first shape to a flexible plan."""
@@ -120,3 +136,5 @@ def fresh_and_strict(request, monkeypatch, tmp_path):
     ca.clear_cache(all_threads=True)
     ca.set_cache_capacity(256)
     torch.manual_seed(0)
+    yield
+    ca.synchronize()  # no kernel may have reported a value that the test took to be in range

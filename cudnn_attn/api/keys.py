@@ -101,7 +101,7 @@ def _longest(call: Call, info: SeqlenInfo, same: bool, tight: bool) -> tuple[int
         given, most = (
             (info.max_len_kv, info.longest_kv) if keys else (info.max_len_q, info.longest_q)
         )
-        if given is not None or not tight or not info.b:
+        if given is not None or not tight or not (info.b and info.rows and info.keys):
             return most
         if is_capturing(info.device):
             expected = "a length, as none can be read back during a graph capture"

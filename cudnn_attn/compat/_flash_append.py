@@ -13,12 +13,20 @@ from ._flash_options import column
 _append_kv = renaming(cu_seqlens_q="cu_seqlens_k_new")(ca.append_kv)
 
 
+def sequences_of(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The sequence of each token of a dense or a packed tensor, in a shape that broadcasts."""
+    if cu_seqlens is None:
+        return torch.arange(len(x), device=x.device)[:, None]
+    token = torch.arange(len(x), device=x.device)
+    return torch.searchsorted(cu_seqlens[1:-1].long(), token, right=True)
+
+
 def _positions(x: Tensor, cu_seqlens: Tensor | None, starts: Tensor, in_order: bool) -> Tensor:
-    """Of the tokens of a dense or a packed tensor. One that is in no sequence gets 0."""
+    """A token that is in no sequence gets 0."""
     place = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is None:
         return starts[:, None] + place * in_order
-    sequence = torch.searchsorted(cu_seqlens[1:-1].long(), place, right=True)
+    sequence = sequences_of(x, cu_seqlens)
     is_real = (place >= cu_seqlens[0]) & (place < cu_seqlens[-1])
     return (starts[sequence] + (place - cu_seqlens[sequence]) * in_order).where(is_real, 0)
 

@@ -53,6 +53,7 @@ class Args:
     score_mod: Traced | None = None
     dcaptured: Mapping[int, Tensor] = {}  # by its captured tensors: zeros that a backward adds to
     again: Again | None = None  # a pass may leave this, for the next call that is laid out alike
+    has_own_results = False  # the caller gave no buffer for the output or a gradient
     may_grow = False  # whether that one looks at the shapes and strides of k and v itself
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
@@ -90,6 +91,16 @@ class Args:
     def batch(self, order: str) -> SeqlenInfo:
         """`seqlens`, or for a dense batch what the shapes of q and k say."""
         return self.seqlens or SeqlenInfo.of(self.q, self.k, None, order)
+
+    def take(self, name: Name, found: Tensor) -> None:
+        """Fills a result from a tensor that an operator has allocated, with no copy if it can."""
+        result = self[name]
+        if self.has_own_results and found.dtype == result.dtype and found.is_contiguous():
+            result.set_(
+                found.untyped_storage(), found.storage_offset(), result.shape, result.stride()
+            )
+        else:
+            result.copy_(found)
 
     def write_empty(self, backward: bool) -> None:
         """The results when no query sees any key."""

@@ -117,9 +117,20 @@ class SpanTable(NamedTuple):
 class RaggedOffsets(NamedTuple):
     sequences: int
     table: SpanTable
-    lens_q: Tensor  # these two hold int32, whatever their dtype, and keep the table's memory alive
-    lens_kv: Tensor
+    arrays: Sequence[Tensor]  # the table's. They hold int32, whatever their dtype
     offsets: Sequence[Tensor]
+
+    @property
+    def lens_q(self) -> Tensor:
+        return self.arrays[0]
+
+    @property
+    def lens_kv(self) -> Tensor:
+        return self.arrays[1]
+
+    def rows(self, name: str) -> Tensor:
+        """An array of the table, with one more entry for where the batch ends."""
+        return self.arrays[SpanTable._fields.index(name)].view(torch.int32)[: self.sequences + 1]
 
 
 def prepare(
@@ -159,7 +170,7 @@ def prepare(
     PREPARE_RAGGED.launch(info.device, params, 1)
     each = memory.unbind()
     addresses = SpanTable(*range(table, offsets, 8 * pitch))
-    return RaggedOffsets(info.b, addresses, each[0], each[1], each[spans:])
+    return RaggedOffsets(info.b, addresses, each[:spans], each[spans:])
 
 
 def move_rows(device: torch.device, *moves: Move) -> None:

@@ -68,7 +68,7 @@ class Executor:
             with forked(stream):
                 return self.forward(q, k, v, inputs, with_lse, out, lse)
         raise_reported(self._index)
-        if out is None:
+        if is_own := out is None:
             if self._out_is_like_q:  # PyTorch parses a size fastest when it is given by name
                 out = q.new_empty(size=q.shape)
             else:
@@ -78,6 +78,7 @@ class Executor:
         last = self._last((False, with_lse), q, k, v, inputs.seqs)
         if last is None or not last.again(q, k, v, out, *[lse] * with_lse):
             args = Args(q, k, v, out)
+            args.has_own_results = is_own
             args.lse, same = lse if with_lse else None, self._fill_in(args, inputs)
             self._run(_FORWARDS[with_lse][same], args, inputs.seqs)
         return out, lse
@@ -112,7 +113,7 @@ class Executor:
         if last and last.again(q, k, v, args.dout, args.out, args.lse, args.dq, args.dk, args.dv):
             self.backward_hits[last.kind] += 1
             return args
-        same = self._fill_in(args, inputs)
+        same, args.has_own_results = self._fill_in(args, inputs), buffers is None
         args.dlse = None if dlse is None else _plain(dlse)
         for name, of in _GRADIENT_OF[3 * (args.dq is not None) : 3 + with_dbias]:
             if buffers is None or (gradient := buffers.get(name)) is None:
@@ -193,7 +194,7 @@ class Executor:
         if info is not None and not no_sequence:
             if info.packed_q and (built.needs_bounds or self._band_needs_bounds):
                 args.seqlens = info = info.bounded(self.desc.s_q, self.desc.s_kv)
-            if is_empty or not built.checks_lengths:
+            if not (info.shared if is_empty else built.checks_lengths):
                 check_lengths(info)
         if is_empty:
             args.write_empty(kind.backward)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from tests.support.cases import poison
+from tests.support.cases import poison, reported
 
 E4M3 = torch.float8_e4m3fn
 
@@ -92,27 +92,43 @@ def test_every_cache_layout_and_pairing(seed, device):
         )
 
 
-def test_what_has_no_slot_is_dropped_or_named(device, monkeypatch):
-    new = torch.arange(1.0, 10, device=device).view(3, 3, 1, 1)
-    guarded = torch.zeros(2, 6, 2, 1, 1, device=device)
-    table = column([[0, 1], [2, 4], [-1, 3]], device)
-    paged = ca.Paged(table, column([6, 3, 2**31 - 1], device))
-    ca.append_kv(*guarded[:, 1:5], new, new, paged)
+@pytest.mark.gpu
+def test_what_has_no_slot_is_written_nowhere():
+    new = torch.arange(1.0, 10, device="cuda").view(3, 3, 1, 1)
+    guarded = torch.zeros(2, 6, 2, 1, 1, device="cuda")
+    table = column([[0, 1], [2, 4], [-1, 3]], "cuda")
+    with reported("^(lens_kv|page_table)", "cuda"):
+        ca.append_kv(*guarded[:, 1:5], new, new, ca.Paged(table, column([6, 3, 2**31 - 1], "cuda")))
     assert guarded[1].flatten().tolist() == [0, 0, 0, 0, 0, 1, 4, 5, 0, 0, 0, 0]
-    dense = torch.zeros(2, 3, 4, 1, 1, device=device)
-    ca.append_kv(*dense, new, new, ca.Padded(None, column([5, 1, 99], device)))
+    dense = torch.zeros(2, 3, 4, 1, 1, device="cuda")
+    with reported("^lens_kv", "cuda"):
+        ca.append_kv(*dense, new, new, ca.Padded(None, column([5, 1, 99], "cuda")))
     assert dense[0].flatten(1).tolist() == [[0, 0, 1, 2], [6, 0, 0, 0], [0, 0, 0, 0]]
-    monkeypatch.setenv("CUDNN_ATTN_CHECK", "1")
-    angles = {"rotary_cos": new.new_ones(3, 1), "rotary_sin": new.new_ones(3, 1)}
-    wide, cache = new.expand(-1, -1, -1, 2), torch.zeros(2, 3, 4, 1, 2, device=device)
-    for message, lens in (
-        (r"lens_kv\[0\].*0 to 4", [5, 3, 3]),
-        (r"lens_kv\[1\].*3 new", [3, 1, 3]),
-        ("rotary_cos", [3, 4, 3]),
-    ):
-        with pytest.raises(ca.InvalidInputError, match=message):
-            ca.append_kv(*cache, wide, wide, ca.Padded(None, column(lens, device)), **angles)
-    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("message", "lens"),
+    [
+        ("lens_kv.*got 18 at index 0", [18, 4]),
+        ("lens_kv.*got 3 at index 1", [4, 3]),
+        ("rotary_cos.*position 12", [4, 13]),
+    ],
+)
+def test_a_token_with_no_slot_or_no_angle_raises(message, lens, device):
+    new, caches = torch.ones(2, 4, 1, 2, device=device), torch.zeros(2, 2, 16, 1, 2, device=device)
+    cos = new.new_ones(12 if "rotary" in message else 18, 1)
+    seqs = ca.Padded(None, column(lens, device))
+    with reported(f"^{message}", device):
+        ca.append_kv(*caches, new, new, seqs, rotary_cos=cos, rotary_sin=cos)
+    assert device == "cuda" or not caches.any()
+
+
+def test_an_idle_row_is_skipped(device):
+    new, pools = torch.ones(2, 1, 1, 2, device=device), torch.zeros(2, 3, 2, 1, 2, device=device)
+    seqs = ca.Paged(column([[-1], [2]], device), column([0, 2], device))
+    ca.append_kv(*pools, new, new, seqs)
+    ca.synchronize()
+    assert pools[0, :, :, 0, 0].tolist() == [[0, 0], [0, 0], [0, 1]]
 
 
 def test_each_call_reads_its_own_lengths_and_table(device):

@@ -1,6 +1,8 @@
 """`out=`, trees of drafts, `batch_invariant`, scales for each head and `slot_mapping`."""
 
 import dataclasses
+import functools
+import math
 
 import pytest
 import torch
@@ -8,7 +10,17 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.api import call
 from cudnn_attn.compat.flash_attn import flash_attn_with_kvcache
-from tests.support.cases import CAUSAL, Case, Inputs, check, check_forward, packed, padded, small
+from tests.support.cases import (
+    CAUSAL,
+    Case,
+    Inputs,
+    check,
+    check_forward,
+    packed,
+    padded,
+    reported,
+    small,
+)
 
 E4M3 = torch.float8_e4m3fn
 
@@ -51,7 +63,15 @@ def test_a_bad_out(message, make, grad, repeated):
         ca.attention(q, k, v, out=make(q))
 
 
+WINDOW = {"mask": {"window": (3, 0), "sink_tokens": 2}, "stale": True}
 TREES = {
+    "window": Case(s_q=6, s_kv=90, tree=6, inference=True, **WINDOW),
+    "window_over_pages": packed([9, 1, 20], [70, 30, 33], tree=9, page_size=4, **WINDOW),
+    "window_over_shared_keys": padded(
+        None, [90, 40], s_q=6, s_kv=90, tree=6, kv_batch_index=[1, 1], inference=True, **WINDOW
+    ),
+    "window_in_training": packed([5, 2], [70, 9], tree=5, alibi="bh", **WINDOW),
+    "alibi": padded([6, 2], [90, 40], s_q=6, s_kv=90, tree=6, alibi="h", bias="b", inference=True),
     "dense": Case(s_q=6, s_kv=90, tree=6, inference=True),
     "mixed": packed([5, 1, 20], [70, 3, 33], tree=5, mask=CAUSAL, page_size=16),
     "with_a_bias": padded([6, 2], [90, 40], s_q=6, s_kv=90, tree=6, bias="hq", inference=True),
@@ -67,6 +87,19 @@ def test_a_tree(name, flexible, device, request):
     if flexible:
         request.getfixturevalue("flexible_only")
     check(TREES[name], device)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_draft_is_placed_by_its_depth(training, device, all_engines):
+    """One cached key, a root and its two children. Each output is its row's weights."""
+    visible = torch.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]], device=device).bool()
+    q = torch.zeros(1, 3, 1, 64, dtype=torch.bfloat16, device=device, requires_grad=training)
+    v = torch.eye(4, 64, dtype=q.dtype, device=device)[None, :, None]
+    attend = functools.partial(ca.attention, q, 0 * v, v, mask=ca.masks.tree(visible))
+    weights = attend(window=(1, 0))[0, :, 0, :4]
+    assert weights.tolist() == [[0.5, 0.5, 0, 0], [0, 0.5, 0.5, 0], [0, 0.5, 0, 0.5]]
+    weights = attend(alibi_slopes=torch.tensor([math.log(2)], device=device))[0, 2, 0, :4]
+    torch.testing.assert_close(weights, weights.new_tensor([1, 2, 0, 4]) / 7)
 
 
 def test_a_tree_compiled_and_on_a_plan(device):
@@ -160,7 +193,7 @@ def test_only_the_pages_in_the_table_are_widened():
 @pytest.mark.parametrize("kind", ["paged", "packed queries", "padded"])
 def test_slot_mapping(kind, attend, device):
     _, k, v = small(device, b=2, s=3)
-    slots = torch.tensor([[17, -1, 0], [31, 32, 9]], device=device)  # 32 is beyond the cache
+    slots = torch.tensor([[17, -1, 0], [31, -9, 9]], device=device)
     table, lens = torch.zeros(2, 2, dtype=torch.int32, device=device), slots.new_full((2,), 3)
     seqs, shape = (
         (ca.Padded(None, lens), (2, 16)) if kind == "padded" else (ca.Paged(table, lens), (4, 8))
@@ -183,13 +216,12 @@ def test_slot_mapping(kind, attend, device):
     [
         ("int32", torch.zeros(2, 3)),
         ("shape", torch.zeros(6, dtype=torch.int64)),
-        ("below 32", torch.full((2, 3), 32)),
+        ("got 32", torch.full((2, 3), 32)),
     ],
 )
-def test_a_bad_slot_mapping(message, slots, monkeypatch):
-    monkeypatch.setenv("CUDNN_ATTN_CHECK", "1")
-    (_, k, v), (_, *caches) = small("cpu", s=3), small("cpu", s=16)
-    seqs = ca.Padded(None, torch.tensor([3, 3]))
+def test_a_bad_slot_mapping(message, slots, device):
+    (_, k, v), (_, *caches) = small(device, s=3), small(device, s=16)
+    seqs = ca.Padded(None, torch.tensor([3, 3], device=device))
     ca.append_kv(*caches, k, v, seqs)
-    with pytest.raises(ca.InvalidInputError, match=f"slot_mapping.*{message}"):
-        ca.append_kv(*caches, k, v, seqs, slot_mapping=slots)
+    with reported(f"slot_mapping.*{message}", device):
+        ca.append_kv(*caches, k, v, seqs, slot_mapping=slots.to(device))

@@ -24,6 +24,7 @@ from tests.support.cases import (
     packed,
     padded,
     poison,
+    reported,
     sample,
     small,
 )
@@ -205,7 +206,7 @@ def test_garbage_lengths_are_clamped(d, way, lenient):
         for given, seqs in ((tensors, by_entry), (flat, end_to_end)):
             results = []
             for engine in ("sm90", "reference"):
-                with poison():
+                with poison(), reported("expected", "cuda"):
                     out = ca.attention(*given, causal=True, seqs=seqs, engine=engine)
                     results.append((out, *torch.autograd.grad(out, given, out.detach())))
             for got, wanted in zip(*results, strict=True):

@@ -17,6 +17,7 @@ from tests.support.cases import (
     packed,
     padded,
     poison,
+    reported,
     sample,
     small,
 )
@@ -31,6 +32,7 @@ def run(inputs):
     assert {record.kernel.partition(",")[0] for record in ca.cached_plans()} == {"serving forward"}
 
 
+TREE_WINDOW = {"mask": {"window": (5, 0), "sink_tokens": 2}, "stale": True}
 OPTIONS = {"f": {"fp8_cache": True}, "c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "t": {"tree": 9}}
 INSTANTIATIONS = instantiations(CACHE_CLASSES, OPTIONS)
 BF16_FIRST = sorted(INSTANTIATIONS, key=lambda name: "bfloat16" not in name)  # plain, then FP8
@@ -88,6 +90,9 @@ CASES = {
     "odd_strides": decode([700, 40], spare_columns=1),
     "odd_head_sizes": decode([700, 40], d=40, d_v=72, page_size=16),
     "tree": decode([1300, 16, 5], 16, page_size=16, tree=16),
+    "tree_in_a_window": decode([1300, 9], 4, page_size=16, tree=7, alibi="h", **TREE_WINDOW),
+    "wide_tree_in_a_window": decode([1300, 150], 150, page_size=16, tree=140, **TREE_WINDOW),
+    "tree_in_a_long_window": decode([3000], 40, tree=40, mask={"window": (700, None)}, stale=True),
     "tree_over_two_blocks": decode([1300, 150], 150, page_size=16, tree=150),
     "splits_for_many_lanes": decode([40000], 20, h=4, hg=1, d=128, page_size=16),
     "splits_of_each_count": decode([3000, 2200, 5000, 900, 17], 40, h=4, hg=1, page_size=16),
@@ -173,7 +178,7 @@ def test_garbage_lengths_and_pages_are_clamped(d, s, lenient):
     for bounds in (None, garbage(70, 21).sort().values, garbage(70, 21)):
         seqs = ca.Paged(garbage(25, 20, 12), garbage(900, 20), cu_seqlens_q=bounds)
         given = q if bounds is None else q.flatten(0, 1)
-        with poison():
+        with poison(), reported("^(cu_seqlens_q|lens_kv|page_table)", "cuda"):
             got, wanted = (
                 ca.attention(given, k, v, causal=True, seqs=seqs, engine=engine)
                 for engine in ("sm90", "reference")

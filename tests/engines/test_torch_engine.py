@@ -10,7 +10,7 @@ from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, sma
 
 FP32 = {"dtype": torch.float32}
 FLASH, EFFICIENT, MATMUL = "flash_attention", "efficient_attention", "matmul in blocks"
-BLOCKS = f"{EFFICIENT} in blocks"
+BLOCKS, VARLEN = f"{EFFICIENT} in blocks", f"varlen {FLASH}"
 CASES = {
     "wide_heads": (Case(s_q=200, d=256, mask=CAUSAL), FLASH),
     "more_keys": (Case(s_q=70, s_kv=190, mask=CAUSAL, layout="bhsd_bhsd_bhsd"), FLASH),
@@ -23,7 +23,22 @@ CASES = {
     "bias": (Case(s_q=77, bias="hq", hidden_rows=True, **FP32), EFFICIENT),
     "key_bias": (Case(s_q=130, bias="b", layout="sbhd_sbhd_sbhd"), EFFICIENT),
     "negative_logits": (Case(s_q=77, logit=-120, d_v=32), EFFICIENT),
-    "packed": (packed([1300, 0, 900, 1], d=256, mask=CAUSAL), BLOCKS),
+    "packed": (packed([1300, 0, 900, 1], d=256, mask=CAUSAL, spare=7), VARLEN),
+    "packed_cross": (packed([70, 0, 200, 9], [300, 5, 30, 0], mask=CAUSAL, maxima=True), VARLEN),
+    "packed_single_queries": (packed([1, 0, 1], [300, 5, 30], spare=2, maxima=True), VARLEN),
+    "packed_with_gaps": (
+        Case(b=2, s_q=400, layout="t3hd", hg=4, spans_q=[(5, 100), (170, 200)]),
+        VARLEN,
+    ),
+    "packed_window": (
+        packed([300, 20], [60, 250], mask={"window": (40, 70)}, stale=True, d=36),
+        VARLEN,
+    ),
+    "packed_open_window": (packed([300, 20], [60, 90], mask={"window": (40, None)}), VARLEN),
+    "padded": (padded([100, 39], [24, 128], mask=CAUSAL, layout="bhsd_bhsd_bhsd"), VARLEN),
+    "left_padded": (Case(spans_q=[(30, 98), (0, 70)], mask=CAUSAL), VARLEN),
+    "packed_fp32": (packed([1300, 0, 900, 1], mask=CAUSAL, **FP32), BLOCKS),
+    "packed_top_left": (packed([70, 9], [30, 99], mask=CAUSAL | {"align": "top_left"}), BLOCKS),
     "padded_bias": (padded([100, 39], [24, 128], bias="bhq", **FP32), BLOCKS),
     "mask": (Case(b=1, s_q=300, pattern="three_ranges", **FP32), BLOCKS),
     "huge_heads": (Case(b=1, s_q=1100, d=512, mask=CAUSAL), MATMUL),
@@ -41,6 +56,15 @@ def test_operator(name, device, lenient):
     trained = next(r.descriptor for r in ca.cached_plans() if r.direction == "backward")
     answer = ca.explain(trained, target="a100")
     assert answer.forward.kernel == answer.backward.kernel == operator
+
+
+@pytest.mark.gpu
+def test_a_given_buffer_is_filled_and_not_replaced(lenient):
+    q, k, v = (x[0] for x in small("cuda"))
+    options = {"seqs": ca.Packed.from_lengths([40, 20], device="cuda"), "engine": "torch"}
+    room = torch.ones(2, *q.shape, dtype=q.dtype, device="cuda")
+    ca.attention(q, k, v, out=room[1], **options)
+    assert torch.equal(room[1], ca.attention(q, k, v, **options))
 
 
 def test_it_draws_the_dropout_mask_of_the_reference(device, lenient):

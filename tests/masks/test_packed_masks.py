@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from tests.support.cases import check_forward, poison, small
+from tests.support.cases import check_forward, poison, reported, small
 
 VECTORS = json.loads(Path(__file__).with_name("packed_mask_vectors.json").read_text())
 DTYPES = [torch.bool, torch.int32, torch.float16, torch.bfloat16, torch.float32]
@@ -142,7 +142,8 @@ def test_a_tree_of_drafts_compiled_or_captured(device):
 @pytest.mark.gpu
 def test_lengths_on_a_gpu_are_clamped_or_checked(monkeypatch):
     lens = torch.tensor([999, -5], device="cuda")
-    packed = ca.masks.pack(lens, lens, kind="padding", max_len_q=9, max_len_kv=9)
+    with reported("^lens_(q|kv): expected lengths from 0 to max_len", "cuda"):
+        packed = ca.masks.pack(lens, lens, kind="padding", max_len_q=9, max_len_kv=9)
     assert_packs(packed, torch.ones(2, 9, 9, dtype=torch.bool), [9, 0], [9, 0])
     monkeypatch.setenv("CUDNN_ATTN_CHECK", "1")
     with pytest.raises(ca.InvalidInputError, match=r"lens_q\[0\]"):

@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import cudnn_attn as ca
-from tests.support.cases import Case, Inputs, packed, padded, small
+from tests.support.cases import Case, Inputs, packed, padded, reported, small
 
 
 def test_they_are_immutable_pytrees():
@@ -47,6 +47,13 @@ def test_changing_the_lengths_before_the_backward_is_noticed():
         out.sum().backward()
 
 
+def check_clamped(inputs):
+    with reported("expected", "cuda"):
+        got = inputs.run()
+    inputs.compare(got)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("cu_seqlens", "clamped"),
     [
@@ -55,48 +62,30 @@ def test_changing_the_lengths_before_the_backward_is_noticed():
         ([100, 50, 0, 120], [(100, 0), (100, 0), (100, 20)]),
     ],
 )
-def test_bad_offsets_are_clamped(cu_seqlens, clamped, device):
-    inputs = Inputs(Case(b=3, layout="thd_thd_thd", spans_q=clamped, mask={"causal": True}), device)
-    inputs.seqs = ca.Packed(torch.tensor(cu_seqlens, device=device))
-    inputs.compare(inputs.run())
+def test_bad_offsets_are_clamped(cu_seqlens, clamped):
+    inputs = Inputs(Case(b=3, layout="thd_thd_thd", spans_q=clamped, mask={"causal": True}), "cuda")
+    inputs.seqs = ca.Packed(torch.tensor(cu_seqlens, device="cuda"))
+    check_clamped(inputs)
 
 
-def test_a_long_run_of_wild_offsets_is_clamped(device):
+@pytest.mark.gpu
+def test_a_long_run_of_wild_offsets_is_clamped():
     draw = random.Random(0)
     wild = [draw.randint(-50, 2 * i) for i in range(601)]
     bounds = [max(0, *wild[: i + 1]) for i in range(601)]
     spans = [(bounds[i], bounds[i + 1] - bounds[i]) for i in range(600)]
-    inputs = Inputs(Case(b=600, s_q=1200, layout="thd_thd_thd", spans_q=spans), device)
-    inputs.seqs = ca.Packed(torch.tensor(wild, device=device))
-    inputs.compare(inputs.run())
+    inputs = Inputs(Case(b=600, s_q=1200, layout="thd_thd_thd", spans_q=spans), "cuda")
+    inputs.seqs = ca.Packed(torch.tensor(wild, device="cuda"))
+    check_clamped(inputs)
 
 
-def test_bad_padded_values_are_clamped(device):
+@pytest.mark.gpu
+def test_bad_padded_values_are_clamped():
     case = Case(b=3, spans_q=[(0, 128), (100, 28), (128, 0)], kv_batch_index=[0, 2, 1])
-    inputs = Inputs(case, device)
-    lens, starts, index = torch.tensor([[999, 99, -3], [-5, 100, 999], [-1, 77, 1]], device=device)
+    inputs = Inputs(case, "cuda")
+    lens, starts, index = torch.tensor([[999, 99, -3], [-5, 100, 999], [-1, 77, 1]], device="cuda")
     inputs.seqs = ca.Padded(lens, starts_q=starts, kv_batch_index=index)
-    inputs.compare(inputs.run())
-
-
-@pytest.mark.parametrize(
-    ("kind", "values", "entry"),
-    [
-        (ca.Packed, {"cu_seqlens_q": [0, 50, 40]}, r"cu_seqlens_q\[2\]"),
-        (ca.Packed, {"cu_seqlens_q": [0, 9], "cu_seqlens_kv": [0, 65]}, r"cu_seqlens_kv\[1\]"),
-        (ca.Packed, {"cu_seqlens_q": [0, 9, 64], "used_q": [10, 5]}, r"used_q\[0\]"),
-        (ca.Packed, {"cu_seqlens_q": [0, 9, 64], "max_len_q": 50}, r"cu_seqlens_q\[2\] - "),
-        (ca.Padded, {"lens_q": [64, -1]}, r"lens_q\[1\]"),
-        (ca.Padded, {"lens_kv": [64, 9], "starts_kv": [1, 0]}, r"lens_kv\[0\]"),
-        (ca.Padded, {"starts_q": [0, 65]}, r"starts_q\[1\]"),
-        (ca.Padded, {"kv_batch_index": [2, 0]}, r"kv_batch_index\[0\]"),
-    ],
-)
-def test_check_mode_names_the_bad_entry(kind, values, entry, monkeypatch):
-    monkeypatch.setenv("CUDNN_ATTN_CHECK", "1")
-    seqs = kind(**{n: torch.tensor(x) if isinstance(x, list) else x for n, x in values.items()})
-    with pytest.raises(ca.InvalidInputError, match=f"^{entry}"):
-        ca.attention(*(x[0] if kind is ca.Packed else x for x in small("cpu")), seqs=seqs)
+    check_clamped(inputs)
 
 
 def test_check_mode_passes_good_values(device, monkeypatch):

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import math
+import sys
 from dataclasses import dataclass, field
 
 import pytest
 import torch
 
 import cudnn_attn as ca
+from cudnn_attn.plans import executor
 
 from . import formula, patterns, score_mods
 
@@ -32,6 +34,21 @@ def poison():
         for owner, name in [*allocators, (torch.Tensor, "new_empty")]:
             patch.setattr(owner, name, poisoned(getattr(owner, name)))
         yield
+
+
+@contextlib.contextmanager
+def reported(message, device):
+    """Expects a range error: from the call on a CPU, and from `synchronize` on a GPU.
+
+    There the calls inside run to their end, so their results can be looked at.
+    """
+    with pytest.raises(ca.InvalidInputError, match=message):
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (executor, sys.modules["cudnn_attn.api.append_kv"]):
+                patch.setattr(module, "raise_reported", lambda index: None)
+            yield
+        if device == "cuda":
+            ca.synchronize()
 
 
 @dataclass(frozen=True)
@@ -132,12 +149,14 @@ class Inputs:
         if case.fp8_cache:  # values that it holds exactly
             for x, scale in ((self.k, self.cache_scale("k")), (self.v, self.cache_scale("v"))):
                 x.copy_((x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale)
+        self.tree = None
+        if case.tree:
+            self.mask, self.shown = self.make_tree()
+        else:
+            self.mask, self.shown = self.make_mask() if case.pattern else (None, None)
         self.poison_padding()
         self.bias = None if case.bias is None else self.make_bias()
         self.seqs = self.make_seqs() if case.spans_q or case.spans_kv else None
-        self.mask, self.shown = self.make_mask() if case.pattern else (None, None)
-        if case.tree:
-            self.mask, self.shown = self.make_tree()
         self.sink_logits = (
             3 * self.random(case.h, dtype=torch.float32) if case.sink_logits else None
         )
@@ -192,7 +211,8 @@ class Inputs:
 
     def seen(self, i):
         lengths = self.spans_q[i][1], self.spans_kv[i][1]
-        return formula.visible(*lengths, device=self.device, **self.case.mask).any(0)
+        tree = None if self.tree is None else self.tree[i]
+        return formula.visible(*lengths, device=self.device, tree=tree, **self.case.mask).any(0)
 
     def poison_padding(self):
         for tensor, keys in ((self.q, False), (self.dout, False), (self.k, True), (self.v, True)):
@@ -221,6 +241,7 @@ class Inputs:
     def make_tree(self):
         case = self.case
         visible = torch.rand(case.b, case.tree, case.tree, device=self.device) < 0.5
+        self.tree = visible
         shown = visible.new_ones(case.b, 1, self.longest_q, self.longest_kv)
         for i, ((_, rows), (_, keys)) in enumerate(zip(self.spans_q, self.spans_kv, strict=True)):
             n, m = min(rows, case.tree), min(keys, case.tree)
@@ -399,7 +420,8 @@ class Inputs:
             slopes = slopes[i] if case.alibi == "bh" else formula.usual_slopes(case.h)
         if shown is not None:
             shown = shown[i % len(shown), :, :len_q, :len_kv]
-        return {"softcap": case.softcap, "slopes": slopes, "shown": shown}
+        tree = None if self.tree is None else self.tree[i]
+        return {"softcap": case.softcap, "slopes": slopes, "shown": shown, "tree": tree}
 
     def cancelled_terms(self, name, out):
         """Where one key has all of a row's weight, `dout @ v` cancels `sum(dout * out)`.

@@ -9,9 +9,33 @@ def offset_of(len_q, len_kv, align):
     return {"bottom_right": len_kv - len_q, "top_left": 0}.get(align, align)
 
 
+def positions(length, tree, device):
+    """A draft follows the first draft by the number of other drafts that it sees."""
+    found = list(range(length))
+    for draft, row in enumerate([] if tree is None else tree.tolist()):
+        if (slot := length - len(tree) + draft) >= 0:
+            found[slot] = length - len(tree) + sum(row) - row[draft]
+    return torch.tensor(found, dtype=torch.int64, device=device)
+
+
+def distances(len_q, len_kv, align, tree, device):
+    """From each query's diagonal to each key."""
+    i, j = (positions(length, tree, device) for length in (len_q, len_kv))
+    return j - i[:, None] - offset_of(len_q, len_kv, align)
+
+
 def visible(
-    len_q, len_kv, *, causal=False, window=None, sink_tokens=0, align="bottom_right", device="cpu"
+    len_q,
+    len_kv,
+    *,
+    causal=False,
+    window=None,
+    sink_tokens=0,
+    align="bottom_right",
+    tree=None,
+    device="cpu",
 ):
+    """The band. A `tree` only gives the drafts their positions."""
     left, right = window or (None, None)
     i = torch.arange(len_q, device=device)[:, None] + offset_of(len_q, len_kv, align)
     j = torch.arange(len_kv, device=device)[None, :]
@@ -21,7 +45,7 @@ def visible(
     if right is not None:
         seen &= j <= i + right
     if left is not None:
-        seen &= (j >= i - left) | (j < sink_tokens)
+        seen &= (distances(len_q, len_kv, align, tree, device) >= -left) | (j < sink_tokens)
     return seen
 
 
@@ -72,8 +96,8 @@ def attend(
     if bias is not None:
         scores = scores + (bias * scale if pre_scale else bias).to(q.dtype)
     if slopes is not None:
-        i, j = (torch.arange(len(x), device=q.device) for x in (q, k))
-        distance = i[:, None] + offset_of(len(q), len(k), mask.get("align", "bottom_right")) - j
+        align = mask.get("align", "bottom_right")
+        distance = distances(len(q), len(k), align, mask.get("tree"), q.device)
         scores = scores - (slopes.to(q.device)[:, None, None] * distance.abs()).to(q.dtype)
     seen = visible(len(q), len(k), device=q.device, **mask) & (scores != -math.inf)
     if shown is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, tensor
-from .._flash_append import Tokens
+from .._flash_append import sequences_of
 from .._flash_options import score_options
 
 FP8 = torch.float8_e4m3fn
@@ -103,7 +103,7 @@ class Call:
         factors = [self.descales[name] for name in names if name in self.descales]
         if not factors or not factors[0].numel():
             return x
-        by_token: Tensor = torch.stack(factors).prod(0)[Tokens.of(x, self.cu_seqlens).sequence]
+        by_token: Tensor = torch.stack(factors).prod(0)[sequences_of(x, self.cu_seqlens)]
         groups: Tensor = x.unflatten(-2, (by_token.shape[-1], -1))
         return (groups * by_token[..., None, None]).to(x.dtype).flatten(-3, -2)
 

@@ -176,7 +176,7 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="narrow_keys_wide_values",
     ),
     Quirk(
-        "strides must be positive multiples of 16 bytes, with a contiguous last axis",
+        "strides must be positive multiples of 16 bytes within 2 GiB, with a contiguous last axis",
         "the tensor is copied",
         kind=Kind.REFUSED,
         applies=operands.unreadable,

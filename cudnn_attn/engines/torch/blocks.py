@@ -23,11 +23,14 @@ def whole(spec: Spec, operator: Operator) -> Runner[Args]:
         def view(name: Name) -> Tensor:
             return layouts.as_bhsd(args[name], spec.order)
 
+        def keep(name: Name, found: Tensor) -> None:
+            args.take(name, found.permute(*map("bhsd".index, spec.order)))
+
         q, k, v = map(view, INPUTS)
         block = Block(q, k, v, args.bias, spec.band)
         if not spec.backward:
             out, lse = operator.forward(spec, block)
-            view("out").copy_(out)
+            keep("out", out)
             if args.lse is not None:
                 args.lse.copy_(lse[..., 0])
             return
@@ -35,7 +38,7 @@ def whole(spec: Spec, operator: Operator) -> Runner[Args]:
         lse = lse if args.bias is None else _for_backward(lse)
         found = operator.backward(spec, block, Results(view("out"), lse, view("dout")))
         for name, gradient in zip(GRADIENTS, found[:3], strict=True):
-            view(name).copy_(gradient)
+            keep(name, gradient)
         if spec.dbias and found.dscores is not None:
             args["dbias"].copy_(found.dscores.sum_to_size(args["dbias"].shape))
 

@@ -12,6 +12,7 @@ from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SMALLEST_SCALE
 from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.spec import GRID_LIMIT, Feature, Spec
+from cudnn_attn.engines.torch import varlen
 from cudnn_attn.engines.torch.blocks import in_blocks, whole
 from cudnn_attn.engines.torch.matmul import Matmul
 from cudnn_attn.engines.torch.operators import Efficient, Flash
@@ -33,15 +34,20 @@ class TorchEngine:
 
     def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
         lowering = Lowering[Spec, Args](target, lambda s, _: _launch(s, target), dry=dry)
-        return lowering.finish(self.name, lowering.lower(spec, self.rewrites))
+        run = lowering.lower(spec, self.rewrites)
+        is_varlen = all(each.kernel == varlen.NAME for each in lowering.launches)
+        return lowering.finish(self.name, run, needs_bounds=False, checks_lengths=is_varlen)
 
 
 def _launch(spec: Spec, target: Target) -> Launch[Args]:
     if not _can_fuse(spec, target):
         return Launch(spec, f"{Matmul.name} in blocks", in_blocks(spec, Matmul(), True))
     band, lengths = spec.band, (spec.s_q, spec.s_kv)
-    plain = not (spec.ragged or spec.flexible or spec.mask or spec.slopes_b or spec.sink_logits)
-    if plain and not band.sinks and band.live(*lengths) == tuple(map(range, lengths)):
+    plain = not (spec.mask or spec.slopes_b or spec.sink_logits or band.sinks)
+    if spec.ragged or spec.flexible:
+        if plain and _suits_flash(spec, target) and varlen.takes(spec):
+            return Launch(spec, varlen.NAME, varlen.run_varlen(spec))
+    elif plain and band.live(*lengths) == tuple(map(range, lengths)):
         if _suits_flash(spec, target) and Flash.takes(band, *lengths):
             return Launch(spec, Flash.name, whole(spec, Flash()))
         bias_fits = spec.bias and not (band.bounded or spec.bias.pre_scale) and spec.scores < 2**31
@@ -66,4 +72,6 @@ def _can_fuse(spec: Spec, target: Target) -> bool:
 
 def _suits_flash(spec: Spec, target: Target) -> bool:
     fits = spec.dtype.itemsize == 2 and spec.d == spec.d_v and not (spec.bias or spec.deterministic)
+    if spec.backward and 192 < spec.d <= 224 and target.sm not in (80, 90, 100):
+        return False  # that kernel needs more shared memory than the other GPUs have
     return fits and target.sm >= 80 and torch.backends.cuda.is_flash_attention_available()

@@ -15,6 +15,10 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.spec import Spec
 
 _aten = torch.ops.aten
+_Sizes = tuple[
+    Tensor | None, Tensor | None, int, int
+]  # each side's cu_seqlens, and then its max_len
+_Window = tuple[int, int] | None
 
 
 class Block(NamedTuple):
@@ -64,27 +68,51 @@ class Flash:
         return not band.bounded or causal or (s_q == s_kv and band.holds_diagonal)
 
     def forward(self, spec: Spec, block: Block) -> tuple[Tensor, Tensor]:
-        sizes, options = self._arguments(spec, block)
-        operands = map(_as_bshd, block[:3])
-        out, lse, *_ = _aten._flash_attention_forward(*operands, *sizes, False, **options)
+        out, lse = flash_forward(tuple(map(_as_bshd, block[:3])), *self._arguments(spec, block))
         return out.transpose(1, 2), lse[..., None]
 
     def backward(self, spec: Spec, block: Block, results: Results) -> Gradients:
-        sizes, options = self._arguments(spec, block)
         operands = map(_as_bshd, (results.dout, *block[:3], results.out))
-        lse, no_rng = results.lse[..., 0].contiguous(), block.q.new_empty(2, dtype=torch.uint64)
-        found = _aten._flash_attention_backward(*operands, lse, *sizes, no_rng, no_rng, **options)
+        lse = results.lse[..., 0].contiguous()
+        found = flash_backward((*operands, lse), *self._arguments(spec, block))
         return Gradients(*(x.transpose(1, 2) for x in found))
 
     @staticmethod
-    def _arguments(spec: Spec, block: Block) -> tuple[tuple[object, ...], dict[str, object]]:
+    def _arguments(spec: Spec, block: Block) -> tuple[_Sizes, float, bool, _Window]:
         s_q, s_kv, band = block.q.shape[2], block.k.shape[2], block.band
-        causal = band.low is None and band.high == s_kv - s_q
-        options: dict[str, object] = {"scale": spec.scale}
-        if band.bounded and not causal:
-            options["window_size_left"] = s_kv - 1 if band.low is None else -band.low
-            options["window_size_right"] = s_kv - 1 if band.high is None else band.high
-        return (None, None, s_q, s_kv, 0.0, causal), options
+        is_causal, window = band.low is None and band.high == s_kv - s_q, None
+        if band.bounded and not is_causal:
+            left = s_kv - 1 if band.low is None else -band.low
+            window = left, s_kv - 1 if band.high is None else band.high
+        return (None, None, s_q, s_kv), spec.scale, is_causal, window
+
+
+def flash_forward(
+    operands: tuple[Tensor, ...], sizes: _Sizes, scale: float, is_causal: bool, window: _Window
+) -> tuple[Tensor, Tensor]:
+    """From q, k and v, the output and the LSE."""
+    options = _flash_options(scale, window)
+    out, lse, *_ = _aten._flash_attention_forward(
+        *operands, *sizes, 0.0, is_causal, False, **options
+    )
+    return out, lse
+
+
+def flash_backward(
+    operands: tuple[Tensor, ...], sizes: _Sizes, scale: float, is_causal: bool, window: _Window
+) -> tuple[Tensor, ...]:
+    """From dout, q, k, v, the output and the LSE, the three gradients."""
+    no_rng, options = operands[0].new_empty(2, dtype=torch.uint64), _flash_options(scale, window)
+    return tuple(
+        _aten._flash_attention_backward(
+            *operands, *sizes, 0.0, is_causal, no_rng, no_rng, **options
+        )
+    )
+
+
+def _flash_options(scale: float, window: _Window) -> dict[str, object]:
+    left, right = window or (None, None)
+    return {"scale": scale, "window_size_left": left, "window_size_right": right}
 
 
 class Efficient:
@@ -149,6 +177,9 @@ def _is_aligned(x: Tensor) -> bool:
     return last == 1 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in outer)
 
 
-def _as_bshd(x: Tensor) -> Tensor:
-    x = x.transpose(1, 2)
+def aligned_rows(x: Tensor) -> Tensor:
     return x if _is_aligned(x) else x.new_empty(x.shape).copy_(x)
+
+
+def _as_bshd(x: Tensor) -> Tensor:
+    return aligned_rows(x.transpose(1, 2))

@@ -14,14 +14,18 @@ from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.rewrites.operands import copy_inputs, pad_heads
 
 _LARGE_ODD_NUMBER = 0x2545F4914F6CDD1D
+_FAR = 2**30  # elements. Some kernels hold a stride in 32 bits
 
 
 def unreadable(spec: GraphSpec) -> list[Name]:
-    """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart."""
+    """The inputs whose rows are not contiguous, distinct and a multiple of 16 bytes apart, or
+    whose tokens or heads are too far apart."""
 
     def is_readable(name: Name) -> bool:
-        *outer, element = spec.stride(name)[spec.order_of(name) == "thd" :]  # it has no batch
-        return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0
+        stride = spec.stride(name)
+        *outer, element = stride[spec.order_of(name) == "thd" :]  # it has no batch
+        is_near = max(stride.head, stride.token) < _FAR or name not in dict(spec.strided)
+        return element == 1 and 0 not in outer and math.gcd(*outer) % 8 == 0 and is_near
 
     return [name for name in INPUTS if not is_readable(name)]
 

@@ -111,7 +111,8 @@ def _split_kv(spec: GraphSpec, lower: Lower, longest: int, other_rows: Runner) -
         made = plan_splits(how, q, spec.order, info, strides)
         parts = q.new_empty((*made.q.shape[:2], spec.d_v))
         lses = q.new_empty(made.q.shape[:2], dtype=torch.float32)
-        inner(args.bind(made._asdict() | {"out": parts, "lse": lses}))
+        operands = made._asdict() | {"out": parts, "lse": lses}
+        inner((args | {"q": operands.pop("q")}).bind(operands))  # a later remedy may rewrite q
         lse = Rows() if args.lse is None else Rows.of(args.lse, lse_axes)
         combine_splits(how, made, parts, lses, Rows.of(args.out, spec.order), lse)
 

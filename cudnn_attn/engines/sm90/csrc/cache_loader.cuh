@@ -24,14 +24,14 @@ INLINE void gather_boxes(Tile<ROWS, COLUMNS> &to, const Operand &from, NumberedR
 }
 
 // What the producer knows of a block of keys.
-struct Extent {
+struct BlockExtent {
   bool has_all;   // it reaches past no end
   bool in_boxes;  // it is loaded by TMA
 
-  Extent() = default;
+  BlockExtent() = default;
 
   // No box may span two pages. TMA leaves the tensor cores more of shared memory's time.
-  INLINE Extent(const ServingParams &p, KeyBlock block) : has_all(block.first + BLOCK <= block.past) {
+  INLINE BlockExtent(const ServingParams &p, KeyBlock block) : has_all(block.first + BLOCK <= block.past) {
     const int page = p.seqs.table.size;
     in_boxes = has_all && (!page || (page | block.first) % BOX == 0);
   }
@@ -65,7 +65,7 @@ struct CacheLoader {
     are_values >>= 1, --waiting;
   }
 
-  INLINE void load(bool is_values, NumberedRows rows, u32 found, Extent extent) {
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
     if (waiting == FP8_STAGES) wait_for_copies<FP8_STAGES - 1>(), widen_oldest(stage);
     are_values |= is_values << waiting++;
     auto &to = shared.fp8[stage];
@@ -79,7 +79,7 @@ struct CacheLoader {
     NO_UNROLL while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
   }
 #else
-  INLINE void load(bool is_values, NumberedRows rows, u32 found, Extent extent) {
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
     fill_next(is_values, [&](auto &tile, Barrier &full) {
       if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full);
       gather(tile, rows, found, extent.has_all, is_values ? p.problem.d_v : p.problem.d), arrive_after_copies(full);
@@ -130,10 +130,10 @@ INLINE void produce(const ServingParams &p, Shared &shared) {
     KeyPlace next = finder.find(p, block);
     // A block's keys come before the values of the block before, as the consumers need them.
     u32 values;
-    Extent before;
+    BlockExtent before;
     NO_UNROLL for (int n = blocks.count - 1; n >= 0; --n) {
       const auto [keys, next_values] = next.rows(p);
-      const Extent extent(p, block);
+      const BlockExtent extent(p, block);
       if (n > 0) next = finder.find(p, block = blocks[n - 1]);
       cache.load(false, finder.keys, keys, extent);
       if (n == blocks.count - 1) {

@@ -1,0 +1,98 @@
+"""Runs a packed or a padded batch on PyTorch's varlen FlashAttention-2."""
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name
+from cudnn_attn.engines.base import Runner
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.engines.torch.operators import aligned_rows, flash_backward, flash_forward
+from cudnn_attn.kernels.ragged import Move, RaggedOffsets, move_rows, prepare
+from cudnn_attn.kernels.structs import Rows
+from cudnn_attn.sequences.lengths import is_capturing
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.spans import Spans
+
+NAME = "varlen flash_attention"
+
+
+def takes(spec: Spec) -> bool:
+    """The operator's band holds each sequence's bottom-right diagonal."""
+    band = spec.band
+    is_aligned = band.per_sequence_offset or spec.kind.same_lengths
+    has_own_keys = not (spec.b_kv or spec.page_size)
+    return has_own_keys and (not band.bounded or (is_aligned and band.holds_diagonal))
+
+
+def run_varlen(spec: Spec) -> Runner[Args]:
+    band, order, lse_axes = spec.band, spec.order, layouts.lse_axes(spec.order)
+    is_causal = band.low is None and band.high == 0
+    window = None
+    if band.bounded and not is_causal:
+        window = -1 if band.low is None else -band.low, -1 if band.high is None else band.high
+
+    def by_token(x: Tensor) -> Tensor:
+        return layouts.as_bhsd(x, order).transpose(1, 2)
+
+    def run(args: Args) -> None:
+        info = args.batch(order)
+        max_q, max_kv = _longest(info)
+        made = prepare(info.bounded(max_q, max_kv), (), band, declared=info.b)
+        # The operator folds a group's heads into a lone query, and closes an open window at max_kv.
+        max_q, max_kv = max(max_q, 2), max_kv if window is None else max(max_q, max_kv)
+        is_gapless = info.packed_q and spec.kind.same_lengths and info.lens_q is None
+        bounds = (made.rows("begin_q"),) * 2 if is_gapless else _with_gaps(made, info)
+        sizes = *bounds, max_q, max_kv
+        queries = info.b, made.table.begin_q, made.table.end_q
+        keys = info.b, made.table.begin_kv, made.table.end_kv
+
+        def flat(name: Name) -> Tensor:
+            return aligned_rows(by_token(args[name]).flatten(0, 1))
+
+        def keep(name: Name, found: Tensor) -> None:
+            shaped = found if spec.packed else found.unflatten(0, (info.b, -1))
+            args.take(name, shaped if spec.packed else shaped.permute(*map("bshd".index, order)))
+
+        if not spec.backward:
+            out, lse = flash_forward(tuple(map(flat, INPUTS)), sizes, spec.scale, is_causal, window)
+            keep("out", out)
+            moves = [Move.of(args.out, order, *queries)]
+            if args.lse is not None:
+                origin = lse if spec.packed else lse.unflatten(1, (info.b, -1)).transpose(0, 1)
+                rows = Rows.of(origin, lse_axes)
+                moves.append(Move.of(args.lse, lse_axes, *queries, rows, made.table.begin_q))
+            return move_rows(info.device, *moves)
+        lse = args["lse"] if spec.packed else args["lse"].transpose(0, 1).flatten(1).contiguous()
+        operands = flat("dout"), *map(flat, INPUTS), flat("out"), lse
+        found = flash_backward(operands, sizes, spec.scale, is_causal, window)
+        for name, gradient in zip(GRADIENTS, found, strict=True):
+            keep(name, gradient)
+        spans = zip(GRADIENTS, (queries, keys, keys), strict=True)
+        return move_rows(info.device, *(Move.of(args[name], order, *span) for name, span in spans))
+
+    return run
+
+
+def _longest(info: SeqlenInfo) -> tuple[int, int]:
+    """The grid has CTAs for this many tokens of each sequence, so with no hint it is read back."""
+    if not info.packed_q or is_capturing(info.device):
+        return info.longest_q, info.longest_kv
+    if None not in (info.max_len_q, info.max_len_kv):
+        return max(info.longest_q, 1), max(info.longest_kv, 1)
+    lens = torch.stack([Spans.of_queries(info).lens, Spans.of_keys(info).lens])
+    max_q, max_kv = lens.amax(1).clamp(min=1).tolist()
+    return max_q, max_kv
+
+
+def _with_gaps(made: RaggedOffsets, info: SeqlenInfo) -> tuple[Tensor, Tensor]:
+    """`cu_seqlens` has no gaps, so the unused queries after each sequence become a sequence with
+    no keys, and its unused keys one with no queries."""
+    begin_q, end_q, begin_kv, end_kv = map(made.rows, ("begin_q", "end_q", "begin_kv", "end_kv"))
+    of_q = torch.stack([begin_q, end_q, begin_q.roll(-1)], 1)
+    of_kv = torch.stack([begin_kv, end_kv, end_kv], 1)
+    if not info.packed_q:
+        entry = torch.arange(info.b + 1, dtype=torch.int32, device=info.device)[:, None]
+        of_q, of_kv = of_q + entry * info.rows, of_kv + entry * info.keys
+        of_q[:, 2] += info.rows
+    return of_q.flatten()[:-2], of_kv.flatten()[:-2]
