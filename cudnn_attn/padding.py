@@ -82,7 +82,7 @@ def _check(name: str, tokens: Tensor, axes: str, least: int, padding_offset: Ten
 
 @torch.library.custom_op("cudnn_attn::padding_offsets", mutates_args=())
 def _offsets(lens: Tensor, max_len: int, total: int) -> tuple[Tensor, Tensor]:
-    sums = kernels.running_sums(lens, max_len, 1, total, Fault.LENS)
+    sums = kernels.running_sums(lens, max_len, 1, total, Fault.LENS, Fault.TOTAL)
     return kernels.padding_offsets(sums, max_len, total), sums
 
 

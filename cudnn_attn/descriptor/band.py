@@ -35,7 +35,7 @@ class Band:
         """Whether the band that `of` gives is right only up to the descriptor's lengths."""
         return any(
             Band.of(desc, same) != Band._given(desc, same).within(_ANY_LENGTH, _ANY_LENGTH)
-            for same in (False, True)
+            for same in {False, desc.s_q == desc.s_kv}
         )
 
     @staticmethod

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.kernels.padding import running_sums
 from cudnn_attn.kernels.structs import CSRC, Column, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
@@ -93,7 +94,8 @@ def pack_mask(
         mask = mask if mask.stride(-1) == 1 else mask.contiguous()
         size, packed = mask.element_size(), mask.dim() == 2
         batch_stride, row_stride = 0 if packed else mask.stride(0) * size, mask.stride(-2) * size
-        cu_tokens = running_sums(lens[0], maxima[0], 1, len(mask)) if packed else None
+        faults = Fault.MASK_LENS_Q, Fault.MASK_ROWS
+        cu_tokens = running_sums(lens[0], maxima[0], 1, len(mask), *faults) if packed else None
         value, significant = _bit_pattern(valid_value, mask.dtype)
         params = params._replace(
             cu_tokens=address(cu_tokens),

@@ -58,13 +58,15 @@ INVERT_OFFSETS = Kernel(CSRC / "padding.cu", "invert_offsets", _Invert)
 GATHER_ROWS = Kernel(CSRC / "padding.cu", "gather_rows", _Gather)
 
 
-def running_sums(lens: Tensor, longest: int, multiple: int, most: int, fault: Fault) -> Tensor:
-    """int32 `(b + 1,)`: sums of the lengths, each rounded up. `fault` names the lengths."""
+def running_sums(
+    lens: Tensor, longest: int, multiple: int, most: int, bad_length: Fault, bad_sum: Fault
+) -> Tensor:
+    """int32 `(b + 1,)`: sums of the lengths, each rounded up to a `multiple`."""
     if not lens.is_cuda:
-        rounded = (checked_indices(lens, longest + 1, fault) + multiple - 1) // multiple * multiple
-        return pad(checked_indices(rounded.cumsum(0), most + 1, Fault.TOTAL), (1, 0)).int()
+        rounded = -(-checked_indices(lens, longest + 1, bad_length) // multiple) * multiple
+        return pad(checked_indices(rounded.cumsum(0), most + 1, bad_sum), (1, 0)).int()
     sums = lens.new_empty(len(lens) + 1, dtype=torch.int32)
-    faults = reporter(lens.device, fault), reporter(lens.device, Fault.TOTAL)
+    faults = reporter(lens.device, bad_length), reporter(lens.device, bad_sum)
     params = _Sums(sums.data_ptr(), Column.of(lens), len(lens), longest, multiple, most, *faults)
     RUNNING_SUMS.launch(lens.device, params, 1)
     return sums

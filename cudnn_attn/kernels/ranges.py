@@ -77,12 +77,14 @@ def _vmapped(
     info: Any, axes: tuple[int | None, ...], indices: Tensor, used: Tensor | None, *rest: Any
 ) -> tuple[Tensor, int]:
     """The mapped axis goes last, where it does not disturb how `used` broadcasts."""
-    indices, used = (
-        x if x is None else x[..., None] if axis is None else x.movedim(axis, -1)
-        for x, axis in zip((indices, used), axes, strict=False)
-    )  # type: ignore[assignment]
-    whole = indices.expand(*indices.shape[:-1], info.batch_size)
-    return _checked_indices(whole, used, *rest), whole.dim() - 1
+
+    def moved(x: Tensor, axis: int | None) -> Tensor:
+        x = x[..., None] if axis is None else x.movedim(axis, -1)
+        return x.expand(*x.shape[:-1], info.batch_size)
+
+    used = None if used is None else moved(used, axes[1])
+    found = _checked_indices(moved(indices, axes[0]), used, *rest)
+    return found, found.dim() - 1
 
 
 _checked_indices.register_fake(lambda x, *_: x.new_empty(x.shape, dtype=torch.int64))

@@ -183,10 +183,10 @@ def _pack(
     mask: Tensor | None,
     valid_value: float,
 ) -> Tensor:
-    cu_mask_rows = running_sums(lens_q, max_len_q, _ROWS, len(words), Fault.MASK_LENS_Q)
+    cu_mask_rows = running_sums(
+        lens_q, max_len_q, _ROWS, len(words), Fault.MASK_LENS_Q, Fault.MASK_ROWS
+    )
     lens_kv = checked_indices(lens_kv, max_len_kv + 1, Fault.MASK_LENS_KV)
-    if mask is not None and mask.dim() == 2:
-        checked_indices(lens_q.sum(), len(mask) + 1, Fault.MASK_ROWS)
     fill = pack_mask if words.is_cuda else _pack_in_pytorch
     lens, maxima = (lens_q, lens_kv), (max_len_q, max_len_kv)
     fill(words, cu_mask_rows, lens, maxima, (low, high), mask, valid_value)
@@ -205,6 +205,8 @@ def _pack_in_pytorch(
     mask: Tensor | None,
     valid_value: float,
 ) -> None:
+    if mask is not None and mask.dim() == 2:
+        checked_indices(lens[0].sum(), len(mask) + 1, Fault.MASK_ROWS)
     words.zero_()
     lens_q, lens_kv = (x.tolist() for x in lens)
     weights, token = 1 << torch.arange(32, device=words.device), 0

@@ -69,14 +69,14 @@ def test_a_packed_bias_that_is_too_small(shape, place):
 
 
 @pytest.mark.parametrize("maxima", [(100, 100), (99, 700), (1, 1)])
-@pytest.mark.parametrize("mask", [CAUSAL, {"window": (150, 0)}], ids=["causal", "window"])
+@pytest.mark.parametrize("mask", [CAUSAL, {"window": (50, 0)}], ids=["causal", "window"])
 def test_a_bound_never_cuts(maxima, mask, place):
-    """An engine that needs the bound names it. The others give the whole result."""
+    """The result is whole, unless the engine needs the bound or it has ruled out the mask."""
     device, engine = place
     inputs = Inputs(packed([100, 60], [700, 300], mask=mask, engine=engine), device)
     bounds = inputs.seqs.cu_seqlens_q, inputs.seqs.cu_seqlens_kv
     inputs.seqs = ca.Packed(*bounds, max_len_q=maxima[0], max_len_kv=maxima[1])
-    if engine in ("cudnn", "torch"):
+    if engine in ("cudnn", "torch") or maxima == (1, 1):
         with reported("^max_len_", device):
             inputs.run()
     else:

@@ -281,8 +281,8 @@ def test_an_entry_beyond_the_page_table_writes_nothing():
     (q, k, v), (_, *pools) = small("cpu", s=1), small("cpu")
     before, table = pools[0].clone(), ints([0, 1], "cpu")[:, None]
     options = {"page_table": table, "cache_batch_idx": ints([0, 2], "cpu"), "cache_seqlens": LENS}
-    fa.flash_attn_with_kvcache(q, *pools, k, v, **options)
-    before[0, 3] = k[0, 0]
+    with pytest.raises(ca.InvalidInputError, match=r"^page_table"):
+        fa.flash_attn_with_kvcache(q, *pools, k, v, **options)
     assert torch.equal(pools[0], before)
 
 

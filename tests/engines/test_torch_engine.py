@@ -11,6 +11,7 @@ from tests.support.cases import CAUSAL, Case, Inputs, check, packed, padded, sma
 FP32 = {"dtype": torch.float32}
 FLASH, EFFICIENT, MATMUL = "flash_attention", "efficient_attention", "matmul in blocks"
 BLOCKS, VARLEN = f"{EFFICIENT} in blocks", f"varlen {FLASH}"
+TOP_LEFT = f"{VARLEN} in self-attention, else {BLOCKS}"
 CASES = {
     "wide_heads": (Case(s_q=200, d=256, mask=CAUSAL), FLASH),
     "more_keys": (Case(s_q=70, s_kv=190, mask=CAUSAL, layout="bhsd_bhsd_bhsd"), FLASH),
@@ -23,7 +24,7 @@ CASES = {
     "bias": (Case(s_q=77, bias="hq", hidden_rows=True, **FP32), EFFICIENT),
     "key_bias": (Case(s_q=130, bias="b", layout="sbhd_sbhd_sbhd"), EFFICIENT),
     "negative_logits": (Case(s_q=77, logit=-120, d_v=32), EFFICIENT),
-    "packed": (packed([1300, 0, 900, 1], d=256, mask=CAUSAL, spare=7), VARLEN),
+    "packed": (packed([1300, 0, 900, 1], d=256, mask=CAUSAL, spare=7), TOP_LEFT),
     "packed_cross": (packed([70, 0, 200, 9], [300, 5, 30, 0], mask=CAUSAL, maxima=True), VARLEN),
     "packed_single_queries": (packed([1, 0, 1], [300, 5, 30], spare=2, maxima=True), VARLEN),
     "packed_with_gaps": (
@@ -36,9 +37,9 @@ CASES = {
     ),
     "packed_open_window": (packed([300, 20], [60, 90], mask={"window": (40, None)}), VARLEN),
     "padded": (padded([100, 39], [24, 128], mask=CAUSAL, layout="bhsd_bhsd_bhsd"), VARLEN),
-    "left_padded": (Case(spans_q=[(30, 98), (0, 70)], mask=CAUSAL), VARLEN),
+    "left_padded": (Case(spans_q=[(30, 98), (0, 70)], mask=CAUSAL), TOP_LEFT),
     "packed_fp32": (packed([1300, 0, 900, 1], mask=CAUSAL, **FP32), BLOCKS),
-    "packed_top_left": (packed([70, 9], [30, 99], mask=CAUSAL | {"align": "top_left"}), BLOCKS),
+    "packed_top_left": (packed([70, 9], [30, 99], mask=CAUSAL | {"align": "top_left"}), TOP_LEFT),
     "padded_bias": (padded([100, 39], [24, 128], bias="bhq", **FP32), BLOCKS),
     "mask": (Case(b=1, s_q=300, pattern="three_ranges", **FP32), BLOCKS),
     "huge_heads": (Case(b=1, s_q=1100, d=512, mask=CAUSAL), MATMUL),

@@ -35,25 +35,26 @@ class TorchEngine:
     def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
         lowering = Lowering[Spec, Args](target, lambda s, _: _launch(s, target), dry=dry)
         run = lowering.lower(spec, self.rewrites)
-        is_varlen = all(each.kernel == varlen.NAME for each in lowering.launches)
+        is_varlen = all(each.kernel.startswith(varlen.NAME) for each in lowering.launches)
         return lowering.finish(self.name, run, needs_bounds=False, checks_lengths=is_varlen)
 
 
 def _launch(spec: Spec, target: Target) -> Launch[Args]:
     if not _can_fuse(spec, target):
         return Launch(spec, f"{Matmul.name} in blocks", in_blocks(spec, Matmul(), True))
+    blocks = Launch(spec, f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
     band, lengths = spec.band, (spec.s_q, spec.s_kv)
     plain = not (spec.mask or spec.slopes_b or spec.sink_logits or band.sinks)
     if spec.ragged or spec.flexible:
         if plain and _suits_flash(spec, target) and varlen.takes(spec):
-            return Launch(spec, varlen.NAME, varlen.run_varlen(spec))
+            return varlen.launch(spec, blocks)
     elif plain and band.live(*lengths) == tuple(map(range, lengths)):
         if _suits_flash(spec, target) and Flash.takes(band, *lengths):
             return Launch(spec, Flash.name, whole(spec, Flash()))
         bias_fits = spec.bias and not (band.bounded or spec.bias.pre_scale) and spec.scores < 2**31
         if (bias_fits or not spec.bias) and Efficient.takes(band, *lengths):
             return Launch(spec, Efficient.name, whole(spec, Efficient()))
-    return Launch(spec, f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
+    return blocks
 
 
 def _can_fuse(spec: Spec, target: Target) -> bool:

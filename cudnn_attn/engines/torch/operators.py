@@ -15,9 +15,7 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.spec import Spec
 
 _aten = torch.ops.aten
-_Sizes = tuple[
-    Tensor | None, Tensor | None, int, int
-]  # each side's cu_seqlens, and then its max_len
+_Sizes = tuple[Tensor | None, Tensor | None, int, int]  # both cu_seqlens, and both maxima
 _Window = tuple[int, int] | None
 
 

@@ -6,9 +6,11 @@ from torch import Tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name
 from cudnn_attn.engines.base import Runner
+from cudnn_attn.engines.rewrites.base import Launch
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.engines.torch.operators import aligned_rows, flash_backward, flash_forward
 from cudnn_attn.kernels.ragged import Move, RaggedOffsets, move_rows, prepare
+from cudnn_attn.kernels.ranges import check_lengths
 from cudnn_attn.kernels.structs import Rows
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -18,14 +20,29 @@ NAME = "varlen flash_attention"
 
 
 def takes(spec: Spec) -> bool:
-    """The operator's band holds each sequence's bottom-right diagonal."""
-    band = spec.band
-    is_aligned = band.per_sequence_offset or spec.kind.same_lengths
-    has_own_keys = not (spec.b_kv or spec.page_size)
-    return has_own_keys and (not band.bounded or (is_aligned and band.holds_diagonal))
+    return not (spec.b_kv or spec.page_size) and (not spec.band.bounded or spec.band.holds_diagonal)
 
 
-def run_varlen(spec: Spec) -> Runner[Args]:
+def launch(spec: Spec, other: Launch[Args]) -> Launch[Args]:
+    """The operator's diagonal is the bottom-right one. `other` runs where that is not the band's."""
+    varlen, band = _varlen(spec), spec.band
+    if not band.bounded or band.per_sequence_offset or spec.kind.same_lengths:
+        return Launch(spec, NAME, varlen)
+
+    def run(args: Args) -> None:
+        if _has_same_lengths(info := args.batch(spec.order)):
+            return varlen(args)
+        check_lengths(info)
+        return other.run(args)
+
+    return Launch(spec, f"{NAME} in self-attention, else {other.kernel}", run)
+
+
+def _has_same_lengths(info: SeqlenInfo) -> bool:
+    return info.shared and info.rows == info.keys
+
+
+def _varlen(spec: Spec) -> Runner[Args]:
     band, order, lse_axes = spec.band, spec.order, layouts.lse_axes(spec.order)
     is_causal = band.low is None and band.high == 0
     window = None
@@ -41,7 +58,7 @@ def run_varlen(spec: Spec) -> Runner[Args]:
         made = prepare(info.bounded(max_q, max_kv), (), band, declared=info.b)
         # The operator folds a group's heads into a lone query, and closes an open window at max_kv.
         max_q, max_kv = max(max_q, 2), max_kv if window is None else max(max_q, max_kv)
-        is_gapless = info.packed_q and spec.kind.same_lengths and info.lens_q is None
+        is_gapless = info.packed_q and _has_same_lengths(info) and info.lens_q is None
         bounds = (made.rows("begin_q"),) * 2 if is_gapless else _with_gaps(made, info)
         sizes = *bounds, max_q, max_kv
         queries = info.b, made.table.begin_q, made.table.end_q
