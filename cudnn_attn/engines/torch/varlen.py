@@ -24,7 +24,7 @@ def takes(spec: Spec) -> bool:
 
 
 def launch(spec: Spec, other: Launch[Args]) -> Launch[Args]:
-    """The operator's diagonal is the bottom-right one. `other` runs where that is not the band's."""
+    """The operator's diagonal is the bottom-right one. `other` runs any other band."""
     varlen, band = _varlen(spec), spec.band
     if not band.bounded or band.per_sequence_offset or spec.kind.same_lengths:
         return Launch(spec, NAME, varlen)
