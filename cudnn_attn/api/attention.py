@@ -133,7 +133,7 @@ def attention(
         given = seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod
         call = _parse(q, k, v, plain, given, return_lse)
         if call.options.dropout_p and rng is None:
-            rng = draw_rng(call.q.device, calls.needs_gradients(call)[0])
+            rng = draw_rng(call.q.device)
             call = call._replace(inputs=call.inputs._replace(rng=rng))
         if traced and not torch.compiler.is_compiling() and is_in_forward_mode():
             call = derivatives.carrying_tangents(call)

@@ -49,8 +49,7 @@ def attend_locally(
     local = {"q": shares.part("q", q, order)}
     for name, x in (("k", k), ("v", v)):
         local[name] = shares.part(name, shares.enough_heads(name, x, keys_in), keys_in)
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    results = attend(**local, **options | _local_inputs(shares, options, training))
+    results = attend(**local, **options | _local_inputs(shares, options))
     if not options["return_lse"]:
         return shares.whole(results, order)
     return shares.whole(results[0], order), shares.whole(results[1], layouts.lse_axes(order))
@@ -60,7 +59,7 @@ def _is_by_row(seqs: object) -> bool:
     return isinstance(seqs, Padded) and seqs.kv_batch_index is None
 
 
-def _local_inputs(shares: "_Shares", given: dict[str, Any], training: bool) -> dict[str, Any]:
+def _local_inputs(shares: "_Shares", given: dict[str, Any]) -> dict[str, Any]:
     local: dict[str, Any] = {}
     slopes, mask, seqs = given["alibi_slopes"], given["mask"], given["seqs"]
     if slopes is True:
@@ -87,7 +86,7 @@ def _local_inputs(shares: "_Shares", given: dict[str, Any], training: bool) -> d
         local["seqs"] = dataclasses.replace(seqs, **parts)
     if given["dropout_p"]:
         rng = given["rng"]
-        rng = draw_rng(shares.device, training) if rng is None else rng
+        rng = draw_rng(shares.device) if rng is None else rng
         if isinstance(rng, Tensor):  # each share has its own mask, and replicas have the same
             local["rng"] = for_share(shares.part("rng", rng, "-"), shares.number())
     return local

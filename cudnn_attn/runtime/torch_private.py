@@ -43,3 +43,19 @@ def is_in_backward() -> bool:
 def version_of(x: Tensor) -> int | None:
     """It changes when the tensor is written to."""
     return None if x.is_inference() else x._version
+
+
+def activation_memory_budget() -> float:
+    """The share of its activations that the code which dynamo is now tracing may save."""
+    region = _budget_of_region()
+    return torch._functorch.config.activation_memory_budget if region is None else region
+
+
+def _budget_of_region() -> float | None:
+    """That of `torch.autograd.graph.region_activation_memory_budget`, where PyTorch has it."""
+    notes: dict[str, float] = torch.fx.traceback.get_current_meta().get("custom", {})
+    return notes.get("_region_activation_memory_budget")
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the compiler.
+_budget_of_region._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -181,20 +181,3 @@ def test_flops_are_counted_as_for_sdpa(device):
     tokens = [x[0, :64] for x in tensors]
     counted = count(lambda *x: ca.attention(*x, seqs=seqs), tokens)
     assert counted == 2 * 4 * (10**2 + 54**2) * 7 * 64
-
-
-@pytest.mark.parametrize("budget", [0.0, 0.5])
-def test_a_recomputed_dropout_has_the_forwards_mask(budget, device):
-    torch.compiler.reset()
-    q = torch.zeros(1, 64, 2, 64, dtype=torch.bfloat16, device=device)
-    v = torch.eye(64, dtype=q.dtype, device=device)[None, :, None].repeat(1, 1, 2, 1)
-    v.requires_grad_()
-
-    @torch.compile(backend="aot_eager_decomp_partition", fullgraph=True)
-    def layer(v):
-        return 2 * ca.attention(q, q, v, dropout_p=0.5)
-
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        outs = [layer(v), layer(v)]
-        (dv,) = torch.autograd.grad(outs[0], v, v.detach())
-    assert torch.equal(dv != 0, outs[0].transpose(1, 3) != 0) and not torch.equal(*outs)

@@ -11,7 +11,7 @@ import cudnn_attn as ca
 from cudnn_attn.compat import flash_attn as fa
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from tests.support import formula
-from tests.support.cases import Case, Inputs, packed, sample, small
+from tests.support.cases import Case, Inputs, check_forward, packed, sample, small
 from tests.support.programs import python
 
 TAIL = (
@@ -298,3 +298,13 @@ print(flash_attn.__version__)
         "flash_attn has been imported already: call install() before that",
         "2.8.3",
     ]
+
+
+@pytest.mark.gpu
+def test_one_split_at_an_odd_head_size(hopper):
+    (q, k, v), caches = small("cuda", s=1, d=59), small("cuda", s=300, d=59)[1:]
+    out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=299, num_splits=1)
+    assert torch.equal(caches[0][:, 299:], k) and torch.equal(caches[1][:, 299:], v)
+    check_forward(out, q, *caches)
+    alone = fa.flash_attn_with_kvcache(q[1:], *(x[1:] for x in caches), num_splits=1)
+    assert torch.equal(alone, out[1:]) and {x.engine for x in ca.cached_plans()} == {"sm90"}

@@ -104,6 +104,8 @@ CASES = {
     "prefill_head_major": decode([700, 333], 150, page_size=32, layout="bhsd_bhsd_bhsd"),
     "prefill_fused_pool": decode([700, 333], 150, page_size=256, layout="bshd_bs2hd", d=128),
     "batch_invariant": decode([3000, 40], page_size=16, batch_invariant=True),
+    "invariant_odd_heads": decode([300, 40], 3, d=59, page_size=16, batch_invariant=True),
+    "invariant_odd_fp8": decode([300, 40], d=56, d_v=24, fp8_cache=True, batch_invariant=True),
 }  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
@@ -16,6 +17,7 @@ from cudnn_attn.engines.rewrites.operands import (
     SCALE_SIGN,
     SMALLEST_SCALE,
     overflows,
+    pad_heads,
 )
 from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS, may_hide_keys
 from cudnn_attn.engines.sm90 import kernels
@@ -26,7 +28,7 @@ from cudnn_attn.engines.sm90.problem import LONGEST, Sizes
 from cudnn_attn.engines.sm90.serving import kernels as serving_kernels
 from cudnn_attn.engines.sm90.serving import launch as serving
 from cudnn_attn.engines.sm90.serving.layout import layout_of
-from cudnn_attn.engines.sm90.serving.scope import serves
+from cudnn_attn.engines.sm90.serving.scope import has_odd_heads, serves
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
 from cudnn_attn.functions.program import learned
@@ -40,7 +42,13 @@ _BEHIND_A_WINDOW = dataclasses.replace(
     UNSEEN_KEYS, applies=lambda s: kernels.walks(s) and s.band.low is not None and may_hide_keys(s)
 )
 _OF_TRAINING = (WIDEN_FP8, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
-_OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, SCALE_SIGN)
+_ODD_CACHE = dataclasses.replace(
+    HEADS_OF_EIGHT,
+    reason="a cache's heads must fill whole 16 bytes",
+    applies=has_odd_heads,
+    remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 16), round_up(s.d_v, 16)),
+)
+_OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, _ODD_CACHE, SCALE_SIGN)
 
 
 class Sm90Engine:
@@ -48,7 +56,7 @@ class Sm90Engine:
     version = 1
     ignores_declared_sizes = True
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.DROPOUT}
-    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES)
+    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         if target.sm != 90:
@@ -64,7 +72,7 @@ class Sm90Engine:
         faults = {
             "takes no head size over 512, but for 576 in inference": not fits,
             "takes pages, trees and batch_invariant only with no bias, mask, score_mod or FP8"
-            " arithmetic, and with heads that fill whole 16 bytes": needs_serving
+            " arithmetic, and the first two with heads that fill whole 16 bytes": needs_serving
             and not serves(spec),
             "takes only a post-scale bias in q's dtype": not usual_bias,
             "gives a bias of one row no gradient": spec.dbias and not kernels.has_table(spec),

@@ -9,10 +9,11 @@ _FEW_TILES, _LONG_CACHE = 66, 2048  # of 128 queries, which leave half an H100 i
 
 
 def serves(spec: Spec) -> bool:
-    """A forward over a cache that they read in place."""
+    """A forward over a cache."""
     if spec.backward or spec.bias or spec.mask or spec.score_mod:
         return False
-    if not cache_class(spec.d, spec.d_v) or (spec.d | spec.d_v) * spec.kv_dtype.itemsize % 16:
+    # Odd heads cost a padded copy of the cache, which pays only where no other kernel would do.
+    if not cache_class(spec.d, spec.d_v) or (has_odd_heads(spec) and not spec.batch_invariant):
         return False
     if spec.fp8 and not spec.page_size:
         return False
@@ -22,6 +23,10 @@ def serves(spec: Spec) -> bool:
         return True
     few_tiles = spec.b * spec.h * -(-spec.s_q // 128) <= _FEW_TILES and spec.s_kv >= _LONG_CACHE
     return few_tiles or may_decode(spec) or spec.band.per_sequence_offset
+
+
+def has_odd_heads(spec: Spec) -> bool:
+    return bool((spec.d | spec.d_v) * spec.kv_dtype.itemsize % 16)
 
 
 def may_decode(spec: Spec) -> bool:
