@@ -3,6 +3,7 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,6 +84,31 @@ def place(request):
     if request.param[1] == "sm90":
         request.getfixturevalue("hopper")
     return request.param
+
+
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "cudnn", "torch")]
+
+
+def permit_only(engine, request, monkeypatch):
+    if engine == "sm90":
+        request.getfixturevalue("hopper")
+    if engine == "torch":  # cuBLAS cannot start up during a capture, in either pass's thread
+        x = torch.ones(8, 8, device="cuda", requires_grad=True)
+        (x @ x).sum().backward()
+    monkeypatch.setenv("CUDNN_ATTN_ENGINES", engine)
+    monkeypatch.delenv("CUDNN_ATTN_STRICT")
+    return SimpleNamespace(name=engine, device="cpu" if engine == "reference" else "cuda")
+
+
+@pytest.fixture(params=["reference", *ON_A_GPU])
+def each_engine(request, fresh_and_strict, monkeypatch):
+    """The `name` of the only engine that may run, and its `device`."""
+    return permit_only(request.param, request, monkeypatch)
+
+
+@pytest.fixture(params=ON_A_GPU)
+def each_gpu_engine(request, fresh_and_strict, monkeypatch):
+    return permit_only(request.param, request, monkeypatch)
 
 
 @pytest.fixture

@@ -26,13 +26,14 @@ def draw_rng(device: torch.device) -> Tensor:
     budget = activation_memory_budget() if torch.compiler.is_dynamo_compiling() else 1
     if budget == 1:
         return _draw(device)
-    if budget > 0:
-        rng: Tensor = checkpoint(_opaque_draw, device, use_reentrant=False, context_fn=_SAVING)
-        return rng
-    # Now nothing is saved but a checkpoint's generator. On a GPU that would be a private one,
+    # At 0 nothing is saved but a checkpoint's generator. On a GPU that would be a private one,
     # which neither `manual_seed` nor a checkpoint around the compiled code could set back.
-    rng = checkpoint(_opaque_draw, torch.device("cpu"), use_reentrant=False)
-    return rng if device.type == "cpu" else torch.ops.cudnn_attn.upload_rng(rng, device)
+    source = device if budget else torch.device("cpu")
+    options: dict[str, Any] = {"context_fn": _SAVING} if budget else {}
+    rng: Tensor = checkpoint(_opaque_draw, source, use_reentrant=False, **options)
+    if source.type != device.type:
+        rng = torch.ops.cudnn_attn.upload_rng(rng, device)
+    return rng
 
 
 def for_share(rng: Tensor, number: int) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import poison, reported
+from tests.support.graphs import capture, compiled
 
 E4M3 = torch.float8_e4m3fn
 
@@ -149,23 +150,23 @@ def step(k_cache, v_cache, q, k, v, seqs, cos, sin):
     return ca.attention(q, k_cache, v_cache, seqs=seqs, causal=True)
 
 
-def test_whole_steps_compiled_or_captured(device):
+def test_whole_steps_compiled_or_captured(each_engine, fresh_compiler):
+    device = each_engine.device
     on = {"device": device, "dtype": torch.bfloat16}
     eager, other = torch.full((2, 2, 8, 4, 2, 64), math.nan, **on)
     seqs = ca.Paged(torch.randperm(8, device=device).view(2, 4), column([1, 1], device))
     new, angles = [torch.randn(2, 1, h, 64, **on) for h in (4, 2, 2)], torch.rand(16, 32, **on)
     arguments = (*new, seqs, angles.cos(), angles.sin())
-    other_caches = [x.clone() for x in other]
+    of_graph, of_compiled = ([x.clone() for x in other] for _ in range(2))
     if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out = step(*other_caches, *arguments)
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+        graph, replayed = capture(lambda: step(*of_graph, *arguments), warm_up=False)
+    compiled_step = compiled(step, device)
     for _ in range(9):
+        wanted = step(*eager, *arguments)
+        assert torch.equal(compiled_step(*of_compiled, *arguments), wanted)
         if device == "cuda":
             graph.replay()
-        else:
-            out = compiled(*other_caches, *arguments)
-        assert torch.equal(out, step(*eager, *arguments))
+            assert torch.equal(replayed, wanted)
         seqs.lens_kv.add_(1)
         for x in new:
             x.normal_()

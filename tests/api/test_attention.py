@@ -7,7 +7,6 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import CAUSAL, Case, check, packed, padded, sample
-from tests.support.workaround_cases import CASES as WORKAROUND_CASES
 
 MASKS = {
     "none": {},
@@ -105,11 +104,6 @@ def test_mask(batch, mask, device):
 @pytest.mark.parametrize("name", sample(FEATURES, every=3))
 def test_feature(name, device):
     check(FEATURES[name], device)
-
-
-@pytest.mark.parametrize("name", WORKAROUND_CASES)
-def test_workaround(name, device):
-    check(WORKAROUND_CASES[name], device)
 
 
 def random_case(seed):

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import pytest
@@ -9,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import cudnn_attn as ca
 from cudnn_attn.api.seqs_schema import flatten_seqs
 from tests.support.cases import CAUSAL, Case, Inputs, check_forward, packed, padded, sample, small
+from tests.support.graphs import backend_for, compiled
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 CASES = {
     "dense": Case(mask={"window": (40, 0)}, layout="bhsd_bhsd_bhsd", scale=0.2, dlse=True),
@@ -28,11 +32,6 @@ SCORE_CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 def run(function, inputs):
     leaves = inputs.leaves()
     return inputs.differentiate(leaves, *function(**leaves, **inputs.options, return_lse=True))
@@ -40,9 +39,12 @@ def run(function, inputs):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", sample(CASES | SCORE_CASES, len(CASES)))
-def test_fullgraph(name, dynamic, device):
-    inputs = Inputs((CASES | SCORE_CASES)[name], device)
-    backend = "inductor" if dynamic else "aot_eager"
+def test_fullgraph(name, dynamic, each_engine):
+    case = (CASES | SCORE_CASES)[name]
+    if each_engine.name == "sm90":  # it has no dropout
+        case = dataclasses.replace(case, dropout_p=0.0)
+    inputs = Inputs(case, each_engine.device)
+    backend = "inductor" if dynamic else backend_for(each_engine.device)
     got = run(torch.compile(ca.attention, fullgraph=True, dynamic=dynamic, backend=backend), inputs)
     assert [record.direction for record in ca.cached_plans()] == ["forward", "backward"]
     assert ca.cached_plans() == ca.cached_plans(all_threads=True)
@@ -50,8 +52,9 @@ def test_fullgraph(name, dynamic, device):
 
 
 @pytest.mark.parametrize("made_inside", [False, True])
-def test_packed_batches_of_changing_size_compile_once(made_inside, device):
-    counter, counts = CompileCounterWithBackend("aot_eager"), set()
+def test_packed_batches_of_changing_size_compile_once(made_inside, each_engine):
+    device = each_engine.device
+    counter, counts = CompileCounterWithBackend(backend_for(device)), set()
 
     @torch.compile(fullgraph=True, dynamic=True, backend=counter)
     def layer(q, k, v, seqs, longest):
@@ -66,7 +69,8 @@ def test_packed_batches_of_changing_size_compile_once(made_inside, device):
     assert len(counts) == 1
 
 
-def test_a_compiled_checkpoint_with_merge_under_autocast(device):
+def test_a_compiled_checkpoint_with_merge_under_autocast(each_engine):
+    device = each_engine.device
     inputs = Inputs(Case(), device)
     leaves = inputs.leaves(torch.float32)
 
@@ -74,12 +78,11 @@ def test_a_compiled_checkpoint_with_merge_under_autocast(device):
         halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
         return ca.merge(*(x for half in halves for x in ca.attention(q, *half, return_lse=True)))
 
-    @torch.compile(fullgraph=True, backend="aot_eager")
     def model(q, k, v):
         with torch.autocast(device, torch.bfloat16):
             return checkpoint(layer, q, k, v, use_reentrant=False)
 
-    inputs.compare(inputs.differentiate(leaves, *model(**leaves)))
+    inputs.compare(inputs.differentiate(leaves, *compiled(model, device)(**leaves)))
 
 
 def test_compiled_dropout_draws_anew(device):
@@ -88,9 +91,8 @@ def test_compiled_dropout_draws_anew(device):
     assert not torch.equal(layer(), layer())
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("make", [packed, padded])
-def test_reduce_overhead_sees_new_lengths(make):
+def test_reduce_overhead_sees_new_lengths(make, each_gpu_engine):
     layer = torch.compile(ca.attention, fullgraph=True, mode="reduce-overhead")
     torch._dynamo.utils.counters.clear()
     for first in (64, 100, 1, 28, 127):
@@ -101,8 +103,7 @@ def test_reduce_overhead_sees_new_lengths(make):
     assert ca.cached_plans()[0].hits < 4  # the later steps were replays
 
 
-@pytest.mark.gpu
-def test_reduce_overhead_inference_keeps_nothing_in_the_graphs_pool(flexible_only):
+def test_reduce_overhead_inference_keeps_nothing_in_the_graphs_pool(flexible_only, each_gpu_engine):
     layer = torch.compile(ca.attention, fullgraph=True, mode="reduce-overhead")
     for s, options in [(1, {})] * 3 + [(64, {"deterministic": True})] * 3:
         q, k, v = small("cuda", s=s, s_kv=64)

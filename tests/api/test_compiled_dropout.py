@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
-from tests.support.engines import capture
+from tests.support.graphs import capture
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 exhaustive = pytest.mark.exhaustive

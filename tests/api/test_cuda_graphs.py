@@ -6,25 +6,14 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import CAUSAL, Case, Inputs, check_forward, packed, padded, small
+from tests.support.graphs import capture
 
 pytestmark = pytest.mark.gpu
 
 
-def capture(step, warm_up=True):
-    if warm_up:
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            stream.wait_stream(torch.cuda.default_stream())
-            step()
-        torch.cuda.synchronize()
-    gc.collect()  # PyTorch cannot destroy an earlier test's graph during a capture
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = step()
-    return graph, results
-
-
 @pytest.mark.parametrize("flexible", [False, True])
 @pytest.mark.parametrize("make", [packed, lambda lens, **f: padded(lens, s_q=1024, **f)])
-def test_replay_sees_new_lengths_after_its_plan_has_gone(make, flexible, request):
+def test_replay_sees_new_lengths_after_its_plan_has_gone(make, flexible, request, each_gpu_engine):
     if flexible:
         request.getfixturevalue("flexible_only")
     first, second = (Inputs(make(lens, mask=CAUSAL), "cuda") for lens in ([512, 512], [1000, 24]))
@@ -40,16 +29,17 @@ def test_replay_sees_new_lengths_after_its_plan_has_gone(make, flexible, request
 
 
 @pytest.mark.parametrize("case", [Case(s_q=90, d=48), packed([70, 130], d=48)])
-def test_a_build_during_capture_works_even_on_a_new_thread(case):
+def test_a_build_during_capture_works_even_on_a_new_thread(case, each_gpu_engine):
     inputs = Inputs(case, "cuda")
     torch.cuda.synchronize()
     with ThreadPoolExecutor(1) as thread:
-        graph, got = thread.submit(capture, inputs.run, warm_up=False).result()
+        warm_up = each_gpu_engine.name == "torch"  # which builds nothing, but may start cuBLAS
+        graph, got = thread.submit(capture, inputs.run, warm_up).result()
     graph.replay()
     inputs.compare(got)
 
 
-def test_a_flexible_decode_step_replays(flexible_only):
+def test_a_flexible_decode_step_replays(flexible_only, each_gpu_engine):
     q, k, v = small("cuda", b=3, s=1, s_kv=700)
     graph, out = capture(lambda: ca.attention(q, k, v))
     q.normal_()
@@ -57,9 +47,10 @@ def test_a_flexible_decode_step_replays(flexible_only):
     check_forward(out, q, k, v)
 
 
-def test_each_replay_draws_a_new_dropout_mask():
+@pytest.mark.parametrize("engine", ["cudnn", "torch"])
+def test_each_replay_draws_a_new_dropout_mask(engine, lenient):
     q, k, v = small("cuda")
-    graph, out = capture(lambda: ca.attention(q, k, v, dropout_p=0.5))
+    graph, out = capture(lambda: ca.attention(q, k, v, dropout_p=0.5, engine=engine))
     graph.replay()
     first = out.clone()
     graph.replay()
@@ -74,7 +65,7 @@ def test_a_read_back_during_capture_says_what_to_pass():
 
 
 @pytest.mark.parametrize("sm_margin", [0, pytest.param(8, marks=pytest.mark.thorough)])
-def test_score_options_follow_their_tensors(sm_margin):
+def test_score_options_follow_their_tensors(sm_margin, each_gpu_engine):
     options = {"softcap": 1.7, "alibi": "bh", "sink_logits": True, "sm_margin": sm_margin}
     first, second = (
         Inputs(padded(*lens, mask={"window": (40, 0), "sink_tokens": 4}, **options), "cuda")

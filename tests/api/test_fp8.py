@@ -14,6 +14,7 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, poison, sample, small
+from tests.support.graphs import compiled
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROUNDING = 2**-4 / math.sqrt(3)
@@ -163,7 +164,6 @@ def test_compiled(device):
     torch.compiler.reset()
     inputs, scales = on_the_grid(CASES["causal"][0], device)
 
-    @torch.compile(fullgraph=True, backend="aot_eager")
     def layer(q, k, v):
         stored = [
             ca.quantize(x, scale=scales[name])[0] for name, x in zip("qkv", (q, k, v), strict=True)
@@ -175,7 +175,7 @@ def test_compiled(device):
             q, k, v, causal=True, scales=ca.Scales(**scales), return_lse=True
         )
 
-    first, second = layer(**(leaves := inputs.leaves()))
+    first, second = compiled(layer, device)(**(leaves := inputs.leaves()))
     assert first.dtype == torch.float32
     assert_near(inputs, {"out": first})
     assert_near(inputs, inputs.differentiate(leaves, *second))

@@ -21,6 +21,7 @@ from tests.support.cases import (
     sample,
     small,
 )
+from tests.support.graphs import compiled
 
 SINKS = {"window": (300, 0), "sink_tokens": 4}
 LENS = [2500, 1, 333, 0, 17]
@@ -176,9 +177,8 @@ STEPS = {
 }
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", STEPS)
-def test_a_captured_step_follows_lengths_and_tables(name):
+def test_a_captured_step_follows_lengths_and_tables(name, each_gpu_engine):
     first, second = (Inputs(case, "cuda") for case in STEPS[name])
     given = first.for_inference()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -189,10 +189,9 @@ def test_a_captured_step_follows_lengths_and_tables(name):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_compiled(name, device):
-    torch.compiler.reset()
-    inputs = Inputs(STEPS[name][0], device)
-    step = torch.compile(ca.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+def test_compiled(name, each_engine, fresh_compiler):
+    inputs = Inputs(STEPS[name][0], each_engine.device)
+    step = compiled(ca.attention, each_engine.device, dynamic=True)
     inputs.compare({"out": step(**inputs.for_inference())})
 
 

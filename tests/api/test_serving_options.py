@@ -21,18 +21,15 @@ from tests.support.cases import (
     reported,
     small,
 )
+from tests.support.graphs import compiled
 
 E4M3 = torch.float8_e4m3fn
-
-
-def compiled(function):
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
 @pytest.mark.parametrize("kind", ["plain", "strided", "q itself", "compiled"])
 def test_out(kind, device):
     q, k, v = small(device)
-    attend = compiled(ca.attention) if kind == "compiled" else ca.attention
+    attend = compiled(ca.attention, device) if kind == "compiled" else ca.attention
     for _ in range(2):  # the second takes the fast path
         given = q.clone()
         buffers = {"strided": q.new_empty(2, 64, 4, 80)[..., :64], "q itself": given}
@@ -105,7 +102,7 @@ def test_a_draft_is_placed_by_its_depth(training, device, all_engines):
 def test_a_tree_compiled_and_on_a_plan(device):
     inputs = Inputs(TREES["dense"], device)
     q, k, v, visible = inputs.q, inputs.k, inputs.v, inputs.mask.visible
-    step = compiled(lambda q, k, v, x: ca.attention(q, k, v, mask=ca.masks.tree(x)))
+    step = compiled(lambda q, k, v, x: ca.attention(q, k, v, mask=ca.masks.tree(x)), device)
     inputs.compare({"out": step(q, k, v, visible)})
     plan = ca.plan_manager().get(ca.describe(q, k, v, mask=inputs.mask), device=device)
     assert plan.descriptor.tree_drafts == 6
@@ -136,7 +133,7 @@ def test_batch_invariant_is_never_ignored():
     ca.attention(q, k, v, batch_invariant=False)
     with pytest.raises(ca.InvalidInputError, match="batch_invariant"):
         ca.attention(q, k, v, batch_invariant=0)
-    for attend in (ca.attention, compiled(ca.attention)):
+    for attend in (ca.attention, compiled(ca.attention, "cpu")):
         with pytest.raises(ca.UnsupportedError, match="batch_invariant"):
             attend(q, k, v, batch_invariant=True)
     with pytest.raises(ca.UnsupportedError, match="batch_invariant"):
@@ -189,7 +186,7 @@ def test_only_the_pages_in_the_table_are_widened():
     check_forward(out, q[:1], *(x.bfloat16()[[9, 4000]].view(1, 32, 2, 64)[:, :30] for x in pools))
 
 
-@pytest.mark.parametrize("attend", [lambda x: x, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("attend", [lambda x, device: x, compiled], ids=["eager", "compiled"])
 @pytest.mark.parametrize("kind", ["paged", "packed queries", "padded"])
 def test_slot_mapping(kind, attend, device):
     _, k, v = small(device, b=2, s=3)
@@ -204,7 +201,7 @@ def test_slot_mapping(kind, attend, device):
     if kind == "packed queries":
         seqs = dataclasses.replace(seqs, cu_seqlens_q=torch.tensor([0, 3, 6], device=device))
         given, slots = (k.flatten(0, 1), v.flatten(0, 1)), slots.flatten().int()
-    attend(ca.append_kv)(*caches, *given, seqs, scales=scales, slot_mapping=slots)
+    attend(ca.append_kv, device)(*caches, *given, seqs, scales=scales, slot_mapping=slots)
     for cache, new, scale in zip(caches, (k, v), (scales.k[:, None], scales.v), strict=True):
         wanted = torch.zeros(32, 2, 64, device=device)
         wanted[[17, 0, 31, 9]] = (new.float() / scale).to(E4M3).float().flatten(0, 1)[[0, 2, 3, 5]]

@@ -12,6 +12,7 @@ from cudnn_attn.compat import flash_attn_interface as fa
 from tests.compat.test_flash_attn import rotated
 from tests.support import formula
 from tests.support.cases import sample, small
+from tests.support.graphs import compiled
 from tests.support.programs import python
 
 FP8 = torch.float8_e4m3fn
@@ -290,14 +291,14 @@ def test_it_compiles_whole(device):
     def all_three(q, k, v, bounds):
         dense = fa.flash_attn_func(q, k, v, causal=True, qv=q)
         cached = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=bounds[1:])
-        cached = cached + fa.flash_attn_with_kvcache(q, k, v, page_table=bounds[:2, None] // 20)
+        paged = fa.flash_attn_with_kvcache(q, k, v, page_table=bounds[:2, None] // 20)
         new, angles = (k[:, :2], v[:, :2], None), (k[0, :, 0, :8], v[0, :, 0, :8])
-        cached = cached + fa.flash_attn_with_kvcache(q, k * 2, v * 2, *new, *angles, bounds[:2])
-        return dense + cached + fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
+        grown = fa.flash_attn_with_kvcache(q, k * 2, v * 2, *new, *angles, bounds[:2])
+        packed = fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
+        return dense, cached, paged, grown, packed
 
     inputs = *small(device), ints([0, 20, 64], device)
-    compiled = torch.compile(all_three, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(*inputs), all_three(*inputs))
+    assert all(map(torch.equal, compiled(all_three, device)(*inputs), all_three(*inputs)))
 
 
 def test_install_serves_unmodified_imports():

@@ -10,7 +10,7 @@ import cudnn_attn as ca
 from cudnn_attn.engines.sm90 import heuristics
 from cudnn_attn.engines.torch import blocks
 from cudnn_attn.plans import routing
-from tests.support import score_mods
+from tests.support import hard_inputs, score_mods
 from tests.support.cases import Case, Inputs, check, packed, padded, sample
 
 
@@ -76,12 +76,8 @@ def test_cudnn(seed, monkeypatch):
     check(dataclasses.replace(draw(seed), engine="cudnn"), "cuda")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 16))
-def test_sm90(seed, hopper, monkeypatch):
-    """Less the options that it lacks, and with masks and score functions more often."""
-    monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: seed % 2)
+def training_case(seed):
+    """Less the options that sm90 lacks, and with masks and score functions more often."""
     rng, case = random.Random(-seed), draw(seed)
     fields = {"page_size": None, "dropout_p": 0.0, "bias_grad": "q" in (case.bias or "")}
     if seed % 4 == 3:
@@ -90,7 +86,15 @@ def test_sm90(seed, hopper, monkeypatch):
     if seed % 10 == 7:
         fields["score_mod"] = rng.choice(list(score_mods.ALL))
     fields["bias_grad"] &= Inputs(case, "cpu").longest_q > 1
-    check(dataclasses.replace(case, engine="sm90", **fields), "cuda")
+    return dataclasses.replace(case, **fields)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", sample(range(200), 16))
+def test_sm90(seed, hopper, monkeypatch):
+    monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
+    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: seed % 2)
+    check(dataclasses.replace(training_case(seed), engine="sm90"), "cuda")
 
 
 def serving_case(seed):
@@ -119,6 +123,32 @@ def test_in_pytorch(engine, seed, device, lenient, monkeypatch):
         monkeypatch.setattr(blocks, "_MOST_SCORES", 1)  # so that there are several blocks
     case = dataclasses.replace(draw(seed), engine=engine)
     check(dataclasses.replace(case, dtype=torch.float32) if seed % 3 == 0 else case, device)
+
+
+def check_hard(kind, case, engine):
+    inputs = hard_inputs.KINDS[kind](dataclasses.replace(case, engine=engine.name), engine.device)
+    inputs.compare(inputs.run())
+
+
+HARD = [*hard_inputs.KINDS]
+LATER = [pytest.mark.thorough, pytest.mark.exhaustive]
+ROUNDS = [0, *(pytest.param(n, marks=LATER) for n in range(1, 6))]
+
+
+@pytest.mark.parametrize("number", ROUNDS)
+@pytest.mark.parametrize("kind", HARD)
+def test_hard_inputs(kind, number, each_engine):
+    """The first round has the seeds of the tests above, and so compiles few kernels of its own."""
+    seed = number * len(HARD) + HARD.index(kind)
+    case = training_case(seed) if each_engine.name == "sm90" else draw(seed)
+    check_hard(kind, case, each_engine)
+
+
+@pytest.mark.parametrize("number", ROUNDS)
+@pytest.mark.parametrize("kind", [kind for kind in HARD if kind != "large_finite_fills"])
+def test_hard_inputs_in_inference(kind, number, each_engine):
+    case = serving_case(number * len(HARD) + HARD.index(kind))
+    check_hard(kind, dataclasses.replace(case, fp8_cache=False, head_scales=False), each_engine)
 
 
 @pytest.mark.gpu

@@ -290,18 +290,6 @@ def test_no_new_shape_builds_or_waits():
     assert ca.cache_info().builds == builds and ca.cache_info().size < 20
 
 
-def test_compiled():
-    inputs = Inputs(packed([70, 130], mask=CAUSAL, engine="sm90"), "cuda")
-    attend, leaves = (
-        torch.compile(ca.attention, backend="aot_eager", fullgraph=True),
-        inputs.leaves(),
-    )
-    inputs.compare(
-        inputs.differentiate(leaves, *attend(**leaves, **inputs.options, return_lse=True))
-    )
-    assert {record.engine for record in ca.cached_plans()} == {"sm90"}
-
-
 @contextlib.contextmanager
 def between_unmapped_pages(size=2**21):
     """bf16 memory whose neighbours on both sides fault when they are touched."""

@@ -18,6 +18,7 @@ from tests.support.cases import (
     sample,
     small,
 )
+from tests.support.graphs import compiled
 
 
 @pytest.fixture(
@@ -121,7 +122,7 @@ def test_through(way, device, all_engines):
         found = torch.func.grad(lambda x: (attend(x)[0] * inputs.dout).sum())(leaves)
         return inputs.compare({f"d{name}": x for name, x in found.items()})
     if way == "compiled":
-        results = torch.compile(attend, backend="aot_eager")(leaves)
+        results = compiled(attend, device, fullgraph=False)(leaves)
     else:
         results = torch.utils.checkpoint.checkpoint(attend, leaves, use_reentrant=False)
     inputs.compare(inputs.differentiate(leaves, *results))

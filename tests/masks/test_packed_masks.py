@@ -12,6 +12,7 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import check_forward, poison, reported, small
+from tests.support.graphs import compiled
 
 VECTORS = json.loads(Path(__file__).with_name("packed_mask_vectors.json").read_text())
 DTYPES = [torch.bool, torch.int32, torch.float16, torch.bfloat16, torch.float32]
@@ -120,11 +121,12 @@ def tree_step(q, k, v, lens_q, lens_kv, tree):
     return ca.attention(q, k, v, mask=mask, seqs=ca.Padded(lens_q, lens_kv))
 
 
-def test_a_tree_of_drafts_compiled_or_captured(device):
+def test_a_tree_of_drafts_compiled_or_captured(each_engine):
+    device = each_engine.device
     q, k, v = small(device, b=1, s=8, s_kv=90)
     lens_q, lens_kv = (torch.tensor([n], device=device) for n in (8, 90))
     tree = torch.ones(1, 8, 90, dtype=torch.bool, device=device)
-    step = torch.compile(tree_step, fullgraph=True, backend="aot_eager")
+    step = compiled(tree_step, device)
     out = step(q, k, v, lens_q, lens_kv, tree)
     if device == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

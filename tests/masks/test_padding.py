@@ -3,6 +3,7 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import poison
+from tests.support.graphs import compiled
 
 DTYPES = [
     torch.bool,
@@ -77,7 +78,7 @@ def doubled(padded, lens, total):
 
 
 def test_gradients_eager_and_compiled(device):
-    compiled = torch.compile(doubled, fullgraph=True, dynamic=True, backend="aot_eager")
+    layer = compiled(doubled, device, dynamic=True)
     for step, (lens, max_len) in enumerate([([2, 0, 4], 4), ([5, 1], 7)]):
         padded = torch.randn(
             len(lens), max_len, 5, dtype=torch.float64, device=device, requires_grad=True
@@ -85,7 +86,7 @@ def test_gradients_eager_and_compiled(device):
         arguments = padded, torch.tensor(lens, device=device), sum(lens) + step
         assert torch.autograd.gradcheck(doubled, arguments, fast_mode=True)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            (gradient,) = torch.autograd.grad(compiled(*arguments).sum(), padded)
+            (gradient,) = torch.autograd.grad(layer(*arguments).sum(), padded)
         assert gradient[..., 0].tolist() == [[2] * n + [0] * (max_len - n) for n in lens]
 
 

@@ -10,6 +10,7 @@ import cudnn_attn as ca
 from tests.masks.test_masks import assert_shows
 from tests.support import patterns
 from tests.support.cases import Case, check, check_forward, small
+from tests.support.graphs import compiled
 
 
 def neighbours(shape, sizes):
@@ -105,9 +106,9 @@ def makers(device):
 @pytest.mark.parametrize("name", makers("cpu"))
 def test_made_in_compiled_code(name, device, all_engines):
     (draw, make), (q, k, v) = makers(device)[name], small(device, s=192)
-    step = torch.compile(
+    step = compiled(
         lambda x, y: [ca.attention(q, k, v, mask=make(each)) for each in (x, y)],
-        backend="aot_eager",
+        device,
         fullgraph=name != "function",
     )
     torch.compiler.reset()
@@ -120,7 +121,7 @@ def test_made_in_compiled_code(name, device, all_engines):
 def test_compiled_code_may_return_a_mask(device):
     draw, make = makers(device)["flashmask"]
     given = draw()
-    assert_shows(torch.compile(make, backend="aot_eager")(given), make(given).to_dense())
+    assert_shows(compiled(make, device, fullgraph=False)(given), make(given).to_dense())
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import torch
 
 import cudnn_attn as ca
 from tests.api import test_attention as base
+from tests.support import workaround_cases
 from tests.support.cases import (
     CAUSAL,
     Case,
@@ -25,7 +26,7 @@ FEATURES = """d_192_128 decode left_padding padded_bhsd padded_sbhd padded_two_s
 many_sequences bias_one_row bias_offset_causal bias_padded bias_packed bias_packed_cross dlse_packed
 negative_logits_causal"""
 CASES = {name: base.FEATURES[name] for name in FEATURES.split()} | {
-    name: base.WORKAROUND_CASES[name]
+    name: workaround_cases.CASES[name]
     for name in ("any_length", "odd_head_size", "odd_strides", "shared_keys", "idle_rows")
 }
 CASES |= {
@@ -170,8 +171,8 @@ def test_a_flexible_descriptor_written_out(device):
         check_forward(plan.forward(q, k, v)[0], q, k, v, causal=True)
 
 
-def test_threads_that_come_and_go_leave_nothing(device):
-    right = []
+def test_threads_that_come_and_go_leave_nothing(each_engine):
+    device, right = each_engine.device, []
 
     def work(lengths):
         for length in lengths:

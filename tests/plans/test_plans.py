@@ -103,8 +103,8 @@ def test_the_cache_is_a_bounded_lru_in_key_order(caplog):
     assert ca.cache_info() == (0, 0, 0, 0, 0, 0)
 
 
-def test_backward_plans_belong_to_the_forwards_thread(device):
-    q, k, v = small(device, grad=True)
+def test_backward_plans_belong_to_the_forwards_thread(each_engine):
+    q, k, v = small(each_engine.device, grad=True)
     for _ in range(3):
         out = ca.attention(q, k, v, causal=True)
         with ThreadPoolExecutor(1) as other:
@@ -116,14 +116,14 @@ def test_backward_plans_belong_to_the_forwards_thread(device):
     assert ca.cache_info()[:2] == (2, 1)
 
 
-def test_each_thread_has_its_own_manager_until_it_ends(device):
-    q, k, v = small(device)
+def test_each_thread_has_its_own_manager_until_it_ends(each_engine):
+    q, k, v = small(each_engine.device)
     together, managers, handles = threading.Barrier(4, timeout=60), [], []
 
     def work(_):
         out = ca.attention(q, k, v, causal=True)
         managers.append(weakref.ref(ca.plan_manager()))
-        if device == "cuda":
+        if each_engine.name == "cudnn":
             handles.append(ca.plan_manager().handle().backend_handle)
         together.wait()
         sizes = ca.cache_info().size, ca.cache_info(all_threads=True).size

@@ -47,12 +47,12 @@ class UnbuiltGraph:
 
 
 @contextlib.contextmanager
-def stubbed_launches(target="h100"):
+def stubbed_launches(target="h100", graph_type=UnbuiltGraph):
     """Inside, a CPU stands for the target. Yields the names of what would have been launched."""
     gpu, launched = Target.named(target), []
 
     def built_graph(spec, target):
-        graph = UnbuiltGraph(spec, target, launched)
+        graph = graph_type(spec, target, launched)
         uids = {x.name: uid for uid, x in graph.tensors.items()}
         return launch.BuiltGraph(graph, cache.first_kernel(spec, target), uids, 0), False
 

@@ -1,8 +1,17 @@
-"""Running a test on each engine, and in a CUDA graph."""
+"""Running a call compiled, or in a CUDA graph."""
 
 import gc
 
 import torch
+
+
+def compiled(function, device, **options):
+    """On Inductor for a GPU. For a CPU that would take a C++ compiler, and many seconds."""
+    return torch.compile(function, backend=backend_for(device), **{"fullgraph": True} | options)
+
+
+def backend_for(device):
+    return "inductor" if device == "cuda" else "aot_eager"
 
 
 def capture(step, warm_up=True):
