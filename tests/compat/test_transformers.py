@@ -11,7 +11,7 @@ from transformers import masking_utils
 
 import cudnn_attn as ca
 from cudnn_attn.compat import transformers as adapter
-from tests.support import formula
+from tests.support import families, formula
 from tests.support.cases import sample, small
 from tests.support.models import (
     DECODERS,
@@ -82,6 +82,43 @@ def test_bert(kind, device, monkeypatch):
     dense_masks_forbidden(monkeypatch)
     config = hf.BertConfig(**SIZES, **NO_DROPOUT, vocab_size=VOCAB)
     check(build(config, device), *batch(kind, device))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_loss_over_right_padding_is_eagers(grad, device):
+    model = build(DECODERS["llama"](), device, hf.AutoModelForCausalLM)
+    inputs, dtype = batch("right", device)[0], working_dtype(device)
+    with torch.set_grad_enabled(grad):
+        got, exact, rough = (
+            variant(model, *each)(**inputs, labels=inputs["input_ids"])
+            for each in (("cudnn_attn", dtype), ("eager", torch.float64), ("eager", dtype))
+        )
+    formula.assert_close("logits", got.logits, exact.logits, rough.logits, dtype)
+    assert got.loss.item() == pytest.approx(exact.loss.item(), rel=10 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_right_padding_has_eagers_gradients(name, device):
+    bert = hf.BertConfig(**SIZES, **NO_DROPOUT, vocab_size=VOCAB)
+    check(build(bert if name == "bert" else DECODERS[name](), device), batch("right", device)[0])
+
+
+@pytest.mark.exhaustive
+def test_distilgpt2s_loss_over_right_padding_is_eagers():
+    name = "distilbert/distilgpt2"
+    try:
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+        model = hf.AutoModelForCausalLM.from_pretrained(name)
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    texts = ["The river rose through the night and covered the lower fields.", "It rained."]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    got, wanted = (
+        variant(model, each, torch.float32)(**inputs, labels=inputs["input_ids"]).loss
+        for each in ("cudnn_attn", "eager")
+    )
+    assert got.requires_grad
+    torch.testing.assert_close(got, wanted)
 
 
 def test_vit(device):
@@ -340,8 +377,7 @@ def test_random_masks_show_what_the_dense_ones_do(grad):
         with torch.set_grad_enabled(grad):
             got = attend(LAYER, q, k, v, make_mask(**given), position_bias=bias)[0]
         wanted = ca.attention(q, k, v, mask=shown, bias=bias, layout="bhsd").transpose(1, 2)
-        real = ... if given["attention_mask"] is None else given["attention_mask"][:, -s_q:]
-        torch.testing.assert_close(got[real], wanted[real], msg=f"with {given}")
+        torch.testing.assert_close(got, wanted, msg=f"with {given}")
 
 
 def test_position_ids_of_three_axes_are_one_sequence():
@@ -466,6 +502,41 @@ def test_with_no_mask_the_layers_arguments_hold():
     torch.testing.assert_close(attend(LAYER, *inputs, None)[0], ca.attention(q, k, v, causal=True))
 
 
+def test_a_window_may_be_a_pair():
+    q, k, v = small("cpu", 1, 20, dtype=torch.float32)
+    inputs = [x.transpose(1, 2) for x in (q, k, v)]
+    got = attend(LAYER, *inputs, None, is_causal=False, sliding_window=(5, 2))[0]
+    shown = torch.ones(1, 1, 20, 20).bool().triu(-5).tril(2)
+    torch.testing.assert_close(got, ca.attention(q, k, v, mask=shown))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_moonshine_streaming_keeps_its_windows(masked):
+    """Eager has them only beside a mask, and older versions tell the layers nothing else."""
+    ours, eager = (model.encoder for model in families.pair("moonshine_streaming"))
+    audio = torch.randn(2, 12800)
+    real = torch.ones_like(audio, dtype=torch.int64)
+    is_told = masked or hasattr(ours.layers[0].self_attn, "sliding_window")
+    got, wanted = ours(audio, real if masked else None), eager(audio, real if is_told else None)
+    torch.testing.assert_close(got.last_hidden_state, wanted.last_hidden_state)
+
+
+def test_diffusion_gemmas_canvas_sees_all_that_the_cache_has_kept():
+    given = {"input_ids": families.tokens(), "decoder_input_ids": families.tokens()}
+    got, wanted = (model(**given).last_hidden_state for model in families.pair("diffusion_gemma"))
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["ours", "2-D", "4-D", "one key"])
+def test_keys_that_the_mask_does_not_cover_raise(form):
+    q, k, v = (x.transpose(1, 2) for x in small("cpu", 2, 6, s_kv=9, dtype=torch.float32))
+    masks = {"2-D": torch.ones(2, 6), "4-D": torch.zeros(2, 1, 6, 6)}
+    for name, count in (("ours", 6), ("one key", 1)):
+        masks[name] = make_mask(2, 6, count, mask_function=masking_utils.causal_mask_function)
+    with pytest.raises(ca.InvalidInputError, match=r"^attention_mask: .*6 queries and 9 keys"):
+        attend(LAYER, q, k, v, masks[form])
+
+
 def test_a_model_that_computes_with_the_mask_gets_eagers():
     given = {"batch_size": 2, "q_length": 4, "kv_length": 4, "dtype": torch.bfloat16}
     given["mask_function"] = masking_utils.causal_mask_function
@@ -476,6 +547,7 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
         lambda m: m[:, 0, :, :2] != 0,
         lambda m: m.to(torch.float32).squeeze(1) == 0,
         lambda m: torch.cat([m, m], -1),
+        lambda m: torch.ones(2, 1, 4, 4).masked_fill(m.to(torch.bool), 0),
     ):
         assert torch.equal(use(mask), use(wanted))
 
@@ -493,6 +565,7 @@ def test_asking_a_model_for_its_weights_raises():
         model(**batch("plain", "cpu")[0], output_attentions=True)
 
 
+@pytest.mark.exhaustive
 def test_the_gpt2_example_gives_eagers_tokens(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     try:

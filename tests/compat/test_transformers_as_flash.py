@@ -5,11 +5,25 @@ import inspect
 import pytest
 import torch
 import transformers as hf
+from transformers.generation.continuous_batching import (
+    continuous_api,
+    initialization,
+    input_outputs,
+)
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
 import cudnn_attn as ca
 from tests.support.cases import sample
-from tests.support.models import DECODERS, VOCAB, build, check, variant, working_dtype
+from tests.support.models import (
+    DECODER,
+    DECODERS,
+    VOCAB,
+    batch_generated,
+    build,
+    check,
+    variant,
+    working_dtype,
+)
 from tests.support.programs import python
 
 
@@ -58,41 +72,83 @@ print(early.is_flash_attention_requested(early.Qwen2VLTextConfig(attn_implementa
     assert python("-c", program).split()[-7:] == ["True", "False", "True"] * 2 + ["False"]
 
 
-@pytest.mark.parametrize("name", sample(["llama", "gemma2", "mistral", "gpt_oss"], 2))
-def test_generate_batch_gives_eagers_greedy_tokens(name, device, monkeypatch):
-    """Prompts are cut into chunks and share steps with decodes. A near tie may go either way."""
+BATCHED = DECODERS | {
+    "exaone4": lambda: hf.Exaone4Config(
+        **DECODER, sliding_window=9, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "phimoe": lambda: hf.PhimoeConfig(**DECODER, sliding_window=9, num_local_experts=2),
+}
 
+
+def check_batching(model, exact, **options):
+    """Prompts are cut into chunks and share steps with decodes. A near tie may go either way."""
+    prompts = [torch.randint(3, VOCAB, (n,)).tolist() for n in (45, 3, 17, 1, 30)]
+    finished = batch_generated(model, prompts, new=12, page=16, step=32, **options)
+    assert sorted(each.prompt_ids for each in finished) == sorted(prompts)
+    for each in finished:
+        assert len(each.generated_tokens) == 12
+        tokens = torch.tensor([each.prompt_ids + each.generated_tokens], device=model.device)
+        with torch.no_grad():
+            logits = exact(tokens[:, :-1]).logits[0, -12:]
+        behind = logits.amax(-1) - logits.gather(1, tokens[0, -12:, None])[:, 0]
+        assert behind.max() <= 4 * torch.finfo(model.dtype).eps * logits.abs().max()
+
+
+def for_batching(name, device):
+    original = build(BATCHED[name](), device, hf.AutoModelForCausalLM).eval()
+    ours = variant(original, "cudnn_attn", working_dtype(device))
+    return ours, variant(original, "eager", torch.float64)
+
+
+@pytest.mark.parametrize(
+    "name", sample(["llama", "gemma2", "exaone4", "mistral", "gpt_oss", "phimoe"], 3)
+)
+def test_generate_batch_gives_eagers_greedy_tokens(name, device, monkeypatch):
     def noted(*args, **kwargs):
         kinds.add(type(kwargs.get("seqs")))
         return attention(*args, **kwargs)
 
     kinds, attention = set(), ca.attention
     monkeypatch.setattr(ca, "attention", noted)
-    original = build(DECODERS[name](), device, hf.AutoModelForCausalLM).eval()
-    model = variant(original, "cudnn_attn", working_dtype(device))
-    prompts = [torch.randint(3, VOCAB, (n,)).tolist() for n in (45, 3, 17, 1, 30)]
-    settings = inspect.signature(hf.ContinuousBatchingConfig).parameters
-    page = "page_size" if "page_size" in settings else "block_size"
-    captures = False if name == "gpt_oss" else None  # its eager experts read the GPU back
-    finished = model.generate_batch(
-        prompts,
-        hf.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1, pad_token_id=0),
-        continuous_batching_config=hf.ContinuousBatchingConfig(
-            **{page: 16}, num_blocks=64, max_batch_tokens=32, use_cuda_graph=captures
-        ),
-        progress_bar=False,
-    )
-    assert sorted(each.prompt_ids for each in finished.values()) == sorted(prompts)
-    exact = variant(original, "eager", torch.float64)
-    for each in finished.values():
-        tokens = torch.tensor([each.prompt_ids + each.generated_tokens], device=device)
-        with torch.no_grad():
-            logits = exact(tokens[:, :-1]).logits[0, -12:]
-        behind = logits.amax(-1) - logits.gather(1, tokens[0, -12:, None])[:, 0]
-        assert len(each.generated_tokens) == 12
-        assert behind.max() <= 4 * torch.finfo(model.dtype).eps * logits.abs().max()
+    model, exact = for_batching(name, device)
+    reads_back = name in ("gpt_oss", "phimoe")  # in their eager experts
+    check_batching(model, exact, use_cuda_graph=False if reads_back else None)
     assert ca.Packed in kinds and (ca.Paged in kinds) == (name == "llama" and device == "cuda")
     assert model.config._attn_implementation == "cudnn_attn"
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "wanted"),
+    [("cudnn_attn", None, False), ("cudnn_attn", True, True), ("flash_attention_2", None, True)],
+)
+def test_batching_is_asynchronous_only_on_request(name, asked, wanted, monkeypatch):
+    def as_on_a_gpu(cb_config, *args, **kwargs):
+        cb_config.use_cuda_graph = (True, True)
+
+    monkeypatch.setattr(initialization, "decide_use_cuda_graphs", as_on_a_gpu)
+    given = hf.ContinuousBatchingConfig(use_async_batching=asked, max_blocks_per_request=0)
+    resolve = continuous_api.resolve_continuous_batching_config
+    last = torch.device("cpu") if "device" in inspect.signature(resolve).parameters else False
+    resolved = resolve(hf.LlamaConfig(attn_implementation=name), given, None, last)
+    assert (resolved.use_async_batching, given.use_async_batching) == (wanted, asked)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_generate_batch_waits_for_inputs_that_are_written_late(name, monkeypatch):
+    """As on a busy GPU, each step's tokens arrive some milliseconds after the host has gone on."""
+
+    def delayed(inputs, *args, **kwargs):
+        prepare(inputs, *args, **kwargs)
+        assert inputs.input_ids.is_cuda, "only asynchronous batching prepares them on the host"
+        tokens = inputs.input_ids.clone()
+        inputs.input_ids.zero_()
+        torch.cuda._sleep(10**7)
+        inputs.input_ids.copy_(tokens)
+
+    prepare = input_outputs.ContinuousBatchingIOs.prepare_batch_tensors
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "prepare_batch_tensors", delayed)
+    check_batching(*for_batching(name, "cuda"))
 
 
 @pytest.mark.parametrize("way", ["by the model", "by the layer"])
@@ -104,18 +160,27 @@ def test_a_decode_step_reads_and_writes_the_pages(way):
     given = {"cu_seq_lens_q": torch.tensor([0, 1, 2, 2]), "write_index": []}
     given["cu_seq_lens_k"] = torch.tensor([0, 6, 9, 9])
     layer, pages = torch.nn.Module(), [x.view(6, 4, 2, 8) for x in pools]
+    layer.config, layer.layer_idx = hf.LlamaConfig(), 0
     if way == "by the model":
         given |= {"block_table": table, "k_cache": pages[0], "v_cache": pages[1]}
     else:
-        layer.layer_idx, cache = 0, torch.nn.Module()
+        cache = torch.nn.Module()
         vars(cache).update(key_cache=pools[:1], value_cache=pools[1:], block_size=4)
-        vars(cache).update(sliding_windows=[1], layer_index_to_group_indices={0: (0, 0)})
+        vars(cache).update(layer_index_to_group_indices={0: (0, 0)})
         given |= {"block_table": table[None], "cache": cache}
     out = hf.AttentionInterface()["cudnn_attn"](layer, q, k, v, None, **given)[0]
     for i, slots in enumerate(([16, 17, 18, 19, 4, 5], [8, 9, 10])):
         assert torch.equal(pools[0][slots[-1]], k[0, :, i])
         wanted = ca.attention(q[:, None, :, i], *(x[None, slots] for x in pools))
         torch.testing.assert_close(out[0, i], wanted[0, 0])
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_bias", "indices"])
+def test_a_layers_own_mask_raises_in_continuous_batching(name):
+    q = torch.zeros(1, 2, 3, 8)
+    given = {"attention_mask": None, "write_index": [], name: torch.zeros(1, 1, 3, 3)}
+    with pytest.raises(ca.InvalidInputError, match=f"^{name}: .*continuous batching"):
+        hf.AttentionInterface()["cudnn_attn"](torch.nn.Module(), q, q, q, **given)
 
 
 def test_the_paged_name_serves_only_continuous_batching():

@@ -1,6 +1,7 @@
 """Small random transformers models, and their check against "eager"."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -91,3 +92,18 @@ def check(model, inputs, real=..., for_eager=None, prepare=lambda model: model):
     rough = results(variant(model, "eager", dtype), *for_eager)
     for name in exact:
         formula.assert_close(name, got[name], exact[name], rough[name], dtype)
+
+
+def batch_generated(model, prompts, new, page, step, **options):
+    """The requests that `generate_batch` finishes, with `step` tokens at a time."""
+    settings = inspect.signature(hf.ContinuousBatchingConfig).parameters
+    options["page_size" if "page_size" in settings else "block_size"] = page
+    finished = model.generate_batch(
+        prompts,
+        hf.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1, pad_token_id=0),
+        continuous_batching_config=hf.ContinuousBatchingConfig(
+            num_blocks=64, max_batch_tokens=step, **options
+        ),
+        progress_bar=False,
+    )
+    return list(finished.values())

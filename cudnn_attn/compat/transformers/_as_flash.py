@@ -5,37 +5,23 @@ modules below are told otherwise, through their own `is_flash_attention_requeste
 as before about any other implementation.
 """
 
+import copy
 import functools
-import inspect
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_module_registration_hook
 
-NAME = "cudnn_attn"
-PAGED_NAME = f"paged|{NAME}"  # in continuous batching, on older versions
+from ._names import NAME, PAGED_NAME, is_ours
+
 _QUESTION = "is_flash_attention_requested"
 
 
-@functools.cache
-def in_towers() -> None:
+def in_tower(family: ModuleType) -> None:
     """Vision and audio layers then hand on their `cu_seqlens`, and do not loop over the windows."""
-    for kind in torch.nn.Module.__subclasses__():
-        _open_tower(kind)
-    register_module_module_registration_hook(lambda _, __, layer: _open_tower(type(layer)))
-
-
-def _open_tower(kind: Any) -> None:
-    if kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("Attention"):
-        module = sys.modules[kind.__module__]
-        if (
-            hasattr(module, _QUESTION)
-            and "cu_seqlens" in inspect.signature(kind.forward).parameters
-        ):
-            _answer_yes(module, in_text_models=False)
+    if hasattr(family, _QUESTION):
+        _answer_yes(family, in_text_models=False)
 
 
 @functools.cache
@@ -51,9 +37,38 @@ def in_continuous_batching() -> None:
     for kind, found in forms.items():
         if load := getattr(initialization, f"lazy_import_{kind}", None):
             setattr(initialization, f"lazy_import_{kind}", _unless_ours(load, found))
+    resolve = continuous_api.resolve_continuous_batching_config
+    continuous_api.resolve_continuous_batching_config = _synchronous_by_default(resolve)
+    runner = continuous_api.ModelRunner
+    runner.compute_batch = _after_its_inputs(runner.compute_batch)
 
 
-@functools.cache
+def _synchronous_by_default(resolve: Callable[..., Any]) -> Callable[..., Any]:
+    """Flash also turns on asynchronous batching, whose streams race on a busy GPU."""
+
+    @functools.wraps(resolve)
+    def resolved(config: Any, cb_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_ours(config) and cb_config.use_async_batching is None:
+            cb_config = copy.copy(cb_config)
+            cb_config.use_async_batching = False
+        return resolve(config, cb_config, *args, **kwargs)
+
+    return resolved
+
+
+def _after_its_inputs(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """A step's inputs are written on the current stream, and a graph reads them on another."""
+
+    @functools.wraps(compute)
+    def ordered(runner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        stream = runner.inputs_and_outputs.compute_stream
+        if stream is not None and is_ours(model.config):
+            stream.wait_stream(torch.get_device_module(stream.device).current_stream(stream.device))
+        return compute(runner, model, *args, **kwargs)
+
+    return ordered
+
+
 def _answer_yes(module: ModuleType, in_text_models: bool) -> None:
     asked = getattr(module, _QUESTION)
 

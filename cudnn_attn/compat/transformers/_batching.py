@@ -15,9 +15,9 @@ def attend_to_cache(
 
     A decode step has a page table. For any other, transformers gathers the keys that it reads.
     """
-    window = extras.get("sliding_window") or getattr(module, "sliding_window", None)
+    window = _window(module.config, module.layer_idx)
     if extras.get("cache") is not None:
-        k, v, extras, window = _updated(extras["cache"], module.layer_idx, k, v, extras)
+        k, v, extras = _updated(extras["cache"], module.layer_idx, window, k, v, extras)
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     bounds_q, bounds_kv = extras["cu_seq_lens_q"], extras["cu_seq_lens_k"]
     seqs: ca.Packed | ca.Paged
@@ -32,11 +32,17 @@ def attend_to_cache(
     return out[None]
 
 
+def _window(config: Any, layer: int) -> int | None:
+    """From the config, as the cache and the model's masks have it. Layers often say otherwise."""
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds is None or kinds[layer] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
+
+
 def _updated(
-    cache: Any, layer: int, k: Tensor, v: Tensor, extras: dict[str, Any]
-) -> tuple[Tensor, Tensor, dict[str, Any], int | None]:
-    """What newer models do before they call us. It also gives the layer's window."""
-    window = cache.sliding_windows[layer] if cache.sliding_windows[layer] > 1 else None
+    cache: Any, layer: int, window: int | None, k: Tensor, v: Tensor, extras: dict[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """What newer models do before they call us."""
     if isinstance(bounds := extras["cu_seq_lens_k"], dict):
         bounds = bounds["sliding_attention" if window else "full_attention"]
     changed = {"cu_seq_lens_k": bounds}
@@ -48,4 +54,4 @@ def _updated(
         changed["block_table"] = extras["block_table"][group]
         for name, pools in (("k_cache", cache.key_cache), ("v_cache", cache.value_cache)):
             changed[name] = pools[number].unflatten(0, (-1, cache.block_size))
-    return k, v, extras | changed, window
+    return k, v, extras | changed

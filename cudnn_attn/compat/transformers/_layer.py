@@ -1,5 +1,6 @@
 """The function that each attention layer calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
 from ._batching import attend_to_cache
-from ._documents import add_documents
+from ._documents import add_documents, given_bounds
 from ._visibility import Visibility
 
 _REFUSED = {
@@ -50,7 +51,8 @@ def attend(
     scores: dict[str, Any] = {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
     scores["dropout_p"], scores["deterministic"] = dropout, bool(deterministic)
     if "write_index" in extras:
-        for name, given in (("position_bias", position_bias), ("indices", extras.get("indices"))):
+        unread = {"attention_mask": attention_mask, "position_bias": position_bias}
+        for name, given in (*unread.items(), ("indices", extras.get("indices"))):
             if given is not None:
                 raise invalid(name, "a tensor", "None in continuous batching")
         return attend_to_cache(module, query, key, value, extras, scores), None
@@ -96,28 +98,46 @@ def _visible(
     module: torch.nn.Module, mask: Any, query: Tensor, key: Tensor, extras: dict[str, Any]
 ) -> dict[str, Any]:
     """As under eager, a 4-D mask is the whole truth, and has any causality and window in it."""
-    bounds = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
-    packed = None if bounds[0] is bounds[1] is None else ca.Packed(*bounds)  # type: ignore[arg-type]
-    if isinstance(mask, Visibility) and mask.takes_documents:
-        positions = extras.get("position_ids") if mask.by_positions else None
-        if not mask.has_documents and (packed is not None or positions is not None):
-            add_documents(mask, packed, positions)
-        return mask.options
+    packed, s_kv = given_bounds(extras), key.shape[2]
+    if isinstance(mask, Visibility):
+        _check_covers(mask.shape, query.shape[2], s_kv)
+        add_documents(mask, extras)
+        if packed is None or mask.takes_documents:
+            return mask.options
+    elif mask is not None and tensor("attention_mask", mask).dim() != 2:
+        mask = mask[None] if mask.dim() == 3 else mask  # as it would broadcast
+        mask = tensor("attention_mask", mask, "batch, heads, queries, keys")[..., :s_kv]
+        if mask.shape[-1] != 1:  # that broadcasts
+            _check_covers(mask.shape, query.shape[2], s_kv)
+        if packed is None or extras.get("indices") is not None:  # an indexer keeps to the bounds
+            return {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
     if mask is not None and packed is not None:
         raise invalid("cu_seq_lens_q", "a tensor", "None beside padding, a cache or a custom mask")
-    if isinstance(mask, Visibility):
-        return mask.options
-    if mask is not None and tensor("attention_mask", mask).dim() != 2:
-        mask = mask[None] if mask.dim() == 3 else mask  # as it would broadcast
-        mask = tensor("attention_mask", mask, "batch, heads, queries, keys")[..., : key.shape[2]]
-        return {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
+    if mask is not None:
+        _check_covers((1, mask.shape[1]), query.shape[2], s_kv)
     causal, size = extras.get("is_causal"), extras.get("sliding_window")
     return {
         "causal": _is_causal(module) if causal is None else bool(causal),
-        "window": None if size is None else (size - 1, size - 1),
+        "window": _window(module, size),
         "mask": None if mask is None else mask.bool()[:, None, None],
         "seqs": packed,
     }
+
+
+def _check_covers(shape: Sequence[int], s_q: int, s_kv: int) -> None:
+    if shape[-2] not in (1, s_q) or shape[-1] != s_kv:
+        expected = f"one that covers the layer's {s_q} queries and {s_kv} keys"
+        raise invalid("attention_mask", f"one for {shape[-2]} and {shape[-1]}", expected)
+
+
+def _window(module: torch.nn.Module, size: int | Sequence[int] | None) -> tuple[int, int] | None:
+    """A number counts the query's own key. A pair is the keys to its left and to its right.
+
+    In DiffusionGemma's decoder it only tells what the cache has kept, and all of that is seen.
+    """
+    if size is None or type(module).__name__.startswith("DiffusionGemmaDecoder"):
+        return None
+    return (size[0], size[1]) if isinstance(size, Sequence) else (size - 1, size - 1)
 
 
 def _is_causal(module: torch.nn.Module) -> bool:

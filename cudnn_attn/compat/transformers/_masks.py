@@ -12,7 +12,8 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid
-from ._documents import documents_at
+from . import _caches
+from ._documents import at_positions, cut_into_runs, part
 from ._patterns import Pattern, recognise
 from ._visibility import Visibility
 
@@ -45,6 +46,7 @@ def make_mask(
     **hints: Any,  # they say when a mask may be left out, and this one never is
 ) -> Visibility | Tensor:
     """Query `i` is token `q_offset + i`, and key `j` is token `kv_offset + j`."""
+    cache, positions = _caches.take_step()
     if isinstance(attention_mask, Visibility):  # generate made it ahead of a compiled forward
         return attention_mask
     masking_utils = sys.modules["transformers.masking_utils"]  # dynamo cannot trace its import
@@ -61,63 +63,43 @@ def make_mask(
         use_vmap=use_vmap,
         device=device,
     )
-    if q_length == 1 and _cannot_read_back(torch.device(device)):
+    if q_length == 1 and _caches.cannot_read_back(torch.device(device)):
         return visible()  # type: ignore[no-any-return]
     like = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = keys if keys is None else keys[:, kv_offset : kv_offset + kv_length]
-    pattern = recognise(mask_function, kv_offset + kv_length, like.device)
-    in_cache = isinstance(q_offset, Tensor)
-    if torch.compiler.is_compiling():
-        return _in_a_graph(like, visible, pattern, keys, None if in_cache else q_offset, kv_offset)
-    diagonal = int(q_offset) - kv_offset
-    square = q_length == kv_length and diagonal == kv_offset == 0 and not in_cache
-    if pattern is not None and square and (keys is None or bool(keys.all())):
-        return _unpadded(like, visible, pattern, by_positions=keys is None)
-    if pattern is not None and not pattern.groups:
-        return Visibility(_banded(pattern, keys, like, diagonal, in_cache), like, visible)
-    shown = visible()
-    options = {"mask": ca.masks.from_dense(shown) if q_length >= _LONG else shown}
-    return Visibility(options, like, visible)
-
-
-def _cannot_read_back(device: torch.device) -> bool:
-    if torch.compiler.is_compiling():
-        return True
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _in_a_graph(
-    like: Tensor,
-    visible: Callable[[], Tensor],
-    pattern: Pattern | None,
-    keys: Tensor | None,
-    q_offset: Any,
-    kv_offset: int,
-) -> Visibility:
-    """Nothing may depend on the padding's values. `q_offset` is None if only the GPU knows it."""
-    s_q, s_kv = like.shape[2:]
-    if pattern is not None and q_offset is not None and q_offset + s_q == kv_offset + s_kv:
-        if keys is None and q_offset == 0:
-            return _unpadded(like, visible, pattern, by_positions=True)
-        if not pattern.groups:
-            row = None if keys is None else keys[:, None, None]
+    pattern = recognise(mask_function)
+    in_cache, in_graph = isinstance(q_offset, Tensor), torch.compiler.is_compiling()
+    whole = not in_cache and q_offset == kv_offset == 0 and q_length == kv_length
+    if whole and (keys is None or (not in_graph and bool(keys.all()))):
+        mask = _unpadded(like, visible, pattern)
+        mask.cache = cache
+        if keys is None and positions is None:  # the model may still give them to its layers
+            mask.by_positions = pattern is not None and pattern.causal
+        elif keys is None and (cache is not None or (pattern is not None and pattern.chunks)):
+            part(mask, at_positions(positions, q_length))  # in any other case transformers has
+        return mask
+    if pattern is not None and not pattern.has_runs:
+        if not in_graph:
+            diagonal = int(q_offset) - kv_offset
+            return Visibility(_banded(pattern, keys, like, diagonal, in_cache), like, visible)
+        if not in_cache and q_offset + q_length == kv_offset + kv_length:
+            row = None if keys is None else keys[:, None, None]  # a graph cannot read its values
             return Visibility(pattern.band | {"mask": row}, like, visible)
-    return Visibility({"mask": visible()}, like, visible)
+    return _dense(like, visible)
 
 
-def _unpadded(
-    like: Tensor, visible: Callable[[], Tensor], pattern: Pattern, by_positions: bool
-) -> Visibility:
-    begins = None
-    for ids in pattern.groups:
-        changes = (ids.diff(prepend=ids[:, :1] - 1) != 0).expand(like.shape[0], -1)
-        begins = changes if begins is None else begins | changes
-    mask = Visibility(
-        pattern.band | ({} if begins is None else documents_at(begins)), like, visible
-    )
-    mask.takes_documents, mask.by_positions = True, by_positions and pattern.causal
-    mask.begins = begins
+def _dense(like: Tensor, visible: Callable[[], Tensor]) -> Visibility:
+    shown = visible()
+    is_long = not torch.compiler.is_compiling() and like.shape[2] >= _LONG
+    return Visibility({"mask": ca.masks.from_dense(shown) if is_long else shown}, like, visible)
+
+
+def _unpadded(like: Tensor, visible: Callable[[], Tensor], pattern: Pattern | None) -> Visibility:
+    mask = _dense(like, visible) if pattern is None else Visibility(pattern.band, like, visible)
+    mask.pattern, mask.takes_documents = pattern, True
+    if pattern is not None and pattern.has_runs:
+        cut_into_runs(mask, pattern)
     return mask
 
 
@@ -140,19 +122,17 @@ def _banded(
     ends = starts + lens
     gaps = (real & (np.arange(reach) >= ends[:, None])).any()
     trailing = ((ends < past_queries) & (lens > 0)).any()
-    is_last_query_read = trailing and not torch.is_grad_enabled()  # by generate, padding or not
+    leading = (starts > diagonal).any()
+    # Queries that are padding see keys too: those behind them, or ahead in a two-sided window.
+    is_off_diagonal = (trailing and diagonal) or (leading and not pattern.causal)
     is_beyond = (ends > past_queries).any() or diagonal < 0
-    if gaps or (pattern.bounded and (is_beyond or (is_last_query_read and diagonal))):
+    if gaps or (pattern.bounded and (is_beyond or is_off_diagonal)):
         return as_row | {"mask": keys[:, None, None]}
-    columns = [starts, lens, (starts - diagonal).clip(0), (ends - starts.clip(diagonal)).clip(0)]
-    start, length, first, count = torch.from_numpy(np.array(columns, np.int32)).to(keys.device)
+    columns = np.array([starts, lens, (starts - diagonal).clip(0)], np.int32)
+    start, length, first = torch.from_numpy(columns).to(keys.device)
     if not pattern.bounded:  # the queries may be another sequence's, so all of them count
         return {"seqs": ca.Padded(None, length, starts_kv=start)}
-    of_queries = first if (starts > diagonal).any() else None
-    if is_last_query_read:
-        seqs = ca.Padded(None, length, starts_q=of_queries, starts_kv=start)
-        return pattern.band | {"seqs": seqs, "align": "top_left"}
-    if s_q == s_kv and not diagonal:
+    if s_q == s_kv and not diagonal and not trailing:
         return pattern.band | {"seqs": ca.Padded(length, starts_q=start)}
-    seqs = ca.Padded(count if trailing else None, length, starts_q=of_queries, starts_kv=start)
-    return pattern.band | {"seqs": seqs}
+    seqs = ca.Padded(None, length, starts_q=first if leading else None, starts_kv=start)
+    return pattern.band | {"seqs": seqs} | ({"align": "top_left"} if trailing else {})

@@ -13,12 +13,16 @@ from ._closures import held_by
 
 @dataclass
 class Pattern:
-    """A band, within runs of tokens on which every one of `groups`, each `(b, s)`, is constant."""
+    """A band, within runs of tokens on which every one of `groups`, each `(b, s)`, is constant.
+
+    Each of `chunks` cuts those runs further. It has a length, and where each row starts to count.
+    """
 
     causal: bool = False
     left: int | None = None
     right: int | None = None
     groups: list[Tensor] = field(default_factory=list)
+    chunks: list[tuple[int, Tensor]] = field(default_factory=list)
 
     @property
     def band(self) -> dict[str, Any]:
@@ -28,9 +32,20 @@ class Pattern:
     def bounded(self) -> bool:
         return self.causal or self.left is not None
 
+    @property
+    def has_runs(self) -> bool:
+        return bool(self.groups or self.chunks)
 
-def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern | None:
-    """None unless every part is known. `length` counts the tokens so far."""
+    def shows(self, s: int, device: torch.device) -> Tensor:
+        """The band alone, as `(s, s)` bools."""
+        shown = torch.ones((s, s), dtype=torch.bool, device=device)
+        shown = shown if self.left is None else shown.triu(-self.left)
+        right = 0 if self.causal else self.right
+        return shown if right is None else shown.tril(right)
+
+
+def recognise(function: Callable[..., Any]) -> Pattern | None:
+    """None unless every part is known."""
     pattern = Pattern()
     own_file = sys.modules["transformers.masking_utils"].and_masks.__code__.co_filename
     parts: list[tuple[Callable[..., Any], Tensor | None]] = [(function, None)]
@@ -53,10 +68,10 @@ def recognise(function: Callable[..., Any], length: int, device: Any) -> Pattern
                 pattern.left is None
             ):
                 pattern.left = pattern.right = side
+            case "chunked_overlay", {"chunk_size": size} if positions is not None:
+                pattern.groups.append(positions // size)
             case "chunked_overlay", {"chunk_size": size, "left_padding": pads}:
-                if positions is None:
-                    positions = torch.arange(length, device=device)[None]
-                pattern.groups.append((positions - pads[:, None]) // size)
+                pattern.chunks.append((size, pads[:, None]))
             case "packed_sequence_mask_function", {"packed_sequence_mask": documents}:
                 pattern.groups.append(documents)
             case _:
