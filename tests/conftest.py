@@ -2,6 +2,7 @@ import gc
 import hashlib
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from filelock import FileLock
 import cudnn_attn as ca
 from cudnn_attn.plans import routing
 from cudnn_attn.runtime import jit
+from cudnn_attn.runtime.target import has_driver
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -32,6 +34,9 @@ def pytest_configure(config):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("driver") and not has_driver():
+            reason = "needs a libcuda.so.1, a driver's or the stub that docs/graphs.md describes"
+            item.add_marker(pytest.mark.skip(reason=reason))
         if item.get_closest_marker("gpu"):
             if not torch.cuda.is_available():
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -44,6 +49,12 @@ def pytest_collection_modifyitems(config, items):
     for i, item in enumerate(long):
         rest.insert(i % workers * stretch + i // workers, item)
     items[:] = rest
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(scope="session", autouse=True)

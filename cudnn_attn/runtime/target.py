@@ -1,8 +1,8 @@
 """`Target`: the device that a pass is built for. It may be a named GPU that is not here."""
 
+import ctypes
 import functools
 import os
-import warnings
 from dataclasses import dataclass
 
 import cudnn
@@ -10,8 +10,6 @@ import torch
 
 from cudnn_attn.errors import invalid
 from cudnn_attn.runtime.profiles import PROFILES
-
-OLDEST_CUDNN = 91900
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Target:
     cudnn_version: int = 0  # as in 92400; 0 if the library does not load
     index: int | None = None  # of a GPU of this machine
     profile: str | None = None  # its key in `PROFILES`, for a GPU that need not be here
+    driverless: bool = False  # this machine has no libcuda.so.1, not even a stub
 
     @staticmethod
     @functools.cache
@@ -30,14 +29,7 @@ class Target:
             return Target(str(device))
         gpu = torch.cuda.get_device_properties(device)
         sm = 10 * gpu.major + gpu.minor
-        target = Target(gpu.name, sm, gpu.multi_processor_count, _cudnn_version(), device.index)
-        if 0 < target.cudnn_version < OLDEST_CUDNN:
-            message = (
-                f"{target} is older than cuDNN 9.19, so its faults have no workarounds here;"
-                " look for an old libcudnn on LD_LIBRARY_PATH, or upgrade torch"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return target
+        return Target(gpu.name, sm, gpu.multi_processor_count, _cudnn_version(), device.index)
 
     @staticmethod
     def named(name: object) -> "Target":
@@ -45,7 +37,12 @@ class Target:
             raise invalid("target", repr(name), "None or one of " + ", ".join(PROFILES))
         gpu = PROFILES[name.lower()]
         facts = gpu["deviceName"], gpu["deviceVer"] // 10, gpu["multiProcessorCount"]
-        return Target(*facts, _cudnn_version(), profile=name.lower())
+        return Target(*facts, _cudnn_version(), profile=name.lower(), driverless=not has_driver())
+
+    @property
+    def cudnn_release(self) -> str:
+        major, rest = divmod(self.cudnn_version, 10000)
+        return f"{major}.{rest // 100}.{rest % 100}"
 
     @property
     def frontend_version(self) -> str:
@@ -60,10 +57,16 @@ class Target:
         return f"{self} sm_{self.sm} x{self.multiprocessors}; {software}"
 
     def __str__(self) -> str:
-        if not self.sm:
-            return self.name
-        major, rest = divmod(self.cudnn_version, 10000)
-        return f"{self.name}, cuDNN {major}.{rest // 100}.{rest % 100}"
+        return f"{self.name}, cuDNN {self.cudnn_release}" if self.sm else self.name
+
+
+@functools.cache
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def _cudnn_version() -> int:

@@ -151,7 +151,7 @@ def test_a_failure_inside_the_frontend_is_a_refusal(monkeypatch):
     def fail(*_):
         raise RuntimeError("something broke")
 
-    monkeypatch.setattr(cudnn.pygraph, "build_operation_graph", fail)
+    monkeypatch.setattr(cudnn.pygraph, "validate", fail)
     cache._first_kernel.cache_clear()
     desc = ca.FADescriptor(b=1, h=2, s_q=61, s_kv=61, d=64)
     answer = ca.explain(desc, target="h100").forward

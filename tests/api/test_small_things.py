@@ -55,14 +55,6 @@ def test_different_pools_print_differently():
     assert len(set(re.findall(r"b=1 .*inference", str(ca.cached_plans())))) == 3
 
 
-def test_an_old_cudnn_warns(monkeypatch):
-    gpu = type("Gpu", (), {"name": "a GPU", "major": 9, "minor": 0, "multi_processor_count": 1})
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    monkeypatch.setattr(target, "_cudnn_version", lambda: 90800)
-    with pytest.warns(RuntimeWarning, match=r"9\.8\.0.*LD_LIBRARY_PATH"):
-        target.Target.of.__wrapped__(torch.device("cuda", 0))
-
-
 def test_the_frontends_workspace_limit_keys_the_store(monkeypatch):
     before = target.Target.named("h100").setting
     monkeypatch.setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0")

@@ -1,6 +1,5 @@
 """What the real cuDNN says about graphs, with or without a GPU."""
 
-import ctypes
 import dataclasses
 import hashlib
 
@@ -10,18 +9,12 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.registry import CUDNN
+from cudnn_attn.runtime.target import has_driver
 from tests.support.cases import check_forward, small
 from tests.support.programs import ROOT, python
 
 FILES = sorted(ROOT.glob("graphs/*.toml"))
 DESC = ca.FADescriptor(b=2, h=4, hg=2, s_q=128, s_kv=128, d=64, mask_type="causal")
-
-
-def has_driver():
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    except OSError:
-        return False
 
 
 def names(graph):

@@ -16,7 +16,7 @@ from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.plans import routing
 from cudnn_attn.runtime.profiles import PROFILES
 from cudnn_attn.runtime.target import Target
-from tests.engines.test_graphs import FILES, has_driver
+from tests.engines.test_graphs import FILES
 from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, sample
 from tests.support.workaround_cases import CASES
 
@@ -28,7 +28,8 @@ BACKWARD_IN_PYTORCH = {
 }
 
 
-@pytest.mark.skipif(not has_driver(), reason="cuDNN chooses kernels only with a libcuda.so.1")
+@pytest.mark.exhaustive
+@pytest.mark.driver
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes minutes, and runs with no GPU")
 @pytest.mark.parametrize("target", PROFILES)
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

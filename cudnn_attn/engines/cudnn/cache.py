@@ -13,7 +13,7 @@ import torch
 
 from cudnn_attn.descriptor import resolve
 from cudnn_attn.descriptor.summary import summary
-from cudnn_attn.engines.cudnn import handles
+from cudnn_attn.engines.cudnn import driverless, handles
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
 from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS, BuiltGraph
@@ -24,7 +24,6 @@ from cudnn_attn.runtime.driver import SET_UP_THREAD, apart
 from cudnn_attn.runtime.target import Target
 
 VERSION = 1  # of the graphs that a `GraphSpec` stands for. A test notices when they change
-UNKNOWN_KERNEL = "unknown: the graph is valid, but cuDNN needs a libcuda.so.1 to choose a kernel"
 
 # The prefix of the plans that a default takes. The frontend's own, "sdpa_…", share a list with the
 # backend's, but compile for seconds, and some of them again for each length.
@@ -62,11 +61,16 @@ def first_kernel(spec: GraphSpec, target: Target) -> str:
 @functools.lru_cache(maxsize=1024)
 def _first_kernel(spec: GraphSpec, target: Target) -> str:
     if target.profile and spec.kv_dtype != spec.dtype:  # the frontend's plans need a real GPU
+        if target.sm != 90:
+            raise UnsupportedError({"cudnn": "only its kernel for Hopper reads an FP8 cache"})
         return _FP8_CACHE_PLAN
+    if target.driverless:
+        _in_frontend(target, lambda: driverless.check(spec, target))
+        return driverless.UNKNOWN_KERNEL
     if target.index is not None and (entry := store.load(_key(spec, target))):
         return str(entry.about["kernel"])
     plans = _in_frontend(target, lambda: _candidates(spec, target)[1])
-    return next(iter(plans.values()), UNKNOWN_KERNEL)
+    return next(iter(plans.values()))
 
 
 def _in_frontend(target: Target, work: Callable[[], T]) -> T:
@@ -95,10 +99,7 @@ def _as_built(spec: GraphSpec) -> GraphSpec:
 
 
 def _candidates(spec: GraphSpec, target: Target) -> tuple[cudnn.pygraph, dict[int, str]]:
-    """A graph and its plans by index, best first.
-
-    There are none, rather than an error, only when a machine with no driver cannot tell.
-    """
+    """A graph and its plans by index, best first."""
     graph = make_graph(spec, **handles.graph_arguments(target))
     modes = [cudnn.heur_mode.A] if target.profile else [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
     try:
@@ -108,8 +109,6 @@ def _candidates(spec: GraphSpec, target: Target) -> tuple[cudnn.pygraph, dict[in
             return graph, {0: graph.get_plan_name_at_index(0)}
         graph.create_execution_plans(modes)
     except _refusals(spec) as error:
-        if target.profile and "libcuda" in _reason(error):
-            return graph, {}
         raise UnsupportedError({"cudnn": _reason(error)}) from None
     names = map(graph.get_plan_name_at_index, range(graph.get_execution_plan_count()))
     prefix = PLAN_PREFIX if spec.kv_dtype == spec.dtype else _FP8_CACHE_PLAN

@@ -30,6 +30,7 @@ from cudnn_attn.runtime.driver import setting_up
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.runtime.torch_private import current_device
 
+_OLDEST_CUDNN = 91900  # the table of workarounds starts here
 _UNIFIED, _COMPOSITE = Config("unified"), Config("composite")
 
 
@@ -50,6 +51,9 @@ class CudnnEngine:
             return [f"needs a CUDA device, not {target.name}"]
         if not target.cudnn_version:
             return ["the cuDNN library did not load; install a CUDA build of torch"]
+        if target.cudnn_version < _OLDEST_CUDNN:
+            fix = "upgrade torch, or take the older libcudnn off LD_LIBRARY_PATH"
+            return [f"needs cuDNN 9.19 or later, not {target.cudnn_release}; {fix}"]
         return overflows(spec)
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:

@@ -61,6 +61,8 @@ def of_this_thread() -> Handles:
 
 def graph_arguments(target: Target) -> dict[str, Any]:
     """What tells a `pygraph` its device."""
+    if target.driverless:  # given no handle, the frontend would make one
+        return {"handle": cudnn.Handle(0), "sm_version": target.sm}
     if target.profile is not None:
         properties = cudnn.create_device_properties(json.dumps(PROFILES[target.profile]))
         return {"device_property": properties, "sm_version": target.sm}

@@ -1,0 +1,92 @@
+"""Keeps the table of what runs where, in docs/gpus.md, true."""
+
+import re
+
+import pytest
+
+import cudnn_attn as ca
+from tests.support import patterns
+from tests.support.cases import small
+from tests.support.programs import ROOT
+
+S = 1024
+SECTION = (ROOT / "docs" / "gpus.md").read_text().split("## What runs where")[1]
+(_, *COLUMNS), *ROWS = (line.split(" | ") for line in re.findall(r"^\| (.+) \|$", SECTION, re.M))
+TABLE = {row: cells for row, *cells in ROWS}
+PADDED = {"mask_type": "padding"}
+BIAS = {"bias_type": "post_scale_bias"}
+STEP = {"s_q": 1, "is_training": False}
+FP8_CACHE = STEP | {"kv_tensor_type": "e4m3"}
+
+
+def described(*changes):
+    sizes = {"b": 2, "h": 4, "hg": 2, "s_q": S, "s_kv": S, "d": 128}
+    return [ca.FADescriptor(**sizes | fields) for fields in changes]
+
+
+def called(name, *values):
+    return [ca.describe(*small("cpu", b=1, s=S, grad=True), **{name: x}) for x in values]
+
+
+def one_range():
+    lengths = [300, S - 300]
+    documents = (ca.masks.documents(lengths, causal=causal) for causal in (False, True))
+    return called("mask", *documents, ca.masks.prefix_lm([9, 90], lengths))
+
+
+DESCRIPTORS = {
+    "Forward, head sizes up to 256": lambda: described({"d": 64}, {"d": 256}),
+    "Backward, head sizes up to 128": lambda: described({"d": 64}, PADDED),
+    "Backward, head sizes up to 256": lambda: described({"d": 160}, {"d": 256}),
+    "Backward, larger head sizes": lambda: described({"d": 512}),
+    "Dropout": lambda: described({"dropout_probability": 0.1}),
+    "A bias for each query": lambda: described(BIAS),
+    "A bias's gradient in a padded or packed batch": lambda: described(BIAS | PADDED),
+    "Backward with softcap, or padded with ALiBi or `deterministic=True`": lambda: described(
+        {"softcap": 30.0},
+        {"mask_type": "padding_causal_bottom_right", "bias_type": "alibi"},
+        PADDED | {"deterministic": True},
+    ),
+    "Decode, and paged caches": lambda: described(STEP, STEP | {"page_size": 16}),
+    "An FP8 cache": lambda: described(FP8_CACHE, FP8_CACHE | {"page_size": 16}),
+    "A [`score_mod`](functions.md#where-a-score_mod-runs)": lambda: called(
+        "score_mod", lambda score, b, h, i, j: score - 0.01 * (i - j)
+    ),
+    "Forward with a `Mask` of one range in a row, such as `documents` or `prefix_lm`": one_range,
+    "Backward with such a `Mask`": one_range,
+    "A `Mask` of several ranges in a row, such as `shared_question` or `global_window`": lambda: (
+        called(
+            "mask",
+            ca.masks.shared_question([[300, 24, S - 324]]),
+            ca.masks.global_window(S, 9, (40, 40)),
+        )
+    ),
+    "A `Mask` with no structure": lambda: called(
+        "mask", patterns.make("noise", (1, 1, S, S), "cpu")[0]
+    ),
+}
+
+
+def test_every_row_has_descriptors():
+    assert list(TABLE) == list(DESCRIPTORS)
+
+
+@pytest.mark.parametrize("row", DESCRIPTORS)
+def test_row(row, all_engines):
+    wanted, got, descriptors = {}, {}, DESCRIPTORS[row]()
+    for column, cell in zip(COLUMNS, TABLE[row], strict=True):
+        if cell != "The same":
+            engine = re.match(r"`(\w+)`", cell)[1]
+        for gpu in column.lower().replace(" ", "").split(","):
+            answers = [ca.explain(desc, target=gpu) for desc in descriptors]
+            passes = [x.forward if "Forward" in row else x.backward or x.forward for x in answers]
+            wanted[gpu], got[gpu] = [engine] * len(passes), [part.engine for part in passes]
+    assert got == wanted
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", "rtx5090", "b200", "h100"])
+def test_only_hopper_is_given_the_kernel_for_an_fp8_cache(gpu):
+    (desc,) = described(FP8_CACHE | {"page_size": 16, "engine": "cudnn"})
+    answer = ca.explain(desc, target=gpu).forward
+    widened = any("widened" in text for text in answer.workarounds)
+    assert ("sm90" in answer.kernel, widened) == (gpu == "h100", gpu != "h100")
