@@ -8,12 +8,13 @@ from typing import Any
 
 import cudnn
 import torch
+from cuda.bindings import nvrtc
 
 import cudnn_attn as ca
 
 from .outcome import Outcome
 
-_OLDEST_TESTED_CUDNN = 91900
+_OLDEST_CUDNN = 91900
 _TOLERANCE = 0.02  # relative, in norm; bf16 lands near 0.003
 
 
@@ -26,9 +27,10 @@ def examine() -> Outcome:
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
-        "cudnn": _cudnn_version(problems, advice),
+        "cudnn": _cudnn_version(problems),
         "cudnn frontend": cudnn.__version__,
         "cuda-bindings": metadata.version("cuda-bindings"),
+        "nvrtc": _nvrtc_version(problems),
     }
     if not gpus:
         fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
@@ -56,15 +58,26 @@ def examine() -> Outcome:
     return Outcome(data, "\n".join(f"{name:16}{value}" for name, value in rows), ok=not problems)
 
 
-def _cudnn_version(problems: list[str], advice: list[str]) -> str | None:
+def _cudnn_version(problems: list[str]) -> str | None:
     try:
         version: str = cudnn.backend_version_string()
     except RuntimeError as error:
         problems.append(f"cuDNN did not load ({error}): install a CUDA build of torch")
         return None
-    if cudnn.backend_version() < _OLDEST_TESTED_CUDNN:
-        advice.append(f"cuDNN {version} is older than any tested: upgrade torch, which brings it")
+    if cudnn.backend_version() < _OLDEST_CUDNN:
+        fix = "upgrade torch, or take the older libcudnn off LD_LIBRARY_PATH"
+        problems.append(f"cuDNN {version} is older than 9.19, so `cudnn` refuses every call: {fix}")
     return version
+
+
+def _nvrtc_version(problems: list[str]) -> str | None:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        fix = "install a CUDA build of torch, and cuda-bindings of the same major version of CUDA"
+        problems.append(f"NVRTC did not load ({error}): {fix}")
+        return None
+    return f"{major}.{minor}"
 
 
 def _loaded_cudnn() -> list[str]:
@@ -79,8 +92,10 @@ def _try(batch: str, device: str, problems: list[str]) -> dict[str, Any]:
     try:
         error, engines = _compare(batch, device)
     except Exception as failure:  # whatever it is, reporting it is this command's job
-        fix = "check that the driver supports torch's CUDA version, and run `cudnn-attn clear`"
-        problems.append(f"the {batch} test failed ({failure}): {fix}")
+        problem = f"the {batch} test failed ({type(failure).__name__}: {failure})"
+        if "CUDA_ERROR" in problem or "CUDA error" in problem:
+            problem += ": check that the driver supports torch's CUDA, and run `cudnn-attn clear`"
+        problems.append(problem)
         return {"batch": batch, "ok": False, "result": "failed"}
     if not error < _TOLERANCE:
         problems.append(f"the {batch} test is off by {error:.1%}: try another cuDNN version")

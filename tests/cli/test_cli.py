@@ -2,9 +2,12 @@
 
 import json
 import re
+from unittest import mock
 
+import cudnn
 import pytest
 import torch
+from cuda.bindings import nvrtc
 
 import cudnn_attn as ca
 from cudnn_attn.cli import main
@@ -26,6 +29,33 @@ def test_doctor(capsys):
     assert report["ok"] and report["versions"]["torch"] == torch.__version__
     assert [test["engines"] for test in report["tests"]] == [[ENGINE]] * 2
     assert any("libcudnn" in library for library in report["cudnn_libraries"])
+
+
+def test_doctor_names_an_nvrtc_that_does_not_load(capsys, monkeypatch):
+    missing = RuntimeError("Failed to dlopen libnvrtc.so.12")
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", mock.Mock(side_effect=missing))
+    problem = as_json(capsys, "doctor", status=1)["problems"][0]
+    assert re.match(r"NVRTC did not load .*libnvrtc\.so\.12.*cuda-bindings", problem)
+
+
+@pytest.mark.parametrize(
+    ("failure", "of_the_driver"),
+    [
+        (ImportError("cuda.bindings is too old"), False),
+        (ca.AttentionError("forward.cu did not compile"), False),
+        (ca.AttentionError("CUDA_ERROR_UNSUPPORTED_PTX_VERSION"), True),
+    ],
+)
+def test_doctor_blames_the_driver_only_for_its_errors(failure, of_the_driver, capsys, monkeypatch):
+    monkeypatch.setattr(ca, "attention", mock.Mock(side_effect=failure))
+    problem = as_json(capsys, "doctor", status=1)["problems"][0]
+    assert str(failure) in problem and ("driver" in problem) == of_the_driver
+
+
+def test_doctor_fails_on_an_old_cudnn(capsys, monkeypatch):
+    monkeypatch.setattr(cudnn, "backend_version", lambda: 91002)
+    monkeypatch.setattr(cudnn, "backend_version_string", lambda: "9.10.2")
+    assert "9.10.2 is older than 9.19" in as_json(capsys, "doctor", status=1)["problems"][0]
 
 
 def test_explain(capsys):
