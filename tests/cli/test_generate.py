@@ -15,6 +15,7 @@ def agreement(output):
     return int(same) / int(count), float(shortfall)
 
 
+@pytest.mark.exhaustive
 def test_a_real_model_gives_the_tokens_of_transformers(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     output = python(SCRIPT, "--requests", "4", "--new-tokens", "6", "--compare")

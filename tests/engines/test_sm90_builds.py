@@ -24,6 +24,7 @@ from tests.support.stubs import stubbed_launches
 OPTIONS = list(itertools.product([False, True], repeat=3))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda x: "".join(itertools.compress("cab", x)))
 @pytest.mark.parametrize("heads", heuristics.HEAD_CLASSES, ids=lambda heads: heads.d)
 def test_no_product_is_serialised(heads, options):
@@ -42,6 +43,7 @@ def test_no_product_is_serialised(heads, options):
             assert "registers" in report
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("d", "d_v", "used"),
     [(24, 32, 32), (32, 40, None), (72, 80, 80), (64, 88, 96), (96, 104, None), (160, 128, None),
@@ -54,6 +56,7 @@ def test_no_column_in_use_is_left_out(d, d_v, used):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*test_sm90_masks.INSTANTIATIONS][:10])
 def test_no_product_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
     inputs = Inputs(Case(**test_sm90_masks.INSTANTIATIONS[name]), "cpu")
@@ -78,6 +81,7 @@ def test_a_masked_case_reaches_its_kernels(name):
     assert {"forward", "backward_dkv"} <= set(launched)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("letters", ["", "f", "cat", "catf"])
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
 def test_no_product_of_a_serving_step_is_serialised(heads, letters):

@@ -68,7 +68,9 @@ def hopper_kernel(folder, header=HEADER, params=Params, last=40_000):
     )
 
 
-@pytest.mark.parametrize("sm", [75, 80, 90, 100, 120])
+@pytest.mark.parametrize(
+    "sm", [90, *(pytest.param(sm, marks=pytest.mark.exhaustive) for sm in (75, 80, 100, 120))]
+)
 def test_our_kernels_compile_and_match_their_structs(sm):
     sources = "".join(file.read_text() for file in CSRC.glob("*.cu"))
     assert sources and set(re.findall(r"__global__ .* (\w+)\(const", sources)) == set(KERNELS)
