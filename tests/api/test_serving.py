@@ -51,7 +51,7 @@ CASES = {
     "head_major_drafts": Case(
         s_q=9, s_kv=2100, layout="bhsd_bhsd_bhsd", inference=True, mask=CAUSAL
     ),
-    # Those below run on a GPU only with --thorough.
+    # Only `make test-all` runs those below.
     "many_sequences": decode(lens=[i % 7 * 40 for i in range(300)], page_size=8, h=2, hg=1, d=16),
     "like_lengths": decode(lens=[2500, 2400, 2560], page_size=2),
     "unmasked_prefill": decode(70, page_size=16, mask={}),

@@ -449,12 +449,10 @@ class Inputs:
 
 
 def sample(names, count=None, *, every=1):
-    """Parameters, of which a GPU runs only the first `count`, or `every` nth, by default."""
+    """Parameters, of which `make test` runs only the first `count`, or `every` nth."""
     names = list(names)
-    usual = names[:count:every]
-    return [
-        name if name in usual else pytest.param(name, marks=pytest.mark.thorough) for name in names
-    ]
+    usual, later = names[:count:every], [pytest.mark.thorough, pytest.mark.exhaustive]
+    return [name if name in usual else pytest.param(name, marks=later) for name in names]
 
 
 def instantiations(head_classes, options):
