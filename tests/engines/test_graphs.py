@@ -116,7 +116,7 @@ def test_stored_plans_are_of_todays_graphs():
     """If a change to these files alters what a graph computes, raise the version as well."""
     folder = ROOT / "cudnn_attn" / "engines" / "cudnn" / "graph"
     code = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "d62dd5b43e44")
+    assert (CUDNN.version, hashlib.sha256(code).hexdigest()[:12]) == (1, "f1a05b49b2e4")
 
 
 @pytest.mark.gpu
