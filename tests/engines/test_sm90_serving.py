@@ -57,7 +57,7 @@ def test_each_instantiation(name):
 
 
 def decode(lens, s_q=1, **fields):
-    return padded(None, lens, s_q=s_q, s_kv=max(lens), mask=CAUSAL, inference=True, **fields)
+    return padded(None, lens, s_q=s_q, s_kv=max(lens), inference=True, **{"mask": CAUSAL} | fields)
 
 
 MANY = [i * 37 % 301 for i in range(1, 300)]
