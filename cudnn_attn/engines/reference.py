@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
@@ -16,6 +17,9 @@ from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.engines.tiles import Sums, Tiles, tiled
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.evaluation import Evaluation
+from cudnn_attn.functions.intervals import stays_in_range
+from cudnn_attn.functions.strays import strays_of_program
+from cudnn_attn.kernels.ranges import check_strays
 from cudnn_attn.runtime.target import Target
 
 _TILE_ROWS, _TILE_KEYS = 128, 512
@@ -53,7 +57,8 @@ def _forward(call: Tiles) -> None:
         total = (top != -math.inf).to(call.dtype)
         mixed = q.new_zeros((*q.shape[:-1], spec.d_v))
         for keys in key_tiles:
-            scores = _scores(call, _capped(spec, q, _keys(call, call.k, keys)), rows, keys)[0]
+            capped = _capped(spec, q, _keys(call, call.k, keys))
+            scores = _scores(call, capped, rows, keys, checks_indices=True)[0]
             before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
             base = top.where(top != -math.inf, 0)
             weights, decay = (scores - base).exp(), (before - base).exp()
@@ -125,18 +130,22 @@ def _capped(spec: Spec, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _scores(
-    call: Tiles, capped: Tensor, rows: slice, keys: slice
+    call: Tiles, capped: Tensor, rows: slice, keys: slice, checks_indices: bool = False
 ) -> tuple[Tensor, Evaluation | None]:
     """With the score_mod's values, if there is one."""
     added, visible = call.added(rows, keys), call.visible(rows, keys)
     scores, traced = capped if added is None else capped + added, call.args.score_mod
     if traced is None:
         return scores.where(visible, -math.inf), None
-    found = derivative(call.spec.score_mod)
-    values = Evaluation(found.steps, traced, (scores, *call.coordinates(rows, keys)))
-    return values[found.result].where(visible & (scores != -math.inf), -math.inf).expand_as(
-        scores
-    ), values
+    found, inputs = derivative(call.spec.score_mod), (scores, *call.coordinates(rows, keys))
+    values, visible = Evaluation(found.steps, traced, inputs), visible & (scores != -math.inf)
+    sizes = call.info.b, call.spec.h, call.info.rows, call.info.keys
+    if checks_indices and not stays_in_range(traced, sizes):
+        steps, strays = strays_of_program(call.spec.score_mod)
+        if strays[-1]:
+            stray = Evaluation(steps, traced, inputs)[strays[-1]]
+            check_strays(stray.where(visible, 0), Fault.SCORE_MOD)
+    return values[found.result].where(visible, -math.inf).expand_as(scores), values
 
 
 def _before_score_mod(call: Tiles, values: Evaluation, dscores: Tensor) -> Tensor:

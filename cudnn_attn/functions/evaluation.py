@@ -28,10 +28,6 @@ class Evaluation:
             self.values[i] = self._run(step).to(self.dtypes[step.result])
         return self.values[number]
 
-    @property
-    def result(self) -> Tensor:
-        return self[len(INPUTS) + len(self.steps) - 1]
-
     def offsets(self, load: Step) -> Tensor:
         """Into the flattened tensor. A negative index counts from the end, and any is clamped."""
         offset = torch.zeros((), dtype=torch.int64, device=self.device)
@@ -40,8 +36,17 @@ class Evaluation:
             offset = offset * size + index.where(index >= 0, index + size).clamp(0, size - 1)
         return offset
 
+    def _stray(self, step: Step) -> Tensor:
+        found = torch.zeros((), dtype=torch.int64, device=self.device)
+        for number, size in zip(step.reads, self.traced.tensors[step.args[0]].shape, strict=True):
+            index = self[number].long()
+            found = found.where((-size <= index) & (index < size), index)
+        return found.clamp(1 - 2**31, 2**31 - 1)
+
     def _run(self, step: Step) -> Tensor:
         op, kind, args = step
+        if op == "stray":
+            return self._stray(step)
         if op in LOADS:
             tensor: Tensor = self.traced.tensors[args[0]]
             return tensor.detach().take(self.offsets(step))

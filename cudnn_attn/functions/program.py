@@ -10,6 +10,7 @@ next value, and the last one is the result. `score * 0.5` reads "number:float 0;
 | `load` | Which captured tensor, and the values that index it. The kind is its dtype |
 | `learn` | The same, for a tensor that gets a gradient |
 | `far_load`, `far_learn` | The same, where some tensor needs offsets of 64 bits |
+| `stray` | Those of a load. Only strays.py makes it, and no text has it |
 | Any of `OPERATIONS` | Earlier values. A `cast` to a narrow dtype wraps or rounds |
 """
 

@@ -115,7 +115,7 @@ def map_bias(
 def pattern_kernels(program: str | None) -> list[Kernel[_Patterns]]:
     defines: dict[str, str] = {}
     if program is not None:  # 32 copies of fp64's long functions take half a minute to compile
-        defines = defines_of(program) | {"UNROLLED": "1" if ":double" in program else "32"}
+        defines = defines_of(program, True) | {"UNROLLED": "1" if ":double" in program else "32"}
     entries = "number_patterns", "store_patterns"
     return [Kernel(CSRC / "patterns.cu", entry, _Patterns, defines=defines) for entry in entries]
 

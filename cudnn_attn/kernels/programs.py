@@ -7,9 +7,12 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.functions import program
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import FLOATS, INPUTS, KINDS, LOADS, Step, Traced
+from cudnn_attn.functions.strays import strays_of_program
+from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.params import Bits, packed
 
 _TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float", "double": "double"}
@@ -54,10 +57,14 @@ class Number(NamedTuple):
 class ProgramParams(NamedTuple):
     tensors: Annotated[tuple[Captured, ...], program.TENSOR_SLOTS] = ()
     numbers: Annotated[tuple[Number, ...], program.MOST_NUMBERS] = ()
+    fault: int = 0
 
     @staticmethod
     def of(
-        traced: Traced, held: list[Tensor], gradients: Mapping[int, Tensor] | None = None
+        traced: Traced,
+        fault: Fault,
+        held: list[Tensor],
+        gradients: Mapping[int, Tensor] | None = None,
     ) -> "ProgramParams":
         """Already packed. `held` gets any copies. `gradients` are contiguous, and in fp32."""
         tensors = []
@@ -69,7 +76,8 @@ class ProgramParams(NamedTuple):
             tensors.append(Captured(x.data_ptr(), gradient, tuple(axes)))
         kinds = _kinds_of_numbers(traced.text)
         numbers = tuple(Number(_bits(x, kinds.get(i))) for i, x in enumerate(traced.numbers))
-        return packed(ProgramParams(tuple(tensors), numbers))
+        report = reporter(traced.tensors[0].device, fault) if tensors else 0
+        return packed(ProgramParams(tuple(tensors), numbers, report))
 
 
 NO_PROGRAM = packed(ProgramParams())
@@ -87,19 +95,29 @@ def _bits(x: float, kind: str | None) -> int:
     return int(struct.unpack("q", struct.pack("d", x))[0] if kind == "double" else x)
 
 
-def defines_of(text: str) -> dict[str, str]:
+def defines_of(text: str, checks_indices: bool) -> dict[str, str]:
     """What csrc/program.cuh is compiled with."""
-    far = {"FAR_LOADS": "1"} if program.has_far_loads(text) else {}
-    return {"PROGRAM": _statements(text), **far}
+    defines = {"PROGRAM": _statements(text)}
+    defines |= {"FAR_LOADS": "1"} if program.has_far_loads(text) else {}
+    steps, strays = strays_of_program(text)
+    if checks_indices and strays[-1]:
+        defines["STRAYS"] = " ".join([*_declarations(steps), f"return v{strays[-1]};"])
+    return defines
+
+
+def _declarations(steps: tuple[Step, ...]) -> list[str]:
+    on_score = [0 in inputs for inputs in program.dependencies(steps)]
+    return [
+        f"const {_TYPES[step.result]} v{i} = {_expression(step, on_score[i])};"
+        for i, step in enumerate(steps, len(INPUTS))
+    ]
 
 
 @functools.lru_cache(maxsize=256)
 def _statements(text: str) -> str:
     """The body of `evaluate`, on one line."""
     steps, result, slope, by_loads = derivative(text)
-    on_score, lines = [0 in inputs for inputs in program.dependencies(steps)], []
-    for i, step in enumerate(steps, len(INPUTS)):
-        lines.append(f"const {_TYPES[step.result]} v{i} = {_expression(step, on_score[i])};")
+    lines = _declarations(steps)
     for site, (load, by) in enumerate(by_loads):
         lines.append(f"add({site}, p.tensors[{load.args[0]}].gradient, {_offset(load)}, v{by});")
     return " ".join([*lines, f"return {{float(v{result}), v{slope}}};"])
@@ -109,6 +127,8 @@ def _expression(step: Step, on_score: bool) -> str:
     op, kind, args = step
     if op in LOADS:
         return f"p.tensors[{args[0]}].at<{_STORED[kind]}>({_offset(step)})"
+    if op == "stray":
+        return f"p.tensors[{args[0]}].stray({_indices(step)})"
     if op not in program.OPERATIONS:
         bits = f"p.numbers[{args[0]}].bits" if op == "number" else f"{_bits(args[0], kind)}ll"
         source = "int" if kind == "float" else "longlong"
@@ -122,4 +142,8 @@ def _expression(step: Step, on_score: bool) -> str:
 
 
 def _offset(load: Step) -> str:
-    return f"p.tensors[{load.args[0]}].offset({', '.join(f'v{i}' for i in load.reads)})"
+    return f"p.tensors[{load.args[0]}].offset({_indices(load)})"
+
+
+def _indices(load: Step) -> str:
+    return ", ".join(f"v{i}" for i in load.reads)

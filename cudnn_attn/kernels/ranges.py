@@ -89,3 +89,8 @@ def _vmapped(
 
 _checked_indices.register_fake(lambda x, *_: x.new_empty(x.shape, dtype=torch.int64))
 _checked_indices.register_vmap(_vmapped)
+
+
+def check_strays(strays: Tensor, fault: Fault) -> None:
+    """Of a function, as functions/strays.py finds them: all but 0 are out of range."""
+    checked_indices(strays, 1, fault)

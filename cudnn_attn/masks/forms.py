@@ -1,19 +1,25 @@
 """What holds for both forms of a mask, and the operators that make a `Tiled`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.evaluation import Evaluation
-from cudnn_attn.functions.program import Traced, parse
+from cudnn_attn.functions.program import Traced
+from cudnn_attn.functions.strays import strays_of_program
 from cudnn_attn.kernels.mask_tiles import WORDS, MaskSource, Planes, find_patterns, tiles_of
 from cudnn_attn.kernels.programs import ProgramParams
+from cudnn_attn.kernels.ranges import check_strays
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.runtime import settings
+from cudnn_attn.runtime.faults import checking_now
 from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.sequences.lengths import is_capturing
 
@@ -80,10 +86,20 @@ def of_function(traced: Traced, shape: Sequence[int], device: torch.device) -> T
 def _of_function(traced: Traced, shape: Sequence[int], device: torch.device, reads: bool) -> Tiled:
     if device.type == "cuda":
         held: list[Tensor] = []
-        program = traced.text, ProgramParams.of(traced, held)
-        return Tiled(*find_patterns(shape, device, reads, program=program), shape[2], shape[3])
-    steps, score = parse(traced.text), torch.zeros((), dtype=torch.float32, device=device)
-    return Tiled.in_pytorch(lambda *x: Evaluation(steps, traced, (score, *x)).result, shape, device)
+        program = traced.text, ProgramParams.of(traced, Fault.MASK_MOD, held)
+        waits = reads and traced.tensors and settings.checking()
+        with checking_now(device) if waits else contextlib.nullcontext():
+            return Tiled(*find_patterns(shape, device, reads, program=program), shape[2], shape[3])
+    steps, strays = strays_of_program(traced.text)
+    score = torch.zeros((), dtype=torch.float32, device=device)
+
+    def shows(*place: Tensor) -> Tensor:
+        values = Evaluation(steps, traced, (score, *place))
+        if strays[-1]:
+            check_strays(values[strays[-1]], Fault.MASK_MOD)
+        return values[len(strays) - 1]
+
+    return Tiled.in_pytorch(shows, shape, device)
 
 
 def joined(a: Form, b: Form, either: bool) -> Tiled:

@@ -166,7 +166,7 @@ def test_a_program_that_mixes_fp64_loads_with_floats_runs():
     table = torch.tensor([1.0, 5.0], dtype=torch.float64)
     traced, j = Traced.checked("score_mod", text, "()", [table], CPU), torch.arange(2)
     found = Evaluation(parse(text), traced, (torch.tensor(3.0), j, j, j, j))
-    assert found.result.tolist() == [3, 5] and pattern_kernels(text)[0].cubin(80)
+    assert found[7].tolist() == [3, 5] and pattern_kernels(text)[0].cubin(80)
 
 
 def test_a_rounding_that_decides_nothing_is_left_out():

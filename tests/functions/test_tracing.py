@@ -87,11 +87,11 @@ def test_values_in_a_kernel(name, device):
 @pytest.mark.parametrize(
     "dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "half", "bfloat16", "double"]
 )
-def test_an_index_wraps_once_and_is_then_clamped(dtype, device):
+def test_a_negative_index_counts_from_the_end(dtype, device):
     table = (torch.randn(9, 14, device=device) * 3).abs().int().to(getattr(torch, dtype))[:, ::2]
-    far = torch.tensor([-(2**40), -10, -9, -1, 0, 8, 9, 2**40], device=device)
-    mask = ca.masks.from_function(lambda b, h, q, k: table[far[q]][k - 2] > 0.5, 1, 1, 8, 12)
-    wanted = table[[0, 0, 0, 8, 0, 8, 8, 8]][:, [5, 6, 0, 1, 2, 3, 4, 5, 6, 6, 6, 6]] > 0.5
+    rows = torch.tensor([-9, -1, 0, 8], device=device)
+    mask = ca.masks.from_function(lambda b, h, q, k: table[rows[q]][k - 7] > 0.5, 1, 1, 4, 14)
+    wanted = table[[0, 8, 0, 8]].repeat(1, 2) > 0.5
     assert torch.equal(mask.to_dense()[0, 0], wanted)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.sm90 import kernels
@@ -50,7 +51,7 @@ def scoring(
     stride = 0 if slopes is None or slopes.numel() == slopes.shape[-1] else slopes.shape[-1]
     program, found, sums = NO_PROGRAM, None, None
     if args.score_mod is not None:
-        program = ProgramParams.of(args.score_mod, held, args.dcaptured)
+        program = ProgramParams.of(args.score_mod, Fault.SCORE_MOD, held, args.dcaptured)
     if bias is not None and kernels.has_table(spec):
         bias = _in_aligned_pairs(bias)
         found = empty_map(bias.shape, bias.device)

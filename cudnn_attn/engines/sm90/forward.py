@@ -21,6 +21,7 @@ from cudnn_attn.engines.sm90.problem import (
 )
 from cudnn_attn.engines.sm90.repeats import repeating
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.functions.intervals import stays_in_range
 from cudnn_attn.kernels.structs import SeqlenParams, address
 from cudnn_attn.runtime.recordings import Launch, recorded
 from cudnn_attn.runtime.torch_private import current_stream
@@ -43,6 +44,7 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         sizes: Sizes,
         seqs: SeqlenParams | None,
         options: Scoring | None,
+        checks_indices: bool,
     ) -> list[Launch]:
         problem, side, _, tiles = laid_out(sizes)
         workspace, counter, *inputs, out, lse = addresses[:7]
@@ -53,7 +55,8 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
         rest = problem, Addresses(out, lse, *scores), side.tiling, tile_list, counter, OPEN, extras
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, *rest)
         grid = min(side.items, blocks * tiles.residents)
-        return [*before, *listing, Launch(kernels.forward(variant, tiles), params, grid)]
+        kernel = kernels.forward(variant._replace(checks_indices=checks_indices), tiles)
+        return [*before, *listing, Launch(kernel, params, grid)]
 
     launch = recorded(launches, index)
 
@@ -68,7 +71,11 @@ def forward(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Ru
             seqs, workspace = SeqlenParams.of(args.seqlens), held[-1].data_ptr()
         counter = counters.take(stream := current_stream(index), held)
         addresses += args.out.data_ptr(), address(args.lse), *others
-        recording = launch(stream, (workspace, counter, *addresses), views, sizes, seqs, options)
+        checks = args.score_mod is not None and not stays_in_range(
+            args.score_mod, (sizes.b, spec.h, sizes.rows, sizes.keys)
+        )
+        places = workspace, counter, *addresses
+        recording = launch(stream, places, views, sizes, seqs, options, checks)
         if is_plain:
             args.again = repeating(recording, size, counters)
 

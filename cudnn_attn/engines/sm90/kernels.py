@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     table: bool = False  # a bias with every row
     dbias: bool = False
     score_mod: str = ""
+    checks_indices: bool = False  # of the score_mod. A call's sizes choose it, for a forward
 
     @staticmethod
     def of(spec: Spec) -> "Variant":
@@ -46,7 +47,7 @@ class Variant(NamedTuple):
         heads = head_class(spec.d, spec.d_v, spec.descriptor.sm_margin > 0, walks(spec))
         assert heads is not None
         options = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
-        return Variant._make((heads, spec.dtype, *map(bool, options), spec.score_mod))
+        return Variant._make((heads, spec.dtype, *map(bool, options), spec.score_mod, False))
 
 
 def has_table(spec: Spec) -> bool:
@@ -139,5 +140,5 @@ def _training(name: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[P
         defines |= {"HAS_DBIAS": int(variant.dbias), "SITES": sites}
     else:
         program = without_gradients(program)
-    defines |= defines_of(program) if program else {}
+    defines |= defines_of(program, variant.checks_indices) if program else {}
     return persistent(name, Params, tiles, defines)

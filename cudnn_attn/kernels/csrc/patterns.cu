@@ -16,8 +16,8 @@ struct Patterns {
   Program program;
 };
 
-// This lane's words of a tile.
-__device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number) {
+// This lane's words of a tile. `stray` gets any index of the function that is past its tensor.
+__device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number, int &stray) {
   const WarpTile tile(p.planes, number);
   const int entry = tile.plane / p.planes.heads, head = tile.plane % p.planes.heads, lane = threadIdx.x % 32;
   uint4 words = {};
@@ -31,6 +31,7 @@ __device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number) {
       const int query = min(tile.query + 16 * part + lane / 4 + i / 2 % 2 * 8, p.planes.rows - 1);
       const int key = min(tile.key + i / 4 * 8 + lane % 4 * 2 + i % 2, p.planes.keys - 1);
       if (evaluate(p.program, 0, entry, head, query, key).value != 0) bits |= 1u << i;
+      if (const int found = stray_of(p.program, 0, entry, head, query, key)) stray = found;
     }
 #else
     const auto of = [&](const MaskSource &x) { return x.bits<false>(x.planes.of(entry, head), tile.query, tile.key, part); };
@@ -58,10 +59,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
   constexpr int PROBES = 4;
   uint4 own;
   unsigned hash;
-  int found, tile = number;
+  int found, tile = number, stray = 0;
 #pragma unroll 1
   for (int probe = 0;; ++probe) {
-    const uint4 x = words_of(p, tile);
+    const uint4 x = words_of(p, tile, stray);
     if (probe == 0) {
       found = __all_sync(~0u, (x.x & x.y & x.z & x.w) == ~0u);
       if (found || !__any_sync(~0u, x.x | x.y | x.z | x.w)) break;
@@ -76,6 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
     break;
   }
   if (is_first_lane) p.index[number] = found;
+  p.program.report(stray);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) store_patterns(const __grid_constant__ Patterns p) {
@@ -85,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) store_patterns(const __gri
   const int found = __shfl_sync(~0u, threadIdx.x % 32 ? 0 : p.index[number], 0);
   if (found < 0 && threadIdx.x % 32 == 0) p.index[number] = p.index[-1 - found];
   if (found < 2) return;
-  const uint4 words = words_of(p, number);
+  int reported_before;
+  const uint4 words = words_of(p, number, reported_before);
   unsigned *const to = p.patterns + 128ull * found + threadIdx.x % 32;
   to[0] = words.x, to[32] = words.y, to[64] = words.z, to[96] = words.w;
 }

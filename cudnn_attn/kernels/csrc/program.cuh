@@ -34,6 +34,18 @@ struct Captured {
     return sum;
   }
 
+  // An index that is past its axis, or else 0. See functions/strays.py.
+  template <class... Index>
+  __device__ int stray(Index... indices) const {
+    int found = 0, axis = 0;
+    const auto check = [&](auto index) {
+      const Extent size = Extent(axes[axis++].size);
+      if (index < -size || index >= size) found = sizeof(index) > 4 ? int(clamp(i64(index), -0x7fffffff, 0x7fffffff)) : int(index);
+    };
+    (check(indices), ...);
+    return found;
+  }
+
   template <class Stored>
   __device__ auto at(i64 offset) const {
     return read(static_cast<const Stored *>(nullptr), offset);
@@ -53,6 +65,13 @@ struct Program {
   struct {
     i64 bits;
   } numbers[24];
+  Fault fault;
+
+  // A whole warp calls this, and one of its lanes reports.
+  __device__ void report(int stray) const {
+    const unsigned lanes = __ballot_sync(~0u, stray != 0);
+    if (lanes >> threadIdx.x % 32 == 1) fault.report(stray);
+  }
 };
 
 // These follow PyTorch, but that an integer divisor of 0 counts as 1.
@@ -147,4 +166,19 @@ __device__ __forceinline__ Evaluated evaluate(const Program &p, float v0, int v1
 
 __device__ __forceinline__ Evaluated evaluate(const Program &p, float score, int entry, int head, int query, int key) {
   return evaluate(p, score, entry, head, query, key, [](int, float *, i64, float) {});
+}
+
+#ifdef STRAYS
+constexpr bool CHECKS_INDICES = true;
+#else
+constexpr bool CHECKS_INDICES = false;
+#endif
+
+// The index past its tensor that the result depends on, or 0. Its statements are STRAYS.
+__device__ __forceinline__ int stray_of(const Program &p, float v0, int v1, int v2, int v3, int v4) {
+#ifdef STRAYS
+  STRAYS
+#else
+  return 0;
+#endif
 }

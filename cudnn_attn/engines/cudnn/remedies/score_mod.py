@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.cudnn.graph.program import outline
 from cudnn_attn.engines.cudnn.graph.sdpa import edge_name
@@ -12,6 +13,9 @@ from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.dtypes import DTYPES
 from cudnn_attn.functions.evaluation import Evaluation
+from cudnn_attn.functions.intervals import stays_in_range
+from cudnn_attn.functions.strays import strays
+from cudnn_attn.kernels.ranges import check_strays
 
 
 def stage_slopes(spec: GraphSpec, lower: Lower) -> Runner:
@@ -30,13 +34,18 @@ def stage_slopes(spec: GraphSpec, lower: Lower) -> Runner:
 
 def stage_operands(spec: GraphSpec, lower: Lower) -> Runner:
     """Of a user's score_mod."""
-    inner, steps = lower(spec), derivative(spec.score_mod).steps
+    inner, (steps, stray_of) = lower(spec), strays(derivative(spec.score_mod).steps)
     operands = outline(spec.score_mod, spec.backward).operands
+    to_check = [] if spec.backward else [n for x in operands if (n := stray_of[x.value])]
+    sizes = spec.b, spec.descriptor.h, spec.s_q, spec.s_kv
 
     def run(args: GraphArgs) -> None:
         assert args.score_mod is not None
         head = torch.arange(args.first_head, args.first_head + spec.h, device=args.q.device)
         values = Evaluation(steps, args.score_mod, (head[0].float(), head, head, head, head))
+        if to_check and not stays_in_range(args.score_mod, sizes):
+            for number in to_check:
+                check_strays(values[number], Fault.SCORE_MOD)
         found = {x.name: values[x.value].to(DTYPES[x.kind]) for x in operands}
         inner(args.bind({name: layouts.as_plain(x) for name, x in found.items()}))
 

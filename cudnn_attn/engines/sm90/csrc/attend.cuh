@@ -50,6 +50,7 @@ struct Consumer {
     float scores[BLOCK / 2];
     u32 weights[BLOCK / 4];
     Softmax softmax;
+    [[maybe_unused]] int stray = 0;
 
     // A block at an edge of the band is masked, and the last one frees q.
     const auto finish_scores = [&](int n, KeyBlock block, bool at_edge, const ColumnBias &bias, const Tables<QUERIES> &tables) {
@@ -60,7 +61,9 @@ struct Consumer {
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, row, block.first);
         bias.add_to(scores), tables.add_to(scores, UNIT);
       }
+      if (CHECKS_INDICES && at_edge) band.apply(scores, block), tables.hide(scores);
       UNROLL for (int i = 0; i < BLOCK / 2 * HAS_SCORE_MOD; ++i) {
+        if constexpr (CHECKS_INDICES) rule.find_stray(stray, scores[i], i, row, block.first);
         const float modified = rule.modified(scores[i], i, row, block.first).value;
         scores[i] = (HAS_BIAS || HAS_TABLE) && scores[i] == -INFINITE ? -INFINITE : modified;
       }
@@ -98,5 +101,6 @@ struct Consumer {
     v.wait_full(), Shared::fence_tiles(), start_weighted_sum(out, weights, shared.values(v.stage()), first_column);
     finish(softmax);
     wait_for<0>(out, weights), v.release();
+    if constexpr (CHECKS_INDICES) rule.p.extras.program.report(stray);
   }
 };

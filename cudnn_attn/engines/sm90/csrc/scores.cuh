@@ -99,6 +99,13 @@ struct Scores {
     return evaluate(p.extras.program, score, work.sequence.number, head, query, key, add...);
   }
 
+  // Sets `stray` to any index past its tensor that register `i` of a forward depends on, if that is visible.
+  INLINE void find_stray(int &stray, float score, int i, int query, int key) const {
+    query += thread_row() + 8 * half_of(i), key += thread_column() + column_of(i);
+    const int found = stray_of(p.extras.program, score, work.sequence.number, head, query, key);
+    stray = (found != 0) & (score != -INFINITE) & (query < work.sequence.q_len) ? found : stray;
+  }
+
   // In a backward with a score_mod: a score's weight, and that times the score_mod's derivative. `lse` is
   // in base 2. A score of -inf stays hidden, and so are all those of an idle row.
   INLINE float2 weigh_modified(float score, float lse, bool is_idle, int i, int query, int key) const {
