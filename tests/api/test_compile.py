@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -11,6 +12,7 @@ import cudnn_attn as ca
 from cudnn_attn.api.seqs_schema import flatten_seqs
 from tests.support.cases import CAUSAL, Case, Inputs, check_forward, packed, padded, sample, small
 from tests.support.graphs import backend_for, compiled
+from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -180,9 +182,21 @@ def test_opcheck(name, device):
 
 def test_other_tracers_see_the_operator(device):
     first, second = small(device), small(device)
-    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: ca.attention(*x))(*first)
+    traced = make_fx(lambda *x: ca.attention(*x))(*first)
     check_forward(traced(*second), *second)
     assert ca.attention(*(x.to("meta") for x in first)).shape == first[0].shape
+
+
+def test_the_docs_name_the_operator_of_each_call():
+    shown, page = torch.ones(1, 1, 64, 64, dtype=torch.bool), (ROOT / "docs/compile.md").read_text()
+    mask = ca.masks.documents([20, 44])
+    for name, options in (
+        ("attention", {"mask": shown}),
+        ("masked_attention", {"mask": mask}),
+        ("modified_attention", {"mask": mask, "score_mod": lambda score, *_: 2 * score}),
+    ):
+        traced = make_fx(lambda *x, options=options: ca.attention(*x, **options))(*small("cpu"))
+        assert f"cudnn_attn.{name}.default" in traced.code and f"| `{name}` |" in page
 
 
 def test_a_tensor_subclass_sees_the_operator(device):
