@@ -11,6 +11,7 @@ from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.filled_rows import has_lost_its_sum
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.spec import Feature, Spec
@@ -74,8 +75,9 @@ def _backward(call: Tiles) -> None:
     for rows, key_tiles in _tiles(call):
         q, dout = _rows(call, call.q, rows), _rows(call, call.view("dout"), rows)
         lse = _rows(call, call.statistic("lse"), rows)
-        if call.dtype is torch.float64:
-            lse = _refined(call, lse, q, rows, key_tiles)
+        total: Tensor | float = 1.0
+        if call.dtype is torch.float64 or spec.bias or spec.score_mod:
+            lse, total = _refined(call, lse, q, rows, key_tiles)
         delta = (dout * _rows(call, call.view("out"), rows)).sum(-1, keepdim=True)
         if spec.dlse:
             delta -= _rows(call, call.statistic("dlse"), rows).where(lse != -math.inf, 0)
@@ -85,7 +87,7 @@ def _backward(call: Tiles) -> None:
             k, v = _keys(call, call.k, keys), _keys(call, call.v, keys)
             capped, kept = _capped(spec, q, k), _kept(call, rows, keys)
             scores, modified = _scores(call, capped, rows, keys)
-            weights = (scores - lse).exp()
+            weights = (scores - lse).exp() / total
             dscores = weights * ((dout @ v.mT) * kept - delta)
             dscores = dscores if modified is None else _before_score_mod(call, modified, dscores)
             if spec.dbias:
@@ -100,13 +102,21 @@ def _backward(call: Tiles) -> None:
     sums.write()
 
 
-def _refined(call: Tiles, lse: Tensor, q: Tensor, rows: slice, key_tiles: list[slice]) -> Tensor:
-    """The LSE is stored in fp32. Where it is this call's own, recompute its lost digits."""
-    exact = call.lse_before_keys(rows)
+def _refined(
+    call: Tiles, lse: Tensor, q: Tensor, rows: slice, key_tiles: list[slice]
+) -> tuple[Tensor, Tensor]:
+    """The LSE is stored in fp32. Where it is this call's own and has lost digits that matter, the
+    row's largest score takes its place, with the sum that the weights must be divided by."""
+    top = call.lse_before_keys(rows)
+    total = (top != -math.inf).to(call.dtype)
     for keys in key_tiles:
         scores = _scores(call, _capped(call.spec, q, _keys(call, call.k, keys)), rows, keys)[0]
-        exact = torch.logaddexp(exact, scores.logsumexp(-1, keepdim=True))
-    return exact.where(exact.float() == lse, lse)
+        before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+        base = top.where(top != -math.inf, 0)
+        total = total * (before - base).exp() + (scores - base).exp().sum(-1, keepdim=True)
+    is_own = ((top + total.log()).float() == lse) & (total != 0)
+    is_own |= has_lost_its_sum(lse, top)
+    return top.where(is_own, lse), total.where(is_own, 1)
 
 
 def _tiles(call: Tiles) -> Iterator[tuple[slice, list[slice]]]:

@@ -1,10 +1,12 @@
 """Scores that are huge, sharp or turned by the scale, and strides that pass 32 bits."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import cudnn_attn as ca
-from tests.support.cases import Case, Inputs, check, check_forward, small
+from tests.support.cases import CAUSAL, Case, Inputs, check, check_forward, packed, small
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -32,6 +34,42 @@ def test_huge_logits_that_tie_share_the_weight(s_q, sign, place):
     v = (torch.arange(512, device=device) // 256).to(k.dtype)[:, None, None].expand_as(k)
     out = ca.attention(sign * k[:, :s_q], k, 1 + v, engine=engine)
     torch.testing.assert_close(out, torch.full_like(out, 1.5))
+
+
+FILLED = {
+    "table": Case(s_q=200, bias="bq", mask=CAUSAL),
+    "key_bias": Case(s_q=200, bias="b", bias_grad=False, mask=CAUSAL, layout="bhsd_bhsd_bhsd"),
+    "packed": packed([90, 200], bias="hq", mask={"window": (40, 9)}, spare=3),
+}
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e30])
+@pytest.mark.parametrize("name", FILLED)
+def test_a_row_under_a_large_bias_gets_the_gradient_of_its_output(name, fill, place):
+    """In fp32 the bias absorbs the logits, so the row's keys share its weight evenly."""
+    device, engine = place
+    inputs = Inputs(dataclasses.replace(FILLED[name], engine=engine), device)
+    inputs.bias[..., :70] = fill
+    got, wanted = inputs.run(), inputs.expected(torch.float32)
+    for name in ("out", "dq", "dk", "dv", *["dbias"] * inputs.case.bias_grad):
+        assert (got[name] - wanted[name]).norm() <= 0.01 * wanted[name].norm(), name
+
+
+def test_the_lse_of_such_a_row_has_a_gradient_of_1(place):
+    device, engine = place
+    q, k, v = small(device)
+    bias = q.new_full((2, 4, 64, 64), -1e9, requires_grad=True)
+    lse = ca.attention(q, k, v, bias=bias, return_lse=True, engine=engine)[1]
+    (dbias,) = torch.autograd.grad(lse, bias, torch.ones_like(lse))
+    torch.testing.assert_close(dbias, torch.full_like(dbias, 1 / 64))
+
+
+@pytest.mark.parametrize("engine", ["reference", "torch"])
+@pytest.mark.parametrize("fill", [-1e6, -1e8, torch.finfo(torch.float32).min])
+def test_each_row_of_weights_sums_to_1_in_the_backward(fill, engine):
+    q, k, v = small("cpu", hg=4, dtype=torch.float32, grad=True)
+    out = ca.attention(q, k, v, bias=torch.full((1, 1, 64, 64), fill), engine=engine)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), v)[0].mean(1), torch.ones(2, 4, 64))
 
 
 @pytest.mark.parametrize("scale", [-0.125, 0.0])

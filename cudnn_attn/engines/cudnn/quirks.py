@@ -25,9 +25,11 @@ from cudnn_attn.engines.cudnn.remedies import (
     score_mod,
     sink_tokens,
     split_kv,
+    tight_bounds,
 )
 from cudnn_attn.engines.rewrites import base
 from cudnn_attn.engines.rewrites.base import Kind
+from cudnn_attn.engines.rewrites.filled_rows import filled_rows
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.gradients import LSE_GRADIENT, SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import SCALE_SIGN
@@ -66,6 +68,17 @@ COMPOSITE_FORWARD = Quirk(
     applies=lambda s: not (s.backward or s.bias or s.has_scales) and max(s.d, s.d_v) <= 256,
     remedy=Switch("composite"),
     test="packed_causal",
+)
+
+LOOSE_BOUNDS = Quirk(
+    "a ragged backward launches CTAs for every declared token of every declared sequence",
+    "it runs on a graph that declares the call's own sizes, rounded up to powers of 2",
+    kind=Kind.SLOW,
+    since=(9, 25),
+    gpus=HOPPER + BLACKWELL,
+    applies=tight_bounds.may_declare_too_much,
+    remedy=tight_bounds.declare_less,
+    test="many_documents",
 )
 
 _AS_PAGES = Quirk(
@@ -112,6 +125,8 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
         test="fp8",
     ),
     SINK_LOGITS,
+    filled_rows(caps_weights=False),
+    LOOSE_BOUNDS,
     replace(_AS_PAGES, since=(9, 28)),
     replace(
         _AS_PAGES,

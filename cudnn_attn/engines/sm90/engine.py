@@ -10,6 +10,7 @@ from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.filled_rows import filled_rows
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
 from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import (
@@ -41,7 +42,8 @@ ONE_PASS, TWO_KERNELS = Config("one pass"), Config("two kernels")
 _BEHIND_A_WINDOW = dataclasses.replace(
     UNSEEN_KEYS, applies=lambda s: kernels.walks(s) and s.band.low is not None and may_hide_keys(s)
 )
-_OF_TRAINING = (WIDEN_FP8, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
+_FILLED_ROWS = filled_rows(caps_weights=True)
+_OF_TRAINING = (WIDEN_FP8, _FILLED_ROWS, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
 _ODD_CACHE = dataclasses.replace(
     HEADS_OF_EIGHT,
     reason="a cache's heads must fill whole 16 bytes",

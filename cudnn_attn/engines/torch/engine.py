@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.base import DEFAULT, Config, Pass
+from cudnn_attn.engines.base import DEFAULT, Config, Pass, Runner
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
+from cudnn_attn.engines.rewrites.filled_rows import may_have_filled_rows, renormalised
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.operands import HEADS_OF_EIGHT, SMALLEST_SCALE
 from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
@@ -42,7 +43,11 @@ class TorchEngine:
 def _launch(spec: Spec, target: Target) -> Launch[Args]:
     if not _can_fuse(spec, target):
         return Launch(spec, f"{Matmul.name} in blocks", in_blocks(spec, Matmul(), True))
-    blocks = Launch(spec, f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
+
+    def efficient(name: str, run: Runner[Args]) -> Launch[Args]:
+        return Launch(spec, name, renormalised(spec, run) if may_have_filled_rows(spec) else run)
+
+    blocks = efficient(f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
     band, lengths = spec.band, (spec.s_q, spec.s_kv)
     plain = not (spec.mask or spec.slopes_b or spec.sink_logits or band.sinks)
     if spec.ragged or spec.flexible:
@@ -53,7 +58,7 @@ def _launch(spec: Spec, target: Target) -> Launch[Args]:
             return Launch(spec, Flash.name, whole(spec, Flash()))
         bias_fits = spec.bias and not (band.bounded or spec.bias.pre_scale) and spec.scores < 2**31
         if (bias_fits or not spec.bias) and Efficient.takes(band, *lengths):
-            return Launch(spec, Efficient.name, whole(spec, Efficient()))
+            return efficient(Efficient.name, whole(spec, Efficient()))
     return blocks
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from cudnn_attn.engines.rewrites.filled_rows import has_lost_its_sum
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.engines.torch.operators import Block, Gradients, Results
 
@@ -25,7 +26,7 @@ class Matmul:
 
     def backward(self, spec: Spec, block: Block, results: Results) -> Gradients:
         (q, k, v), (scores, tanh) = block[:3], _scores(spec, block)
-        weights, dout = scores.sub_(results.lse).exp_(), _grouped(spec, results.dout)
+        weights, dout = _weights(spec, scores, results.lse), _grouped(spec, results.dout)
         delta = (results.dout.float() * results.out).sum(-1, keepdim=True)
         if results.dlse is not None:
             delta -= results.dlse
@@ -41,6 +42,16 @@ class Matmul:
         dq = _product(before_cap, k).view(q.shape).mul_(spec.scale)
         dk = _product(before_cap.mT, _grouped(spec, q)).mul_(spec.scale)
         return Gradients(dq, dk, dv, dscores)
+
+
+def _weights(spec: Spec, scores: Tensor, lse: Tensor) -> Tensor:
+    """In place. A block has all the keys of its rows."""
+    if not spec.bias:
+        return scores.sub_(lse).exp_()
+    top = scores.amax(-1, keepdim=True)
+    is_filled = has_lost_its_sum(lse, top)
+    weights = scores.sub_(top.where(is_filled, lse)).exp_()
+    return weights.div_(weights.sum(-1, keepdim=True).where(is_filled, 1))
 
 
 def _scores(spec: Spec, block: Block) -> tuple[Tensor, Tensor | None]:

@@ -1,0 +1,117 @@
+"""Gives the right gradients to a row that a large finite bias, such as -1e9, covers whole.
+
+In fp32 such a row's LSE equals the bias, so a backward would give each of its keys a weight of 1.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.descriptor.band import Band
+from cudnn_attn.engines.args import Args, Tensors
+from cudnn_attn.engines.base import A, Runner
+from cudnn_attn.engines.rewrites.base import Kind, Quirk
+from cudnn_attn.engines.spec import Spec
+from cudnn_attn.kernels.ragged import prepare
+from cudnn_attn.kernels.structs import CSRC, BandParams, Rows, SeqlenParams, address
+from cudnn_attn.runtime.jit import THREADS, Kernel
+
+_FORMATS = torch.bfloat16, torch.float16, torch.float32
+
+
+class _Totals(NamedTuple):
+    q: Rows
+    k: Rows
+    dout: Rows
+    lse: Rows
+    dlse: Rows
+    bias: Rows
+    q_step: int
+    k_step: int
+    bias_step: int
+    format: int
+    bias_format: int
+    batches: int
+    heads: int
+    group: int
+    d: int
+    d_v: int
+    band: BandParams
+    seqs: SeqlenParams
+    starts_q: int
+    lens_q: int
+    starts_kv: int
+    lens_kv: int
+    slopes: int
+    slopes_stride: int
+    origin: int
+    scale: float
+    bias_scale: float
+    softcap: float
+    caps_weights: bool
+
+
+ROW_TOTALS = Kernel(CSRC / "row_totals.cu", "row_totals", _Totals)
+
+
+def has_lost_its_sum(lse: Tensor, top: Tensor) -> Tensor:
+    """From a row's LSE and its largest score. An LSE over other keys too is left as it is."""
+    return (lse.abs() > 2**16) & ((top - lse).abs() <= 32 + lse.abs() * 2**-20) & lse.isfinite()
+
+
+def may_have_filled_rows(spec: Spec) -> bool:
+    """The kernel evaluates neither a mask nor a score_mod."""
+    return bool(spec.backward and spec.bias and not (spec.mask or spec.score_mod or spec.fp8))
+
+
+def renormalised(spec: Spec, inner: Runner[A], caps_weights: bool = False) -> Runner[A]:
+    """`inner` gets copies of dout and the LSE, with those rows rewritten."""
+
+    def run(args: A) -> None:
+        copies: Tensors = {
+            name: args[name].clone() for name in args.present(("dout", "lse", "dlse"))
+        }
+        _launch(spec, args := args | copies, caps_weights)
+        inner(args)
+
+    return run
+
+
+def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
+    info, order, lse_axes = args.batch(spec.order), spec.order, layouts.lse_axes(spec.order)
+    bias = args["bias"] if args["bias"].dtype in _FORMATS else args["bias"].float()
+    bias, spans = bias.expand(max(len(bias), 2), spec.h, max(bias.shape[2], 2), -1), (0,) * 4
+    if args.seqlens is not None:
+        made = prepare(info, (), Band(), declared=info.b)
+        spans = made.table.starts_q, made.table.lens_q, made.table.begin_kv, made.table.lens_kv
+    slopes = args["alibi_slopes"].float().contiguous() if spec.slopes_b else None
+    fields = (
+        *(Rows.of(args[name], order) for name in ("q", "k", "dout")),
+        Rows.of(args["lse"], lse_axes),
+        Rows() if args.dlse is None else Rows.of(args.dlse, lse_axes),
+        Rows.of(bias, "bhsd"),
+        *(x.stride(-1) * x.element_size() for x in (args.q, args.k, bias)),
+        *(_FORMATS.index(args.q.dtype), _FORMATS.index(bias.dtype)),
+        *(1 if spec.packed else info.b, spec.h, spec.h // spec.hg, spec.d, spec.d_v),
+        *(BandParams.of(spec.band), SeqlenParams.of(info), *spans),
+        address(slopes),
+        spec.h if slopes is not None and slopes.numel() > spec.h else 0,
+        spec.band.origin or 0,
+        *(spec.scale, spec.scale if spec.bias and spec.bias.pre_scale else 1.0, spec.softcap),
+        caps_weights,
+    )
+    ROW_TOTALS.launch(info.device, _Totals._make(fields), -(-args["lse"].numel() // THREADS))
+
+
+def filled_rows(caps_weights: bool) -> Quirk[Any, Any]:
+    return Quirk(
+        "a row that a bias such as -1e9 covers whole gets gradients that are many times too large",
+        "its dout is divided by the sum that its LSE has lost",
+        kind=Kind.WRONG,
+        applies=may_have_filled_rows,
+        remedy=lambda spec, lower: renormalised(spec, lower(spec), caps_weights),
+        kernels=(ROW_TOTALS,),
+        test="one_row_bias",
+    )
