@@ -2,6 +2,7 @@
 
 import re
 
+import cudnn
 import pytest
 
 import cudnn_attn as ca
@@ -71,6 +72,7 @@ def test_every_row_has_descriptors():
     assert list(TABLE) == list(DESCRIPTORS)
 
 
+@pytest.mark.skipif(cudnn.backend_version() < 92400, reason="the table starts at cuDNN 9.24")
 @pytest.mark.parametrize("row", DESCRIPTORS)
 def test_row(row, all_engines):
     wanted, got, descriptors = {}, {}, DESCRIPTORS[row]()
