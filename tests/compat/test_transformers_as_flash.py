@@ -1,6 +1,7 @@
 """What transformers otherwise gives only to flash-attn: towers' bounds, and continuous batching."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,7 +152,7 @@ def test_generate_batch_waits_for_inputs_that_are_written_late(name, monkeypatch
     check_batching(*for_batching(name, "cuda"))
 
 
-@pytest.mark.parametrize("way", ["by the model", "by the layer"])
+@pytest.mark.parametrize("way", ["by the model", "5.17", "5.18", "5.19"])
 def test_a_decode_step_reads_and_writes_the_pages(way):
     """Only a GPU gets such steps from transformers. The last sequence is padding."""
     pools = [torch.randn(24, 2, 8) for _ in "kv"]
@@ -163,6 +164,16 @@ def test_a_decode_step_reads_and_writes_the_pages(way):
     layer.config, layer.layer_idx = hf.LlamaConfig(), 0
     if way == "by the model":
         given |= {"block_table": table, "k_cache": pages[0], "v_cache": pages[1]}
+    elif way == "5.19":
+
+        def update(k, v, layer, kwargs):
+            kwargs.update(block_table=table, k_cache=pages[0], v_cache=pages[1])
+            return k, v
+
+        given |= {"max_length_k": 6, "cache": SimpleNamespace(update=update)}
+    elif way == "5.18":
+        cache = SimpleNamespace(get_cache_for_block_table=lambda layer: (0, *pages))
+        given |= {"block_table": table[None], "cache": cache}
     else:
         cache = torch.nn.Module()
         vars(cache).update(key_cache=pools[:1], value_cache=pools[1:], block_size=4)

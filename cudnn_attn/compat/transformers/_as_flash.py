@@ -27,6 +27,7 @@ def in_tower(family: ModuleType) -> None:
 @functools.cache
 def in_continuous_batching() -> None:
     """`generate_batch` then keeps us, captures CUDA graphs, and hands decode steps its pages."""
+    from transformers import masking_utils
     from transformers.generation.continuous_batching import cache, continuous_api, initialization
 
     for module in (cache, continuous_api, initialization):
@@ -41,6 +42,8 @@ def in_continuous_batching() -> None:
     continuous_api.resolve_continuous_batching_config = _synchronous_by_default(resolve)
     runner = continuous_api.ModelRunner
     runner.compute_batch = _after_its_inputs(runner.compute_batch)
+    if not hasattr(masking_utils, "PagedAttentionCache"):
+        runner.compute_batch = _with_no_mask(runner.compute_batch)
 
 
 def _synchronous_by_default(resolve: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,6 +70,19 @@ def _after_its_inputs(compute: Callable[..., Any]) -> Callable[..., Any]:
         return compute(runner, model, *args, **kwargs)
 
     return ordered
+
+
+def _with_no_mask(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """From 5.19 to 5.23 a model would make one, even in a CUDA graph, unless it is given one."""
+    empty = torch.empty(0, 0, 0, 0)
+
+    @functools.wraps(compute)
+    def unmasked(runner: Any, model: Any, batch_data: dict[str, Any]) -> Any:
+        if model.config._attn_implementation == NAME:
+            batch_data = batch_data | {"attention_mask": empty}
+        return compute(runner, model, batch_data)
+
+    return unmasked
 
 
 def _answer_yes(module: ModuleType, in_text_models: bool) -> None:

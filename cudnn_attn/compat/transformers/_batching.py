@@ -43,12 +43,18 @@ def _updated(
     cache: Any, layer: int, window: int | None, k: Tensor, v: Tensor, extras: dict[str, Any]
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """What newer models do before they call us."""
+    if "max_length_k" in extras:  # from 5.19 on, the cache does all of this
+        k, v = cache.update(k, v, layer, extras)
+        return k, v, extras
     if isinstance(bounds := extras["cu_seq_lens_k"], dict):
         bounds = bounds["sliding_attention" if window else "full_attention"]
     changed = {"cu_seq_lens_k": bounds}
     if extras.get("block_table") is None:
         read = cache.update(k, v, layer, extras["read_index"], extras["write_index"])
         k, v = (x.transpose(0, 1)[None] for x in read)
+    elif hasattr(cache, "get_cache_for_block_table"):  # 5.18
+        group, changed["k_cache"], changed["v_cache"] = cache.get_cache_for_block_table(layer)
+        changed["block_table"] = extras["block_table"][group]
     else:
         group, number = cache.layer_index_to_group_indices[layer]
         changed["block_table"] = extras["block_table"][group]

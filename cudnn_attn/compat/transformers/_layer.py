@@ -53,7 +53,7 @@ def attend(
     if "write_index" in extras:
         unread = {"attention_mask": attention_mask, "position_bias": position_bias}
         for name, given in (*unread.items(), ("indices", extras.get("indices"))):
-            if given is not None:
+            if given is not None and given.numel():
                 raise invalid(name, "a tensor", "None in continuous batching")
         return attend_to_cache(module, query, key, value, extras, scores), None
     if query.shape[0] == 1 < key.shape[0]:  # learned queries, which the batch shares
