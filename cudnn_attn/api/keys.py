@@ -7,7 +7,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import EngineName
 from cudnn_attn.engines import tunings
-from cudnn_attn.engines.cudnn.engine import is_slow_to_declare, sizes_by_declared_lengths
+from cudnn_attn.engines.cudnn.engine import sizes_by_declared_lengths
 from cudnn_attn.engines.dispatch import first_willing
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.forms import Form
@@ -50,7 +50,7 @@ def reads_lengths(call: Call, training: bool, bias_grad: bool) -> bool:
 
 
 def _needs_maxima(key: CallKey) -> bool:
-    """Where memory or time grows with the declared lengths, the token count is too loose.
+    """Where memory grows with the declared lengths, the token count is too loose a bound.
 
     A dropout mask depends on them, so with dropout the answer must not depend on the grad mode.
     """
@@ -59,11 +59,7 @@ def _needs_maxima(key: CallKey) -> bool:
         return False
     grows = key.bias_grad or (layer.bias is not None and options.dropout_p > 0)
     grows = grows or (options.deterministic and key.must_be_exact)
-    target, (b, s_q, s_kv, *_) = Target.of(layer.device), key.sizes
-    is_slow = options.dropout_p > 0 and is_slow_to_declare(target, b * max(s_q, s_kv) * layer.h)
-    if is_slow and not is_capturing(layer.device):
-        return True
-    return grows or sizes_by_declared_lengths(target)
+    return grows or sizes_by_declared_lengths(Target.of(layer.device))
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:

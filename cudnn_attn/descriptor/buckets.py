@@ -47,7 +47,6 @@ def bucket(
     decodes: bool,
     page: int,
     fp8_cache: bool,
-    is_tight: bool = False,
 ) -> tuple[int, int, int, int]:
     """The `b`, `s_q`, `s_kv` and `b_kv` that a flexible plan declares.
 
@@ -56,7 +55,6 @@ def bucket(
         d: The larger head size.
         decodes: A few queries may run as a decode step.
         page: The page size, or 0.
-        is_tight: Declared sizes cost time, whatever the GPU.
     """
     b, s_q, s_kv, b_kv, _, _ = sizes
     if table is Table.KEY_BIAS:
@@ -76,7 +74,7 @@ def bucket(
         )
     # Hopper's usual kernel does no work for a declared length that goes unused. Ampere's, which
     # also serves the smallest pages, launches blocks for it, and so does the one for FP8 pages.
-    if sm // 10 in (0, 9) and d <= 256 and not (is_tight or (page and (page < 4 or fp8_cache))):
+    if sm // 10 in (0, 9) and d <= 256 and not (page and (page < 4 or fp8_cache)):
         length = _round_up_geometric(max(s_q, s_kv), 65536, 4)
         return _round_up_batch(b, 16, 4), length, length, b_kv
     return (
@@ -129,7 +127,7 @@ def token_major_strides_in(order: str, shape: Shape, strides: Shape) -> Shape | 
     return layouts.shape_in(order, b=0, s=steps[0], h=steps[1], d=1)
 
 
-def to_flexible(exact: FADescriptor, *, sm: int, is_tight: bool = False) -> FADescriptor:
+def to_flexible(exact: FADescriptor, *, sm: int) -> FADescriptor:
     """The flexible descriptor of `exact`'s bucket, with no token capacity yet."""
     desc = resolve(exact)
     sizes = bucket(
@@ -140,7 +138,6 @@ def to_flexible(exact: FADescriptor, *, sm: int, is_tight: bool = False) -> FADe
         decodes=not (desc.is_training or desc.dropout_probability),
         page=desc.page_size,
         fp8_cache=desc.has_scales and not desc.fp8,
-        is_tight=is_tight,
     )
     changes: dict[str, Any] = dict(zip(("b", "s_q", "s_kv", "b_kv"), sizes, strict=True))
     changes |= {"b_kv": sizes[3] or None, "tokens_q": None, "tokens_kv": None}
@@ -175,7 +172,7 @@ def without_token_capacity(desc: FADescriptor) -> FADescriptor:
     return dataclasses.replace(desc, tokens_q=None, tokens_kv=None) if desc.flexible else desc
 
 
-def for_dropout(exact: FADescriptor, *, sm: int, is_tight: bool) -> FADescriptor:
+def for_dropout(exact: FADescriptor, *, sm: int) -> FADescriptor:
     """What a descriptor with dropout is best built as.
 
     A dropout mask depends on the sizes that its graph declares, so `attention` cannot move such a
@@ -187,5 +184,4 @@ def for_dropout(exact: FADescriptor, *, sm: int, is_tight: bool) -> FADescriptor
     whole_tiles = not desc.has_lengths and desc.s_q % 128 == desc.s_kv % 128 == 0
     if desc.deterministic or desc.flexible or whole_tiles:
         return exact
-    flexible = to_flexible(exact, sm=sm, is_tight=is_tight)
-    return with_token_capacity(flexible, sizes.tokens_q, sizes.tokens_kv)
+    return with_token_capacity(to_flexible(exact, sm=sm), sizes.tokens_q, sizes.tokens_kv)

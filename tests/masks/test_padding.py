@@ -97,9 +97,13 @@ def test_a_captured_graph_follows_the_lengths():
         result = doubled(padded, lens, 4)
         with pytest.raises(ca.InvalidInputError, match=r"lens.*capture"):
             ca.padding.offsets(lens, 3)
-    lens.copy_(torch.tensor([1, 99]))
+    lens.copy_(torch.tensor([1, 3]))
     graph.replay()
     assert result.tolist() == [[2, 0, 0], [2, 2, 2]]
+    lens[1] = 99
+    graph.replay()
+    with pytest.raises(ca.InvalidInputError, match=r"^lens.*got 99 at index 1"):
+        ca.synchronize()
 
 
 @pytest.mark.gpu

@@ -18,10 +18,9 @@ from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
 from cudnn_attn.engines.cudnn.knobs import offered_configs
 from cudnn_attn.engines.cudnn.launch import BuiltGraph
-from cudnn_attn.engines.cudnn.quirks import AMPERE_STYLE, COMPOSITE_FORWARD, LOOSE_BOUNDS, QUIRKS
+from cudnn_attn.engines.cudnn.quirks import AMPERE_STYLE, COMPOSITE_FORWARD, QUIRKS
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Switch
 from cudnn_attn.engines.cudnn.remedies.dense import with_full_lengths
-from cudnn_attn.engines.cudnn.remedies.tight_bounds import CHEAP_ROWS
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8
 from cudnn_attn.engines.rewrites.operands import overflows
@@ -94,8 +93,7 @@ class CudnnEngine:
 
     def _for_dropout(self, spec: Spec, target: Target) -> Spec:
         """On its bucket's graphs, if cuDNN takes those in both passes."""
-        is_tight = LOOSE_BOUNDS.concerns(target)
-        bucket = buckets.for_dropout(spec.descriptor, sm=target.sm, is_tight=is_tight)
+        bucket = buckets.for_dropout(spec.descriptor, sm=target.sm)
         try:
             for backward in (False, True):
                 kind = PassKind.usual(resolve(bucket), backward)
@@ -117,11 +115,6 @@ class CudnnEngine:
 def sizes_by_declared_lengths(target: Target) -> bool:
     """Whether every packed backward on this GPU takes a workspace of `b * s_q` rows."""
     return target.sm // 10 in AMPERE_STYLE
-
-
-def is_slow_to_declare(target: Target, rows: int) -> bool:
-    """Whether a backward is slow if its `b * s_q * h` is this, however little of that is used."""
-    return rows > CHEAP_ROWS and LOOSE_BOUNDS.concerns(target)
 
 
 def _lower(

@@ -70,17 +70,6 @@ COMPOSITE_FORWARD = Quirk(
     test="packed_causal",
 )
 
-LOOSE_BOUNDS = Quirk(
-    "a ragged backward launches CTAs for every declared token of every declared sequence",
-    "it runs on a graph that declares the call's own sizes, rounded up to powers of 2",
-    kind=Kind.SLOW,
-    since=(9, 25),
-    gpus=HOPPER + BLACKWELL,
-    applies=tight_bounds.may_declare_too_much,
-    remedy=tight_bounds.declare_less,
-    test="many_documents",
-)
-
 _AS_PAGES = Quirk(
     "a ragged forward with one query splits no keys",
     "each head's keys become one page of a paged graph",
@@ -126,7 +115,16 @@ QUIRKS: Sequence[base.Quirk[Any, Any]] = (
     ),
     SINK_LOGITS,
     filled_rows(caps_weights=False),
-    LOOSE_BOUNDS,
+    Quirk(
+        "a ragged backward launches CTAs for every declared token of every declared sequence",
+        "it runs on a graph that declares the call's own sizes, rounded up to powers of 2",
+        kind=Kind.SLOW,
+        since=(9, 25),
+        gpus=HOPPER + BLACKWELL,
+        applies=tight_bounds.may_declare_too_much,
+        remedy=tight_bounds.declare_less,
+        test="many_documents",
+    ),
     replace(_AS_PAGES, since=(9, 28)),
     replace(
         _AS_PAGES,

@@ -45,15 +45,12 @@ class Quirk(Generic[S, A]):
     gpus: tuple[int, ...] | None = None  # major compute capabilities; None is every GPU
 
     def holds(self, spec: S, target: Target) -> bool:
-        return self.concerns(target) and bool(self.applies(spec))
-
-    def concerns(self, target: Target) -> bool:
         version = divmod(target.cudnn_version // 100, 100)
         if (self.since and version < self.since) or (self.below and version >= self.below):
             return False
         if self.frontend and not target.frontend_version.startswith(f"{self.frontend}."):
             return False
-        return not self.gpus or target.sm // 10 in self.gpus
+        return (not self.gpus or target.sm // 10 in self.gpus) and bool(self.applies(spec))
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.fix}"

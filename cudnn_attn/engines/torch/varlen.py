@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines import maxima
 from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.rewrites.base import Launch
@@ -12,9 +13,7 @@ from cudnn_attn.engines.torch.operators import aligned_rows, flash_backward, fla
 from cudnn_attn.kernels.ragged import Move, RaggedOffsets, move_rows, prepare
 from cudnn_attn.kernels.ranges import check_lengths
 from cudnn_attn.kernels.structs import Rows
-from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
-from cudnn_attn.sequences.spans import Spans
 
 NAME = "varlen flash_attention"
 
@@ -54,13 +53,11 @@ def _varlen(spec: Spec) -> Runner[Args]:
 
     def run(args: Args) -> None:
         info = args.batch(order)
-        max_q, max_kv = _longest(info)
-        made = prepare(info.bounded(max_q, max_kv), (), band, declared=info.b)
-        # The operator folds a group's heads into a lone query, and closes an open window at max_kv.
-        max_q, max_kv = max(max_q, 2), max_kv if window is None else max(max_q, max_kv)
+        if not spec.backward:
+            maxima.start_reading(info)
+        made = prepare(info.bounded(info.longest_q, info.longest_kv), (), band, declared=info.b)
         is_gapless = info.packed_q and _has_same_lengths(info) and info.lens_q is None
         bounds = (made.rows("begin_q"),) * 2 if is_gapless else _with_gaps(made, info)
-        sizes = *bounds, max_q, max_kv
         queries = info.b, made.table.begin_q, made.table.end_q
         keys = info.b, made.table.begin_kv, made.table.end_kv
 
@@ -71,8 +68,16 @@ def _varlen(spec: Spec) -> Runner[Args]:
             shaped = found if spec.packed else found.unflatten(0, (info.b, -1))
             args.take(name, shaped if spec.packed else shaped.permute(*map("bshd".index, order)))
 
+        def sizes() -> tuple[Tensor, Tensor, int, int]:
+            """The operator folds a group's heads into a lone query, and closes an open window at
+            the longest keys."""
+            max_q, max_kv = maxima.longest(info)
+            return *bounds, max(max_q, 2), max(max_kv, 1 if window is None else max_q, 1)
+
         if not spec.backward:
-            out, lse = flash_forward(tuple(map(flat, INPUTS)), sizes, spec.scale, is_causal, window)
+            out, lse = flash_forward(
+                tuple(map(flat, INPUTS)), sizes(), spec.scale, is_causal, window
+            )
             keep("out", out)
             moves = [Move.of(args.out, order, *queries)]
             if args.lse is not None:
@@ -82,24 +87,13 @@ def _varlen(spec: Spec) -> Runner[Args]:
             return move_rows(info.device, *moves)
         lse = args["lse"] if spec.packed else args["lse"].transpose(0, 1).flatten(1).contiguous()
         operands = flat("dout"), *map(flat, INPUTS), flat("out"), lse
-        found = flash_backward(operands, sizes, spec.scale, is_causal, window)
+        found = flash_backward(operands, sizes(), spec.scale, is_causal, window)
         for name, gradient in zip(GRADIENTS, found, strict=True):
             keep(name, gradient)
         spans = zip(GRADIENTS, (queries, keys, keys), strict=True)
         return move_rows(info.device, *(Move.of(args[name], order, *span) for name, span in spans))
 
     return run
-
-
-def _longest(info: SeqlenInfo) -> tuple[int, int]:
-    """The grid has CTAs for this many tokens of each sequence, so with no hint it is read back."""
-    if not info.packed_q or is_capturing(info.device):
-        return info.longest_q, info.longest_kv
-    if None not in (info.max_len_q, info.max_len_kv):
-        return max(info.longest_q, 1), max(info.longest_kv, 1)
-    lens = torch.stack([Spans.of_queries(info).lens, Spans.of_keys(info).lens])
-    max_q, max_kv = lens.amax(1).clamp(min=1).tolist()
-    return max_q, max_kv
 
 
 def _with_gaps(made: RaggedOffsets, info: SeqlenInfo) -> tuple[Tensor, Tensor]:

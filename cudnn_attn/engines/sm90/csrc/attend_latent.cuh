@@ -35,7 +35,7 @@ struct LatentConsumer : Consumer<Shared> {
         start_dots(scores, this->queries(), shared.k[k.stage()]), wait_for<0>(scores), rule.cap(scores);
         UNROLL for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
         band.apply(scores, blocks[n]), softmax.step(weights, scores, {1, 1}, out), hand_over(weights, softmax);
-        softmax.peak[0] = softmax.peak[1] = softmax.rounding[0] = softmax.rounding[1] = 0;  // both consumers must divide by the same sum
+        softmax.rounding[0] = softmax.rounding[1] = 0;  // both consumers must divide by the same sum
       } else {
         take_over(weights, softmax, out);
       }

@@ -4,8 +4,6 @@
 
 #include "fragment.cuh"
 
-#define SHARP 2
-
 // `top` need only be near a row's maximum, so most blocks keep it and never look for their own.
 // A row's bits depend on its own scores alone, whichever other row sends its warp down the slow path.
 struct Softmax {
@@ -16,7 +14,6 @@ struct Softmax {
   float top[2] = {LOWEST, LOWEST}, sum[2] = {0, 0};
   float limit[2] = {0, 0};     // a block whose weights sum to more takes the slow path
   float rounding[2] = {0, 0};  // what packing has added to the dominant weights
-  int peak[2] = {0, 0};
 
   // Turns scores, times their rows' factors, into weights, for a row's first block.
   template <int N>
@@ -33,15 +30,7 @@ struct Softmax {
     weigh(weights, scores, factors, added);
     if (__builtin_expect(is_over(added), false)) {
       UNROLL for (int half = 0; half < 2; ++half) set_limit(half, factors);
-      bool needs_more = true;
-      if (SHARP == 2) needs_more = is_over(added);
-      if (SHARP == 3) {
-        u32 most[2] = {};
-        UNROLL for (int i = 0; i < N / 2; i += 4) most[0] = __vimax3_u16x2(most[0], weights[i], weights[i + 2]), most[1] = __vimax3_u16x2(most[1], weights[i + 1], weights[i + 3]);
-        const float ends[] = {widen(max(most[0] & 0xffff, most[0] >> 16)), widen(max(most[1] & 0xffff, most[1] >> 16))};
-        needs_more = __any_sync(~0u, ends[0] > limit[0] || ends[1] > limit[1] || added[0] > LARGEST || added[1] > LARGEST);
-      }
-      if (needs_more) mend(weights, scores, factors, out, added);
+      if (is_over(added)) mend(weights, scores, factors, out, added);
     }
     sum[0] += added[0], sum[1] += added[1];
   }
@@ -50,7 +39,7 @@ struct Softmax {
 
   // A limit is never above the row's sum, so no weight that outweighs all before it is missed.
   INLINE void set_limit(int half, const float (&factors)[2]) {
-    const float usual = SHARP >= 2 ? fminf(quad_sum(sum[half]), LARGEST) : LARGEST;
+    const float usual = fminf(quad_sum(sum[half]), LARGEST);
     limit[half] = is_huge(half, factors) ? -1 : usual;
   }
 
@@ -68,13 +57,13 @@ struct Softmax {
       best[half] = largest(scores, half);
       rises[half] = (quad_max(added[half]) > LARGEST) | is_huge(half, factors);
       const float weight = fast_exp2(fmaf(best[half], factors[half], -top[half]));
-      if (SHARP >= 2 && added[half] > limit[half] && !rises[half]) rounding[half] += rounded<Format::OPERAND>(weight) - weight;
+      if (added[half] > limit[half] && !rises[half]) rounding[half] += rounded<Format::OPERAND>(weight) - weight;
     }
-    if (SHARP >= 2 && !__any_sync(~0u, rises[0] || rises[1])) return;
+    if (!__any_sync(~0u, rises[0] || rises[1])) return;
     float shrink[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const float before = top[half], highest = quad_max(best[half]) * factors[half];
-      if (rises[half]) top[half] = fmaxf(before, highest), peak[half] = 0;
+      if (rises[half]) top[half] = fmaxf(before, highest);
       shrink[half] = fast_exp2(before - top[half]);
       sum[half] *= shrink[half], rounding[half] *= shrink[half], set_limit(half, factors);
     }
@@ -107,7 +96,6 @@ struct Softmax {
       const float shift = -top[half_of(i)], factor = factors[half_of(i)];
       const float pair[] = {fast_exp2(fmaf(scores[i], factor, shift)), fast_exp2(fmaf(scores[i + 1], factor, shift))};
       sums[half_of(i)] = i < 4 ? pair[0] + pair[1] : sums[half_of(i)] + (pair[0] + pair[1]);
-      if (SHARP == 1) peak[half_of(i)] = __vimax3_s32(peak[half_of(i)], __float_as_int(pair[0]), __float_as_int(pair[1]));
       weights[i / 2] = pack<Format::OPERAND>(pair[0], pair[1]);
     }
   }
@@ -119,8 +107,8 @@ struct Softmax {
   INLINE float finish(int half, float sink, float &factor) const {
     const float highest = fmaxf(top[half], sink * LOG2_E), kept = fast_exp2(top[half] - highest);
     const float total = quad_sum(sum[half]) * kept + fast_exp2(sink * LOG2_E - highest);
-    const float own = SHARP == 1 ? rounded<Format::OPERAND>(__int_as_float(peak[half])) - __int_as_float(peak[half]) : rounding[half];
-    factor = total == 0 ? 0 : __fdividef(kept, SHARP ? fmaf(quad_sum(own), kept, total) : total);
+    const float divisor = fmaf(quad_sum(rounding[half]), kept, total);
+    factor = total == 0 ? 0 : __fdividef(kept, divisor);
     return (highest + __log2f(total)) * LN_2;
   }
 };

@@ -1,0 +1,77 @@
+"""The longest lengths of a packed batch, for an engine whose grid is sized by them.
+
+Where a batch gives no `max_len`, a forward starts a copy of its lengths to the host. Whoever needs
+them waits for that copy alone, so a backward leaves the GPU all the work that was queued since.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.sequences.lengths import is_capturing
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
+
+
+class _Copy(NamedTuple):
+    source: Tensor  # held, so that no other tensor gets its id
+    version: int
+    values: Tensor
+    done: torch.cuda.Event
+
+
+_copies = Memo[int, _Copy](64)
+
+
+def lacks_maxima(info: SeqlenInfo) -> bool:
+    return info.packed_q and None in (info.max_len_q, info.max_len_kv)
+
+
+def start_reading(info: SeqlenInfo) -> None:
+    """Every forward does so anew, since a tensor's version does not count every write."""
+    columns = (_column(side) for side in _unknown(info) if side is not None)
+    for column in {id(x): x for x in columns}.values():
+        _start_copy(column)
+
+
+def longest(info: SeqlenInfo) -> tuple[int, int]:
+    """Of the queries and of the keys. In a capture, the token count stands in for a missing one."""
+    of_q, of_kv = _unknown(info)
+    s_q = info.longest_q if of_q is None else _read(of_q)
+    if of_kv is None:
+        return s_q, info.longest_kv
+    return s_q, s_q if of_q is not None and info.shared else _read(of_kv)
+
+
+def _unknown(info: SeqlenInfo) -> tuple[Side | None, Side | None]:
+    if not lacks_maxima(info) or info.device.type != "cuda" or is_capturing(info.device):
+        return None, None
+    of_q, of_kv = info.max_len_q is None, info.max_len_kv is None
+    return info.side_q if of_q else None, info.side_kv if of_kv else None
+
+
+def _column(side: Side) -> Tensor:
+    column = side.starts if side.lens is None else side.lens
+    assert column is not None
+    return column
+
+
+def _version(column: Tensor) -> int:
+    return 0 if column.is_inference() else column._version
+
+
+def _start_copy(column: Tensor) -> _Copy:
+    copy = _Copy(column, _version(column), column.to("cpu", non_blocking=True), torch.cuda.Event())
+    copy.done.record(torch.cuda.current_stream(column.device))
+    return _copies.keep(id(column), copy)
+
+
+def _read(side: Side) -> int:
+    copy = _copies.get(id(column := _column(side)))
+    if copy is None or copy.version != _version(column):
+        copy = _start_copy(column)
+    values = copy.values.numpy()
+    copy.done.synchronize()
+    found = values[1:] - values[:-1] if side.lens is None else values
+    return min(max(int(found.max()), 0), side.rows)
