@@ -41,6 +41,7 @@ CASES = {
     "dropout": Case(dropout_p=0.25, mask=CAUSAL),
     "stale_cache": padded(None, [32, 64, 96, 48], s_q=1, s_kv=128),
     "stale_cache_prefill": padded(None, [32, 64, 96, 48], s_q=30, s_kv=128),
+    "filled_rows": Case(bias="bq", mask=CAUSAL),
     "many_documents": packed([300, 0, 90, *[20] * 60], h=8, spare=9, mask=CAUSAL),
     "decreasing_offsets": packed([70, 200, 1, 129], spare=9),
     "sink_logits": packed([70, 4, 130], [99, 0, 60], spare=3, sink_logits=True, mask=CAUSAL),

@@ -113,5 +113,5 @@ def filled_rows(caps_weights: bool) -> Quirk[Any, Any]:
         applies=may_have_filled_rows,
         remedy=lambda spec, lower: renormalised(spec, lower(spec), caps_weights),
         kernels=(ROW_TOTALS,),
-        test="one_row_bias",
+        test="filled_rows",
     )
