@@ -40,6 +40,9 @@ FILLED = {
     "table": Case(s_q=200, bias="bq", mask=CAUSAL),
     "key_bias": Case(s_q=200, bias="b", bias_grad=False, mask=CAUSAL, layout="bhsd_bhsd_bhsd"),
     "packed": packed([90, 200], bias="hq", mask={"window": (40, 9)}, spare=3),
+    "by_row": Case(s_q=200, bias="q", pattern="one_range", pattern_axes="b", mask=CAUSAL),
+    "by_key": Case(s_q=200, bias="q", pattern="two_gaps", mask=CAUSAL),
+    "tiled": Case(s_q=200, bias="q", pattern="dilated", pattern_axes="h", mask=CAUSAL),
 }
 
 
@@ -48,11 +51,25 @@ FILLED = {
 def test_a_row_under_a_large_bias_gets_the_gradient_of_its_output(name, fill, place):
     """In fp32 the bias absorbs the logits, so the row's keys share its weight evenly."""
     device, engine = place
+    if (name, engine) == ("tiled", "cudnn"):
+        pytest.skip("it takes no mask without structure")
     inputs = Inputs(dataclasses.replace(FILLED[name], engine=engine), device)
     inputs.bias[..., :70] = fill
     got, wanted = inputs.run(), inputs.expected(torch.float32)
-    for name in ("out", "dq", "dk", "dv", *["dbias"] * inputs.case.bias_grad):
-        assert (got[name] - wanted[name]).norm() <= 0.01 * wanted[name].norm(), name
+    for result in wanted.keys() - {"lse"}:
+        assert (got[result] - wanted[result]).norm() <= 0.01 * wanted[result].norm(), result
+
+
+def test_so_does_a_row_that_a_score_mod_fills(place):
+    device, engine = place
+    if engine == "torch":
+        pytest.skip("it takes no score_mod")
+    q, k, v = small(device, hg=4, s=128, grad=True)
+    out = ca.attention(
+        q, k, v, score_mod=lambda s, b, h, i, j: torch.where(i < 70, -1e9, s), engine=engine
+    )
+    (dv,) = torch.autograd.grad(out[:, :64].sum(), v)
+    torch.testing.assert_close(dv, torch.full_like(dv, 0.5))
 
 
 def test_the_lse_of_such_a_row_has_a_gradient_of_1(place):

@@ -1,19 +1,24 @@
-"""Gives the right gradients to a row that a large finite bias, such as -1e9, covers whole.
+"""Gives the right gradients to a row that a large finite fill, such as -1e9, covers whole.
 
-In fp32 such a row's LSE equals the bias, so a backward would give each of its keys a weight of 1.
+In fp32 such a row's LSE equals the fill, so a backward would give each of its keys a weight of 1.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.args import Args, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Quirk
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.functions.program import without_gradients
+from cudnn_attn.kernels.mask_tiles import MaskSource
+from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
 from cudnn_attn.kernels.ragged import prepare
 from cudnn_attn.kernels.structs import CSRC, BandParams, Rows, SeqlenParams, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
@@ -51,9 +56,14 @@ class _Totals(NamedTuple):
     bias_scale: float
     softcap: float
     caps_weights: bool
+    mask: MaskSource
+    program: ProgramParams
 
 
-ROW_TOTALS = Kernel(CSRC / "row_totals.cu", "row_totals", _Totals)
+@functools.lru_cache(maxsize=256)
+def _kernel(score_mod: str) -> Kernel[_Totals]:
+    defines = defines_of(without_gradients(score_mod), False) if score_mod else {}
+    return Kernel(CSRC / "row_totals.cu", "row_totals", _Totals, defines=defines)
 
 
 def has_lost_its_sum(lse: Tensor, top: Tensor) -> Tensor:
@@ -62,8 +72,7 @@ def has_lost_its_sum(lse: Tensor, top: Tensor) -> Tensor:
 
 
 def may_have_filled_rows(spec: Spec) -> bool:
-    """The kernel evaluates neither a mask nor a score_mod."""
-    return bool(spec.backward and spec.bias and not (spec.mask or spec.score_mod or spec.fp8))
+    return bool(spec.backward and (spec.bias or spec.score_mod) and not spec.fp8)
 
 
 def renormalised(spec: Spec, inner: Runner[A], caps_weights: bool = False) -> Runner[A]:
@@ -81,8 +90,13 @@ def renormalised(spec: Spec, inner: Runner[A], caps_weights: bool = False) -> Ru
 
 def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
     info, order, lse_axes = args.batch(spec.order), spec.order, layouts.lse_axes(spec.order)
-    bias = args["bias"] if args["bias"].dtype in _FORMATS else args["bias"].float()
-    bias, spans = bias.expand(max(len(bias), 2), spec.h, max(bias.shape[2], 2), -1), (0,) * 4
+    held: list[Tensor] = []  # until the launch
+    bias, spans, program = args.bias if spec.bias else None, (0,) * 4, NO_PROGRAM
+    if bias is not None:  # an axis of 1 gets a stride of 0
+        bias = bias if bias.dtype in _FORMATS else bias.float()
+        bias = bias.expand(max(len(bias), 2), spec.h, max(bias.shape[2], 2), -1)
+    if args.score_mod is not None:
+        program = ProgramParams.of(args.score_mod, Fault.SCORE_MOD, held)
     if args.seqlens is not None:
         made = prepare(info, (), Band(), declared=info.b)
         spans = made.table.starts_q, made.table.lens_q, made.table.begin_kv, made.table.lens_kv
@@ -91,9 +105,9 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
         *(Rows.of(args[name], order) for name in ("q", "k", "dout")),
         Rows.of(args["lse"], lse_axes),
         Rows() if args.dlse is None else Rows.of(args.dlse, lse_axes),
-        Rows.of(bias, "bhsd"),
-        *(x.stride(-1) * x.element_size() for x in (args.q, args.k, bias)),
-        *(_FORMATS.index(args.q.dtype), _FORMATS.index(bias.dtype)),
+        Rows() if bias is None else Rows.of(bias, "bhsd"),
+        *(0 if x is None else x.stride(-1) * x.element_size() for x in (args.q, args.k, bias)),
+        *(0 if x is None else _FORMATS.index(x.dtype) for x in (args.q, bias)),
         *(1 if spec.packed else info.b, spec.h, spec.h // spec.hg, spec.d, spec.d_v),
         *(BandParams.of(spec.band), SeqlenParams.of(info), *spans),
         address(slopes),
@@ -101,17 +115,20 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
         spec.band.origin or 0,
         *(spec.scale, spec.scale if spec.bias and spec.bias.pre_scale else 1.0, spec.softcap),
         caps_weights,
+        MaskSource() if args.mask is None else args.mask.on_gpu(spec.h)[0],
+        program,
     )
-    ROW_TOTALS.launch(info.device, _Totals._make(fields), -(-args["lse"].numel() // THREADS))
+    blocks = -(-args["lse"].numel() // THREADS)
+    _kernel(spec.score_mod).launch(info.device, _Totals._make(fields), blocks)
 
 
 def filled_rows(caps_weights: bool) -> Quirk[Any, Any]:
     return Quirk(
-        "a row that a bias such as -1e9 covers whole gets gradients that are many times too large",
+        "a row that a fill such as -1e9 covers whole gets gradients that are many times too large",
         "its dout is divided by the sum that its LSE has lost",
         kind=Kind.WRONG,
         applies=may_have_filled_rows,
         remedy=lambda spec, lower: renormalised(spec, lower(spec), caps_weights),
-        kernels=(ROW_TOTALS,),
+        kernels=(_kernel(""),),
         test="filled_rows",
     )

@@ -69,6 +69,19 @@ struct MaskSource {
     return (x & 0xc3c3c3c3) | (x >> 2 & 0x0c0c0c0c) | (x << 2 & 0x30303030);
   }
 
+  // One score, for code that is not laid out as the tensor cores are.
+  __device__ bool shows(int plane, int query, int key) const {
+    if (patterns) {
+      const unsigned number = data[(i64(plane) * planes.query_tiles() + query / 64) * planes.key_tiles() + key / 64];
+      const unsigned word = patterns[128ull * min(number, width - 1u) + query % 64 / 16 * 32 + query % 8 * 4 + key % 8 / 2];
+      return word >> key % 64 / 8 * 4 + query % 16 / 8 * 2 + key % 2 & 1;
+    }
+    const int *const toggles = data + (i64(plane) * (by_row ? planes.rows : planes.keys) + (by_row ? query : key)) * width;
+    int passed = 0;
+    while (passed < width && toggles[passed] <= (by_row ? key : query)) ++passed;
+    return passed % 2 == 0 && !(causal && key > query);
+  }
+
   // The bits of the lane's first row, from a column of the tile on.
   __device__ __forceinline__ static unsigned from_column(int column) {
     const unsigned own = max(min(column - int(threadIdx.x % 4 * 2), 64), 0);

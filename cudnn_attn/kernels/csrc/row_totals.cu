@@ -2,11 +2,18 @@
 //
 // Such a row's LSE becomes its largest score, and its dout and dlse are divided by that sum instead.
 
-#include "common.cuh"
+#include "mask_source.cuh"
+#include "program.cuh"
+
+#ifdef PROGRAM
+constexpr bool HAS_PROGRAM = true;
+#else
+constexpr bool HAS_PROGRAM = false;
+#endif
 
 struct Totals {
   Rows q, k, dout, lse, dlse;  // the last three are rewritten. `dlse` may be null
-  Rows bias;
+  Rows bias;                   // may be null
   i64 q_step, k_step, bias_step;  // bytes along their last axes
   i64 format, bias_format;
   i64 batches, heads, group, d, d_v;
@@ -17,6 +24,8 @@ struct Totals {
   i64 slopes_stride, origin;
   float scale, bias_scale, softcap;
   i64 caps_weights;  // the backward works in base 2, and lets no weight exceed 1
+  MaskSource mask;   // may be null
+  Program program;
 };
 
 enum : i64 { BF16, F16, F32 };
@@ -43,13 +52,14 @@ __device__ void renormalise(const Totals &p, i64 entry, i64 head, i64 token) {
   if (query < 0 || query >= queries || !__any_sync(~0u, matters)) return;
 
   const float given = *lse;
-  const bool needs_dots = !p.caps_weights && given > -0x1p40f;  // beyond that, the bias absorbs any logit
+  const bool needs_dots = HAS_PROGRAM || (!p.caps_weights && given > -0x1p40f);  // beyond that, a bias absorbs any logit
   const i64 diagonal = query + (p.band.per_sequence_offset ? keys - queries : 0);
   const char *const q = row_of(p.q, entry, token, head), *const bias = row_of(p.bias, sequence, query, head);
   const float slope = p.slopes ? p.slopes[sequence * p.slopes_stride + head] : 0;
   float top = HIDDEN, total = 0;
   for (i64 key = lane; key < min(keys, diagonal + p.band.high + 1); key += 32) {
     if (key < diagonal + p.band.low && key >= p.band.sinks) continue;
+    if (p.mask.data && !p.mask.shows(p.mask.planes.of(sequence, head), query, key)) continue;
     float score = 0;
     if (needs_dots) {
       const char *const k = row_of(p.k, packed ? 0 : p.seqs.kv_entry(sequence, false), first_key + key, head / p.group);
@@ -58,7 +68,8 @@ __device__ void renormalise(const Totals &p, i64 entry, i64 head, i64 token) {
       if (p.softcap) score = p.softcap * tanhf(score / p.softcap);
       score -= slope * abs(key - diagonal - p.origin);
     }
-    score += __fmul_rn(number_at(bias + key * p.bias_step, p.bias_format), p.bias_scale);
+    if (p.bias.data) score += __fmul_rn(number_at(bias + key * p.bias_step, p.bias_format), p.bias_scale);
+    if (score != HIDDEN) score = evaluate(p.program, score, sequence, head, query, key).value;
     if (score == HIDDEN) continue;
     const float highest = fmaxf(top, score);
     total = total * __expf(top - highest) + __expf(score - highest), top = highest;
