@@ -67,6 +67,7 @@ def names():
 
 def operators():
     prefix = "cudnn_attn::"
+    importlib.import_module("cudnn_attn.compat.transformers")  # it has an operator of its own
     return sorted(str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix))
 
 

@@ -16,6 +16,7 @@ from cuda.bindings import driver, nvrtc
 
 import cudnn_attn as ca
 from cudnn_attn import kernels
+from cudnn_attn.engines.rewrites.filled_rows import row_totals
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
 from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime import jit
@@ -28,7 +29,7 @@ KERNELS = {
     for module in pkgutil.iter_modules(kernels.__path__)
     for value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).values()
     if isinstance(value, jit.Kernel)
-} | {kernel.entry: kernel for kernel in pattern_kernels(None)}
+} | {kernel.entry: kernel for kernel in (*pattern_kernels(None), row_totals(""))}
 HEADER = "struct Pair { int first; float second; };\n"
 SOURCE = """
 #include "parts/outer.cuh"

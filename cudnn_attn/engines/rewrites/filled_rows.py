@@ -61,7 +61,7 @@ class _Totals(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(score_mod: str) -> Kernel[_Totals]:
+def row_totals(score_mod: str) -> Kernel[_Totals]:
     defines = defines_of(without_gradients(score_mod), False) if score_mod else {}
     return Kernel(CSRC / "row_totals.cu", "row_totals", _Totals, defines=defines)
 
@@ -119,7 +119,7 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
         program,
     )
     blocks = -(-args["lse"].numel() // THREADS)
-    _kernel(spec.score_mod).launch(info.device, _Totals._make(fields), blocks)
+    row_totals(spec.score_mod).launch(info.device, _Totals._make(fields), blocks)
 
 
 def filled_rows(caps_weights: bool) -> Quirk[Any, Any]:
@@ -129,6 +129,6 @@ def filled_rows(caps_weights: bool) -> Quirk[Any, Any]:
         kind=Kind.WRONG,
         applies=may_have_filled_rows,
         remedy=lambda spec, lower: renormalised(spec, lower(spec), caps_weights),
-        kernels=(_kernel(""),),
+        kernels=(row_totals(""),),
         test="filled_rows",
     )
