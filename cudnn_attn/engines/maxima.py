@@ -4,6 +4,7 @@ Where a batch gives no `max_len`, a forward starts a copy of its lengths to the 
 them waits for that copy alone, so a backward leaves the GPU all the work that was queued since.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
+
+Bounds = tuple[int, int]  # on the queries and on the keys of a sequence
 
 
 class _Copy(NamedTuple):
@@ -35,13 +38,38 @@ def start_reading(info: SeqlenInfo) -> None:
         _start_copy(column)
 
 
-def longest(info: SeqlenInfo) -> tuple[int, int]:
+def longest(info: SeqlenInfo) -> Bounds:
     """Of the queries and of the keys. In a capture, the token count stands in for a missing one."""
     of_q, of_kv = _unknown(info)
     s_q = info.longest_q if of_q is None else _read(of_q)
     if of_kv is None:
         return s_q, info.longest_kv
     return s_q, s_q if of_q is not None and info.shared else _read(of_kv)
+
+
+class Guess:
+    """For a forward that needs the maxima itself. It launches on the last call's bounds before it
+    waits for this call's, so that the GPU has work meanwhile, and launches again if they differ."""
+
+    def __init__(self) -> None:
+        self._last: Bounds | None = None
+
+    def run(
+        self,
+        info: SeqlenInfo,
+        rounded: Callable[[int, int], Bounds],
+        launch: Callable[[Bounds], None],
+    ) -> None:
+        start_reading(info)
+        if (guess := self._last if any(_unknown(info)) else None) is not None:
+            launch(guess)
+        self._last = bounds = rounded(*longest(info))
+        if bounds != guess:
+            launch(bounds)
+
+
+def power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _unknown(info: SeqlenInfo) -> tuple[Side | None, Side | None]:

@@ -25,8 +25,12 @@ class Rule(NamedTuple):
 
 
 def _suits_sm90(spec: Spec) -> bool:
-    """Only cudnn computes in FP8, and splits the keys of one query that has a bias."""
+    """Only cudnn computes in FP8, and splits the keys of one query that has a bias.
+
+    With sink logits its splits round the output three times, which training should not pay.
+    """
     is_split = may_decode(spec) and (spec.s_q == 1 or not spec.bias)
+    is_split = is_split and not (spec.sink_logits and spec.descriptor.is_training)
     return serves(spec) or not (spec.has_scales or is_split)
 
 

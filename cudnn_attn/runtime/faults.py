@@ -26,9 +26,9 @@ _lock = threading.Lock()
 
 
 @functools.cache
-def reporter(device: torch.device, fault: Fault) -> int:
+def reporter(device: torch.device, fault: Fault | None) -> int:
     """What a kernel's `Fault` holds: the address of the GPU's word, plus the fault's number."""
-    if device.type != "cuda":
+    if device.type != "cuda" or fault is None:
         return 0
     with _lock:
         if device.index not in _words:

@@ -14,7 +14,7 @@ class Limit(NamedTuple):
     """A length that a pass cannot go beyond. A longer sequence is cut to it, and is this fault."""
 
     length: int
-    fault: Fault
+    fault: Fault | None  # None for a launch that is redone if it has cut anything
 
 
 class Side(NamedTuple):
@@ -129,6 +129,10 @@ class SeqlenInfo(NamedTuple):
     def bounded(self, s_q: int, s_kv: int) -> "SeqlenInfo":
         """For a pass that relies on these bounds."""
         return self._limited(Limit(s_q, Fault.MAX_LEN_Q), Limit(s_kv, Fault.MAX_LEN_KV))
+
+    def on_trial(self, s_q: int, s_kv: int) -> "SeqlenInfo":
+        """For a launch on guessed bounds."""
+        return self._limited(Limit(s_q, None), Limit(s_kv, None))
 
     def within_table(self, rows: int, keys: int) -> "SeqlenInfo":
         """For a bias or a mask of these lengths. One row serves every query."""

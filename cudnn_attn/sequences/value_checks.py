@@ -32,7 +32,7 @@ def _checked_lengths(side: Side, is_used: Sequence[int]) -> list[int]:
             raise side.bad_start.error(end, i + 1)
         if not 0 <= length <= end - start:
             raise side.bad_length.error(length, i)
-        if side.limit is not None and length > side.limit.length:
+        if side.limit and side.limit.fault and length > side.limit.length:
             raise side.limit.fault.error(length, i)
     return lengths
 

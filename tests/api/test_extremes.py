@@ -30,6 +30,8 @@ def test_a_large_fill_hides_a_key(dtype, fill, place):
 @pytest.mark.parametrize("s_q", [1, 256])
 def test_huge_logits_that_tie_share_the_weight(s_q, sign, place):
     device, engine = place
+    if engine == "torch":
+        pytest.skip("PyTorch's FlashAttention-2 gives 0")
     k = torch.full((1, 512, 1, 64), 20000, dtype=torch.float16, device=device)
     v = (torch.arange(512, device=device) // 256).to(k.dtype)[:, None, None].expand_as(k)
     out = ca.attention(sign * k[:, :s_q], k, 1 + v, engine=engine)
@@ -132,7 +134,10 @@ def test_a_stride_beyond_31_bits(engine, much_memory, all_engines):
         for x in tensors:
             x.copy_(torch.randn(x.shape))
         for q in (tensors[0], tensors[0][:, :1]):
-            check_forward(ca.attention(q, *tensors[1:], engine=engine), q, *tensors[1:])
+            out = ca.attention(q, *tensors[1:], engine=engine)
+            check_forward(
+                out, *(x.clone(memory_format=torch.contiguous_format) for x in (q, *tensors[1:]))
+            )
         gradients = []
         for given in (tensors, [x.contiguous() for x in tensors]):
             leaves = [x.detach().requires_grad_() for x in given]

@@ -47,6 +47,16 @@ def test_the_results_are_right_on_a_smaller_graph(name, declared, hopper):
     inputs.compare(got)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("engine", "dropout_p"), [("cudnn", 0.25), ("torch", 0.0)])
+def test_a_wrong_guess_leaves_no_trace(engine, dropout_p, declared, lenient):
+    """The same shapes, with a longest sequence that grows and then shrinks."""
+    short, long = ([n, 1540 - n - 58, *[1] * 58] for n in (741, 1400))
+    for lengths in ([*LENGTHS[:-1], 30], long, short):
+        inputs = Inputs(packed(lengths, h=8, dropout_p=dropout_p, engine=engine), "cuda")
+        inputs.compare(inputs.run())
+
+
 @pytest.mark.parametrize("name", ["dropout", "no_maxima"])
 def test_a_flexible_plan_declares_the_calls_sizes(name, declared, flexible_only):
     with stubbed_launches():

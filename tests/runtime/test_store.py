@@ -6,6 +6,7 @@ import resource
 import signal
 import time
 
+import cudnn
 import pytest
 
 import cudnn_attn as ca
@@ -170,11 +171,12 @@ def test_a_stored_decode_plan_takes_any_length(caplog, flexible_only):
 @pytest.mark.gpu
 def test_a_stored_dropout_plan_draws_the_same_mask(caplog):
     inputs, outs = Inputs(Case(s_q=99, dropout_p=0.15), "cuda"), []
+    graphs = 4 if cudnn.backend_version() >= 92500 else 2  # each pass also has a smaller one there
 
     def step():
         outs.append(inputs.run()["out"].detach())
 
-    assert [loads_after_forgetting(step, caplog) for _ in range(2)] == [0, 2]
+    assert [loads_after_forgetting(step, caplog) for _ in range(2)] == [0, graphs]
     assert outs[0].equal(outs[1])
 
 

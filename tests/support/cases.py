@@ -212,7 +212,10 @@ class Inputs:
     def seen(self, i):
         lengths = self.spans_q[i][1], self.spans_kv[i][1]
         tree = None if self.tree is None else self.tree[i]
-        return formula.visible(*lengths, device=self.device, tree=tree, **self.case.mask).any(0)
+        seen = formula.visible(*lengths, device=self.device, tree=tree, **self.case.mask).any(0)
+        if tree is not None:  # a draft's key must be finite, like any that a mask hides
+            seen[-len(tree) :] = True
+        return seen
 
     def poison_padding(self):
         for tensor, keys in ((self.q, False), (self.dout, False), (self.k, True), (self.v, True)):

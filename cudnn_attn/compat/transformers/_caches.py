@@ -6,7 +6,6 @@ So they are read from the helper that each of transformers' mask makers calls fi
 
 import functools
 import threading
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +14,14 @@ from torch import Tensor
 from .._arguments import invalid
 from ._names import is_ours
 
-_of_thread, _of_compiler = threading.local(), SimpleNamespace(step=None)
+
+class _Holder:
+    """The compiler can follow a write to a plain class, and not to a thread's."""
+
+    step: tuple[Any, Tensor | None] | None = None
+
+
+_of_thread, _of_compiler = threading.local(), _Holder()
 _SEE_ALL = "To attend across restarts, give every step an attention_mask"
 
 

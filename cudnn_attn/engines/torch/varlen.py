@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines import maxima
 from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name
@@ -16,6 +17,7 @@ from cudnn_attn.kernels.structs import Rows
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 NAME = "varlen flash_attention"
+_TILE = 128  # tokens
 
 
 def takes(spec: Spec) -> bool:
@@ -44,17 +46,21 @@ def _has_same_lengths(info: SeqlenInfo) -> bool:
 def _varlen(spec: Spec) -> Runner[Args]:
     band, order, lse_axes = spec.band, spec.order, layouts.lse_axes(spec.order)
     is_causal = band.low is None and band.high == 0
-    window = None
+    window, guess = None, maxima.Guess()
     if band.bounded and not is_causal:
         window = -1 if band.low is None else -band.low, -1 if band.high is None else band.high
 
     def by_token(x: Tensor) -> Tensor:
         return layouts.as_bhsd(x, order).transpose(1, 2)
 
+    def rounded(max_q: int, max_kv: int) -> maxima.Bounds:
+        """Never 1, where the operator folds a group's heads into the query. It closes an open
+        window at `max_kv`, which must then reach past every query."""
+        max_kv = max_kv if window is None else max(max_q, max_kv)
+        return round_up(max(max_q, 1), _TILE), round_up(max(max_kv, 1), _TILE)
+
     def run(args: Args) -> None:
         info = args.batch(order)
-        if not spec.backward:
-            maxima.start_reading(info)
         made = prepare(info.bounded(info.longest_q, info.longest_kv), (), band, declared=info.b)
         is_gapless = info.packed_q and _has_same_lengths(info) and info.lens_q is None
         bounds = (made.rows("begin_q"),) * 2 if is_gapless else _with_gaps(made, info)
@@ -68,26 +74,23 @@ def _varlen(spec: Spec) -> Runner[Args]:
             shaped = found if spec.packed else found.unflatten(0, (info.b, -1))
             args.take(name, shaped if spec.packed else shaped.permute(*map("bshd".index, order)))
 
-        def sizes() -> tuple[Tensor, Tensor, int, int]:
-            """The operator folds a group's heads into a lone query, and closes an open window at
-            the longest keys."""
-            max_q, max_kv = maxima.longest(info)
-            return *bounds, max(max_q, 2), max(max_kv, 1 if window is None else max_q, 1)
-
-        if not spec.backward:
-            out, lse = flash_forward(
-                tuple(map(flat, INPUTS)), sizes(), spec.scale, is_causal, window
-            )
+        def forward(longest: maxima.Bounds) -> None:
+            operands, sizes = tuple(map(flat, INPUTS)), (*bounds, *longest)
+            out, lse = flash_forward(operands, sizes, spec.scale, is_causal, window)
             keep("out", out)
             moves = [Move.of(args.out, order, *queries)]
             if args.lse is not None:
                 origin = lse if spec.packed else lse.unflatten(1, (info.b, -1)).transpose(0, 1)
                 rows = Rows.of(origin, lse_axes)
                 moves.append(Move.of(args.lse, lse_axes, *queries, rows, made.table.begin_q))
-            return move_rows(info.device, *moves)
+            move_rows(info.device, *moves)
+
+        if not spec.backward:
+            return guess.run(info, rounded, forward)
         lse = args["lse"] if spec.packed else args["lse"].transpose(0, 1).flatten(1).contiguous()
         operands = flat("dout"), *map(flat, INPUTS), flat("out"), lse
-        found = flash_backward(operands, sizes(), spec.scale, is_causal, window)
+        sizes = *bounds, *rounded(*maxima.longest(info))
+        found = flash_backward(operands, sizes, spec.scale, is_causal, window)
         for name, gradient in zip(GRADIENTS, found, strict=True):
             keep(name, gradient)
         spans = zip(GRADIENTS, (queries, keys, keys), strict=True)

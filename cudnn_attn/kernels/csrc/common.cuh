@@ -20,9 +20,10 @@ struct Column {
 
 // Tells the host of a value that is out of range; see runtime/faults.py. The caller still clamps it.
 struct Fault {
-  i64 tagged;  // the address of a word of pinned host memory, with the fault's number in its low byte
+  i64 tagged;  // the address of a word of pinned host memory, with the fault's number in its low byte; or 0
 
   __device__ void report(int value, unsigned index = 0) const {
+    if (!tagged) return;
     const unsigned low = (unsigned)tagged & 0xff | index << 8;
     asm volatile("{ .reg .b64 word; mov.b64 word, {%1, %2}; st.volatile.global.b64 [%0], word; }" ::"l"(tagged & ~0xffLL), "r"(low), "r"(value));
   }

@@ -29,7 +29,7 @@ def declare_less(spec: GraphSpec, lower: Lower) -> Runner:
         slopes_b = b if spec.slopes_b > 1 else spec.slopes_b
         return lower(spec.replace(b=b, s_q=s_q, s_kv=s_kv, slopes_b=slopes_b))
 
-    whole = declaring(spec.b, spec.s_q, spec.s_kv)
+    whole, guess = declaring(spec.b, spec.s_q, spec.s_kv), maxima.Guess()
 
     def is_worth_reading(info: SeqlenInfo) -> bool:
         is_large = info.b * max(info.rows, info.keys) * spec.h > _CHEAP_ROWS
@@ -40,20 +40,27 @@ def declare_less(spec: GraphSpec, lower: Lower) -> Runner:
         if reads and spec.dropout and is_capturing(info.device):
             expected = "a length with dropout, as none can be read back during a graph capture"
             raise invalid("max_len_q" if info.max_len_q is None else "max_len_kv", None, expected)
-        if reads and not spec.backward:
-            maxima.start_reading(info)
-        if not (spec.backward or spec.dropout):
-            return whole(args)
-        b = min(_power_of_2(max(info.b, 4)), spec.b)
+        is_guessed = reads and not spec.backward
+        if is_guessed and spec.dropout:  # a side may have a hint, and that must be reported
+            info = info.bounded(info.longest_q, info.longest_kv)
+        b = min(maxima.power_of_2(max(info.b, 4)), spec.b)
         least = max(_CHEAP_ROWS // (2 * b * spec.h), 128)
-        s_q, s_kv = maxima.longest(info) if reads else (info.longest_q, info.longest_kv)
-        s_q = min(_power_of_2(max(s_q, least)), spec.s_q)
-        s_kv = min(_power_of_2(max(s_kv, least)), spec.s_kv)
-        bounded = args.with_seqlens(info.bounded(s_q, s_kv)) if info.packed_q else args
-        return declaring(b, s_q, s_kv)(bounded)
+
+        def rounded(s_q: int, s_kv: int) -> maxima.Bounds:
+            s_q, s_kv = (maxima.power_of_2(max(size, least)) for size in (s_q, s_kv))
+            return min(s_q, spec.s_q), min(s_kv, spec.s_kv)
+
+        def launch(bounds: maxima.Bounds) -> None:
+            limited = info.on_trial(*bounds) if is_guessed else info.bounded(*bounds)
+            declaring(b, *bounds)(args.with_seqlens(limited) if info.packed_q else args)
+
+        if not (spec.backward or spec.dropout):
+            if reads:
+                maxima.start_reading(info)
+            whole(args)
+        elif is_guessed:
+            guess.run(info, rounded, launch)
+        else:
+            launch(rounded(*maxima.longest(info) if reads else (info.longest_q, info.longest_kv)))
 
     return run
-
-
-def _power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()

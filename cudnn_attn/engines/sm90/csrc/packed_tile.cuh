@@ -6,9 +6,9 @@
 #include "scores.cuh"
 #include "splits.cuh"
 
-// The keys that these queries see. A draft's window may start as early as the first draft's.
+// The keys that these queries see. A draft's window may start as early as that of any query that is a draft.
 INLINE KeyBlocks key_blocks_of(const ServingParams &p, const Work &work, int first_query, int past_query) {
-  if (HAS_TREE) first_query = min(first_query, work.sequence.q_len - int(p.tree.drafts));
+  if (HAS_TREE && p.tree.depths) first_query = min(first_query, p.tree.first_position(work.sequence));
   return {p.common, work, first_query, past_query};
 }
 

@@ -79,6 +79,16 @@ struct Tree {
     const u32 draft = slot - length + int(drafts);
     return depths && draft < drafts ? draft - depths[(sequence_stride ? sequence.number * drafts : 0) + draft] : 0;
   }
+
+  // The least position of a query that is a draft. The search ends at a root.
+  INLINE int first_position(const Sequence &sequence) const {
+    const int root = sequence.q_len - int(drafts);
+    int least = sequence.q_len;
+    NO_UNROLL for (int slot = max(root, 0); slot < sequence.q_len && least > root; ++slot) {
+      least = min(least, slot - lag(sequence, slot, sequence.q_len));
+    }
+    return least;
+  }
 };
 
 // k or v. Both steps count units of bytes, so that 32 bits tell where a token is.
