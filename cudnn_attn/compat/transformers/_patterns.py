@@ -34,7 +34,7 @@ class Pattern:
 
     @property
     def has_runs(self) -> bool:
-        return bool(self.groups or self.chunks)
+        return len(self.groups) + len(self.chunks) > 0
 
     def shows(self, s: int, device: torch.device) -> Tensor:
         """The band alone, as `(s, s)` bools."""
