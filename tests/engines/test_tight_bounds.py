@@ -51,7 +51,7 @@ def test_the_results_are_right_on_a_smaller_graph(name, declared, hopper):
 @pytest.mark.parametrize(("engine", "dropout_p"), [("cudnn", 0.25), ("torch", 0.0)])
 def test_a_wrong_guess_leaves_no_trace(engine, dropout_p, declared, lenient):
     """The same shapes, with a longest sequence that grows and then shrinks."""
-    short, long = ([n, 1540 - n - 58, *[1] * 58] for n in (741, 1400))
+    long, short = [1000, 18, *[9] * 58], [250, 246, *[18] * 58]
     for lengths in ([*LENGTHS[:-1], 30], long, short):
         inputs = Inputs(packed(lengths, h=8, dropout_p=dropout_p, engine=engine), "cuda")
         inputs.compare(inputs.run())

@@ -6,9 +6,14 @@
 #include "scores.cuh"
 #include "splits.cuh"
 
-// The keys that these queries see. A draft's window may start as early as that of any query that is a draft.
+// The keys that these queries see. Drafts are not in the order of their positions, so a tile with one takes
+// the window of the earliest draft, and every tile takes all the drafts' keys.
 INLINE KeyBlocks key_blocks_of(const ServingParams &p, const Work &work, int first_query, int past_query) {
-  if (HAS_TREE && p.tree.depths) first_query = min(first_query, p.tree.first_position(work.sequence));
+  if (HAS_TREE && p.tree.depths) {
+    const int drafts = p.tree.drafts;
+    if (first_query >= work.sequence.q_len - drafts) first_query = p.tree.first_position(work.sequence);
+    first_query = min(first_query, work.sequence.kv_len - drafts - work.low);
+  }
   return {p.common, work, first_query, past_query};
 }
 
