@@ -86,7 +86,8 @@ def test_a_masked_case_reaches_its_kernels(name):
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
 def test_no_product_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
-    for kernel in serving.Variant(heads, dtype, *(x in letters for x in "catf")).kernels:
+    flags = {"depths": "t" in letters, "invariant": letters == "cat"}
+    for kernel in serving.Variant(heads, dtype, *(x in letters for x in "catf"), **flags).kernels:
         if kernel.arch or not letters:
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
             assert "registers" in report

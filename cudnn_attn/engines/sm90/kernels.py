@@ -68,7 +68,7 @@ class BackwardKernels(NamedTuple):
 
 @functools.cache
 def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
-    return _training("forward", variant, tiles)
+    return _training("forward", variant, tiles, FEEDS_BACKWARD=1)
 
 
 @functools.cache

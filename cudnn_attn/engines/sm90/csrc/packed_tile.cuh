@@ -9,7 +9,7 @@
 // The keys that these queries see. Drafts are not in the order of their positions, so a tile with one takes
 // the window of the earliest draft, and every tile takes all the drafts' keys.
 INLINE KeyBlocks key_blocks_of(const ServingParams &p, const Work &work, int first_query, int past_query) {
-  if (HAS_TREE && p.tree.depths) {
+  if (HAS_DEPTHS) {
     const int drafts = p.tree.drafts;
     if (first_query >= work.sequence.q_len - drafts) first_query = p.tree.first_position(work.sequence);
     first_query = min(first_query, work.sequence.kv_len - drafts - work.low);
@@ -67,7 +67,7 @@ struct PackedScores : Scores<QUERIES> {
       : Scores(p.common, work, tile.own[0].head) {
     if (HAS_ALIBI) slopes[0] = slope, slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
     UNROLL for (int half = 0; half < 2; ++half) {
-      positions[half] = tile.of_thread(half) - (HAS_TREE ? p.tree.lag(work.sequence, tile.of_thread(half), work.sequence.q_len) : 0);
+      positions[half] = tile.of_thread(half) - (HAS_DEPTHS ? p.tree.lag(work.sequence, tile.of_thread(half), work.sequence.q_len) : 0);
       scales[half] = HAS_SOFTCAP ? over_cap : factor;
       if (!HAS_SCALES) continue;
       scales[half] *= of_queries[half] * p.k_scale.of(work.unit);

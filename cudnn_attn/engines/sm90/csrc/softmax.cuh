@@ -11,9 +11,10 @@ struct Softmax {
   // The sum of a thread's weights in a block may reach this. fp16 must hold each of them.
   static constexpr float LARGEST = Format::OPERAND == Format::f16 ? 1 << 12 : 1 << 30;
   static constexpr float HUGE_TOP = 1 << 23;  // from here on, the rounding of `top` alone could overflow a weight
+  static constexpr float FIRST_LIMIT = FEEDS_BACKWARD ? 0 : LARGEST;
   float top[2] = {LOWEST, LOWEST}, sum[2] = {0, 0};
-  float limit[2] = {0, 0};     // a block whose weights sum to more takes the slow path
-  float rounding[2] = {0, 0};  // what packing has added to the dominant weights
+  float limit[2] = {FIRST_LIMIT, FIRST_LIMIT};  // a block whose weights sum to more takes the slow path
+  float rounding[2] = {0, 0};                   // what packing has added to the dominant weights
 
   // Turns scores, times their rows' factors, into weights, for a row's first block.
   template <int N>
@@ -30,16 +31,16 @@ struct Softmax {
     weigh(weights, scores, factors, added);
     if (__builtin_expect(is_over(added), false)) {
       UNROLL for (int half = 0; half < 2; ++half) set_limit(half, factors);
-      if (is_over(added)) mend(weights, scores, factors, out, added);
+      if (!FEEDS_BACKWARD || is_over(added)) mend(weights, scores, factors, out, added);
     }
     sum[0] += added[0], sum[1] += added[1];
   }
 
   INLINE bool is_over(const float (&added)[2]) const { return __any_sync(~0u, added[0] > limit[0] || added[1] > limit[1]); }
 
-  // A limit is never above the row's sum, so no weight that outweighs all before it is missed.
+  // With FEEDS_BACKWARD, a limit is never above the row's sum, so no weight that outweighs all before it is missed.
   INLINE void set_limit(int half, const float (&factors)[2]) {
-    const float usual = fminf(quad_sum(sum[half]), LARGEST);
+    const float usual = FEEDS_BACKWARD ? fminf(quad_sum(sum[half]), LARGEST) : LARGEST;
     limit[half] = is_huge(half, factors) ? -1 : usual;
   }
 
@@ -57,9 +58,9 @@ struct Softmax {
       best[half] = largest(scores, half);
       rises[half] = (quad_max(added[half]) > LARGEST) | is_huge(half, factors);
       const float weight = fast_exp2(fmaf(best[half], factors[half], -top[half]));
-      if (added[half] > limit[half] && !rises[half]) rounding[half] += rounded<Format::OPERAND>(weight) - weight;
+      if (FEEDS_BACKWARD && added[half] > limit[half] && !rises[half]) rounding[half] += rounded<Format::OPERAND>(weight) - weight;
     }
-    if (!__any_sync(~0u, rises[0] || rises[1])) return;
+    if (FEEDS_BACKWARD && !__any_sync(~0u, rises[0] || rises[1])) return;
     float shrink[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const float before = top[half], highest = quad_max(best[half]) * factors[half];
@@ -103,11 +104,11 @@ struct Softmax {
   // Gives a row's natural LSE, and the factor that normalises its output. `sink` may be -inf.
   //
   // The output is a sum over rounded weights. The rounding of one that dominates would scale the whole row, and so
-  // spoil a backward's delta. So the divisor has such weights as they were rounded.
+  // spoil a backward's delta. So with FEEDS_BACKWARD the divisor has such weights as they were rounded.
   INLINE float finish(int half, float sink, float &factor) const {
     const float highest = fmaxf(top[half], sink * LOG2_E), kept = fast_exp2(top[half] - highest);
     const float total = quad_sum(sum[half]) * kept + fast_exp2(sink * LOG2_E - highest);
-    const float divisor = fmaf(quad_sum(rounding[half]), kept, total);
+    const float divisor = FEEDS_BACKWARD ? fmaf(quad_sum(rounding[half]), kept, total) : total;
     factor = total == 0 ? 0 : __fdividef(kept, divisor);
     return (highest + __log2f(total)) * LN_2;
   }

@@ -71,13 +71,13 @@ struct CacheScale {
 // Which of a sequence's last `drafts` keys each of its last `drafts` queries sees.
 struct Tree {
   const bool *visible;
-  const int *depths;  // contiguous (b or 1, drafts); null with no window and no ALiBi
+  const int *depths;  // contiguous (b or 1, drafts); null without HAS_DEPTHS
   i64 drafts, sequence_stride, row_stride, column_stride;
 
   // How far a token's position is behind its slot, which is one of `length`.
   INLINE int lag(const Sequence &sequence, int slot, int length) const {
     const u32 draft = slot - length + int(drafts);
-    return depths && draft < drafts ? draft - depths[(sequence_stride ? sequence.number * drafts : 0) + draft] : 0;
+    return draft < drafts ? draft - depths[(sequence_stride ? sequence.number * drafts : 0) + draft] : 0;
   }
 
   // The least position of a query that is a draft. The search ends at a root.

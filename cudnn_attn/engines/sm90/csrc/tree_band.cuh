@@ -1,6 +1,6 @@
 // A serving step's mask: the band, and with HAS_TREE a tree of drafts over the last keys.
 //
-// ALiBi and the window's left edge go by a draft's position, which follows its depth in the tree.
+// With HAS_DEPTHS, ALiBi and the window's left edge go by a draft's position, which follows its depth in the tree.
 
 #pragma once
 
@@ -30,7 +30,8 @@ struct TreeBand : RowBand<PackedTile> {
   INLINE int2 inner_blocks(const KeyBlocks &blocks) const {
     const int2 inner = RowBand::inner_blocks(blocks);
     if (!HAS_TREE) return inner;
-    const int first = ceil_div(max(last_left() - blocks.begin, 0), BLOCK), past = max(first_draft() - blocks.begin, 0) / BLOCK;
+    const int first = HAS_DEPTHS ? ceil_div(max(last_left() - blocks.begin, 0), BLOCK) : 0;
+    const int past = max(first_draft() - blocks.begin, 0) / BLOCK;
     return {max(inner.x, blocks.sink_blocks + first), min(inner.y, blocks.sink_blocks + past)};
   }
 
@@ -38,13 +39,13 @@ struct TreeBand : RowBand<PackedTile> {
   INLINE void apply(float (&scores)[N], KeyBlock block) const {
     if (!HAS_TREE) return RowBand::apply(scores, block);
     hide_right(scores, block);
-    if (block.first < last_left()) {
+    if (HAS_DEPTHS && block.first < last_left()) {
       UNROLL for (int half = 0; half < 2; ++half) {
         hide_between(scores, half, sink_tokens - block.first, min(rule.positions[half] + work.low, first_draft()) - block.first);
       }
     }
     if (block.first + 2 * N <= first_draft()) return;
-    if (HAS_ALIBI) move_alibi(scores, block);
+    if (HAS_DEPTHS && HAS_ALIBI) move_alibi(scores, block);
     hide_drafts(scores, block);
   }
 
@@ -65,7 +66,7 @@ struct TreeBand : RowBand<PackedTile> {
       UNROLL for (int i = 0; i < 4; ++i) {
         const int key = block.first + thread_column() + 8 * eight + column_of(i);
         const u32 drafts = tree.drafts, row = draft_of(half_of(i)), column = key - first_draft();
-        const bool in_window = key < sink_tokens || position_of(key) >= rule.positions[half_of(i)] + work.low;
+        const bool in_window = !HAS_DEPTHS || key < sink_tokens || position_of(key) >= rule.positions[half_of(i)] + work.low;
         shown[i] = (row >= drafts || column >= drafts || row_of(row)[column * tree.column_stride]) & in_window;
       }
       UNROLL for (int i = 0; i < 4; ++i) hidden[half_of(i)] |= u32(!shown[i]) << 2 * eight + i % 2;

@@ -46,6 +46,8 @@ class Variant(NamedTuple):
     alibi: bool = False
     tree: bool = False
     fp8: bool = False
+    depths: bool = False  # the tree meets a window or ALiBi
+    invariant: bool = False
     narrow: bool = False
     values_in_keys: bool = False
 
@@ -57,7 +59,8 @@ class Variant(NamedTuple):
         if spec.descriptor.sm_margin or spec.batch_invariant:
             heads = heads._replace(narrow=0)
         options = spec.softcap, spec.slopes_b, spec.tree_drafts, spec.has_scales
-        return Variant(heads, spec.dtype, *map(bool, options))
+        depths = spec.tree_drafts and (spec.band.low is not None or spec.slopes_b)
+        return Variant(heads, spec.dtype, *map(bool, (*options, depths, spec.batch_invariant)))
 
     @property
     def is_sliced(self) -> bool:
@@ -121,8 +124,11 @@ class Variant(NamedTuple):
     @property
     def defines(self) -> dict[str, int | str]:
         flags = {"SOFTCAP": self.softcap, "ALIBI": self.alibi, "BIAS": False}
-        flags |= {"SCALES": self.fp8, "TREE": self.tree}
-        return {"ELEMENT": ELEMENTS[self.dtype]} | {f"HAS_{n}": int(x) for n, x in flags.items()}
+        flags |= {"SCALES": self.fp8, "TREE": self.tree, "DEPTHS": self.depths}
+        # Only a batch-invariant pass may be a training forward.
+        defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[self.dtype]}
+        defines |= {"FEEDS_BACKWARD": int(self.invariant)}
+        return defines | {f"HAS_{n}": int(x) for n, x in flags.items()}
 
 
 class DecodeTiles(NamedTuple):

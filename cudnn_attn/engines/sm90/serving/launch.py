@@ -106,7 +106,6 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
     launch, may_share = recorded(launches, index), variant.is_sliced and spec.d_v <= spec.d
     element_bytes, batch, tokens = spec.kv_dtype.itemsize, order.find("b"), order.find("s")
     has_other_values, group = spec.d_v != spec.d, spec.h // spec.hg
-    follows_depths = spec.band.low is not None or spec.slopes_b
 
     def capacity(keys: int) -> int:
         """The count of keys that a dense call's launches are worked out for."""
@@ -140,8 +139,8 @@ def serve(spec: Spec, variant: kernels.Variant, blocks: int, index: int) -> Runn
         values_in_keys = may_share and addresses[1] == addresses[2] and views[1][1] == views[2][1]
         shape = sizes, longest, values_in_keys
         workspace = args.out.new_empty((size := laid_out(*shape).starts[-1]) // 2)
-        if args.tree is not None and follows_depths:
-            held.append(depths := trees.depths(args.tree))
+        if variant.depths:
+            held.append(depths := trees.depths(args["tree"]))
         of_cache, steps = _of_cache(args, depths)
         others, options = scoring(spec, args, b, held)
         addresses += args.out.data_ptr(), address(args.lse), *of_cache, *others
