@@ -31,7 +31,7 @@ def _positions(x: Tensor, cu_seqlens: Tensor | None, starts: Tensor, in_order: b
     return (starts[sequence] + (place - cu_seqlens[sequence]) * in_order).where(is_real, 0)
 
 
-class Step(NamedTuple):
+class NewTokens(NamedTuple):
     """A call's new tokens and how they turn, under the caller's names and not yet checked."""
 
     q: Tensor
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 
 
 def append(
-    step: Step,
+    step: NewTokens,
     caches: tuple[Tensor, Tensor],
     filled: ca.Padded | ca.Paged,
     held: Tensor,

@@ -17,7 +17,7 @@ import cudnn_attn as ca
 from ._derivatives import FirstOrder
 from ._layout import Runs, local, rows
 from ._links import Link, flat, shaped
-from ._schedule import Block, Schedule, Step
+from ._schedule import Block, RingStep, Schedule
 from ._sums import Sum
 
 Parts = list[tuple[Tensor, Tensor]]  # keys and values, or their gradients, for each run
@@ -114,15 +114,15 @@ class Ring:
         add(returning[0], returning[1]())
         return [each.finish() for each in (dq, dk, dv)]
 
-    def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Parts]]:
+    def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[RingStep, Parts]]:
         """The rank's own keys, and then each step's. The first transfer starts at once."""
 
-        def start(step: Step) -> Callable[[], Parts]:
+        def start(step: RingStep) -> Callable[[], Parts]:
             mine = [(rows(k, run), rows(v, run)) for run in step.sent]
             return self.send(step.distance, mine, step.received, k, v)
 
-        def arrivals(pending: Any) -> Iterator[tuple[Step, Parts]]:
-            yield Step(0, (), (), self.schedule.own), [(k, v)]
+        def arrivals(pending: Any) -> Iterator[tuple[RingStep, Parts]]:
+            yield RingStep(0, (), (), self.schedule.own), [(k, v)]
             for step, following in itertools.zip_longest(steps, steps[1:]):
                 parts, pending = pending(), following and start(following)
                 yield step, parts
@@ -156,7 +156,7 @@ def _keys_of(block: Block, parts: Parts) -> tuple[Tensor, Tensor]:
     return k[None, first : first + len(block.keys)], v[None, first : first + len(block.keys)]
 
 
-def _by_run(step: Step, found: list[list[Tensor]], parts: Parts) -> Parts:
+def _by_run(step: RingStep, found: list[list[Tensor]], parts: Parts) -> Parts:
     """The blocks' gradients of the keys and values, in the form in which those came."""
     spans = [block.keys for block in step.blocks]
     if spans == [local(step.received, run) for run in step.received]:

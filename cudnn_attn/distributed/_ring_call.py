@@ -12,7 +12,7 @@ from ..compat._arguments import invalid
 from ._layout import Held, Runs, bounds_of, count, read
 from ._links import Link
 from ._ring import AroundRing, Ring
-from ._schedule import Band, Side, schedule
+from ._schedule import Band, RingSide, schedule
 
 _BAND = ("causal", "window", "align", "sink_tokens")
 _FOR_BLOCKS = ("softcap", "scale", "dropout_p", "rng", "deterministic", "sm_margin", "engine")
@@ -72,7 +72,7 @@ def around_ring(
     return out, lse.unflatten(0, (b, h)) if options["return_lse"] else None
 
 
-def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> Side:
+def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> RingSide:
     bounds = bounds_of(seqs, sum(map(count, held)), keys=keys)
     documents = list(itertools.starmap(range, itertools.pairwise(bounds)))
     if seqs is not None:
@@ -82,10 +82,10 @@ def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> Side:
             if not 0 <= length <= len(documents[i]):
                 raise invalid(f"seqs.{name}[{i}]", length, f"from 0 to {len(documents[i])}")
             documents[i] = documents[i][:length]
-    return Side(tuple(documents), held)
+    return RingSide(tuple(documents), held)
 
 
-def _real_rows(side: Side, rank: int, device: torch.device) -> Tensor:
+def _real_rows(side: RingSide, rank: int, device: torch.device) -> Tensor:
     real = torch.zeros(sum(map(count, side.held)), dtype=torch.bool, device="cpu")
     for document in side.documents:
         real[document.start : document.stop] = True

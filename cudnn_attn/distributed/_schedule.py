@@ -12,7 +12,7 @@ from ._layout import Runs, count, joined, local
 _FAR = 2**62
 
 
-class Side(NamedTuple):
+class RingSide(NamedTuple):
     """The queries or the keys: each document's real tokens, and each rank's runs."""
 
     documents: tuple[range, ...]
@@ -41,7 +41,7 @@ class Block:
         return {"window": self.window, "align": self.align}
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     """The rank sends to the one `distance` after it, and receives from the one as far before."""
 
     distance: int
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     diagonal: list[tuple[int, int]]  # each piece's first row and length, for one packed launch
     own: list[Block]
-    steps: list[Step]
+    steps: list[RingStep]
 
 
 class _Piece(NamedTuple):
@@ -68,7 +68,7 @@ class _Piece(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def schedule(queries: Side, keys: Side, band: Band, rank: int) -> Schedule:
+def schedule(queries: RingSide, keys: RingSide, band: Band, rank: int) -> Schedule:
     size = len(queries.held)
     of_queries = [_pieces(queries, i) for i in range(size)]
     of_keys = of_queries if keys == queries else [_pieces(keys, i) for i in range(size)]
@@ -95,11 +95,11 @@ def schedule(queries: Side, keys: Side, band: Band, rank: int) -> Schedule:
         )
         sent, received = (joined(block.keys for block in each) for each in (theirs, mine))
         mine = [replace(block, keys=local(received, block.keys)) for block in mine]
-        steps.append(Step(distance, sent, received, mine))
+        steps.append(RingStep(distance, sent, received, mine))
     return Schedule(sorted(diagonal), own, steps)
 
 
-def _pieces(side: Side, rank: int) -> dict[int, list[_Piece]]:
+def _pieces(side: RingSide, rank: int) -> dict[int, list[_Piece]]:
     """By document."""
     pieces, runs = defaultdict(list), side.held[rank]
     for number, run in enumerate(runs):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.sequences.lengths import is_capturing
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
 Bounds = tuple[int, int]  # on the queries and on the keys of a sequence
 
@@ -72,14 +72,14 @@ def power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _unknown(info: SeqlenInfo) -> tuple[Side | None, Side | None]:
+def _unknown(info: SeqlenInfo) -> tuple[SeqlenSide | None, SeqlenSide | None]:
     if not lacks_maxima(info) or info.device.type != "cuda" or is_capturing(info.device):
         return None, None
     of_q, of_kv = info.max_len_q is None, info.max_len_kv is None
     return info.side_q if of_q else None, info.side_kv if of_kv else None
 
 
-def _column(side: Side) -> Tensor:
+def _column(side: SeqlenSide) -> Tensor:
     column = side.starts if side.lens is None else side.lens
     assert column is not None
     return column
@@ -95,7 +95,7 @@ def _start_copy(column: Tensor) -> _Copy:
     return _copies.keep(id(column), copy)
 
 
-def _read(side: Side) -> int:
+def _read(side: SeqlenSide) -> int:
     copy = _copies.get(id(column := _column(side)))
     if copy is None or copy.version != _version(column):
         copy = _start_copy(column)

@@ -3,8 +3,8 @@
 from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.cudnn.engine import CudnnEngine
 from cudnn_attn.engines.flex.engine import FlexEngine
+from cudnn_attn.engines.native.sm90 import Sm90Engine
 from cudnn_attn.engines.reference import ReferenceEngine
-from cudnn_attn.engines.sm90.engine import Sm90Engine
 from cudnn_attn.engines.torch.engine import TorchEngine
 
 CUDNN, SM90, FLEX = CudnnEngine(), Sm90Engine(), FlexEngine()

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cudnn_attn.engines.base import Engine
+from cudnn_attn.engines.native.serving.scope import may_decode, serves
 from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
-from cudnn_attn.engines.sm90.serving.scope import may_decode, serves
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target

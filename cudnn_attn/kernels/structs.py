@@ -13,8 +13,7 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.memo import Memo
 from cudnn_attn.runtime.params import packed
-from cudnn_attn.sequences import seqlen_info
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
 CSRC = Path(__file__).with_name("csrc")
 _UNBOUNDED = 1 << 40
@@ -44,7 +43,7 @@ class Column(NamedTuple):
 _ABSENT = packed(Column())
 
 
-class Side(NamedTuple):
+class SideParams(NamedTuple):
     starts: Column
     lens: Column
     packed: bool
@@ -55,11 +54,11 @@ class Side(NamedTuple):
     too_long: int = 0
 
     @staticmethod
-    def of(side: seqlen_info.Side, device: torch.device) -> "Side":
+    def of(side: SeqlenSide, device: torch.device) -> "SideParams":
         too_long = side.bad_length if side.limit is None else side.limit.fault
         faults = (reporter(device, x) for x in (side.bad_start, side.bad_length, too_long))
         columns = Column.of(side.starts), Column.of(side.lens)
-        return Side(*columns, side.packed, side.rows, side.longest, *faults)
+        return SideParams(*columns, side.packed, side.rows, side.longest, *faults)
 
 
 class PageTable(NamedTuple):
@@ -79,8 +78,8 @@ class PageTable(NamedTuple):
 
 class SeqlenParams(NamedTuple):
     count: int  # type: ignore[assignment]
-    q: Side
-    kv: Side
+    q: SideParams
+    kv: SideParams
     kv_batch_index: Column
     table: PageTable
 
@@ -98,12 +97,12 @@ class SeqlenParams(NamedTuple):
 
     @staticmethod
     def dense(b: int, rows: int, keys: int) -> "SeqlenParams":
-        q, kv = (Side(_ABSENT, _ABSENT, False, n, n) for n in (rows, keys))
+        q, kv = (SideParams(_ABSENT, _ABSENT, False, n, n) for n in (rows, keys))
         return SeqlenParams(b, q, kv, _ABSENT, PageTable(_ABSENT, 0, 0, b))
 
     @staticmethod
     def _made(info: SeqlenInfo) -> "SeqlenParams":
-        q, kv = Side.of(info.side_q, info.device), Side.of(info.side_kv, info.device)
+        q, kv = SideParams.of(info.side_q, info.device), SideParams.of(info.side_kv, info.device)
         return SeqlenParams(info.b, q, kv, Column.of(info.kv_batch_index), PageTable.of(info))
 
 

@@ -17,7 +17,7 @@ from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
 from cudnn_attn.runtime.params import P, assertions, packed
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
-THREADS = 256  # in a block, unless a kernel asks for another number
+THREADS = 256  # in a CTA, unless a kernel asks for another number
 LANGUAGE = ("--std=c++17", "--device-as-default-execution-space")
 
 # Each source's entry points and their parameters. A source is compiled once for them all.
@@ -36,7 +36,7 @@ class Kernel(Generic[P]):
         arch: Such as "sm_90a". By default, that of the GPU that it is launched on.
         defines: Macros. `THREADS` is always one.
         shared_bytes: Of dynamic shared memory.
-        cluster: How many blocks along the grid's first axis form a cluster.
+        cluster: How many CTAs along the grid's first axis form a cluster.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Kernel(Generic[P]):
     def launcher(
         self, index: int, blocks: int, blocks_y: int = 1, *, overlaps: bool = False
     ) -> Launcher:
-        """For at least one block on a GPU. `enqueue` can take it any number of times.
+        """For at least one CTA on a GPU. `enqueue` can take it any number of times.
 
         One that `overlaps` may start before the stream's last kernel ends, and must itself wait
         for that with `griddepcontrol.wait`.

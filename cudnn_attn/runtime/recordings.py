@@ -1,8 +1,8 @@
 """Launches that are worked out once, and then made on tensors at any addresses.
 
-A model's layers share their shapes, but not their addresses. So the structs are built on stand-ins,
-and each call adds its own addresses to the words that came from those. Any other number
-of 64 bits that differs from call to call can go as an address too.
+A model's layers share their shapes, but not their addresses. So the structs are built on
+placeholders, and each call adds its own addresses to the words that came from those. Any other
+number of 64 bits that differs from call to call can go as an address too.
 """
 
 import functools
@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, cast
 from cudnn_attn.runtime.jit import Kernel, Launcher, enqueue
 from cudnn_attn.runtime.params import integer_words, packed
 
-# Stand-ins are far above any address, size or stride. Each is the nearest to what is made of it.
+# Placeholders are far above any address, size or stride. They are 2^52 apart, so a placeholder plus
+# an offset still identifies its argument.
 _FIRST, _APART = 2**62, 2**52
 _REMEMBERED = 256
 
@@ -22,7 +23,7 @@ _REMEMBERED = 256
 class Launch(NamedTuple):
     kernel: Kernel[Any]
     params: Any
-    blocks: int
+    grid: int
     overlaps: bool = False  # as for `Kernel.launcher`
 
 
@@ -52,17 +53,17 @@ def recorded(build: Callable[..., list[Launch]], index: int) -> Callable[..., Re
 
     @functools.lru_cache(maxsize=_REMEMBERED)
     def record(present: tuple[bool, ...], key: tuple[Hashable, ...]) -> Recording:
-        stand_ins = [(_FIRST + i * _APART) * given for i, given in enumerate(present)]
+        placeholders = [(_FIRST + i * _APART) * given for i, given in enumerate(present)]
         words, patches, starts, launchers = array("q"), [], [], []
-        for kernel, params, blocks, overlaps in build(stand_ins, *key):
+        for kernel, params, grid, overlaps in build(placeholders, *key):
             starts.append(start := len(words))
             words.frombytes(cast(bytes, packed(params)))
             for i in integer_words(cast(Hashable, kernel.params)):
                 if words[start + i] > _FIRST - _APART:
                     number = (words[start + i] - _FIRST + _APART // 2) // _APART
-                    words[start + i] -= stand_ins[number]
+                    words[start + i] -= placeholders[number]
                     patches.append((start + i, number))
-            launchers.append(kernel.launcher(index, blocks, overlaps=overlaps))
+            launchers.append(kernel.launcher(index, grid, overlaps=overlaps))
         patches += [(len(words) + i, -1) for i in range(len(starts))]
         words.extend(8 * start for start in starts)
         places, numbers = map(list, zip(*patches, strict=True))

@@ -17,7 +17,7 @@ class Limit(NamedTuple):
     fault: Fault | None  # None for a launch that is redone if it has cut anything
 
 
-class Side(NamedTuple):
+class SeqlenSide(NamedTuple):
     """The queries' or the keys' half of a batch, with the faults that name its two tensors."""
 
     starts: Tensor | None
@@ -41,7 +41,7 @@ class SeqlenInfo(NamedTuple):
     """A `Padded`, a `Packed`, a `Paged` or a dense batch, with the sizes of its tensors.
 
     The key side's defaults are filled in. The values are the caller's, and not yet clamped:
-    `spans` does that in PyTorch, and `Side::span` in kernels/csrc/common.cuh on the GPU.
+    `spans` does that in PyTorch, and `SeqlenSide::span` in kernels/csrc/common.cuh on the GPU.
     """
 
     b: int  # the number of sequences
@@ -96,18 +96,18 @@ class SeqlenInfo(NamedTuple):
         return self.keys if self.max_len_kv is None else min(self.keys, self.max_len_kv)
 
     @property
-    def side_q(self) -> Side:
+    def side_q(self) -> SeqlenSide:
         columns, faults = (self.starts_q, self.lens_q), _OF_QUERIES[self.packed_q]
-        return Side(*columns, self.packed_q, self.rows, self.limit_q, *faults)
+        return SeqlenSide(*columns, self.packed_q, self.rows, self.limit_q, *faults)
 
     @property
-    def side_kv(self) -> Side:
+    def side_kv(self) -> SeqlenSide:
         """A tensor that both sides read has the name that it has among the queries."""
         of_queries, own = _OF_QUERIES[self.packed_q], _OF_KEYS[self.packed_kv]
         bad_start = (of_queries if self.starts_kv is self.starts_q else own)[0]
         bad_length = (of_queries if self.lens_kv is self.lens_q else own)[1]
         columns = self.starts_kv, self.lens_kv
-        return Side(*columns, self.packed_kv, self.keys, self.limit_kv, bad_start, bad_length)
+        return SeqlenSide(*columns, self.packed_kv, self.keys, self.limit_kv, bad_start, bad_length)
 
     @property
     def shared(self) -> bool:

@@ -1,6 +1,6 @@
 """Where each sequence's tokens are, and which keys each row sees, in PyTorch.
 
-Whatever the caller's values are, the results lie inside the tensors. `Side::span` in
+Whatever the caller's values are, the results lie inside the tensors. `SeqlenSide::span` in
 kernels/csrc/common.cuh clamps in the same way. Nothing here reports a value that is out of range.
 """
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
 
 class Spans(NamedTuple):
@@ -47,7 +47,7 @@ class Spans(NamedTuple):
         return self.locate()[2]
 
 
-def _clamped(info: SeqlenInfo, side: Side) -> Spans:
+def _clamped(info: SeqlenInfo, side: SeqlenSide) -> Spans:
     starts, lens, packed, rows = side[:4]
     if starts is None:
         starts = torch.zeros(info.b, dtype=torch.int64, device=info.device)

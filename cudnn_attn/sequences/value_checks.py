@@ -1,4 +1,4 @@
-"""Checks a batch's values on the host, as `Side::span` in kernels/csrc/common.cuh does on a GPU."""
+"""Checks a batch's values on the host, as `SeqlenSide::span` in common.cuh does on a GPU."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cudnn_attn.checks.ranges import Fault
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo, Side
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
 
 def check_values(info: SeqlenInfo) -> None:
@@ -18,7 +18,7 @@ def check_values(info: SeqlenInfo) -> None:
             raise Fault.KV_BATCH_INDEX.error(entry, i)
 
 
-def _checked_lengths(side: Side, is_used: Sequence[int]) -> list[int]:
+def _checked_lengths(side: SeqlenSide, is_used: Sequence[int]) -> list[int]:
     starts, given, lengths = _values(side.starts) or [0] * len(is_used), _values(side.lens), []
     floors = itertools.accumulate((min(x, side.rows) for x in starts), max, initial=0)
     for i, (used, start, floor) in enumerate(zip(is_used, starts, floors, strict=False)):

@@ -10,7 +10,7 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.cudnn import cache
-from cudnn_attn.kernels import pages
+from cudnn_attn.engines.cudnn.kernels import pages
 from tests.support import formula
 from tests.support.cases import CAUSAL, Inputs, check, check_forward, padded, sample, small
 from tests.support.programs import python

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cudnn_attn.distributed._layout import count, layout
-from cudnn_attn.distributed._schedule import Band, Side, schedule
+from cudnn_attn.distributed._schedule import Band, RingSide, schedule
 from tests.support import formula
 
 
@@ -38,7 +38,7 @@ def test_each_visible_pair_is_computed_once_and_each_sent_key_is_seen(seed):
     for tokens in (draw.randint(0, 120) for _ in range(draw.choice([1, 1, 2]))):
         bounds = random_bounds(draw, tokens, documents)
         spans = tuple(itertools.starmap(range, itertools.pairwise(bounds)))
-        sides.append(Side(spans, layout(bounds, tokens, ranks)))
+        sides.append(RingSide(spans, layout(bounds, tokens, ranks)))
     queries, keys = sides[0], sides[-1]
     window = draw.choice([None, 0, 5, 40]), draw.choice([None, 0, 0, 11])
     mask = {"window": window, "align": draw.choice(["bottom_right", "top_left", 3, -6])}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.engines.native import heuristics
 from cudnn_attn.engines.torch import blocks
 from cudnn_attn.plans import routing
 from tests.support import hard_inputs, score_mods
@@ -93,7 +93,7 @@ def training_case(seed):
 @pytest.mark.parametrize("seed", sample(range(200), 16))
 def test_sm90(seed, hopper, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: seed % 2)
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: seed % 2)
     check(dataclasses.replace(training_case(seed), engine="sm90"), "cuda")
 
 

@@ -11,8 +11,8 @@ import torch
 from cuda.bindings import driver
 
 import cudnn_attn as ca
-from cudnn_attn.engines.sm90 import heuristics
-from cudnn_attn.engines.sm90.counters import counters_of
+from cudnn_attn.engines.native import heuristics
+from cudnn_attn.engines.native.counters import counters_of
 from cudnn_attn.runtime.driver import checked
 from tests.support.cases import (
     CAUSAL,
@@ -34,7 +34,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 @pytest.fixture(params=["two kernels", "one pass"])
 def way(request, monkeypatch):
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: request.param == "one pass")
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: request.param == "one pass")
 
 
 def run(case):
@@ -55,7 +55,7 @@ INSTANTIATIONS |= {
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
 def test_each_instantiation(name, monkeypatch):
-    """Over several blocks and items, with a window, and values whose mean is not 0."""
+    """Over several KV blocks and work tiles, with a window, and values whose mean is not 0."""
     band = {"window": (400, 0), "sink_tokens": 5}
     case = packed([700, 1, 0, 129, 257], [900, 64, 9, 129, 200], mask=band, stale=True, spare=5)
     case = dataclasses.replace(case, engine="sm90", **INSTANTIATIONS[name])
@@ -63,9 +63,9 @@ def test_each_instantiation(name, monkeypatch):
     inputs.v += 1
     monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
     # With no margin, short rows get the kernels that share a multiprocessor.
-    for one_pass, margin in [(False, 100), *[(True, 100), (False, 0)] * (case.d <= 128)]:
+    for fused, margin in [(False, 100), *[(True, 100), (False, 0)] * (case.d <= 128)]:
         ca.clear_cache()
-        monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
+        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
         inputs.case = dataclasses.replace(case, sm_margin=margin)
         inputs.compare(inputs.run())
         assert {record.engine for record in ca.cached_plans()} == {"sm90"}
@@ -114,19 +114,19 @@ ORDERS = {
     "packed": packed(*UNEVEN, mask=CAUSAL, spare=5),
     "packed_many_items": packed(*UNEVEN, h=16, hg=8, mask=CAUSAL, dlse=True),
     "padded": padded(*UNEVEN, s_q=1300, mask=CAUSAL),
-    # Its items end at once, long before its rows are prepared.
+    # Its work tiles end at once, long before its rows are preprocessed.
     "no_keys": packed([9000, 700], [0, 700], h=8, hg=8),
 }
 
 
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("name", ORDERS)
-def test_one_pass_in_each_order(name, d, monkeypatch):
-    """On so few blocks that each takes several items, and does chores for the others."""
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: True)
+def test_the_fused_backward_in_each_order(name, d, monkeypatch):
+    """On so few CTAs that each takes several work tiles, and preprocesses for the others."""
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-    for blocks in (26, 1):
-        run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - blocks))
+    for sms in (26, 1):
+        run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - sms))
 
 
 @pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])
@@ -227,7 +227,7 @@ def test_a_thousand_runs_give_the_same_bits(d):
 
 
 def test_streams_threads_and_graphs_at_once():
-    """Each has more items than blocks, and so draws tickets."""
+    """Each has more work tiles than CTAs, and so draws tickets."""
     q, k, v = (x[0] for x in small("cuda", b=1, s=9000, h=8))
     seqs = ca.Packed.from_lengths([5000, 300, 3700], device="cuda")
 
@@ -254,9 +254,9 @@ def test_streams_threads_and_graphs_at_once():
         assert all(threads.map(repeat, range(4)))
 
 
-def test_one_pass_needs_no_other_block_to_start(monkeypatch):
-    """Backwards on four streams take the multiprocessors from one another."""
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: True)
+def test_the_fused_backward_needs_no_other_cta_to_start(monkeypatch):
+    """Backwards on four streams take the SMs from one another."""
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
     q, k, v = small("cuda", b=4, s=2048, h=16, hg=8)
     plan = ca.plan_for(q, k, v, causal=True, engine="sm90")
     out, lse = plan.forward(q, k, v)

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.sm90 import heuristics, kernels
-from cudnn_attn.engines.sm90.problem import Sizes
-from cudnn_attn.engines.sm90.serving import caches
-from cudnn_attn.engines.sm90.serving import kernels as serving
-from cudnn_attn.engines.sm90.serving.layout import layout_of
+from cudnn_attn.engines.native import heuristics, kernels
+from cudnn_attn.engines.native.problem import Sizes
+from cudnn_attn.engines.native.serving import caches
+from cudnn_attn.engines.native.serving import kernels as serving
+from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.compiler import compile_cubin
@@ -27,7 +27,7 @@ OPTIONS = list(itertools.product([False, True], repeat=3))
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda x: "".join(itertools.compress("cab", x)))
 @pytest.mark.parametrize("heads", heuristics.HEAD_CLASSES, ids=lambda heads: heads.d)
-def test_no_product_is_serialised(heads, options):
+def test_no_wgmma_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
     dtype = (torch.bfloat16, torch.float16)[sum(options) % 2]
     every = [kernels.SCHEDULE, kernels.sum_splits(dtype), kernels.find_keys(dtype)]
@@ -35,8 +35,8 @@ def test_no_product_is_serialised(heads, options):
         chosen = heuristics.head_class(heads.d, heads.d_v, has_margin)
         variant = kernels.Variant(chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
-        every += kernels.two_kernels(variant)
-        every += kernels.one_pass(variant) if heads.one_pass else []
+        every += kernels.split_backward(variant)
+        every += kernels.fused(variant) if heads.fused else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
@@ -52,19 +52,19 @@ def test_no_product_is_serialised(heads, options):
 def test_no_column_in_use_is_left_out(d, d_v, used):
     heads = heuristics.head_class(d, d_v)
     assert heads.used_columns == used
-    for kernel in kernels.two_kernels(kernels.Variant(heads, torch.bfloat16)) if used else ():
+    for kernel in kernels.split_backward(kernels.Variant(heads, torch.bfloat16)) if used else ():
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*test_sm90_masks.INSTANTIATIONS][:10])
-def test_no_product_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
+def test_no_wgmma_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
     inputs = Inputs(Case(**test_sm90_masks.INSTANTIATIONS[name]), "cpu")
     desc = ca.describe(**inputs.arguments(inputs.leaves()))
     variant = kernels.Variant.of(Spec.of(desc, PassKind(True, dbias=inputs.bias is not None)))
     every = [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
-    every += kernels.two_kernels(variant)
-    every += kernels.one_pass(variant) if variant.heads.one_pass and not variant.table else []
+    every += kernels.split_backward(variant)
+    every += kernels.fused(variant) if variant.heads.fused and not variant.table else []
     for kernel in (kernel for kernel in every if kernel.arch):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
@@ -84,7 +84,7 @@ def test_a_masked_case_reaches_its_kernels(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("letters", ["", "f", "cat", "catf"])
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
-def test_no_product_of_a_serving_step_is_serialised(heads, letters):
+def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
     for kernel in serving.Variant(heads, dtype, *(x in letters for x in "catf"), **flags).kernels:
@@ -101,10 +101,10 @@ def ptxas_report(kernel):
     return compile_cubin(kernel.source, code, kernel.arch or "sm_90", options)[1]
 
 
-@pytest.mark.parametrize("one_pass", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
-    monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_: one_pass)
+def test_a_case_reaches_its_kernels(name, fused, monkeypatch):
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: fused)
     case = dataclasses.replace(CASES[name], engine="sm90")
     with stubbed_launches() as launched:
         Inputs(case, "cpu").run()
@@ -113,15 +113,17 @@ def test_a_case_reaches_its_kernels(name, one_pass, monkeypatch):
     assert "sum_splits" in launched or not name.startswith("split_rows")
     assert launched.count("find_keys") == 2 * bool(case.bias)
     narrow = max(case.d, case.d_v or 0) <= 128
-    assert {"forward", "start_one_pass" if one_pass and narrow else "backward_dq"} <= set(launched)
+    assert {"forward", "init_fused" if fused and narrow else "backward_dq"} <= set(launched)
 
 
 @pytest.mark.parametrize("name", test_sm90_serving.CASES)
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
-    assert re.fullmatch("decode|(list_items )?serving( merge_splits)?", " ".join(launched))
-    assert ("list_items" in launched) == bool(re.match("(too_)?many_seq|more_heads|mixed", name))
+    assert re.fullmatch("decode|(schedule_splits )?serving( merge_splits)?", " ".join(launched))
+    assert ("schedule_splits" in launched) == bool(
+        re.match("(too_)?many_seq|more_heads|mixed", name)
+    )
     assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
 
 

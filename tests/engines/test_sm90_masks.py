@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.sm90 import heuristics
+from cudnn_attn.engines.native import heuristics
 from cudnn_attn.runtime import jit
 from tests.engines.test_sm90 import run, way  # noqa: F401
 from tests.masks.test_masks import KINDS, TILED
@@ -63,9 +63,9 @@ def test_each_instantiation(name, monkeypatch):
     inputs = Inputs(case, "cuda")
     inputs.v += 1
     monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
-    for one_pass, margin in [(True, 100), *[(False, 0)] * (case.d <= 128)]:
+    for fused, margin in [(True, 100), *[(False, 0)] * (case.d <= 128)]:
         ca.clear_cache()
-        monkeypatch.setattr(heuristics, "prefers_one_pass", lambda *_, chosen=one_pass: chosen)
+        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
         inputs.case = dataclasses.replace(case, sm_margin=margin)
         inputs.compare(inputs.run())
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.sm90.serving.kernels import CACHE_CLASSES
+from cudnn_attn.engines.native.serving.kernels import CACHE_CLASSES
 from tests.support.cases import (
     CAUSAL,
     Case,
@@ -197,7 +197,7 @@ def test_a_thousand_runs_give_the_same_bits(queries):
 
 
 def test_decode_steps_on_several_streams_at_once():
-    """Their blocks wait for one another, and must do so also when few of them run at a time."""
+    """Their CTAs wait for one another, and must do so also when few of them run at a time."""
     given = Inputs(decode([9000, 50], page_size=16, engine="sm90"), "cuda").for_inference()
     first, streams, outs = ca.attention(**given), [torch.cuda.Stream() for _ in range(4)], []
     for stream in streams:

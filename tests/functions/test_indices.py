@@ -9,8 +9,8 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.compat.flex_attention import create_block_mask, flex_attention
-from cudnn_attn.engines.sm90 import kernels
-from cudnn_attn.engines.sm90.heuristics import head_class
+from cudnn_attn.engines.native import kernels
+from cudnn_attn.engines.native.heuristics import head_class
 from cudnn_attn.functions.intervals import stays_in_range
 from cudnn_attn.functions.tracing import trace_mask_mod, trace_score_mod
 from cudnn_attn.kernels.mask_tiles import pattern_kernels

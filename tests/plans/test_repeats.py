@@ -85,7 +85,7 @@ def test_a_repeat_sends_what_the_long_way_would(s, training, grown, worked_out, 
 
 CASES = {
     "dense": Case(s_q=200, mask=CAUSAL),
-    "one_pass": Case(b=40, s_q=700),
+    "fused": Case(b=40, s_q=700),
     "packed": packed([99, 3, 199], mask=CAUSAL),
     "decode": padded(None, [900, 40], s_q=1, s_kv=900, mask=CAUSAL, inference=True),
     "prefill": padded(None, [900, 400], s_q=200, s_kv=900, mask=CAUSAL, inference=True),

@@ -16,6 +16,7 @@ from cuda.bindings import driver, nvrtc
 
 import cudnn_attn as ca
 from cudnn_attn import kernels
+from cudnn_attn.engines.cudnn import kernels as cudnn_kernels
 from cudnn_attn.engines.rewrites.filled_rows import row_totals
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
 from cudnn_attn.kernels.structs import CSRC
@@ -26,8 +27,9 @@ from tests.support.programs import python
 
 KERNELS = {
     value.entry: value
-    for module in pkgutil.iter_modules(kernels.__path__)
-    for value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).values()
+    for package in (kernels, cudnn_kernels)
+    for module in pkgutil.iter_modules(package.__path__)
+    for value in vars(importlib.import_module(f"{package.__name__}.{module.name}")).values()
     if isinstance(value, jit.Kernel)
 } | {kernel.entry: kernel for kernel in (*pattern_kernels(None), row_totals(""))}
 HEADER = "struct Pair { int first; float second; };\n"
@@ -73,7 +75,8 @@ def hopper_kernel(folder, header=HEADER, params=Params, last=40_000):
     "sm", [90, *(pytest.param(sm, marks=pytest.mark.exhaustive) for sm in (75, 80, 100, 120))]
 )
 def test_our_kernels_compile_and_match_their_structs(sm):
-    sources = "".join(file.read_text() for file in CSRC.glob("*.cu"))
+    files = *CSRC.glob("*.cu"), *cudnn_kernels.CSRC.glob("*.cu")
+    sources = "".join(file.read_text() for file in files)
     assert sources and set(re.findall(r"__global__ .* (\w+)\(const", sources)) == set(KERNELS)
     for name, kernel in KERNELS.items():
         assert name.encode() in kernel.cubin(sm)

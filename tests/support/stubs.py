@@ -10,9 +10,9 @@ from cuda.bindings import driver
 from cudnn_attn.engines.cudnn import cache, handles, launch
 from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
-from cudnn_attn.engines.sm90 import backward, forward, operands, repeats
-from cudnn_attn.engines.sm90.counters import Counters, counters_of
-from cudnn_attn.engines.sm90.serving import launch as serving
+from cudnn_attn.engines.native import backward, forward, operands, repeats
+from cudnn_attn.engines.native.counters import Counters, counters_of
+from cudnn_attn.engines.native.serving import launch as serving
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.target import Target

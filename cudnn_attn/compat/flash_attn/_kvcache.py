@@ -8,7 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
-from .._flash_append import Step, append
+from .._flash_append import NewTokens, append
 from .._flash_options import NAMES, cache_lengths, column, in_pages, score_options, splits_nothing
 
 _AXES = "batch, tokens, heads, d"
@@ -48,7 +48,7 @@ def flash_attn_with_kvcache(
     options["batch_invariant"] = splits_nothing(num_splits)
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         tensor(name, x, _AXES)
-    step = Step(q, k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    step = NewTokens(q, k, v, rotary_cos, rotary_sin, rotary_interleaved)
     appends = step.appends
     if step.turns and not appends:
         raise invalid("rotary_cos", "a tensor", "None, unless k and v are given")

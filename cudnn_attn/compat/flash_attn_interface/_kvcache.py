@@ -8,7 +8,7 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from .._arguments import invalid, renaming, tensor
-from .._flash_append import Step, append
+from .._flash_append import NewTokens, append
 from .._flash_options import cache_lengths, column, in_pages, number, splits_nothing
 from ._call import DENSE, Call, batch_of, options_of, widened
 
@@ -62,7 +62,7 @@ def flash_attn_with_kvcache(
     packed by `cu_seqlens_q`, and k and v likewise by `cu_seqlens_k_new`.
     """
     rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-    step = Step(q, k, v, *rotary, cu_seqlens_q, cu_seqlens_k_new)
+    step = NewTokens(q, k, v, *rotary, cu_seqlens_q, cu_seqlens_k_new)
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
     options["return_lse"] = bool(return_softmax_lse)
@@ -115,7 +115,7 @@ def flash_attn_with_kvcache(
     return (*results, None, None) if return_softmax_lse else results
 
 
-def _refuse_unused(step: Step, cache_seqlens: object, longest: int | None) -> None:
+def _refuse_unused(step: NewTokens, cache_seqlens: object, longest: int | None) -> None:
     for name in () if step.appends else ("rotary_cos", "rotary_sin", "cu_seqlens_k_new"):
         if getattr(step, name) is not None:
             raise invalid(name, "a value", "None, unless k and v are given")
@@ -142,7 +142,7 @@ def _table(
     return (torch.arange(b, device=device) if entries is None else entries)[:, None]
 
 
-def _widened(step: Step, caches: tuple[Tensor, Tensor]) -> Step:
+def _widened(step: NewTokens, caches: tuple[Tensor, Tensor]) -> NewTokens:
     """With q, k and v as `append_kv` takes them."""
     for name, x, cache in zip("kv", (step.k, step.v), caches, strict=True):
         if tensor(name, x).dtype != cache.dtype:

@@ -9,6 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.kernels.dense_decode import DENSE_PAGES
+from cudnn_attn.engines.cudnn.kernels.pages import STAGE_PAGES
+from cudnn_attn.engines.cudnn.kernels.split_kv import COMBINE_SPLITS, PLAN_SPLITS
 from cudnn_attn.engines.cudnn.remedies import (
     GraphArgs,
     Switch,
@@ -38,11 +41,8 @@ from cudnn_attn.engines.rewrites.trees import TREE_AS_BIAS
 from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS
 from cudnn_attn.engines.spec import GRID_LIMIT
 from cudnn_attn.kernels.casts import RECAST
-from cudnn_attn.kernels.dense_decode import DENSE_PAGES
 from cudnn_attn.kernels.merge import MERGE_STATES
-from cudnn_attn.kernels.pages import STAGE_PAGES
 from cudnn_attn.kernels.ragged import MOVE_ROWS, PREPARE_RAGGED
-from cudnn_attn.kernels.split_kv import COMBINE_SPLITS, PLAN_SPLITS
 
 Quirk = base.Quirk[GraphSpec, GraphArgs]
 

@@ -30,13 +30,13 @@ struct Append {
   i64 k_scale_stride, v_scale_stride;  // from head to head
 };
 
-// A block finds where one new token goes, and each of its warps moves one head.
+// A CTA finds where one new token goes, and each of its warps moves one head.
 extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_constant__ Append p) {
   __shared__ i64 found[5];  // the sequence, the position, the cache's row and room, and the length
   const i64 batch = blockIdx.x / p.seqs.q.rows, row = blockIdx.x % p.seqs.q.rows;
   if (threadIdx.x == 0) found[0] = -1;
   __syncthreads();
-  Side whole = p.seqs.kv;  // its spans are all the slots that a sequence has
+  SeqlenSide whole = p.seqs.kv;  // its spans are all the slots that a sequence has
   whole.lens.data = nullptr;
   const i64 past = p.seqs.q.packed ? p.seqs.count : batch + 1;
   int carry_q = 0, carry_kv = 0;
@@ -46,8 +46,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
     if (q.start <= row && row < q.start + q.len) {
       // An unclamped length, so that what overflows is dropped and moves onto no other slot.
       const i64 length = clamp(p.seqs.kv.lens.at(i, room.len), -(1LL << 40), 1LL << 40);
-      found[0] = i, found[1] = length - q.len + row - q.start;
-      found[2] = room.start, found[3] = room.len, found[4] = length;
+      found[0] = i;
+      found[1] = length - q.len + row - q.start;
+      found[2] = room.start;
+      found[3] = room.len;
+      found[4] = length;
     }
   }
   __syncthreads();
@@ -63,24 +66,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_kv(const __grid_con
   if (which < 2) {
     if (!real) return;
     if (p.slots.data) {
-      const i64 given = p.slots.at(blockIdx.x, 0), size = p.seqs.table.size ? p.seqs.table.size : p.seqs.kv.rows;
+      const i64 given = p.slots.at(blockIdx.x, 0),
+                size = p.seqs.table.size ? p.seqs.table.size : p.seqs.kv.rows;
       if (given < 0) return;
       if (given >= size * p.seqs.table.pages) return p.faults.slot.report(given, blockIdx.x);
-      entry = given / size, slot = given % size;
+      entry = given / size;
+      slot = given % size;
     } else if (position < 0 || position >= found[3]) {
       if (found[4]) p.faults.length.report(found[4], found[0]);  // a length of 0 marks an idle row
       return;
     } else if (p.seqs.table.size) {
-      entry = p.seqs.table.given(found[0], position / p.seqs.table.size), slot = position % p.seqs.table.size;
+      entry = p.seqs.table.given(found[0], position / p.seqs.table.size);
+      slot = position % p.seqs.table.size;
     } else {
-      entry = p.seqs.kv.packed ? 0 : p.seqs.kv_batch_index.at(found[0], found[0]), slot = found[2] + position;
+      entry = p.seqs.kv.packed ? 0 : p.seqs.kv_batch_index.at(found[0], found[0]);
+      slot = found[2] + position;
     }
     if (p.seqs.table.checked(entry, found[0]) != entry) return;
   }
-  const char *const from = (which == 0 ? p.k : which == 1 ? p.v : p.q) + batch * x.source.batch_stride +
-                           row * x.source.token_stride + head * x.source.head_stride;
-  char *const to = (which == 0 ? p.k_cache : which == 1 ? p.v_cache : p.rotated) + entry * x.to.batch_stride +
-                   slot * x.to.token_stride + head * x.to.head_stride;
+  const char *const from = (which == 0   ? p.k
+                            : which == 1 ? p.v
+                                         : p.q) +
+                           batch * x.source.batch_stride + row * x.source.token_stride +
+                           head * x.source.head_stride;
+  char *const to = (which == 0   ? p.k_cache
+                    : which == 1 ? p.v_cache
+                                 : p.rotated) +
+                   entry * x.to.batch_stride + slot * x.to.token_stride + head * x.to.head_stride;
 
   const Angles &a = p.layout.angles;
   const int pairs = which == 1 ? 0 : a.pairs;

@@ -25,10 +25,14 @@ struct Fault {
   __device__ void report(int value, unsigned index = 0) const {
     if (!tagged) return;
     const unsigned low = (unsigned)tagged & 0xff | index << 8;
-    asm volatile("{ .reg .b64 word; mov.b64 word, {%1, %2}; st.volatile.global.b64 [%0], word; }" ::"l"(tagged & ~0xffLL), "r"(low), "r"(value));
+    asm volatile("{ .reg .b64 word; mov.b64 word, {%1, %2}; st.volatile.global.b64 [%0], word; }" ::"l"(
+                     tagged & ~0xffLL),
+                 "r"(low), "r"(value));
   }
 
-  __device__ void report(i64 value, unsigned index = 0) const { report((int)clamp(value, -0x7fffffff, 0x7fffffff), index); }
+  __device__ void report(i64 value, unsigned index = 0) const {
+    report((int)clamp(value, -0x7fffffff, 0x7fffffff), index);
+  }
 };
 
 // The last of `count` ascending values that is at most `x`, or 0 if none is.
@@ -51,7 +55,7 @@ __device__ T scan_in_warp(T value, Combine join) {
   return value;
 }
 
-// The same over the threads of a block, and with `carry`, which then takes them all in.
+// The same over the threads of a CTA, and with `carry`, which then takes them all in.
 template <typename T, typename Combine>
 __device__ T scan(T value, T &carry, Combine join) {
   __shared__ T warps[THREADS / 32];
@@ -81,14 +85,14 @@ struct Span {
 };
 
 // The queries' or the keys' half of a batch.
-struct Side {
+struct SeqlenSide {
   Column starts, lens;
   i64 packed, rows, longest;
   Fault bad_start, bad_length, too_long;
 
   // Sequence `i` of `count`. Whatever the values are, spans lie inside the tensor and packed ones
   // never overlap. A value that has to be clamped is reported, if the sequence `is_used`.
-  // The whole block calls this together, for ascending `i`.
+  // The whole CTA calls this together, for ascending `i`.
   __device__ Span span(i64 i, i64 count, int &carry, bool is_used = true) const {
     return span_with(i, count, [&](int start) { return running_max(start, carry); }, is_used);
   }
@@ -102,10 +106,14 @@ struct Side {
     i64 start = clamp(given_start, 0, rows);
     if (packed) start = largest_so_far(start);
     const i64 end = clamp(given_end, start, rows);
-    const i64 given_len = real ? lens.at(i, end - start) : 0, len = clamp(given_len, 0, min(end - start, longest));
-    if (__builtin_expect((start != given_start || end != given_end || len != given_len) && real && is_used, false)) {
+    const i64 given_len = real ? lens.at(i, end - start) : 0,
+              len = clamp(given_len, 0, min(end - start, longest));
+    if (__builtin_expect((start != given_start || end != given_end || len != given_len) && real && is_used,
+                         false)) {
       const bool is_start = start != given_start, is_bound = is_start || end != given_end;
-      const Fault fault = is_bound ? bad_start : given_len < 0 || given_len > end - start ? bad_length : too_long;
+      const Fault fault = is_bound                                   ? bad_start
+                          : given_len < 0 || given_len > end - start ? bad_length
+                                                                     : too_long;
       fault.report(is_start ? given_start : is_bound ? given_end : given_len, i + (is_bound && !is_start));
     }
     return {start, len};
@@ -130,18 +138,22 @@ struct PageTable {
     return safe;
   }
 
-  __device__ i64 at(i64 sequence, i64 entry, bool is_used = true) const { return checked(given(sequence, entry), sequence, is_used); }
+  __device__ i64 at(i64 sequence, i64 entry, bool is_used = true) const {
+    return checked(given(sequence, entry), sequence, is_used);
+  }
 };
 
 // sequences/seqlen_info.py's, for `count` sequences.
 struct SeqlenInfo {
   i64 count;
-  Side q, kv;
+  SeqlenSide q, kv;
   Column kv_batch_index;
   PageTable table;  // with no pages, `table.pages` counts the batch entries of k
 
   // The batch entry of k and v that a sequence reads.
-  __device__ i64 kv_entry(i64 i, bool is_used) const { return table.checked(kv_batch_index.at(i, min(i, table.pages - 1)), i, is_used); }
+  __device__ i64 kv_entry(i64 i, bool is_used) const {
+    return table.checked(kv_batch_index.at(i, min(i, table.pages - 1)), i, is_used);
+  }
 };
 
 // Query `i` sees key `j` when `low <= j - i <= high`, and the first `sinks` keys need only `high`.

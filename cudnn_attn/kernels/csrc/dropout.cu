@@ -19,7 +19,7 @@ __device__ u64 mix(u64 x) {
   return x ^ x >> 31;
 }
 
-// A block for each row of each head.
+// A CTA for each row of each head.
 extern "C" __global__ void __launch_bounds__(THREADS) keep_weights(const Keep p) {
   const i64 line = blockIdx.x, head = line / p.rows % p.heads;
   const i64 row = line / p.rows / p.heads * p.rows + line % p.rows;

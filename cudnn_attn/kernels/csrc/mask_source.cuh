@@ -32,7 +32,9 @@ struct MaskSource {
   __device__ __forceinline__ void find(unsigned (&shown)[N], int plane, int query, int key, int part) const {
     if (patterns) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) shown[n] = of_pattern<TRANSPOSED>(plane, query + 64 * n * TRANSPOSED, key + 64 * n * !TRANSPOSED, part);
+      for (int n = 0; n < N; ++n)
+        shown[n] =
+            of_pattern<TRANSPOSED>(plane, query + 64 * n * TRANSPOSED, key + 64 * n * !TRANSPOSED, part);
       return;
     }
     const int row = (TRANSPOSED ? key : query) + 16 * part, column = TRANSPOSED ? query : key;
@@ -56,14 +58,17 @@ struct MaskSource {
   template <bool TRANSPOSED>
   __device__ __forceinline__ unsigned of_pattern(int plane, int query, int key, int part) const {
     const int down = planes.query_tiles(), over = planes.key_tiles(), lane = threadIdx.x % 32;
-    const unsigned number = __ldg(data + (i64(plane) * down + min(query / 64, down - 1)) * over + min(key / 64, over - 1));
+    const unsigned number =
+        __ldg(data + (i64(plane) * down + min(query / 64, down - 1)) * over + min(key / 64, over - 1));
     const unsigned *const words = patterns + 128ull * min(number, width - 1u);
     if (!TRANSPOSED) return __ldg(words + 32 * part + lane);
     // The warp's 16 keys are one byte of each word.
-    const unsigned char *const bytes = reinterpret_cast<const unsigned char *>(words + lane % 4 * 8 + lane / 8) + part;
+    const unsigned char *const bytes =
+        reinterpret_cast<const unsigned char *>(words + lane % 4 * 8 + lane / 8) + part;
     unsigned by_element[2] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) by_element[i % 2] |= unsigned(__ldg(bytes + 128 * (i / 2) + 16 * (i % 2))) << 8 * (i / 2);
+    for (int i = 0; i < 8; ++i)
+      by_element[i % 2] |= unsigned(__ldg(bytes + 128 * (i / 2) + 16 * (i % 2))) << 8 * (i / 2);
     const int odd = lane / 4 % 2;
     const unsigned x = (by_element[0] >> odd & 0x55555555) | (by_element[1] >> odd & 0x55555555) << 1;
     return (x & 0xc3c3c3c3) | (x >> 2 & 0x0c0c0c0c) | (x << 2 & 0x30303030);
@@ -72,11 +77,14 @@ struct MaskSource {
   // One score, for code that is not laid out as the tensor cores are.
   __device__ bool shows(int plane, int query, int key) const {
     if (patterns) {
-      const unsigned number = data[(i64(plane) * planes.query_tiles() + query / 64) * planes.key_tiles() + key / 64];
-      const unsigned word = patterns[128ull * min(number, width - 1u) + query % 64 / 16 * 32 + query % 8 * 4 + key % 8 / 2];
+      const unsigned number =
+          data[(i64(plane) * planes.query_tiles() + query / 64) * planes.key_tiles() + key / 64];
+      const unsigned word =
+          patterns[128ull * min(number, width - 1u) + query % 64 / 16 * 32 + query % 8 * 4 + key % 8 / 2];
       return word >> key % 64 / 8 * 4 + query % 16 / 8 * 2 + key % 2 & 1;
     }
-    const int *const toggles = data + (i64(plane) * (by_row ? planes.rows : planes.keys) + (by_row ? query : key)) * width;
+    const int *const toggles =
+        data + (i64(plane) * (by_row ? planes.rows : planes.keys) + (by_row ? query : key)) * width;
     int passed = 0;
     while (passed < width && toggles[passed] <= (by_row ? key : query)) ++passed;
     return passed % 2 == 0 && !(causal && key > query);
@@ -91,15 +99,19 @@ struct MaskSource {
   // For each of N lines: the exclusive or of `from(toggle - first)`, over the toggles that matter to its
   // `count` places from `first` on. `place(n)` gives the line and `first`. Their loads overlap.
   template <int N, class Place, class From>
-  __device__ __forceinline__ void flips(unsigned (&flipped)[N], int plane, int count, Place place, From from) const {
-    const int lines = by_row ? planes.rows : planes.keys, size = by_row ? planes.keys : planes.rows, fours = width / 4;
+  __device__ __forceinline__ void flips(unsigned (&flipped)[N], int plane, int count, Place place,
+                                        From from) const {
+    const int lines = by_row ? planes.rows : planes.keys, size = by_row ? planes.keys : planes.rows,
+              fours = width / 4;
     const int4 *const all = reinterpret_cast<const int4 *>(data) + i64(plane) * lines * fours;
     const auto line = [&](int n) { return all + i64(min(place(n).x, lines - 1)) * fours; };
     int next[N] = {};
 #pragma unroll 1
-    for (int step = fours > 2 ? 1 << 31 - __clz(fours) : 0; step; step /= 2) {  // any four before `first` cancel
+    for (int step = fours > 2 ? 1 << 31 - __clz(fours) : 0; step;
+         step /= 2) {  // any four before `first` cancel
 #pragma unroll
-      for (int n = 0; n < N; ++n) next[n] += next[n] + step < fours && __ldg(&line(n)[next[n] + step].x) <= place(n).y ? step : 0;
+      for (int n = 0; n < N; ++n)
+        next[n] += next[n] + step < fours && __ldg(&line(n)[next[n] + step].x) <= place(n).y ? step : 0;
     }
 #pragma unroll
     for (int n = 0; n < N; ++n) flipped[n] = 0;
@@ -109,7 +121,10 @@ struct MaskSource {
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         const int4 x = next[n] < fours ? __ldg(line(n) + next[n]++) : int4{size, size, size, size};
-        toggles[n][0] = x.x, toggles[n][1] = x.y, toggles[n][2] = x.z, toggles[n][3] = x.w;
+        toggles[n][0] = x.x;
+        toggles[n][1] = x.y;
+        toggles[n][2] = x.z;
+        toggles[n][3] = x.w;
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -127,7 +142,9 @@ struct MaskSource {
   template <int N>
   __device__ __forceinline__ void along(unsigned (&shown)[N], int plane, int row, int column) const {
     unsigned own[2 * N];
-    const auto place = [&](int n) { return int2{row + int(threadIdx.x % 32 / 4) + n % 2 * 8, column + n / 2 * 64}; };
+    const auto place = [&](int n) {
+      return int2{row + int(threadIdx.x % 32 / 4) + n % 2 * 8, column + n / 2 * 64};
+    };
     flips(own, plane, 64, place, [](int at) { return from_column(at); });
 #pragma unroll
     for (int n = 0; n < N; ++n) shown[n] = ~(own[2 * n] | own[2 * n + 1] << 2);
@@ -140,7 +157,8 @@ struct MaskSource {
     unsigned own[2 * N];
     const auto place = [&](int n) { return int2{column + n / 2 * 64 + 2 * lane + n % 2, row}; };
     flips(own, plane, 16, place, [](int at) { return ~0u << max(at, 0); });
-    if (const int lines = by_row ? planes.rows : planes.keys; column >= 64 * N && width <= 8) {  // a walk goes leftward
+    if (const int lines = by_row ? planes.rows : planes.keys;
+        column >= 64 * N && width <= 8) {  // a walk goes leftward
       const int line = min(column - 64 * N + 2 * N * lane, lines - 1);
       asm volatile("prefetch.global.L1 [%0];" ::"l"(data + (i64(plane) * lines + line) * width));
     }
@@ -151,7 +169,8 @@ struct MaskSource {
 #pragma unroll
       for (int pair = 7; pair >= 0; --pair) {
         const unsigned four = __shfl_sync(~0u, both, 4 * pair + lane % 4) >> lane / 4 & 0x01010101;
-        shown[n] = __funnelshift_l(four * (1 << 28 | 1 << 13 | 1 << 22 | 1 << 7), shown[n], 4);  // gathers them at the top
+        shown[n] = __funnelshift_l(four * (1 << 28 | 1 << 13 | 1 << 22 | 1 << 7), shown[n],
+                                   4);  // gathers them at the top
       }
     }
   }
@@ -173,13 +192,17 @@ struct TileMap {
   __device__ int words_in_line() const {
     return 1 + ((BY_KEY ? planes.query_tiles() : planes.key_tiles()) + 31u) / 32;
   }
-  __device__ static unsigned run_of(int word, int words_in_line) { return 1u << (word >> 32 - __clz((words_in_line - 2) / 32)); }
+  __device__ static unsigned run_of(int word, int words_in_line) {
+    return 1u << (word >> 32 - __clz((words_in_line - 2) / 32));
+  }
 
   // The line of tiles that holds a query, or with BY_KEY a key.
   template <bool BY_KEY>
   __device__ Word *line(int plane, int token) const {
-    const i64 by_query = i64(planes.query_tiles()) * words_in_line<false>(), by_key = i64(planes.key_tiles()) * words_in_line<true>();
-    return words + plane * (by_query + by_key) + BY_KEY * by_query + i64(token / 64u) * words_in_line<BY_KEY>();
+    const i64 by_query = i64(planes.query_tiles()) * words_in_line<false>(),
+              by_key = i64(planes.key_tiles()) * words_in_line<true>();
+    return words + plane * (by_query + by_key) + BY_KEY * by_query +
+           i64(token / 64u) * words_in_line<BY_KEY>();
   }
 };
 
@@ -188,10 +211,14 @@ struct WarpTile {
   int plane, query, key;
 
   __device__ static i64 own() { return i64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32; }
-  __device__ static i64 count(const Planes &x) { return i64(x.batch) * x.heads * x.query_tiles() * x.key_tiles(); }
+  __device__ static i64 count(const Planes &x) {
+    return i64(x.batch) * x.heads * x.query_tiles() * x.key_tiles();
+  }
 
   __device__ WarpTile(const Planes &planes, unsigned number) {
     const unsigned over = planes.key_tiles(), down = planes.query_tiles();
-    key = number % over * 64, query = number / over % down * 64, plane = number / over / down;
+    key = number % over * 64;
+    query = number / over % down * 64;
+    plane = number / over / down;
   }
 };

@@ -3,15 +3,15 @@
 #include "common.cuh"
 
 struct Transpose {
-  int *to;         // (planes, size, room)
-  int *most;       // the most toggles that a line needs, or some number over `limit`
+  int *to;            // (planes, size, room)
+  int *most;          // the most toggles that a line needs, or some number over `limit`
   const int *source;  // (planes, lines, width)
   i64 lines, width, size, room, limit;
   i64 causal, by_row;  // of `to`
 };
 
 // A thread walks one new line across the old ones. A line can only flip where an old line differs
-// from the one before it, so the block first finds those that do so within its own lines.
+// from the one before it, so the CTA first finds those that do so within its own lines.
 extern "C" __global__ void __launch_bounds__(THREADS) transpose_toggles(const Transpose p) {
   __shared__ unsigned differing[THREADS / 32];
   const int lines = p.lines, width = p.width, blocks = (p.size + THREADS - 1) / THREADS;
@@ -28,8 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose_toggles(const Tr
 
   int count = 0;
   bool visible = true;
-  for (int base = starts_late ? first : 0; base < (ends_early ? min(past, lines) : lines);
-       base += THREADS) {
+  for (int base = starts_late ? first : 0; base < (ends_early ? min(past, lines) : lines); base += THREADS) {
     const int line = base + threadIdx.x;
     bool differs = line < lines && (line == 0 || (starts_late && line < past));
     if (line < lines && !differs) {
@@ -105,7 +104,7 @@ __device__ unsigned valid_bits(const Pack &p, const Element *from, int count) {
   return bits;
 }
 
-// A block reads 64 rows of 256 columns as plain bitmaps, and then shuffles them into four tiles.
+// A CTA reads 64 rows of 256 columns as plain bitmaps, and then shuffles them into four tiles.
 extern "C" __global__ void __launch_bounds__(THREADS) pack_mask(const Pack p) {
   __shared__ __align__(8) unsigned short bitmap[TILE][STRIP / PIECE];
   const int top = blockIdx.x / (unsigned)p.strips * TILE;

@@ -62,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_states(const Merge p
   float mine = 0, theirs = 0;
   if (b != HIDDEN) {
     const float top = fmaxf(a, b), total = expf(a - top) + expf(b - top);
-    mine = expf(a - top) / total, theirs = expf(b - top) / total;
+    mine = expf(a - top) / total;
+    theirs = expf(b - top) / total;
     if (threadIdx.x % LANES == 0) *lse = top + logf(total);
   }
   if (p.wide && p.o.d % 4) return mix<Floats, 1>(p, row, mine, theirs);

@@ -9,7 +9,7 @@ struct Sums {
   Fault bad_length, bad_sum;
 };
 
-// Running sums of the lengths, each clamped to `longest` and rounded up. One block runs it.
+// Running sums of the lengths, each clamped to `longest` and rounded up. One CTA runs it.
 extern "C" __global__ void __launch_bounds__(THREADS) running_sums(const Sums p) {
   i64 carry = 0;
   if (threadIdx.x == 0) p.sums[0] = 0;
@@ -18,8 +18,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) running_sums(const Sums p)
     const i64 given = i < p.count ? p.lens.at(i, 0) : 0, length = clamp(given, 0, p.longest);
     const i64 sum = running_sum((length + p.multiple - 1) / p.multiple * p.multiple, carry);
     if (i < p.count) p.sums[i + 1] = min(sum, p.most);
-    if (length != given) p.bad_length.report(given, i);
-    else if (i == p.count - 1 && sum > p.most) p.bad_sum.report(sum);
+    if (length != given)
+      p.bad_length.report(given, i);
+    else if (i == p.count - 1 && sum > p.most)
+      p.bad_sum.report(sum);
   }
 }
 

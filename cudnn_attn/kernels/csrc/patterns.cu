@@ -8,7 +8,8 @@
 struct Patterns {
   int *index;
   unsigned *patterns;
-  int *owners;  // a hash table of tiles, each plus 1, which starts as zeros. Its last entry counts the patterns
+  int *owners;  // a hash table of tiles, each plus 1, which starts as zeros. Its last entry counts the
+                // patterns
   i64 table_size;
   Planes planes;
   int either;  // or both of `a` and `b`
@@ -34,7 +35,9 @@ __device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number, in
       if (const int found = stray_of(p.program, 0, entry, head, query, key)) stray = found;
     }
 #else
-    const auto of = [&](const MaskSource &x) { return x.bits<false>(x.planes.of(entry, head), tile.query, tile.key, part); };
+    const auto of = [&](const MaskSource &x) {
+      return x.bits<false>(x.planes.of(entry, head), tile.query, tile.key, part);
+    };
     bits = p.either ? of(p.a) | of(p.b) : of(p.a) & of(p.b);
 #endif
     words = {words.y, words.z, words.w, bits};
@@ -66,12 +69,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
     if (probe == 0) {
       found = __all_sync(~0u, (x.x & x.y & x.z & x.w) == ~0u);
       if (found || !__any_sync(~0u, x.x | x.y | x.z | x.w)) break;
-      own = x, hash = hash_of(x);
+      own = x;
+      hash = hash_of(x);
     } else if (__all_sync(~0u, x.x == own.x && x.y == own.y && x.z == own.z && x.w == own.w)) {
       found = -1 - tile;
       break;
     }
-    tile = is_first_lane && probe < PROBES ? atomicCAS(p.owners + (hash + probe) % unsigned(p.table_size), 0, number + 1) : 0;
+    tile = is_first_lane && probe < PROBES
+               ? atomicCAS(p.owners + (hash + probe) % unsigned(p.table_size), 0, number + 1)
+               : 0;
     if ((tile = __shfl_sync(~0u, tile, 0) - 1) >= 0) continue;
     if (is_first_lane) found = 2 + atomicAdd(p.owners + p.table_size, 1);
     break;
@@ -90,5 +96,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) store_patterns(const __gri
   int reported_before;
   const uint4 words = words_of(p, number, reported_before);
   unsigned *const to = p.patterns + 128ull * found + threadIdx.x % 32;
-  to[0] = words.x, to[32] = words.y, to[64] = words.z, to[96] = words.w;
+  to[0] = words.x;
+  to[32] = words.y;
+  to[64] = words.z;
+  to[96] = words.w;
 }

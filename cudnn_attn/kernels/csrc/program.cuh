@@ -28,7 +28,8 @@ struct Captured {
     int axis = 0;
     const auto add = [&](auto index) {
       const decltype(index + Extent()) size = Extent(axes[axis].size), zero = 0;
-      sum += i64(Extent(max(min(index < 0 ? index + size : index, size - 1), zero))) * Extent(axes[axis++].stride);
+      sum += i64(Extent(max(min(index < 0 ? index + size : index, size - 1), zero))) *
+             Extent(axes[axis++].stride);
     };
     (add(indices), ...);
     return sum;
@@ -40,7 +41,8 @@ struct Captured {
     int found = 0, axis = 0;
     const auto check = [&](auto index) {
       const Extent size = Extent(axes[axis++].size);
-      if (index < -size || index >= size) found = sizeof(index) > 4 ? int(clamp(i64(index), -0x7fffffff, 0x7fffffff)) : int(index);
+      if (index < -size || index >= size)
+        found = sizeof(index) > 4 ? int(clamp(i64(index), -0x7fffffff, 0x7fffffff)) : int(index);
     };
     (check(indices), ...);
     return found;
@@ -55,9 +57,15 @@ struct Captured {
   __device__ Stored read(const Stored *, i64 offset) const {
     return __ldg(static_cast<const Stored *>(data) + offset);
   }
-  __device__ float read(const Half *, i64 offset) const { return Elements<1>{{at_16_bits(offset)}}.get(0, false); }
-  __device__ float read(const Brain *, i64 offset) const { return Elements<1>{{at_16_bits(offset)}}.get(0, true); }
-  __device__ unsigned short at_16_bits(i64 offset) const { return __ldg(static_cast<const unsigned short *>(data) + offset); }
+  __device__ float read(const Half *, i64 offset) const {
+    return Elements<1>{{at_16_bits(offset)}}.get(0, false);
+  }
+  __device__ float read(const Brain *, i64 offset) const {
+    return Elements<1>{{at_16_bits(offset)}}.get(0, true);
+  }
+  __device__ unsigned short at_16_bits(i64 offset) const {
+    return __ldg(static_cast<const unsigned short *>(data) + offset);
+  }
 };
 
 struct Program {
@@ -75,7 +83,9 @@ struct Program {
 };
 
 // These follow PyTorch, but that an integer divisor of 0 counts as 1.
-#define OPERATION template <class T> __device__ __forceinline__ T
+#define OPERATION    \
+  template <class T> \
+  __device__ __forceinline__ T
 #define INTEGER_OPERATIONS(T, Unsigned) /* They wrap, which C++ promises only without a sign. */ \
   __device__ __forceinline__ T op_add(T a, T b) { return Unsigned(a) + Unsigned(b); }            \
   __device__ __forceinline__ T op_sub(T a, T b) { return Unsigned(a) - Unsigned(b); }            \
@@ -93,7 +103,9 @@ OPERATION op_minimum(T a, T b) { return a < b || a != a ? a : b; }
 OPERATION op_maximum(T a, T b) { return a > b || a != a ? a : b; }
 OPERATION op_bitwise_not(T a) { return sizeof(T) == 1 ? !a : ~a; }
 OPERATION op_bitwise_left_shift(T a, T b) { return b < 0 || b >= 8 * T(sizeof(T)) ? 0 : Unsigned64(a) << b; }
-OPERATION op_bitwise_right_shift(T a, T b) { return a >> (b < 0 || b >= 8 * T(sizeof(T)) ? 8 * sizeof(T) - 1 : b); }
+OPERATION op_bitwise_right_shift(T a, T b) {
+  return a >> (b < 0 || b >= 8 * T(sizeof(T)) ? 8 * sizeof(T) - 1 : b);
+}
 OPERATION op_fmod(T a, T b) { return b ? a % b : 0; }
 OPERATION op_sigmoid(T a) { return 1 / (1 + exp(-a)); }
 __device__ __forceinline__ bool op_mul(bool a, bool b) { return a && b; }
@@ -156,7 +168,8 @@ struct Evaluated {
 
 // Calls `add(site, gradient, offset, derivative)` for each load from a tensor that gets a gradient.
 template <class Add>
-__device__ __forceinline__ Evaluated evaluate(const Program &p, float v0, int v1, int v2, int v3, int v4, Add add) {
+__device__ __forceinline__ Evaluated evaluate(const Program &p, float v0, int v1, int v2, int v3, int v4,
+                                              Add add) {
 #ifdef PROGRAM
   PROGRAM
 #else
@@ -164,7 +177,8 @@ __device__ __forceinline__ Evaluated evaluate(const Program &p, float v0, int v1
 #endif
 }
 
-__device__ __forceinline__ Evaluated evaluate(const Program &p, float score, int entry, int head, int query, int key) {
+__device__ __forceinline__ Evaluated evaluate(const Program &p, float score, int entry, int head, int query,
+                                              int key) {
   return evaluate(p, score, entry, head, query, key, [](int, float *, i64, float) {});
 }
 

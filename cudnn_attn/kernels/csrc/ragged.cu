@@ -12,10 +12,10 @@ struct Offsets {
 enum SpanRow { LENS_Q, LENS_KV, STARTS_Q, BEGIN_Q, END_Q, BEGIN_KV, END_KV };
 
 struct Prepare {
-  int *spans;    // a row for each SpanRow
-  i64 *offsets;  // a row for each tensor
-  i64 pitch;     // the length of a row of either, in 64-bit words
-  i64 declared;  // the graph's sequences, of which those past `seqs.count` are empty
+  int *spans;      // a row for each SpanRow
+  i64 *offsets;    // a row for each tensor
+  i64 pitch;       // the length of a row of either, in 64-bit words
+  i64 declared;    // the graph's sequences, of which those past `seqs.count` are empty
   i64 skip_up_to;  // sequences with no more queries than this are left to another launch
   i64 longest_first;
   i64 cut_front;  // a sequence starts at the first key that some query sees
@@ -26,7 +26,7 @@ struct Prepare {
 };
 
 // Turns the caller's lengths into cuDNN's lengths and ragged offsets, and finds the rows that take
-// part: the queries that see some key, and the keys that some query sees. One block runs it.
+// part: the queries that see some key, and the keys that some query sees. One CTA runs it.
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepare p) {
   int carry_q = 0, carry_kv = 0;
   for (i64 base = 0; base <= p.declared; base += THREADS) {
@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     Span q = p.seqs.q.span(i, p.seqs.count, carry_q), kv = p.seqs.kv.span(i, p.seqs.count, carry_kv, q.len);
     const i64 indexed = i < p.seqs.count ? p.seqs.kv_entry(i, q.len) : p.seqs.table.pages;
 
-    const i64 shift = p.band.per_sequence_offset ? kv.len - q.len : 0, low = p.band.low + shift, high = p.band.high + shift;
+    const i64 shift = p.band.per_sequence_offset ? kv.len - q.len : 0, low = p.band.low + shift,
+              high = p.band.high + shift;
     i64 begin_q = max(0LL, -high), end_q = min(q.len, kv.len - low);
     i64 begin_kv = max(0LL, low), end_kv = min(kv.len, q.len + high);
     if (begin_q >= end_q || begin_kv >= end_kv || q.len <= p.skip_up_to) {
@@ -42,7 +43,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_ragged(const Prepa
     }
     // Keys that no query sees are left unread, where that moves no diagonal.
     if (!p.band.per_sequence_offset) kv.len = end_kv;
-    if (p.cut_front) kv.start += begin_kv, kv.len -= begin_kv, end_kv -= begin_kv, begin_kv = 0;
+    if (p.cut_front) {
+      kv.start += begin_kv;
+      kv.len -= begin_kv;
+      end_kv -= begin_kv;
+      begin_kv = 0;
+    }
     i64 slot = i;
     if (p.longest_first && p.seqs.count <= THREADS && base == 0) {
       __shared__ i64 sizes[THREADS];

@@ -9,20 +9,24 @@ struct MaskTiles {
 
 struct BiasTiles {
   TileMap map;
-  Rows bias;  // its rows have an even number of 16-bit elements, and start at multiples of 4 bytes
+  Rows bias;   // its rows have an even number of 16-bit elements, and start at multiples of 4 bytes
   i64 hidden;  // the bits of -inf
 };
 
 // From what each lane has found in its part of the tile.
 __device__ void mark(const TileMap &map, const WarpTile &tile, bool shown, bool plain) {
-  shown = __any_sync(~0u, shown), plain = __all_sync(~0u, plain);
+  shown = __any_sync(~0u, shown);
+  plain = __all_sync(~0u, plain);
   const int lane = threadIdx.x % 32;
   if (lane == 0 && shown && WarpTile::own() % map.SAMPLE == 0) atomicAdd(map.sampled, 1);
   if (lane >= 2 || !shown) return;
-  const int place = (lane ? tile.query : tile.key) / 64, words = lane ? map.words_in_line<true>() : map.words_in_line<false>();
-  TileMap::Word *const line = lane ? map.line<true>(tile.plane, tile.key) : map.line<false>(tile.plane, tile.query);
+  const int place = (lane ? tile.query : tile.key) / 64,
+            words = lane ? map.words_in_line<true>() : map.words_in_line<false>();
+  TileMap::Word *const line =
+      lane ? map.line<true>(tile.plane, tile.key) : map.line<false>(tile.plane, tile.query);
   const unsigned long long bits = (1 | (unsigned long long)plain << 32) << place % 32;
-  if (!atomicOr(reinterpret_cast<unsigned long long *>(line + 1 + place / 32), bits)) atomicOr(&line->shown, map.run_of(place / 32, words));
+  if (!atomicOr(reinterpret_cast<unsigned long long *>(line + 1 + place / 32), bits))
+    atomicOr(&line->shown, map.run_of(place / 32, words));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) map_mask(const __grid_constant__ MaskTiles p) {
@@ -35,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_mask(const __grid_cons
   for (int part = 0; part < 4; ++part) {  // in the direction that needs no shuffles
     const unsigned bits = p.mask.by_row ? p.mask.bits<false>(tile.plane, tile.query, tile.key, part)
                                         : p.mask.bits<true>(tile.plane, tile.query, tile.key, part);
-    any |= bits, all &= bits;
+    any |= bits;
+    all &= bits;
   }
   mark(p.map, tile, any, all == ~0u);
 }
@@ -50,8 +55,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_bias(const __grid_cons
   const unsigned hidden = p.hidden * 0x10001;
   unsigned shown = 0, added = 0;
   const auto read = [&](int row) {
-    const unsigned pair = __ldg(reinterpret_cast<const unsigned *>(column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride));
-    shown |= pair ^ hidden, added |= pair;
+    const unsigned pair = __ldg(reinterpret_cast<const unsigned *>(
+        column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride));
+    shown |= pair ^ hidden;
+    added |= pair;
   };
   read(0);
   if (!__any_sync(~0u, shown) || !__any_sync(~0u, added)) {  // one row shows that a learned bias is partial

@@ -15,11 +15,11 @@ from torch.nn.functional import pad
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.args import CACHES, Tensors
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
+from cudnn_attn.engines.cudnn.kernels.dense_decode import LENGTHS, dense_pages
+from cudnn_attn.engines.cudnn.kernels.pages import MOST_PAGES
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.rewrites.operands import SMALLEST_SCALE
 from cudnn_attn.engines.spec import GRID_LIMIT, Stride
-from cudnn_attn.kernels.dense_decode import LENGTHS, dense_pages
-from cudnn_attn.kernels.pages import MOST_PAGES
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
 from cudnn_attn.runtime.torch_private import current_stream
 

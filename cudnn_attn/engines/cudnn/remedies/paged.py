@@ -4,8 +4,8 @@ import torch
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
+from cudnn_attn.engines.cudnn.kernels.pages import stage_pages
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
-from cudnn_attn.kernels.pages import stage_pages
 
 _TILE = 256
 

@@ -1,4 +1,4 @@
-"""Split-KV, which spreads a decode step over the whole GPU. See kernels/csrc/split_kv.cu."""
+"""Split-KV, which spreads a decode step over the whole GPU. See ../kernels/csrc/split_kv.cu."""
 
 import functools
 import math
@@ -10,10 +10,10 @@ from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.buckets import FEW_QUERIES, is_decode_step
 from cudnn_attn.engines.args import CACHES, Name
 from cudnn_attn.engines.cudnn.graph.spec import PAGE_STRIDE, GraphSpec
+from cudnn_attn.engines.cudnn.kernels.pages import MOST_PAGES
+from cudnn_attn.engines.cudnn.kernels.split_kv import SplitKV, combine_splits, plan_splits
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
 from cudnn_attn.engines.spec import GRID_LIMIT
-from cudnn_attn.kernels.pages import MOST_PAGES
-from cudnn_attn.kernels.split_kv import SplitKV, combine_splits, plan_splits
 from cudnn_attn.kernels.structs import Rows
 
 _BLOCKS_PER_MULTIPROCESSOR = 2

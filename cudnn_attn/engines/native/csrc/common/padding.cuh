@@ -1,0 +1,54 @@
+// Fills the padding rows of a varlen batch's results.
+
+#pragma once
+
+#include "params.cuh"
+
+// Calls `fill(entry, row)` on a whole warp for each padding row. This is warp `warp` of `warps`.
+template <class Fill>
+INLINE void for_padding_rows(const Params &p, const Schedule &schedule, int length, int warp, int warps,
+                             Fill fill) {
+  if (!schedule.header || !schedule.header->has_padding) return;
+  const int per_entry = ceil_div(length, 32),
+            groups = per_entry * (p.problem.packed ? 1 : p.problem.sequences);
+  NO_UNROLL
+  for (u32 group = warp; group < groups; group += warps) {
+    const int entry = group / per_entry, first = group % per_entry * 32, row = first + lane();
+    const int number = p.problem.packed ? last_at_most(schedule.begin, p.problem.sequences, row) : entry;
+    u32 rows =
+        __ballot_sync(~0u, row < length && (row < schedule.begin[number] || row >= schedule.end[number]));
+    NO_UNROLL
+    for (; rows; rows &= rows - 1) fill(entry, first + __ffs(rows) - 1);
+  }
+}
+
+// The same on the three warps of each producer warpgroup that issue no loads.
+template <class Fill>
+INLINE void for_padding_rows(const Params &p, int length, Fill fill) {
+  for_padding_rows(p, p.schedule, length, 3 * blockIdx.x + threadIdx.x / 32 - 1, 3 * gridDim.x, fill);
+}
+
+INLINE void clear_row(void *tensor, const Strides &strides, int entry, int row, int heads, int d) {
+  Element *const first = static_cast<Element *>(tensor) + strides.of(entry, row, 0);
+  NO_UNROLL
+  for (int head = lane() / 8; head < heads; head += 4) {
+    NO_UNROLL
+    for (int column = lane() % 8 * 8; column < d; column += 64) {
+      *reinterpret_cast<uint4 *>(first + head * strides.head + column) = {};
+    }
+  }
+}
+
+INLINE void clear_output(const Params &p, int entry, int row) {
+  clear_row(p.tensors.out, p.problem.out, entry, row, p.problem.heads, p.problem.d_v);
+  NO_UNROLL
+  for (int head = lane(); p.tensors.lse && head < p.problem.heads; head += 32) {
+    p.tensors.lse[p.problem.lse.of(entry, row, head)] = -INFINITE;
+  }
+}
+
+// On every warp of a serving step's last kernel.
+INLINE void clear_padding(const Params &p, const Schedule &schedule) {
+  for_padding_rows(p, schedule, p.problem.rows, (THREADS * blockIdx.x + threadIdx.x) / 32,
+                   THREADS / 32 * gridDim.x, [&](int entry, int row) { clear_output(p, entry, row); });
+}

@@ -1,0 +1,230 @@
+// Decode, and any serving step with few rows, in one launch. decode/scheduler.cuh divides the work.
+//
+// Each warp streams KV blocks through its own cp.async pipeline, which keeps prefetching across tiles. An FP8
+// cache is converted in registers.
+
+#include "../common/padding.cuh"
+#include "../common/softmax.cuh"
+#include "../kv/combine.cuh"
+#include "../kv/paged_kv.cuh"
+#include "../score/tree_mask.cuh"
+#include "gemm.cuh"
+#include "scheduler.cuh"
+
+// In a tile's epilogue, the stage that a warp has just consumed holds its output.
+union Stage {
+  struct {
+    KeyTile k;
+    ValueTile v;
+  } cache;
+  float4 out[ROWS][HEAD_DIM_V / 4];
+
+  INLINE float4 &four(int row, int number) { return out[row][number ^ row % 8 * 2]; }
+};
+
+struct SharedStorage {
+  Stage stages[WARPS][STAGES];
+  float lses[WARPS][ROWS];
+  DecodeList list;
+};
+
+// Prefetches a warp's KV blocks, and reads the page table one block further ahead.
+struct Loader {
+  const ServingParams &p;
+  SharedStorage &smem;
+  const Range &range;
+  int step, stage = 0;
+  int loaded = 0;  // blocks that are in flight or in smem
+  DecodeTile tile;
+  KvLocator<8> finder;
+  KvRow place;
+
+  INLINE Loader(const ServingParams &p, SharedStorage &smem, const Range &range, const DecodeTile &first)
+      : p(p),
+        smem(smem),
+        range(range),
+        step(max(range.first, first.first_step)),
+        tile(first),
+        finder(p, tile),
+        place(finder.find(p, tile.block(step))) {}
+
+  INLINE void prefetch_queries() const {
+    const u32 number = threadIdx.x / 4, line = threadIdx.x % 4;
+    const char *const row = find_query(p, tile, PackGqaRow(p.common.problem, tile.unit, tile.start + number));
+    if (row && number < ROWS && 64 * line < p.common.problem.d) prefetch_to_l2(row + 128 * line);
+  }
+
+  INLINE void load_next() {
+    if (step < range.past && __any_sync(~0u, place.token != NO_ROW)) {
+      auto &to = smem.stages[warp()][stage].cache;
+      const auto [key, value] = place.rows(p);
+      gather(to.k, finder.keys, key, false, p.common.problem.d / IN_A_COLUMN);
+      gather(to.v, finder.values, value, false, p.common.problem.d_v / IN_A_COLUMN);
+    }
+    cp_async_commit();
+    ++loaded;
+    stage = stage == STAGES - 1 ? 0 : stage + 1;
+    const bool is_next = ++step == tile.past_step;
+    step += is_next * TILE_OVERHEAD;
+    if (step >= range.past) return;
+    if (is_next) {
+      tile = smem.list.tile_at(p, step, tile.unit, tile.sequence.number);
+      finder = {p, tile};
+      prefetch_queries();
+    }
+    place = finder.find(p, tile.block(step));
+  }
+};
+
+// Calls `visit(row, column)` for each float4 of a tile's output, spread over the CTA's threads.
+template <class Visit>
+INLINE void for_each_four(const Problem &problem, const DecodeTile &tile, Visit visit) {
+  NO_UNROLL
+  for (u32 i = threadIdx.x; i < tile.rows(problem) * (HEAD_DIM_V / 4); i += THREADS) {
+    if (const int column = 4 * i % HEAD_DIM_V; column < problem.d_v) visit(4 * i / HEAD_DIM_V, column);
+  }
+}
+
+// Stream-K fix-up. A tile may span several CTAs' ranges. Each writes a partial result, and the last CTA
+// combines them after its other work. So a CTA waits only for CTAs that were launched before it.
+//
+// A flag equals `ready` from when its CTA's partial is written until that is combined. `ready` is a random
+// number, so the workspace needs no memset.
+struct Partials {
+  const ServingParams &p;
+  const Range &range;
+
+  INLINE u32 block_of(int number) const {
+    return blockIdx.x + (number - range.number) * p.common.tiling.units;
+  }
+  INLINE u32 row_of(int number, bool goes_on, int row) const {
+    return (2 * block_of(number) + goes_on) * u32(p.partial_rows) + row;
+  }
+
+  INLINE void store(const SplitCombiner &merged, bool goes_on, int row, int column) const {
+    const u32 at = row_of(range.number, goes_on, row);
+    *reinterpret_cast<float4 *>(p.partial_outs + at * p.common.problem.d_v + column) = merged.mean();
+    if (column == 0) p.partial_lses[at] = merged.lse();
+  }
+
+  INLINE void merge(const DecodeTile &tile) const {
+    const int first = u32(tile.first_step) / range.steps, others = range.number - first;
+    NO_UNROLL
+    for (int i = threadIdx.x; i < others; i += THREADS) {
+      u64 *const flag = p.flags + block_of(first + i);
+      while (load_acquire(flag) != p.ready) continue;
+      *flag = 0;
+    }
+    __syncthreads();
+    constexpr int AT_ONCE = 17;  // so that the 33 ranges of 8 KV heads take two rounds
+    for_each_four(p.common.problem, tile, [&](int row, int column) {
+      SplitCombiner merged;
+      merged.add_partials<AT_ONCE>(p, others + 1, column,
+                                   [&](int i) { return row_of(first + i, i < others, row); });
+      merged.store(p.common, tile.sequence, PackGqaRow(p.common.problem, tile.unit, tile.start + row),
+                   column);
+    });
+  }
+};
+
+// The epilogue: combines the warps' results, which are in this stage of their pipelines.
+INLINE void finish_tile(const ServingParams &p, SharedStorage &smem, const Range &range,
+                        const DecodeTile &tile, int stage) {
+  const bool goes_on = tile.past_step > range.past, is_whole = tile.first_step >= range.first && !goes_on;
+  __syncthreads();
+  for_each_four(p.common.problem, tile, [&](int row, int column) {
+    float4 outs[WARPS];
+    float lses[WARPS];
+    UNROLL
+    for (int i = 0; i < WARPS; ++i) {
+      outs[i] = smem.stages[i][stage].four(row, column / 4);
+      lses[i] = smem.lses[i][row];
+    }
+    SplitCombiner merged;
+    merged.add(outs, lses);
+    if (is_whole)
+      merged.store(p.common, tile.sequence, PackGqaRow(p.common.problem, tile.unit, tile.start + row),
+                   column);
+    else
+      Partials{p, range}.store(merged, goes_on, row, column);
+  });
+  __syncthreads();
+  if (goes_on && threadIdx.x == 0) store_release(p.flags + blockIdx.x, p.ready);
+}
+
+INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &range) {
+  DecodeTile tile = smem.list.tile_at(p, range.first, range.key_head, 0);
+  if (tile.first_step >= range.past) return;
+  const bool merges = tile.first_step < range.first && tile.past_step <= range.past;
+  const DecodeTile first = tile;
+  Loader loader(p, smem, range, tile);
+  for (int step = loader.step, stage = STAGES - 1;;
+       tile = smem.list.tile_at(p, step, tile.unit, tile.sequence.number)) {
+    const PackGqaTile rows(p.common.problem, tile, tile.start, ROWS, lane() / 4);
+    const bool has_sink = p.common.tensors.sink_logits && step == tile.first_step && warp() == 0;
+    float sinks[2];
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      sinks[half] = has_sink ? p.common.tensors.sink_logits[rows.own[half].head] : -INFINITE;
+    const float v_scale = HAS_SCALES ? p.v_scale.of(tile.unit) : 1;
+    const Queries queries(p, tile, rows, tile.rows(p.common.problem));
+    const PackGqaScores rule(p, tile, rows, queries.scales);
+    const TreeMask band(p, tile, rows, rule);
+    Softmax softmax;
+    float out[HEAD_DIM_V / 2] = {};
+    NO_UNROLL
+    for (; step < min(tile.past_step, range.past); ++step) {
+      NO_UNROLL
+      while (loader.loaded < STAGES) loader.load_next();
+      --loader.loaded;
+      cp_async_wait<STAGES - 1>();
+      __syncwarp();
+      stage = stage == STAGES - 1 ? 0 : stage + 1;
+      const KvBlock block = tile.block(step);
+      if (block.first >= block.past) continue;
+      auto &cache = smem.stages[warp()][stage].cache;
+      float scores[BLOCK / 2] = {};
+      u32 probs[BLOCK / 4];
+      queries.gemm_qk(scores, cache.k);
+      rule.cap(scores);
+      UNROLL
+      for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, 0, block.first);
+      band.apply(scores, block);
+      softmax.step(probs, scores, {1, 1}, out);
+      gemm_pv(out, probs, cache.v);
+      __syncwarp();
+    }
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane() / 4 + 8 * half;
+      if (8 * half >= tile.rows(p.common.problem)) break;
+      float factor;
+      smem.lses[warp()][row] = softmax.finish(half, sinks[half], factor);
+      store_output(out, half, factor * v_scale,
+                   [&](int number) -> float4 & { return smem.stages[warp()][stage].four(row, number); });
+    }
+    finish_tile(p, smem, range, tile, stage);
+    if ((step += TILE_OVERHEAD) >= range.past) break;
+  }
+  if (merges) Partials{p, range}.merge(first);
+}
+
+// Prefetches the start of each row of the page table into L2 while the lengths are being read.
+INLINE void prefetch_table(const SeqlenInfo &seqs) {
+  const PageTable &table = seqs.table;
+  const u32 number = lane() * gridDim.x + blockIdx.x, sequence = number % u32(seqs.count),
+            entry = number / u32(seqs.count) * 16;
+  if (entry * table.size >= seqs.kv.rows) return;
+  const i64 at = sequence * table.row_stride + entry * table.entries.stride;
+  prefetch_to_l2(static_cast<const int *>(table.entries.data) + (at << table.entries.wide));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    decode(const __grid_constant__ ServingParams p) {
+  SharedStorage &smem = smem_storage<SharedStorage>();
+  if (warp() == WARPS - 1 && p.seqs.table.size) prefetch_table(p.seqs);
+  DecodeList &list = smem.list;
+  const Range range(p, list.fill(p));
+  if (range.first < range.past) mainloop(p, smem, range);
+  clear_padding(p.common, {&list.header, list.begin, list.end});
+}

@@ -1,0 +1,100 @@
+// Decode's two GEMMs on mma.sync: one warp, 16 rows and one KV block, laid out as in common/fragment.cuh.
+
+#pragma once
+
+#include "../kv/pack_gqa.cuh"
+#include "../ptx/mma.cuh"
+
+// An FP8 cache stays in FP8 in smem, with two elements in each 16-bit column.
+constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = HEAD_DIM / IN_A_COLUMN,
+              VALUE_COLUMNS = HEAD_DIM_V / IN_A_COLUMN;
+using KeyTile = SmemTile<BLOCK, KEY_COLUMNS>;
+using ValueTile = SmemTile<BLOCK, VALUE_COLUMNS>;
+
+// Q in registers. The order along head_dim is free, so a thread takes whole 16-byte chunks of K, and the same
+// columns of Q.
+struct Queries {
+  static constexpr int CHUNKS = KEY_COLUMNS / 32;
+  uint4 eights[2][CHUNKS * IN_A_COLUMN];
+  float scales[2];
+
+  INLINE static int own_chunk(int n) { return n / 2 * 8 + lane() % 4 * 2 + n % 2; }
+
+  INLINE Queries(const ServingParams &p, const WorkTile &work, const PackGqaTile &rows, int count) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      for (uint4 &eight : eights[half]) eight = {};
+      scales[half] = 1;
+      if (8 * half >= count) continue;
+      const uint4 *const row = reinterpret_cast<const uint4 *>(find_query(p, work, rows.own[half]));
+      UNROLL
+      for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
+        const int eight = own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
+        if (row && 8 * eight < p.common.problem.d) eights[half][i] = __ldg(row + eight);
+      }
+      if (!HAS_SCALES) continue;
+      QueryScale scale;
+      for (const uint4 &eight : eights[half]) scale.see(eight);
+      scales[half] = scale.settle(p.k_scale.of(work.unit));
+      for (uint4 &eight : eights[half]) scale.convert(eight);
+    }
+  }
+
+  INLINE void gemm_qk(float (&dots)[BLOCK / 2], KeyTile &k) const {
+    UNROLL
+    for (int n = 0; n < CHUNKS; ++n) {
+      UNROLL
+      for (int key = 0; key < BLOCK; key += 8) {
+        const uint4 x = k.chunk(key + lane() / 4, own_chunk(n));
+        const auto add = [&](int i, uint4 eight) {
+          const uint4 &upper = eights[0][i], &lower = eights[1][i];
+          const u32 pairs[] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+          mma(dots + key / 2, pairs, eight.x, eight.y);
+          mma(dots + key / 2, pairs + 4, eight.z, eight.w);
+        };
+        if (HAS_SCALES) {
+          add(2 * n, widen_fp8({x.x, x.y}));
+          add(2 * n + 1, widen_fp8({x.z, x.w}));
+        } else
+          add(n, x);
+      }
+    }
+  }
+};
+
+// O += P V. In FP8, the even columns of each 16 go to four accumulators, and the odd ones to the next four.
+INLINE void gemm_pv(float (&out)[HEAD_DIM_V / 2], const u32 (&probs)[BLOCK / 4], ValueTile &v) {
+  UNROLL
+  for (int key = 0; key < BLOCK; key += 16) {
+    UNROLL
+    for (int n = 0; n < VALUE_COLUMNS / 8; n += 2) {
+      u32 x[4];  // two chunks, each of 8 keys and of the next 8
+      ldmatrix<true>(x, &v.chunk(key + lane() % 16, n + lane() / 16));
+      UNROLL
+      for (int i = 0; i < 2; ++i) {
+        float *const sums = out + 4 * IN_A_COLUMN * (n + i);
+        if (HAS_SCALES) {
+          const uint4 wide =
+              widen_fp8({__byte_perm(x[2 * i], 0, 0x3120), __byte_perm(x[2 * i + 1], 0, 0x3120)});
+          mma(sums, probs + key / 4, wide.x, wide.z);
+          mma(sums + 4, probs + key / 4, wide.y, wide.w);
+        } else {
+          mma(sums, probs + key / 4, x[2 * i], x[2 * i + 1]);
+        }
+      }
+    }
+  }
+}
+
+// Scales and stores the thread's row `half`. `four(n)` is the destination of its n-th float4.
+template <class Four>
+INLINE void store_output(const float (&out)[HEAD_DIM_V / 2], int half, float factor, Four four) {
+  UNROLL
+  for (int n = 0; n < VALUE_COLUMNS / 8; ++n) {
+    const float *const x = out + 4 * IN_A_COLUMN * n + 2 * half;
+    if constexpr (HAS_SCALES)
+      four(4 * n + lane() % 4) = {x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor};
+    else
+      reinterpret_cast<float2 *>(&four(2 * n + lane() % 4 / 2))[lane() % 2] = {x[0] * factor, x[1] * factor};
+  }
+}

@@ -1,0 +1,182 @@
+// A serving step's params and its split-KV schedule. params.py declares the same structs.
+//
+// A work tile is one PackGQA tile, one KV head, and one split of the keys that the tile sees.
+
+#pragma once
+
+#include "../schedule/varlen.cuh"
+
+struct SplitSequence : Sequence {
+  int splits, first_partial;  // `first_tile` and `first_partial` are its offsets in the two lists
+};
+
+// A range of tickets whose first work tiles are compute-bound and whose others are memory-bound. It is
+// permuted so that the two kinds alternate evenly, which keeps the tensor cores and the memory busy at once.
+struct Interleaving {
+  u32 first, count;
+  u32 share;  // the compute-bound fraction, in units of 2^-32 and rounded up
+
+  INLINE static Interleaving of(u32 first, u32 computing, u32 streaming) {
+    const u32 count = computing + streaming;
+    return {first, count, computing && streaming ? u32(((u64(computing) << 32) - 1) / count + 1) : 0};
+  }
+
+  INLINE u32 ticket(u32 drawn) const {
+    const u32 within = drawn - first, before = __umulhi(within, share);
+    if (within >= count) return drawn;
+    return __umulhi(within + 1, share) > before ? first + before : drawn + __umulhi(count, share) - before;
+  }
+};
+
+struct SplitLists {
+  struct Counts {
+    u32 tickets, partials;
+    Interleaving mixture;
+  } *counts;
+  SplitSequence *of_work_tiles;  // an entry for each tile and split, those with the most keys first
+  SplitSequence *of_partials;    // the same for the sequences that are split
+};
+
+// The heuristic for the number of KV splits.
+struct SplitRule {
+  int rows, group, key_heads;   // `rows` are a tile's
+  int block, widest;            // keys in a KV block, and the most that a tile can see
+  int slots;                    // resident CTAs, or in decode the number of ranges
+  int shortest, most_partials;  // the fewest KV blocks in a split, and the capacity of `of_partials`
+
+  INLINE int tiles(const Sequence &x) const { return ceil_div(x.q_len * group, rows); }
+  INLINE int blocks(const Sequence &x) const {
+    return x.q_len ? max(ceil_div(min(x.kv_len, widest), block), 1) : 0;
+  }
+
+  // The most KV blocks in a work tile, given the batch's totals. Few tiles are split so as to fill one wave.
+  // Many are split only if the longest would leave a long tail.
+  INLINE u32 limit(float all_tiles, float all_blocks, float longest) const {
+    const float work = all_blocks * key_heads, work_tiles = all_tiles * key_heads,
+                fair = __fdividef(work, slots);
+    const float wanted = 2 * work_tiles <= slots  ? __fdividef(work, slots - work_tiles)
+                         : longest <= 1.4f * fair ? longest
+                                                  : fair / 2;
+    // A split sequence has fewer than twice `blocks / limit` entries.
+    return ceilf(fminf(fmaxf(fmaxf(wanted, shortest), __fdividef(2 * all_blocks, most_partials)), 1e9f));
+  }
+
+  INLINE SplitSequence split(const Sequence &x, u32 limit) const {
+    return {x, max(ceil_div(blocks(x), limit), 1)};
+  }
+};
+
+// An FP8 scale: one number, or one for each KV head. It is 1 when `data` is null.
+struct CacheScale {
+  const float *data;
+  i64 stride;
+
+  INLINE float of(int key_head) const { return data ? data[key_head * stride] : 1; }
+};
+
+// Which of a sequence's last `drafts` keys each of its last `drafts` queries sees.
+struct Tree {
+  const bool *visible;
+  const int *depths;  // contiguous (b or 1, drafts); null without HAS_DEPTHS
+  i64 drafts, sequence_stride, row_stride, column_stride;
+
+  // A token's slot minus its position, on the side that has `length` tokens.
+  INLINE int lag(const Sequence &sequence, int slot, int length) const {
+    const u32 draft = slot - length + int(drafts);
+    return draft < drafts ? draft - depths[(sequence_stride ? sequence.number * drafts : 0) + draft] : 0;
+  }
+
+  // The least position of a query that is a draft. The search ends at a root.
+  INLINE int first_position(const Sequence &sequence) const {
+    const int root = sequence.q_len - int(drafts);
+    int least = sequence.q_len;
+    NO_UNROLL
+    for (int slot = max(root, 0); slot < sequence.q_len && least > root; ++slot) {
+      least = min(least, slot - lag(sequence, slot, sequence.q_len));
+    }
+    return least;
+  }
+};
+
+// K or V. Both steps are in units of `unit` bytes, so that a row's number fits in 32 bits.
+struct Cache {
+  char *data;
+  i64 head_stride, page_step;  // outside a pool, a page is a batch entry
+  u32 unit, token_step;
+};
+
+struct ServingParams {
+  Params common;
+  Rows q;
+  Cache k, v;
+  SeqlenInfo seqs;
+  SplitRule rule;
+  SplitLists lists;  // null with an `InlineSchedule`
+  CacheScale k_scale, v_scale;
+  Tree tree;
+  float *partial_outs, *partial_lses;  // indexed by entry of `of_partials`, KV head and row
+  i64 partial_rows;
+  u64 *flags;  // see decode/decode.cu
+  u64 ready;
+};
+
+// For a step of at most 32 sequences, with a CTA for each work tile. A scheduling kernel would take a fifth
+// of its time, so each warp computes the schedule itself, with a sequence in each lane.
+struct InlineSchedule {
+  SplitSequence own;
+  int past_entry;
+
+  InlineSchedule() = default;
+  INLINE InlineSchedule(const ServingParams &p) {
+    const SeqlenInfo &seqs = p.seqs;
+    const auto largest = [](int start) {
+      return scan_in_warp(start, [](int a, int b) { return max(a, b); });
+    };
+    const Span q = seqs.q.span_with(lane(), seqs.count, largest),
+               kv = seqs.kv.span_with(lane(), seqs.count, largest, q.len);
+    const Sequence x = sequence_of(seqs, lane(), q, kv);
+    const int tiles = p.rule.tiles(x), blocks = p.rule.blocks(x);
+    const u32 all_tiles = __reduce_add_sync(~0u, tiles), all_blocks = __reduce_add_sync(~0u, tiles * blocks);
+    own = p.rule.split(x, p.rule.limit(all_tiles, all_blocks, __reduce_max_sync(~0u, blocks)));
+    past_entry = scan_in_warp(tiles * own.splits, [](int a, int b) { return a + b; });
+    own.first_tile = own.first_partial = past_entry - tiles * own.splits;
+  }
+
+  INLINE u32 entries() const { return __shfl_sync(~0u, past_entry, 31); }
+  INLINE int owner_of(int entry) const { return __popc(__ballot_sync(~0u, past_entry <= entry)); }
+  INLINE SplitSequence entry(int number) const { return of_lane(own, owner_of(number)); }
+
+  // Writes what common/padding.cuh reads.
+  INLINE void write(const Schedule &schedule, const SeqlenInfo &seqs) const {
+    if (lane() < seqs.count) {
+      schedule.begin[lane()] = own.q_start;
+      schedule.end[lane()] = own.q_start + own.q_len;
+    }
+    *schedule.header = {0, has_padding(seqs, seqs.q, __reduce_add_sync(~0u, own.q_len))};
+  }
+};
+
+// One entry of a list, for one KV head.
+struct SplitTile {
+  int first_row, split;
+  i64 partial;       // the first row of its partial result
+  int partial_step;  // rows between the partials of two splits
+
+  // `number` indexes the sequence's entries, with the last tile first.
+  INLINE SplitTile(const ServingParams &p, const SplitSequence &sequence, u32 number, int key_head) {
+    const int rows = p.common.tiling.tokens, tiles = ceil_div(sequence.q_len * p.common.problem.group, rows);
+    split = number / tiles;
+    first_row = (tiles - 1 - (number - split * tiles)) * rows;
+    partial = (i64(sequence.first_partial + number) * p.common.tiling.units + key_head) * p.partial_rows;
+    partial_step = tiles * p.common.tiling.units * p.partial_rows;
+  }
+};
+
+// A PackGQA row's query and head.
+struct PackGqaRow {
+  int query, head;
+
+  PackGqaRow() = default;
+  INLINE PackGqaRow(const Problem &problem, int key_head, u32 row)
+      : query(problem.over_group(row)), head((key_head - query) * problem.group + row) {}
+};

@@ -1,0 +1,85 @@
+// What the varlen scheduling kernels share.
+
+#pragma once
+
+#include "../common/params.cuh"
+
+// The buckets of a counting sort by length: four for each power of 2, the longest first.
+struct LengthBuckets {
+  static constexpr int COUNT = 128;
+  int next[COUNT];
+
+  INLINE void clear() {
+    if (threadIdx.x < COUNT) next[threadIdx.x] = 0;
+  }
+
+  // Counts entries. After `accumulate`, the same calls return their offsets.
+  INLINE int add(int length, int entries) {
+    return entries ? atomicAdd(&next[COUNT - 1 - ((__float_as_uint(length + 1) >> 21) - 127 * 4)], entries)
+                   : 0;
+  }
+
+  // Turns the counts into offsets, and returns the total.
+  INLINE int accumulate() {
+    __syncthreads();
+    i64 all = 0;
+    const int own = threadIdx.x < COUNT ? next[threadIdx.x] : 0, past = running_sum(own, all);
+    if (threadIdx.x < COUNT) next[threadIdx.x] = past - own;
+    __syncthreads();
+    return all;
+  }
+};
+
+INLINE Sequence sequence_of(const SeqlenInfo &seqs, int i, Span q, Span kv) {
+  const int entry = seqs.kv.packed || i >= seqs.count ? 0 : seqs.kv_entry(i, q.len);
+  return {i, entry, int(q.start), int(q.len), int(kv.start), int(kv.len)};
+}
+
+INLINE bool has_padding(const SeqlenInfo &seqs, const SeqlenSide &side, i64 real_tokens) {
+  return real_tokens < side.rows * (side.packed ? 1 : seqs.count);
+}
+
+// Shuffles a whole struct from another lane.
+template <class T>
+INLINE T of_lane(T x, int number) {
+  int fields[sizeof(T) / 4];
+  memcpy(fields, &x, sizeof(T));
+  for (int &field : fields) field = __shfl_sync(~0u, field, number);
+  memcpy(&x, fields, sizeof(T));
+  return x;
+}
+
+// Calls `visit(sequence)` in every thread of the CTA, THREADS sequences at a time. Those past the batch's end
+// are empty.
+struct Sequences {
+  const SeqlenInfo &seqs;
+  Sequence own;
+  bool is_read = false;  // with no more sequences than threads, a second pass reads nothing
+
+  template <class Visit>
+  INLINE void for_each(Visit visit) {
+    const int count = seqs.count;
+    int carry_q = 0, carry_kv = 0;
+    NO_UNROLL
+    for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += THREADS) {
+      if (!is_read) {
+        const Span q = seqs.q.span(i, count, carry_q), kv = seqs.kv.span(i, count, carry_kv, q.len);
+        own = sequence_of(seqs, i, q, kv);
+      }
+      visit(own);
+    }
+    is_read = count <= THREADS;
+  }
+};
+
+// Each lane writes its entry `count` times, from `first` on.
+template <class Entry>
+INLINE void repeat_entry(Entry *list, const Entry &entry, int first, int count) {
+  constexpr int FEW = 8;  // a lane writes this many alone, and the whole warp helps with the rest
+  for (int n = 0; n < min(count, FEW); ++n) list[first + n] = entry;
+  for (u32 longer = __ballot_sync(~0u, count > FEW); longer; longer &= longer - 1) {
+    const Entry owners = of_lane(entry, __ffs(longer) - 1);
+    const int2 range = of_lane(int2{first + FEW, first + count}, __ffs(longer) - 1);
+    for (int n = range.x + lane(); n < range.y; n += 32) list[n] = owners;
+  }
+}

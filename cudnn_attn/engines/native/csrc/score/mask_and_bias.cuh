@@ -1,0 +1,72 @@
+// A fragment's bits of a mask and its part of a full bias. Its rows are along AXIS. Both are loaded under the
+// QK GEMM.
+
+#pragma once
+
+#include "../schedule/block_sparse.cuh"
+
+template <Axis AXIS>
+struct MaskAndBias {
+  u32 shown[(BLOCK + 63) / 64];
+  u32 pairs[BLOCK / 4];  // of the bias, with a query in each row
+  bool masked, biased;
+
+  // The fragment has 64 rows from `row` on, and the block's tokens for columns.
+  INLINE MaskAndBias(const Params &p, const WorkTile &work, int head, int row, const Block &block)
+      : masked(HAS_MASK && block.masked), biased(HAS_TABLE && block.biased) {
+    if constexpr (HAS_TABLE) {
+      if (biased) read_bias(p, work, head, row, block.first);
+    }
+    if constexpr (HAS_MASK) {
+      if (masked) read_mask(p.extras.mask, work, head, row, block.first);
+    }
+  }
+
+  INLINE void read_mask(const MaskSource &mask, const WorkTile &work, int head, int row, int first) {
+    const int plane = mask.planes.of(work.sequence.number, head), part = threadIdx.x / 32 % 4;
+    if (AXIS == QUERIES)
+      mask.find<false>(shown, plane, row, first & ~63, part);
+    else
+      mask.find<true>(shown, plane, first & ~63, row, part);
+    if (BLOCK < 64) shown[0] >>= first % 64 / 2;
+  }
+
+  // Calls `visit(n, offset, is_real)` for each pair of elements that this thread holds of a full bias.
+  template <class Visit>
+  INLINE static void for_each_pair(const Strides &strides, const WorkTile &work, int head, int row, int first,
+                                   Visit visit) {
+    const int query = (AXIS == QUERIES ? row + warp_row() : first) + lane() / 4;
+    const int key = (AXIS == QUERIES ? first : row + warp_row()) + thread_column();
+    const i64 corner = strides.of(work.sequence.number, query, head) + key;
+    const int rows = work.sequence.q_len - query, keys = work.sequence.kv_len - key;
+    UNROLL
+    for (int n = 0; n < BLOCK / 4; ++n) {
+      const int down = 8 * (AXIS == QUERIES ? n % 2 : n / 2), over = 8 * (AXIS == QUERIES ? n / 2 : n % 2);
+      visit(n, corner + down * strides.token + over, down < rows && over < keys);
+    }
+  }
+
+  INLINE void read_bias(const Params &p, const WorkTile &work, int head, int row, int first) {
+    for_each_pair(p.tensors.bias_strides, work, head, row, first, [&](int n, i64 offset, bool is_real) {
+      pairs[n] = is_real ? __ldg(reinterpret_cast<const u32 *>(p.tensors.bias + offset)) : 0;
+    });
+  }
+
+  INLINE void add_to(float (&scores)[BLOCK / 2], float unit) const {
+    if (!biased) return;
+    UNROLL
+    for (int i = 0; i < BLOCK / 2; i += 2) {
+      const u32 pair = AXIS == QUERIES ? pairs[i / 2] : movmatrix(pairs[i / 2]);
+      scores[i] += widen(pair) * unit;
+      scores[i + 1] += widen(pair >> 16) * unit;
+    }
+  }
+
+  INLINE void hide(float (&scores)[BLOCK / 2]) const {
+    if (!masked) return;
+    UNROLL
+    for (int i = 0; i < BLOCK / 2; ++i) {
+      if (!(shown[i / 32] >> i % 32 & 1)) scores[i] = -INFINITE;
+    }
+  }
+};

@@ -1,0 +1,101 @@
+// The training forward: persistent and warp-specialised, with Q work tiles and TMA loads.
+
+#include "../../common/padding.cuh"
+#include "../tma_blocks.cuh"
+#include "../work_queue.cuh"
+#include "mainloop.cuh"
+
+struct SharedStorage {
+  SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
+  SmemTile<BLOCK, HEAD_DIM> k[STAGES];
+  SmemTile<BLOCK, HEAD_DIM_V> v[STAGES];
+  PipelineBarriers<TILE_STAGES> q_barriers;
+  PipelineBarriers<STAGES> k_barriers, v_barriers;
+  WorkQueue<> queue;
+  StageBlocks steps;
+
+  INLINE const SmemTile<BLOCK, HEAD_DIM_V> &values(int stage) const { return v[stage]; }
+  INLINE static void fence_tiles() {}
+};
+
+INLINE void produce(const Params &p, SharedStorage &smem) {
+  Pipeline q(smem.q_barriers);
+  Pipeline k(smem.k_barriers), v(smem.v_barriers);
+  const auto count_blocks = [&](const WorkTile &work) { return sparse_kv_blocks(p, work).count(); };
+  smem.queue.produce_each<QUERIES>(p, count_blocks, [&](const WorkTile &work) {
+    const int head = u32(QTile(p, work, 0).head) / p.problem.group;
+    KvBlock before = {{-1}};
+    const auto load_values = [&] {
+      load_kv_block(before, smem.v[v.stage()], p.v, work, head, v.expect(smem.v[0].LOADED_BYTES));
+      v.advance();
+    };
+    const auto load_queries = [&] {
+      Mbarrier &full = q.expect(QUERY_TILES * smem.q[0][0].LOADED_BYTES);
+      UNROLL
+      for (int i = 0; i < QUERY_TILES; ++i)
+        load_q_tile(QTile(p, work, i), smem.q[q.stage()][i], p.q, work, full);
+      q.advance();
+    };
+    // K runs one block ahead of V, as the mainloop needs them.
+    for_each_kv_block(p, work, [&](KvBlock block) {
+      publish_block(smem.steps, k, block);
+      load_kv_block(block, smem.k[k.stage()], p.k, work, head, k.expect(smem.k[0].LOADED_BYTES));
+      k.advance();
+      before.first < 0 ? load_queries() : load_values();
+      before = block;
+    });
+    load_values();
+  });
+}
+
+INLINE void store_lse(const Params &p, const WorkTile &work, const QTile &rows, int half, float lse) {
+  const int row = rows.of_thread(half);
+  if (p.tensors.lse && row < work.sequence.q_len && thread_column() == 0) {
+    p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + row, rows.head)] = lse;
+  }
+}
+
+INLINE void consume(const Params &p, SharedStorage &smem, int number) {
+  Consumer consumer(smem, number);
+  smem.queue.consume_each([&](const WorkTile &work) {
+    const auto blocks = kv_blocks_of(p, work, smem.steps);
+    const QTile rows(p, work, consumer.tile);
+    float out[WIDTH / 2] = {}, factors[2];
+    GmemTile to;
+    consumer.mainloop(out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head),
+                      [&](const Softmax &softmax) {
+                        const float sink =
+                            p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
+                        UNROLL
+                        for (int half = 0; half < 2; ++half)
+                          store_lse(p, work, rows, half, softmax.finish(half, sink, factors[half]));
+                        to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);
+                      });
+    to.store(p.tensors.out, out, factors);
+  });
+}
+
+PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
+  SharedStorage &smem = smem_storage<SharedStorage>();
+  if (threadIdx.x == 0) {
+    prefetch(p.q.map);
+    prefetch(p.k.map);
+    prefetch(p.v.map);
+    smem.q_barriers.init();
+    smem.k_barriers.init();
+    smem.v_barriers.init();
+    smem.queue.init();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int number = consumer(); number >= 0) {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    consume(p, smem, number);
+  } else {
+    as_producer([&] { produce(p, smem); },
+                [&] {
+                  for_padding_rows(p, p.problem.rows,
+                                   [&](int entry, int row) { clear_output(p, entry, row); });
+                });
+  }
+}

@@ -1,0 +1,145 @@
+// The forward's consumer mainloop, over KV blocks in descending order.
+
+#pragma once
+
+#include "../../common/softmax.cuh"
+#include "../../score/row_mask.cuh"
+#include "../../score/scores.cuh"
+#include "../gemm.cuh"
+#include "../warp_roles.cuh"
+
+constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a consumer's output
+
+// ptxas overlaps a few of a block's exponentials with the previous block's PV GEMM. With plain scores,
+// overlapping most of them is faster at head_dim 128, and none at 256 or with three consumers.
+constexpr bool HAS_TERMS = IS_BLOCK_SPARSE || HAS_ALIBI || HAS_BIAS || HAS_SCORE_MOD;
+constexpr bool OVERLAPS_MOST = !HAS_TERMS && HEAD_DIM == 128 && WARPGROUPS == 2;
+constexpr bool OVERLAPS_NONE = !HAS_TERMS && !HAS_SOFTCAP && (HEAD_DIM == 256 || WARPGROUPS == 3);
+
+// `SharedStorage` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes the
+// loaded tiles visible to wgmma.
+template <class SharedStorage>
+struct Consumer {
+  SharedStorage &smem;
+  const int tile, first_column;
+  const PingPong<> ping_pong;
+  Pipeline<TILE_STAGES> q{smem.q_barriers};
+  Pipeline<STAGES> k{smem.k_barriers}, v{smem.v_barriers};
+
+  INLINE Consumer(SharedStorage &smem, int number)
+      : smem(smem), tile(number / SLICES), first_column(number % SLICES * WIDTH), ping_pong(number) {}
+
+  // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
+  INLINE auto &queries() const { return smem.q[q.stage() + (HEAD_DIM > 512) * (k.steps / 256)][tile]; }
+
+  // Releases the stages of a work tile in which this consumer has no row.
+  INLINE void skip(int count) {
+    q.wait_full();
+    q.release();
+    NO_UNROLL
+    for (int n = 0; n < count; ++n) {
+      k.wait_full();
+      k.release();
+      if (n > 0) {
+        ping_pong.wait();
+        ping_pong.pass();
+      }
+      v.wait_full();
+      v.release();
+    }
+  }
+
+  // Accumulates P V in `out`. `finish` gets the softmax while the last GEMM runs.
+  template <class Blocks, class Band, class Rule, class Finish>
+  INLINE void mainloop(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule,
+                       Finish finish) {
+    const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
+                             Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
+    const int row = band.rows.row;
+    float scores[BLOCK / 2];
+    u32 probs[BLOCK / 4];
+    Softmax softmax;
+    [[maybe_unused]] int stray = 0;
+
+    // Only a block at an edge of the band is masked. The last block releases Q.
+    const auto finish_scores = [&](int n, KvBlock block, bool at_edge, const ColumnBias &bias,
+                                   const MaskAndBias<QUERIES> &mask_and_bias) {
+      k.release();
+      if (at_edge && n == 0) q.release();
+      rule.cap(scores);
+      if (!Rule::IS_PLAIN) {
+        UNROLL
+        for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, row, block.first);
+        bias.add_to(scores);
+        mask_and_bias.add_to(scores, UNIT);
+      }
+      if (CHECKS_INDICES && at_edge) {
+        band.apply(scores, block);
+        mask_and_bias.hide(scores);
+      }
+      UNROLL
+      for (int i = 0; i < BLOCK / 2 * HAS_SCORE_MOD; ++i) {
+        if constexpr (CHECKS_INDICES) rule.find_stray(stray, scores[i], i, row, block.first);
+        const float modified = rule.modified(scores[i], i, row, block.first).value;
+        scores[i] = (HAS_BIAS || HAS_TABLE) && scores[i] == -INFINITE ? -INFINITE : modified;
+      }
+      if (at_edge) {
+        band.apply(scores, block);
+        mask_and_bias.hide(scores);
+      }
+    };
+    // Issues block n's QK GEMM and the previous block's PV GEMM together.
+    const auto multiply = [&](int n, bool at_edge) {
+      k.wait_full();
+      const KvBlock block = blocks.at(n, k.stage());
+      const ColumnBias bias = rule.column_bias(block.first);
+      if (STAGES > 2) v.wait_full();
+      SharedStorage::fence_tiles();
+      ping_pong.wait();
+      gemm_nt(scores, queries(), smem.k[k.stage()]);
+      // With two stages, V may still be in flight, so it is awaited after the QK GEMM is issued.
+      if (STAGES <= 2) {
+        v.wait_full();
+        SharedStorage::fence_tiles();
+      }
+      gemm_nn(out, probs, smem.values(v.stage()), first_column);
+      ping_pong.pass();
+      const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
+      wgmma_wait<OVERLAPS_NONE ? 0 : 1>(scores);
+      finish_scores(n, block, at_edge, bias, mask_and_bias);
+      if (OVERLAPS_MOST) finish_before_next_wait(v, scores);
+      wgmma_wait<0>(out, probs);
+      v.release();
+    };
+
+    int n = blocks.count - 1;
+    q.wait_full();
+    k.wait_full();
+    SharedStorage::fence_tiles();
+    gemm_nt(scores, queries(), smem.k[k.stage()]);
+    const KvBlock last = blocks.at(n, k.stage());
+    const ColumnBias bias = rule.column_bias(last.first);
+    const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, last);
+    const int2 inner = band.inner_blocks(blocks);
+    wgmma_wait<0>(scores);
+    finish_scores(n, last, true, bias, mask_and_bias);
+    softmax.start(probs, scores, factors);
+    NO_UNROLL
+    while (n-- > 0) {
+      NO_UNROLL
+      for (; n >= inner.x && n < inner.y; --n) {
+        multiply(n, false);
+        softmax.step(probs, scores, factors, out);
+      }
+      multiply(n, true);
+      softmax.step(probs, scores, factors, out);
+    }
+    v.wait_full();
+    SharedStorage::fence_tiles();
+    gemm_nn(out, probs, smem.values(v.stage()), first_column);
+    finish(softmax);
+    wgmma_wait<0>(out, probs);
+    v.release();
+    if constexpr (CHECKS_INDICES) rule.p.extras.program.report(stray);
+  }
+};

@@ -1,0 +1,47 @@
+// A multi-stage producer-consumer pipeline in smem, on full and empty mbarriers.
+
+#pragma once
+
+#include "../ptx/sm90/mbarrier.cuh"
+
+template <int COUNT>
+struct PipelineBarriers {
+  Mbarrier full[COUNT], empty[COUNT];
+
+  INLINE void init(int writers = 1, int reading_warps = 4 * WARPGROUPS) {
+    for (int i = 0; i < COUNT; ++i) {
+      full[i].init(writers);
+      empty[i].init(reading_warps);
+    }
+  }
+};
+
+// One thread's pipeline state.
+template <int COUNT>
+struct Pipeline {
+  PipelineBarriers<COUNT> &barriers;
+  u32 steps = 0;  // modulo 2 * COUNT
+
+  INLINE Pipeline(PipelineBarriers<COUNT> &smem) : barriers(smem) {}
+  INLINE u32 stage() const { return steps % COUNT; }
+  INLINE bool parity() const { return steps >= COUNT; }
+  INLINE void advance() { steps = steps == 2 * COUNT - 1 ? 0 : steps + 1; }
+
+  // The producer's side. The stage is full once the returned barrier has had its arrivals.
+  INLINE Mbarrier &wait_empty() const {
+    barriers.empty[stage()].wait(!parity());
+    return barriers.full[stage()];
+  }
+  INLINE Mbarrier &expect(u32 bytes) const {
+    Mbarrier &full = wait_empty();
+    full.arrive_expecting(bytes);
+    return full;
+  }
+
+  // The consumers' side.
+  INLINE void wait_full() const { barriers.full[stage()].wait(parity()); }
+  INLINE void release() {
+    if (lane() == 0) barriers.empty[stage()].arrive();
+    advance();
+  }
+};

@@ -1,0 +1,194 @@
+// The serving kernel's producer, which takes work tiles and loads them from any KV cache.
+//
+// With FP8_STAGES, it converts each FP8 tile to fp16. With V_IN_K, V is the first columns of K, as in MLA,
+// and is not loaded again.
+
+#pragma once
+
+#include "../../kv/paged_kv.cuh"
+#include "../tma_tile.cuh"
+#include "../warp_roles.cuh"
+#include "../work_queue.cuh"
+
+// Loads a tile by TMA, when each BOX rows are contiguous in one page. The operand's own address is null.
+template <int ROWS, int COLUMNS>
+INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, NumberedRows rows, u32 found,
+                         Mbarrier &done) {
+  using Own = GatherLayout<ROWS, 8>;
+  const int first_row = __shfl_sync(~0u, Own::row(0), 0);
+  u32 numbers[Own::WARP_ROWS / BOX];
+  UNROLL
+  for (int box = 0; box < Own::WARP_ROWS / BOX; ++box)
+    numbers[box] = __shfl_sync(~0u, found, box * BOX / Own::AT_ONCE);
+  if (elect_one()) {
+    done.arrive_expecting(sizeof(to) / LOADING_WARPS);
+    done.arrive_for(31);
+    UNROLL
+    for (int box = 0; box < Own::WARP_ROWS / BOX; ++box) {
+      tma_load_boxes(to, first_row + box * BOX, from, u64(rows.first + u64(numbers[box]) * rows.unit) / 16, 0,
+                     done);
+    }
+  }
+}
+
+// How a KV block is loaded.
+struct BlockExtent {
+  bool has_all;   // no row is past the end
+  bool in_boxes;  // it is loaded by TMA
+
+  BlockExtent() = default;
+
+  // No box may span two pages. TMA leaves wgmma more of the smem bandwidth than cp.async does.
+  INLINE BlockExtent(const ServingParams &p, KvBlock block) : has_all(block.first + BLOCK <= block.past) {
+    const int page = p.seqs.table.size;
+    in_boxes = has_all && (!page || (page | block.first) % BOX == 0);
+  }
+};
+
+// Fills the K and V pipelines, in the order of the calls.
+template <class SharedStorage>
+struct KvProducer {
+  const Params &p;
+  SharedStorage &smem;
+  Pipeline<STAGES> k{smem.k_barriers}, v{smem.v_barriers};
+
+  // `fill` gets the stage's tile, once that is empty, and its full barrier.
+  template <class Fill>
+  INLINE void fill_next(bool is_values, Fill fill) {
+#if V_IN_K
+    fill(smem.k[k.stage()], k.wait_empty());
+#elif HEAD_DIM == HEAD_DIM_V
+    fill(is_values ? smem.v[v.stage()] : smem.k[k.stage()], is_values ? v.wait_empty() : k.wait_empty());
+#else
+    is_values ? fill(smem.v[v.stage()], v.wait_empty()) : fill(smem.k[k.stage()], k.wait_empty());
+#endif
+    is_values ? v.advance() : k.advance();
+  }
+
+#if FP8_STAGES
+  u32 stage = 0, waiting = 0, are_values = 0;  // `are_values` has a bit for each staged tile
+
+  INLINE void widen_oldest(int from) {
+    fill_next(are_values & 1, [&](auto &tile, Mbarrier &full) {
+      smem.fp8[from].widen_into(tile);
+      full.arrive();
+    });
+    are_values >>= 1;
+    --waiting;
+  }
+
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
+    if (waiting == FP8_STAGES) {
+      cp_async_wait<FP8_STAGES - 1>();
+      widen_oldest(stage);
+    }
+    are_values |= is_values << waiting++;
+    auto &to = smem.fp8[stage];
+    if (is_values)
+      to.template load<HEAD_DIM_V>(rows, found, extent.has_all, p.problem.d_v);
+    else
+      to.template load<HEAD_DIM>(rows, found, extent.has_all, p.problem.d);
+    cp_async_commit();
+    stage = stage == FP8_STAGES - 1 ? 0 : stage + 1;
+  }
+
+  INLINE void finish_item() {
+    cp_async_wait<0>();
+    NO_UNROLL
+    while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
+  }
+#else
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
+    fill_next(is_values, [&](auto &tile, Mbarrier &full) {
+      if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full);
+      gather(tile, rows, found, extent.has_all, is_values ? p.problem.d_v : p.problem.d);
+      cp_async_arrive(full);
+    });
+  }
+
+  INLINE void finish_item() {}
+#endif
+};
+
+INLINE void load_queries(const ServingParams &p, const WorkTile &work,
+                         SmemTile<64, HEAD_DIM> (&to)[QUERY_TILES]) {
+  NO_UNROLL
+  for (int i = 0; i < QUERY_TILES; ++i) {
+    const char *const row = find_query(
+        p, work,
+        PackGqaRow(p.common.problem, work.unit, work.start + 64 * i + GatherLayout<64, 8>::row_to_find()));
+    gather(to[i], {p.q.data, 16}, row ? u32(row - p.q.data >> 4) : NO_ROW, false, p.common.problem.d);
+  }
+}
+
+template <class SharedStorage>
+INLINE void produce(const ServingParams &p, SharedStorage &smem) {
+  Pipeline q(smem.q_barriers);
+  Pipeline tiles(smem.queue.barriers);
+  KvProducer<SharedStorage> cache{p.common, smem};
+  const u32 key_heads = p.common.tiling.units;
+  u32 count, ticket = blockIdx.x;
+  SplitSequence sequence;  // of the next ticket, in thread 0
+  if (p.lists.counts) {
+    griddep_wait();
+    count = p.common.schedule.header->tiles * key_heads;
+    ticket = p.lists.counts->mixture.ticket(ticket);
+    sequence = p.lists.of_work_tiles[ticket / key_heads];
+  } else {
+    const InlineSchedule step(p);
+    count = step.entries() * key_heads;
+    sequence = step.entry(blockIdx.x / key_heads);
+    if (blockIdx.x == 0 && threadIdx.x / 32 == 1 && p.common.schedule.header)
+      step.write(p.common.schedule, p.seqs);
+  }
+  for (;; tiles.advance()) {
+    SplitWorkTile &work = smem.queue.tiles[tiles.stage()];
+    if (threadIdx.x == 0) {
+      Mbarrier &full = tiles.wait_empty();
+      if (ticket < count)
+        work = split_work_tile(p, sequence, ticket);
+      else
+        work.start = -1;
+      full.arrive();
+    }
+    __syncwarp();
+    sync_warpgroup(WARPGROUPS);
+    if (!work.is_left()) {
+      cp_async_commit();
+      return cp_async_wait<0>();
+    }
+    const KvBlockRange blocks = work.kv_blocks(p);
+    const KvLocator<FP8_STAGES ? 4 : 8> finder(p, work);
+    KvBlock block = blocks[blocks.count - 1];
+    KvRow next = finder.find(p, block);
+    // K runs one block ahead of V, as the mainloop needs them.
+    u32 values;
+    BlockExtent before;
+    NO_UNROLL
+    for (int n = blocks.count - 1; n >= 0; --n) {
+      const auto [keys, next_values] = next.rows(p);
+      const BlockExtent extent(p, block);
+      if (n > 0) next = finder.find(p, block = blocks[n - 1]);
+      cache.load(false, finder.keys, keys, extent);
+      if (n == blocks.count - 1) {
+        Mbarrier &full = q.wait_empty();
+        load_queries(p, work, smem.q[q.stage()]);
+        cp_async_arrive(full);
+        q.advance();
+      } else if (!V_IN_K) {
+        cache.load(true, finder.values, values, before);
+      }
+      values = next_values;
+      before = extent;
+    }
+    if (!V_IN_K) cache.load(true, finder.values, values, before);
+    ticket = count;
+    if (threadIdx.x == 0 && p.lists.counts && count > gridDim.x) {
+      const Interleaving mixture = p.lists.counts->mixture;
+      ticket = mixture.ticket(gridDim.x + atomicAdd(&p.lists.counts->tickets, 1));
+    }
+    cache.finish_item();
+    sequence =
+        threadIdx.x == 0 && ticket < count ? p.lists.of_work_tiles[ticket / key_heads] : SplitSequence{};
+  }
+}

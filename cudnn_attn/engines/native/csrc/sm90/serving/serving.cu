@@ -1,0 +1,114 @@
+// The serving kernel, for prefill and mixed steps over any KV cache. kv/split_kv.cuh defines its work tiles.
+
+#include "../../score/tree_mask.cuh"
+#include "mainloop_mla.cuh"
+#include "producer.cuh"
+
+struct SharedStorage {
+  SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
+  SmemTile<BLOCK, HEAD_DIM> k[STAGES];
+#if V_IN_K
+  INLINE const auto &values(int stage) const { return k[stage]; }
+#else
+  SmemTile<BLOCK, HEAD_DIM_V> v[STAGES];
+  INLINE const auto &values(int stage) const { return v[stage]; }
+#endif
+#if FP8_STAGES
+  Fp8Tile<BLOCK, HEAD_DIM> fp8[FP8_STAGES];
+#endif
+  PipelineBarriers<TILE_STAGES> q_barriers;
+  PipelineBarriers<STAGES> k_barriers, v_barriers;
+  WorkQueue<SplitWorkTile> queue;
+#if V_IN_K
+  SharedProbs handed;
+#endif
+
+  // The producer could not fence its cp.async copies without waiting for them, so the consumers do.
+  INLINE static void fence_tiles() { fence_async_proxy(); }
+};
+
+// Converts a Q tile to fp16 in place. Consumers that share it take a part each.
+INLINE void convert_queries(SmemTile<64, HEAD_DIM> &tile, int number, float k_scale, float (&scales)[2]) {
+  QueryScale rows[2];
+  const auto for_chunks = [&](int first, int step, auto visit) {
+    UNROLL
+    for (int i = 0; i < HEAD_DIM / 32; i += step) {
+      UNROLL
+      for (int half = 0; half < 2; ++half)
+        visit(rows[half], tile.chunk(thread_row() + 8 * half, 4 * (first + i) + lane() % 4));
+    }
+  };
+  for_chunks(0, 1, [](QueryScale &row, uint4 &eight) { row.see(eight); });
+  UNROLL
+  for (int half = 0; half < 2; ++half) scales[half] = rows[half].settle(k_scale);
+  if (SLICES > 1) named_barrier_sync(4, 128 * SLICES);
+  for_chunks(number % SLICES, SLICES, [](QueryScale &row, uint4 &eight) { row.convert(eight); });
+  fence_async_proxy();
+  named_barrier_sync(4 + number / SLICES, 128 * SLICES);
+}
+
+INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
+#if V_IN_K
+  MlaConsumer consumer(smem, number);
+#else
+  Consumer consumer(smem, number);
+#endif
+  smem.queue.consume_each([&](const SplitWorkTile &work) {
+    const int first = 64 * consumer.tile;
+#if WARPGROUPS == 2 && HEAD_DIM <= 256
+    const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
+    if (!has_rows) return consumer.skip(work.kv_blocks(p).count);
+#endif
+    const PackGqaTile rows(p.common.problem, work, work.start + first, 64, thread_row());
+    float scales[2];
+    if (HAS_SCALES) {
+      consumer.q.wait_full();
+      convert_queries(consumer.queries(), number, p.k_scale.of(work.unit), scales);
+    }
+    float out[WIDTH / 2] = {}, factors[2], lses[2];
+    const auto finish = [&](const Softmax &softmax) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        lses[half] = softmax.finish(half, sink_of(p, work, rows.own[half]), factors[half]);
+        if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
+      }
+    };
+    const PackGqaScores rule(p, work, rows, scales);
+    consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, finish);
+    const int column = consumer.first_column;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      store_results(
+          p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], [&](auto *row, bool is_real) {
+            store_row(row + column, out, half, factors[half], is_real, p.common.problem.d_v - column);
+          });
+    }
+  });
+}
+
+PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
+  SharedStorage &smem = smem_storage<SharedStorage>();
+  griddep_launch_dependents();
+  if (threadIdx.x == 0) {
+    if (!FP8_STAGES) {
+      prefetch(p.common.k.map);
+      prefetch(p.common.v.map);
+    }
+    smem.q_barriers.init(128);
+    smem.k_barriers.init(128);
+    smem.v_barriers.init(128);
+    smem.queue.init();
+#if V_IN_K
+    smem.handed.barriers.init(128, 4);
+#endif
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int number = consumer(); number >= 0) {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    consume(p, smem, number);
+  } else {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    produce(p, smem);
+  }
+}

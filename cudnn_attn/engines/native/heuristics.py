@@ -1,0 +1,183 @@
+"""Tile sizes, and the heuristics that choose a kernel and a schedule from a call's shapes."""
+
+import math
+from typing import NamedTuple
+
+from cudnn_attn.descriptor.band import Band
+
+
+class Tiles(NamedTuple):
+    """A kernel's config. Its work tile stays in smem while blocks of the other side stream past."""
+
+    block: int  # tokens
+    stages: int  # blocks in smem
+    tile_stages: int  # work tiles in smem
+    warpgroups: int = 2  # consumers
+    registers: int = 232  # of a consumer's thread; the producer gets the rest
+    ctas_per_sm: int = 1
+
+
+class HeadClass(NamedTuple):
+    """The kernels for head sizes up to `d` and `d_v`."""
+
+    d: int
+    d_v: int
+    forward: Tiles
+    dq: Tiles
+    dkv: Tiles
+    fused: Tiles | None = None
+    short_forward: Tiles | None = None  # with a smaller Q tile
+    used_columns: int | None = None  # the GEMMs skip the others, which are zero
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether dk and dv together are too much for one consumer's registers."""
+        return self.d > 128
+
+    @property
+    def forwards(self) -> list[Tiles]:
+        return [self.forward, self.short_forward] if self.short_forward else [self.forward]
+
+    @property
+    def slices(self) -> int:
+        """How many consumers share the columns of one accumulator."""
+        return 2 if self.d > 256 else 1
+
+
+HEAD_CLASSES = (
+    HeadClass(
+        64,
+        64,
+        forward=Tiles(128, 3, 2, warpgroups=3, registers=160),
+        dq=Tiles(128, 3, 2),
+        dkv=Tiles(64, 4, 2),
+        fused=Tiles(128, 2, 1, registers=240),
+    ),
+    HeadClass(
+        128,
+        128,
+        forward=Tiles(128, 3, 1),
+        dq=Tiles(64, 4, 1),
+        dkv=Tiles(64, 3, 2, registers=240),
+        fused=Tiles(64, 3, 1, registers=240),
+    ),
+    HeadClass(192, 128, forward=Tiles(128, 2, 1), dq=Tiles(64, 3, 1), dkv=Tiles(64, 3, 1)),
+    HeadClass(256, 256, forward=Tiles(80, 2, 1), dq=Tiles(48, 2, 1), dkv=Tiles(64, 2, 1)),
+    HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
+)
+
+# On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
+# epilogue of another on its SM. But they would spread over the SMs that `sm_margin` keeps free.
+_WITH_NO_MARGIN = {
+    64: HEAD_CLASSES[0]._replace(
+        short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, ctas_per_sm=3),
+        dq=Tiles(64, 2, 2, warpgroups=1, registers=136, ctas_per_sm=3),
+        dkv=Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2),
+    ),
+    128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
+}
+
+# Head sizes below their class's, with kernels of their own.
+_USED_COLUMNS = {64: (32,), 128: (80, 96), 256: (160, 192)}
+
+# Work tiles per SM in an L2 section, and in the last one. See csrc/schedule/work_tile.cuh.
+_SECTION, _LAST_SECTION = 0.5, 3.0
+
+_FUSED_FROM = {64: 500, 128: 768}  # keys that a query sees on average, by head size
+FUSED_UNDER_A_MASK_FROM = {64: 500, 128: 900}  # keys in the tiles that it sees
+SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row often hides padding
+_SHORT = 768  # queries, at head sizes up to 64
+_VERY_SHORT = 64  # queries on average, at larger ones
+_SHORTEST_SPLIT = 512  # queries, over all the heads of a group
+
+
+def head_class(
+    d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
+) -> HeadClass | None:
+    """`is_block_sparse` makes the blocks fit the 64 x 64 tiles of a mask's or a bias's map."""
+    found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
+    if found and not has_margin:
+        found = _WITH_NO_MARGIN.get(found.d, found)
+    if found and (enough := [n for n in _USED_COLUMNS.get(found.d, ()) if n >= max(d, d_v)]):
+        found = found._replace(used_columns=enough[0])
+    if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks
+        return found._replace(forward=Tiles(128, 3, 2))
+    if found and is_block_sparse and found.d == 256:
+        return found._replace(forward=Tiles(64, 2, 1), dq=Tiles(32, 3, 1))
+    return found
+
+
+def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Tiles:
+    """Large tiles keep the tensor cores busier, but waste more at an edge of the band.
+
+    `queries` is the length of a token's sequence, and `mean` that of a sequence.
+    """
+    if band.low is not None and band.high is not None:
+        queries = min(queries, band.high - band.low)
+    is_short = queries <= _SHORT * (4 if band.bounded else 1)
+    is_short = is_short if heads.d == 64 else mean <= _VERY_SHORT
+    return heads.short_forward if heads.short_forward and is_short else heads.forward
+
+
+def prefers_fused(heads: HeadClass, band: Band, keys: float, group: int, load: float) -> bool:
+    """The fused backward does 5 GEMMs a tile, and the split one 7.
+
+    But its dQ accumulator costs as much as several hundred keys. `load` is queries x heads per SM.
+    """
+    seen = keys / 2 if band.bounded else keys
+    if band.low is not None and band.high is not None:
+        seen = min(seen, band.high - band.low)
+    if heads.d == 64 and band.bounded and group > 4 and load < 3 * 128 * group:
+        seen /= 2.5  # its few, long work tiles leave a tail
+    elif load < 512:
+        seen /= 2  # its preprocessing is exposed
+    return seen >= _FUSED_FROM[heads.d]
+
+
+class Order(NamedTuple):
+    """The last fields of a `Tiling`, which order its work tiles."""
+
+    section_tiles: int
+    last_section_tiles: int
+    falling_tiles: int = 2**31 - 1
+
+    @staticmethod
+    def usual(sms: int) -> "Order":
+        return Order(math.ceil(_SECTION * sms), math.ceil(_LAST_SECTION * sms))
+
+
+def fused_order(
+    band: Band, tiles: int | None, count: int, group: int, sms: int
+) -> tuple[int, Order]:
+    """How many heads of a GQA group the mainloop interleaves, and the order of `count` work tiles.
+
+    A dense sequence has `tiles` KV tiles. They all read the same Q and add to the same dQ, which
+    stay in L2 only if the CTAs reach them at about the same time. That matters most with GQA.
+    """
+    usual = Order.usual(sms)
+    alike = usual._replace(last_section_tiles=usual.section_tiles)  # equal tiles leave no tail
+    if not band.bounded:
+        return group, alike
+    if band.low is not None and band.high is not None:
+        if not band.sinks:
+            return 1, alike._replace(falling_tiles=0)
+        # Every query sees the sink tokens, so the last section must outlast their tiles.
+        waves = (tiles or 0) // (max(band.high - band.low, 0) // 128 + 1)
+        return 1, Order(usual.section_tiles, max(usual.last_section_tiles, waves * sms), 0)
+    if group == 1 or band.high is None:
+        return group, usual
+    if tiles is None:  # varlen: with many work tiles, the short sequences fill the tail
+        return group, Order(1, 1) if count >= 8 * sms else usual._replace(falling_tiles=sms)
+    if tiles < 24:
+        return group, Order(sms // 4 + 1, 2 * sms, sms)
+    # A section is two work tiles per SM. The long ones descend together from the last query. As
+    # they end, the shortest first, the others ascend from their diagonals, and so stay in step.
+    size = max(2 * sms // tiles, 1)
+    return group, Order(size * tiles, (size + count // tiles % size) * tiles, sms)
+
+
+def splits(count: int, queries: int, sms: int) -> int:
+    """The splits over Q of each KV tile, when `count` such tiles cannot fill the GPU."""
+    if not count or count >= 1.5 * sms:
+        return 1
+    return max(min(2 * sms // count, queries // _SHORTEST_SPLIT), 1)

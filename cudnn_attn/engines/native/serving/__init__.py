@@ -1,0 +1,1 @@
+"""The forward of a serving step: any KV cache, with PackGQA and split-KV."""
