@@ -99,6 +99,10 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
 def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A hint that names the choice nearest to `word`, or nothing if none is near."""
     nearest = difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)

@@ -53,8 +53,8 @@ class Args:
     score_mod: Traced | None = None
     dcaptured: Mapping[int, Tensor] = {}  # by its captured tensors: zeros that a backward adds to
     again: Again | None = None  # a pass may leave this, for the next call that is laid out alike
-    has_own_results = False  # the caller gave no buffer for the output or a gradient
     may_grow = False  # whether that one looks at the shapes and strides of k and v itself
+    has_own_results = False  # the caller gave no buffer for the output or a gradient
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         self.q, self.k, self.v, self.out = q, k, v, out

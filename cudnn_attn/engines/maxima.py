@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.runtime.torch_private import version_of
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
@@ -19,7 +20,7 @@ Bounds = tuple[int, int]  # on the queries and on the keys of a sequence
 
 class _Copy(NamedTuple):
     source: Tensor  # held, so that no other tensor gets its id
-    version: int
+    version: int | None
     values: Tensor
     done: torch.cuda.Event
 
@@ -68,10 +69,6 @@ class Guess:
             launch(bounds)
 
 
-def power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def _unknown(info: SeqlenInfo) -> tuple[SeqlenSide | None, SeqlenSide | None]:
     if not lacks_maxima(info) or info.device.type != "cuda" or is_capturing(info.device):
         return None, None
@@ -85,19 +82,16 @@ def _column(side: SeqlenSide) -> Tensor:
     return column
 
 
-def _version(column: Tensor) -> int:
-    return 0 if column.is_inference() else column._version
-
-
 def _start_copy(column: Tensor) -> _Copy:
-    copy = _Copy(column, _version(column), column.to("cpu", non_blocking=True), torch.cuda.Event())
+    values = column.to("cpu", non_blocking=True)
+    copy = _Copy(column, version_of(column), values, torch.cuda.Event())
     copy.done.record(torch.cuda.current_stream(column.device))
     return _copies.keep(id(column), copy)
 
 
 def _read(side: SeqlenSide) -> int:
     copy = _copies.get(id(column := _column(side)))
-    if copy is None or copy.version != _version(column):
+    if copy is None or copy.version != version_of(column):
         copy = _start_copy(column)
     values = copy.values.numpy()
     copy.done.synchronize()

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from cudnn_attn.checks.values import next_power_of_2
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.descriptor.buckets import FEW_QUERIES, is_decode_step
@@ -72,7 +73,7 @@ def split_off_decodes(spec: GraphSpec, lower: Lower) -> Runner:
 def _split_kv(spec: GraphSpec, lower: Lower, longest: int, other_rows: Runner) -> Runner:
     """A chunk of a sequence's queries becomes more heads of one query, which read each key once."""
     most = _chunk(spec, longest)
-    page = spec.page_size or 1 << (spec.s_kv - 1).bit_length()  # one holds a whole sequence
+    page = spec.page_size or next_power_of_2(spec.s_kv)  # one holds a whole sequence
     keys = max(spec.s_kv, page)
     wave = _BLOCKS_PER_MULTIPROCESSOR * spec.multiprocessors
     wave, paged = max(wave // spec.hg, 1), spec.page_size > 0

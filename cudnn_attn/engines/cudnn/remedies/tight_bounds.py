@@ -6,6 +6,7 @@ dropout mask follows the declared sizes, so a forward with dropout declares the 
 
 import functools
 
+from cudnn_attn.checks.values import next_power_of_2
 from cudnn_attn.engines import maxima
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
@@ -43,11 +44,11 @@ def declare_less(spec: GraphSpec, lower: Lower) -> Runner:
         is_guessed = reads and not spec.backward
         if is_guessed and spec.dropout:  # a side may have a hint, and that must be reported
             info = info.bounded(info.longest_q, info.longest_kv)
-        b = min(maxima.power_of_2(max(info.b, 4)), spec.b)
+        b = min(next_power_of_2(max(info.b, 4)), spec.b)
         least = max(_CHEAP_ROWS // (2 * b * spec.h), 128)
 
         def rounded(s_q: int, s_kv: int) -> maxima.Bounds:
-            s_q, s_kv = (maxima.power_of_2(max(size, least)) for size in (s_q, s_kv))
+            s_q, s_kv = (next_power_of_2(max(size, least)) for size in (s_q, s_kv))
             return min(s_q, spec.s_q), min(s_kv, spec.s_kv)
 
         def launch(bounds: maxima.Bounds) -> None:

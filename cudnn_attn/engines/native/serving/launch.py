@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cudnn_attn.checks.values import next_power_of_2
 from cudnn_attn.engines.args import Again, Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.native import heuristics
@@ -109,7 +110,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
 
     def capacity(keys: int) -> int:
         """The count of keys that a dense call's launches are worked out for."""
-        return 1 << (keys - 1).bit_length() if spec.flexible and 1 < 2 * keys < LONGEST else keys
+        return next_power_of_2(keys) if spec.flexible and 1 < 2 * keys < LONGEST else keys
 
     def growing(again: Again, most: int, forms: tuple[Form, Form]) -> Again:
         def grown(q: Tensor, k: Tensor, v: Tensor, *results: Tensor) -> bool:
