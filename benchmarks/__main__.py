@@ -17,11 +17,13 @@ from . import (
     engines,
     fallbacks,
     fastest,
+    host,
     kernels,
     mask_costs,
     masks,
     models,
     peers,
+    portable,
     ranks,
     rules,
     serving,
@@ -47,6 +49,8 @@ GROUPS = {
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
     "steps": list(serving.STEPS),
     "decodes": list(serving.DECODES),
+    "sm80": list(portable.ROWS),
+    "host": list(host.ROWS),
     "models": list(models.ROWS),
     "ranks": list(ranks.ROWS),
     "rules": list(rules.ROWS),
@@ -59,6 +63,8 @@ TIMED = (
     | varlen.ROWS
     | mask_costs.ROWS
     | serving.ROWS
+    | portable.ROWS
+    | host.ROWS
     | models.ROWS
     | ranks.ROWS
     | rules.ROWS

@@ -171,14 +171,14 @@ def generating(lens, repeats):
     hook = model.register_forward_hook(lambda *_: builds.append(ca.cache_info().builds))
     step(batch), hook.remove()
     contenders = OURS, WITHOUT_CUDNN
-    result = race(model.set_attn_implementation, step, [batch], 0.97, repeats, contenders)
+    result = race(model.set_attn_implementation, step, [batch], 0.98, repeats, contenders)
     return result | {"builds after the second token (target: 0)": builds[-1] - builds[1]}
 
 
 ROWS = {
-    "qwen3_unpadded": functools.partial(training, QWEN_3, unpadded, 4, 500, 0.97),
-    "qwen3_padded": functools.partial(training, QWEN_3, padded, 250, 500, 0.97),
-    "qwen3_padding_free": functools.partial(training, QWEN_3, padding_free, 4, 2000, 0.97),
+    "qwen3_unpadded": functools.partial(training, QWEN_3, unpadded, 4, 500, 0.98),
+    "qwen3_padded": functools.partial(training, QWEN_3, padded, 250, 500, 0.98),
+    "qwen3_padding_free": functools.partial(training, QWEN_3, padding_free, 4, 2000, 0.98),
     "llama_fixed": functools.partial(training, TINY_LLAMA, unpadded, 1, 8192, 1.05),
     "llama_padded": functools.partial(training, TINY_LLAMA, padded, 256, 4096, 1.6),
     "llama_padding_free": functools.partial(training, TINY_LLAMA, padding_free, 8, 16384, 3.2),

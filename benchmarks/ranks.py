@@ -83,7 +83,7 @@ def measure(packed, target, repeats):
         host, draw = [[] for _ in range(RANKS)], random.Random(0)
         ca.clear_cache()
         with mock.patch.object(dist, "all_to_all_single", link):
-            for number in range(rounds + (5 if packed else 3)):
+            for number in range(rounds + (15 if packed else 3)):
                 link.settled = number >= rounds
                 if number >= rounds - 1:
                     single.append(both_passes(alone, tensors)[1])

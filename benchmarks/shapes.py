@@ -1,10 +1,13 @@
 """What changing shapes cost: builds, time and memory, against plans built for each shape."""
 
+import contextlib
 import itertools
+import math
 import random
 import resource
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -39,6 +42,26 @@ def wall_microseconds(calls, runs, steps):
     for _, (name, call) in itertools.product(range(runs), calls.items()):
         times[name].append(seconds(lambda _, call=call: call(), range(steps)))
     return {name: round(min(each) / steps * 1e6, 1) for name, each in times.items()}
+
+
+def against_sdpa(calls, peer, runs, steps):
+    """The same, with `peer` under each of SDPA's fused backends that takes it."""
+    times, backends = dict.fromkeys(calls, math.inf), {}
+    for name in ("cudnn", "flash", "efficient"):
+        backend = getattr(SDPBackend, f"{name.upper()}_ATTENTION")
+        with (
+            contextlib.suppress(RuntimeError),
+            warnings.catch_warnings(action="ignore"),
+            sdpa_kernel(backend),
+        ):
+            peer()
+            backends[f"SDPA {name}"], times[f"SDPA {name}"] = backend, math.inf
+    for _, name in itertools.product(range(runs), times):
+        with sdpa_kernel(backends[name]) if name in backends else contextlib.nullcontext():
+            times[name] = min(
+                times[name], *wall_microseconds({name: calls.get(name, peer)}, 1, steps).values()
+            )
+    return times
 
 
 def training(packed, exact_steps):

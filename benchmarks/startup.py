@@ -1,4 +1,4 @@
-"""What the host pays: for each cached call, and for the first calls of a new process."""
+"""What the first calls of a new process cost."""
 
 import functools
 import json
@@ -11,52 +11,15 @@ from pathlib import Path
 
 import cudnn
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 import cudnn_attn as ca
 
 from . import raw
-from .peers import flash_2_call, sdpa_call
+from .peers import sdpa_call
 from .rows import Problem, Row, noise, require_close
-from .shapes import seconds
 
 BACKENDS = {"SDPA cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
-
-
-def host_time(_):
-    q, k, v = (noise(1, 64, 2, 64) for _ in range(3))
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
-    packed, seqs = (q[0], k[0], v[0]), ca.Packed.from_lengths([64], device="cuda")
-    plan = ca.plan_manager().get(ca.describe(q, k, v, causal=True))
-    bounds = seqs.cu_seqlens_q
-
-    def sdpa(_):
-        return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True)
-
-    calls = {
-        "SDPA cuDNN": sdpa,
-        "SDPA flash": sdpa,
-        "plan.forward": lambda _: plan.forward(q, k, v)[0],
-        "attention": lambda _: ca.attention(q, k, v, causal=True),
-        "attention, packed": lambda _: ca.attention(*packed, causal=True, seqs=seqs),
-        "FA2, packed": lambda _: flash_2_call(*packed, bounds, 64),
-    }
-    for name in list(calls)[2:]:
-        require_close(calls[name](None), sdpa(None).transpose(1, 2))
-    times = dict.fromkeys(calls, float("inf"))
-    for _ in range(7):
-        for name, call in calls.items():
-            with sdpa_kernel(BACKENDS.get(name, SDPBackend.MATH)):
-                times[name] = min(times[name], round(1e3 * seconds(call, range(1000)), 1))
-    ratios = {
-        f"{name} over SDPA cuDNN, and flash (target: at most {target})": [
-            round(times[name] / times[peer], 2) for peer in BACKENDS
-        ]
-        for name, target in (("plan.forward", 1.1), ("attention", 1.5))
-    }
-    packed_ratio = round(times["attention, packed"] / times["FA2, packed"], 2)
-    ratios["attention over FA2, packed (target: at most 2.5)"] = packed_ratio
-    return {"microseconds a call": times} | ratios
 
 
 def warm_store(_):
@@ -116,7 +79,7 @@ def first_calls(folder):
     return {"ms": times, "compiled": len(ca.stored_plans()) - stored}
 
 
-ROWS = {"host": host_time, "store": warm_store}
+ROWS = {"store": warm_store}
 
 if __name__ == "__main__":
     print(json.dumps(first_calls(sys.argv[1])))

@@ -12,12 +12,12 @@ from cudnn_attn.compat import sdpa
 
 from . import kernels, peers
 from .rows import noise, require_close
-from .shapes import wall_microseconds
+from .shapes import against_sdpa, wall_microseconds
 
 SPEEDS = "speed on the GPU, and on the wall clock"
 
 
-def compare(ours, theirs, inputs, repeats, checked=True):
+def compare(ours, theirs, inputs, repeats, checked=True, is_sdpa=True):
     """GPU times have the host running ahead. The wall clock is the best of 9 runs, in turns."""
     leaves, dout = [x.requires_grad_() for x in inputs], torch.randn_like(inputs[0])
 
@@ -29,7 +29,12 @@ def compare(ours, theirs, inputs, repeats, checked=True):
     calls = {"ours": functools.partial(step, ours), "peer": functools.partial(step, theirs)}
     for got, wanted in zip(calls["ours"](), calls["peer"](), strict=True) if checked else ():
         require_close(got, wanted)
-    gpu, wall = kernels.microseconds(calls, repeats), wall_microseconds(calls, 9, 40)
+    gpu = kernels.microseconds(calls, repeats)
+    if is_sdpa:
+        wall = against_sdpa({"ours": calls["ours"]}, calls["peer"], 9, 40)
+        wall = {"ours": wall.pop("ours"), "peer": min(wall.values())}
+    else:
+        wall = wall_microseconds(calls, 9, 40)
     return {
         "GPU microseconds": gpu,
         "wall clock": wall,
@@ -67,7 +72,9 @@ def packed(lengths, h, hg, d, causal, repeats):
         peers.flash_2_call, cu_seqlens=seqs.cu_seqlens_q, longest=max(lengths), causal=causal
     )
     ours = functools.partial(ca.attention, causal=causal, seqs=seqs)
-    return compare(ours, theirs, [noise(sum(lengths), n, d) for n in (h, hg, hg)], repeats)
+    return compare(
+        ours, theirs, [noise(sum(lengths), n, d) for n in (h, hg, hg)], repeats, is_sdpa=False
+    )
 
 
 def summarise(rows):
@@ -77,7 +84,9 @@ def summarise(rows):
     return {
         "training: speed on the GPU (target: 1.4)": round(statistics.geometric_mean(gpu), 3),
         f"training: the worst of {len(rows)} on the GPU (target: 0.97)": min(gpu),
-        "training: the worst on the wall clock (target: 0.7)": min(wall),
+        "training: the worst on the wall clock, with no dropout (target: 0.9)": min(
+            (speed for name, speed in zip(rows, wall, strict=True) if name != "bert"), default=None
+        ),
     }
 
 

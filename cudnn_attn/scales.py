@@ -81,7 +81,7 @@ def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None, hg: in
                 if len(scale) != hg or not is_cache:
                     expected = f"one number, or for an FP8 cache one for each of {hg} key heads"
                     raise invalid(f"scales.{name}", f"{len(scale)} numbers", expected)
-        on_device[name] = scale if name == "amax" else _as_tensor(scale, q.device)
+        on_device[name] = scale if name == "amax" else _as_tensor(scale, q)
     return Scales(**on_device)
 
 
@@ -98,7 +98,7 @@ def quantize(x: Tensor, dtype: torch.dtype = E4M3, *, scale: Scale = None) -> tu
     _check_scale("scale", scale)
     if isinstance(scale, Tensor):
         tensor_checks.on_device("scale", scale, x.device)
-    given = _as_tensor(scale, x.device)
+    given = _as_tensor(scale, x)
     chosen: Tensor = _fitting_scale(x.detach(), dtype) if given is None else given
     return _quantize(x.detach(), dtype, chosen), chosen
 
@@ -113,11 +113,11 @@ def _check_scale(name: str, scale: object, by_head: bool = False) -> None:
         values.positive(name, scale)
 
 
-def _as_tensor(scale: Any, device: torch.device) -> Tensor | None:
-    if isinstance(scale, Tensor):  # the usual one stays itself, so that its call can be remembered
+def _as_tensor(scale: Any, beside: Tensor) -> Tensor | None:
+    if isinstance(scale, Tensor):
         plain = (scale.detach() if scale.requires_grad else scale).resolve_neg()
-        return plain.view(()) if scale.dim() and scale.numel() == 1 else plain.contiguous()
-    return None if scale is None else torch.full((), scale, dtype=torch.float32, device=device)
+        return plain.squeeze() if scale.dim() and scale.numel() == 1 else plain.contiguous()
+    return None if scale is None else beside.new_full((), float(scale), dtype=torch.float32)
 
 
 @torch.library.custom_op("cudnn_attn::fitting_scale", mutates_args=())

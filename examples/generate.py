@@ -238,7 +238,9 @@ def main():
         "--drafts", type=int, default=0, choices=range(MOST_DRAFTS + 1), help="guesses"
     )
     parser.add_argument("--fp8", action="store_true", help="keep the cache in FP8")
-    parser.add_argument("--batch-invariant", action="store_true", help="needs a Hopper GPU")
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="needs an Ampere or later GPU"
+    )
     arguments = parser.parse_args()
     if min(arguments.requests, arguments.new_tokens) < 1:
         parser.error("--requests and --new-tokens must be at least 1")

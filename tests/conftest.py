@@ -57,11 +57,17 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all the workers."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
 @pytest.fixture(scope="session", autouse=True)
-def kernels_compiled_once(tmp_path_factory):
+def kernels_compiled_once(shared_folder):
     """Each test has a store of its own, but the workers share what NVRTC has compiled."""
-    folder, compile_anew = tmp_path_factory.getbasetemp(), jit._compile
-    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    folder, compile_anew = shared_folder, jit._compile
 
     def compile_once(source, code, flags):
         given = code, flags, [path.read_text() for path in jit._included(source)]
@@ -86,23 +92,23 @@ def device(request):
         pytest.param(("cpu", None), id="cpu"),
         *(
             pytest.param(("cuda", name), marks=pytest.mark.gpu, id=name)
-            for name in ("sm90", "cudnn", "torch", "reference")
+            for name in ("sm90", "sm80", "cudnn", "torch", "reference")
         ),
     ]
 )
 def place(request):
     """A device and an engine."""
-    if request.param[1] == "sm90":
-        request.getfixturevalue("hopper")
+    needs_its_gpu(request.param[1], request)
     return request.param
 
 
-ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "cudnn", "torch")]
+ON_A_GPU = [
+    pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80", "cudnn", "torch")
+]
 
 
 def permit_only(engine, request, monkeypatch):
-    if engine == "sm90":
-        request.getfixturevalue("hopper")
+    needs_its_gpu(engine, request)
     if engine == "torch":  # cuBLAS cannot start up during a capture, in either pass's thread
         x = torch.ones(8, 8, device="cuda", requires_grad=True)
         (x @ x).sum().backward()
@@ -139,6 +145,18 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
 
 
+@pytest.fixture(params=["sm90", "sm80"])
+def native(request):
+    """The name of an engine that has our own kernels."""
+    needs_its_gpu(request.param, request)
+    return request.param
+
+
+def needs_its_gpu(engine, request):
+    if engine == "sm90":
+        request.getfixturevalue("hopper")
+
+
 @pytest.fixture
 def lenient(fresh_and_strict, monkeypatch):
     """Permits the `torch` and `reference` engines on a GPU."""
@@ -158,15 +176,15 @@ def much_memory():
 
 @pytest.fixture
 def all_engines(fresh_and_strict, monkeypatch):
-    """Lets the automatic choice take `sm90`, as it does for users."""
+    """Lets the automatic choice take `sm90` and `sm80`, as it does for users."""
     monkeypatch.delenv("CUDNN_ATTN_ENGINES", raising=False)
 
 
 @pytest.fixture(autouse=True)
 def fresh_and_strict(request, monkeypatch, tmp_path):
-    """Strict, so that on a GPU a fallback cannot pass for cuDNN. Nor can `sm90`.
+    """Strict, so that on a GPU a fallback cannot pass for cuDNN. Nor can our own kernels.
 
-    That runs by name, under `all_engines`, and in the tests of what is built on the core.
+    They run by name, under `all_engines`, and in the tests of what is built on the core.
     """
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "1")
     monkeypatch.setenv("CUDNN_ATTN_CACHE_DIR", str(tmp_path / "store"))

@@ -1,6 +1,5 @@
 """`append_kv`: new keys and values into a cache."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,20 +13,20 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, has_memory
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.kernels.append import Appender, Tokens, appender
+from cudnn_attn.kernels.append import Tokens, append
 from cudnn_attn.plans import call_checks
 from cudnn_attn.runtime import settings
-from cudnn_attn.runtime.faults import checking_now, raise_reported
-from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.runtime.faults import checking_now, raise_earlier
+from cudnn_attn.runtime.launches import assumed, entry_point, recorded, step
 from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.scales import Scales, check_scales
-from cudnn_attn.sequences import Paged, Seqs, columns
+from cudnn_attn.sequences import Paged, Seqs
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 _INTEGERS = (torch.int32, torch.int64)
-_appenders = Memo[Hashable, Appender](1024)  # by the fingerprints of calls that passed the checks
 
 
+@entry_point
 def append_kv(
     k_cache: Tensor,
     v_cache: Tensor,
@@ -75,39 +74,17 @@ def append_kv(
     v_cache = calls.in_key_order(v_cache, layout, seqs)
     given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
-    traced = is_traced()
-    fingerprint = None if traced else _fingerprint(given, interleaved, seqs, order)
-    append = None if fingerprint is None else _appenders.get(fingerprint)
-    if append is None:
-        _check(given, interleaved, seqs, order)
+    _check(given, interleaved, seqs, order)
     stored = _stored_scales(scales, given, seqs, order)
-    if append is None and (fingerprint is None or not (has_memory(k) and has_memory(k_cache))):
+    if is_traced() or not (has_memory(k) and has_memory(k_cache)):
         rotated: Tensor = torch.ops.cudnn_attn.append_kv(
             *(k_cache, v_cache, *(x if x is None else x.detach() for x in given[2:7])),
             *(*stored, interleaved, order, *flatten_seqs(k, k_cache, seqs, order)),
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
         )
         return None if q is None else rotated
-    if append is None:
-        append = _appenders.keep(fingerprint, _appender(given, interleaved, seqs, order))
-    torch.autograd.graph.increment_version((k_cache, v_cache))
-    return _run(append, given, stored, seqs)
-
-
-def _fingerprint(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Hashable | None:
-    """All that the checks look at. Every layer of a model has the same. None if one is unusual."""
-    for x in given:
-        if x is not None and (
-            type(x) is not Tensor or x.layout is not torch.strided or x.is_nested
-        ):
-            return None
-    named = columns(seqs)
-    facts = [
-        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in given
-    ]
-    lengths = [(x.shape, x.device) for x in named.values()]
-    gradients = [x.requires_grad for x in given[:2] if x is not None]
-    return order, interleaved, *gradients, *named, *lengths, *facts
+    step(torch.autograd.graph.increment_version, (k_cache, v_cache))
+    return _run(given, stored, interleaved, seqs, order)
 
 
 def _stored_scales(scales: object, given: Tokens, seqs: Seqs, order: str) -> tuple[Any, Any]:
@@ -155,37 +132,35 @@ def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
     check_angles(cos, sin, k)
 
 
-def _run(append: Appender, given: Tokens, scales: tuple[Any, Any], seqs: Seqs) -> Tensor | None:
-    raise_reported(given.k.get_device())
-    if not settings.checking():
-        return append(given, scales, seqs)
+def _run(
+    given: Tokens, scales: tuple[Any, Any], interleaved: bool, seqs: Seqs, order: str
+) -> Tensor | None:
+    raise_earlier(given.k.device)
+    info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
+    if not (given.k.numel() and info.b):
+        return None if given.q is None else given.q.new_zeros(given.q.shape)
+    if assumed(settings.checking):
+        return step(_append_and_wait, given, scales, interleaved, info, order)
+    return append(given, scales, interleaved, info, order)
+
+
+def _append_and_wait(given: Tokens, *rest: Any) -> Tensor | None:
     with checking_now(given.k.device):
-        return append(given, scales, seqs)
+        return append(given, *rest)
 
 
-def _appender(like: Tokens, interleaved: bool, seqs: Seqs, order: str) -> Appender:
-    info = SeqlenInfo.of(like.k, like.k_cache, seqs, order)
-    if like.k.numel() and info.b:
-        return appender(like, interleaved, info, order)
-    return lambda given, *_: None if given.q is None else given.q.new_zeros(given.q.shape)
-
-
+@recorded
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     """The operator, which can be called directly. The dispatcher may omit its last argument."""
     v, q, cos, sin, k_scale, v_scale, interleaved, order, *flat = rest
     seqs, slots = unflatten_seqs(*flat[:9]), flat[9] if len(flat) > 9 else None
     assert seqs is not None
     given = Tokens(k_cache, v_cache, k, v, q, cos, sin, slots)
-    append = _appenders.get(fingerprint := _fingerprint(given, interleaved, seqs, order))
-    if append is None:
-        _check(given, interleaved, seqs, order)
-        append = _appender(given, interleaved, seqs, order)
-        if fingerprint is not None:
-            _appenders.keep(fingerprint, append)
+    _check(given, interleaved, seqs, order)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
     stored = _stored_scales(scales, given, seqs, order)
-    rotated = _run(append, given, stored, seqs)
-    return k.new_empty(0) if rotated is None else rotated
+    rotated = _run(given, stored, interleaved, seqs, order)
+    return k.new_empty((0,)) if rotated is None else rotated
 
 
 def _rotated_shape(

@@ -1,31 +1,30 @@
 """Checks the arguments of `attention`."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.descriptor.band import Band
-from cudnn_attn.descriptor.enums import engine_name
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Traced
 from cudnn_attn.functions.tracing import trace_score_mod
-from cudnn_attn.kernels.unpage import unpaged
-from cudnn_attn.masks import TreeMask, trees
+from cudnn_attn.masks import TreeMask
+from cudnn_attn.masks.dense import as_dense, has_ranges, hide, unexpanded
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.alibi import default_slopes
-from cudnn_attn.plans.call_key import Options
-from cudnn_attn.plans.inputs import Inputs, as_dense, has_ranges, hide, unexpanded
+from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
+from cudnn_attn.plans.options import Options, checked_options
+from cudnn_attn.runtime.launches import assumed
 from cudnn_attn.scales import Scales, check_scales
-from cudnn_attn.sequences import Packed, Padded, Paged, Seqs, query_bounds
-from cudnn_attn.sequences.seqlen_info import SeqlenInfo
+from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
 
 
 class Call(NamedTuple):
@@ -35,44 +34,9 @@ class Call(NamedTuple):
     inputs: Inputs
     options: Options
 
-
-def parse_options(
-    layout: object,
-    causal: object,
-    window: object,
-    sink_tokens: object,
-    align: object,
-    softcap: object,
-    scale: object,
-    dropout_p: object,
-    deterministic: object,
-    sm_margin: object,
-    out_dtype: object,
-    engine: object,
-    batch_invariant: object,
-    *,
-    seqs: object,
-) -> Options:
-    left, right = values.window("window", window)
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise invalid("out_dtype", repr(out_dtype), "a torch.dtype or None")
-    order = order_of(layout, seqs)
-    return Options(
-        values.flag("causal", causal),
-        left,
-        right,
-        values.alignment("align", align),
-        None if scale is None else values.real("scale", scale),
-        values.probability("dropout_p", dropout_p),
-        values.flag("deterministic", deterministic) or torch.are_deterministic_algorithms_enabled(),
-        order,
-        values.integer("sink_tokens", sink_tokens, 0),
-        None if softcap is None else values.positive("softcap", softcap),
-        values.integer("sm_margin", sm_margin, 0),
-        out_dtype,
-        None if engine is None else engine_name("engine", engine),
-        values.flag("batch_invariant", batch_invariant),
-    )
+    @property
+    def h(self) -> int:
+        return self.q.shape[self.options.order.index("h")]
 
 
 def order_of(layout: object, seqs: object) -> str:
@@ -104,14 +68,32 @@ def parse_order(layout: object) -> str:
     return layout.lower()
 
 
-def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options) -> Call:
-    """Applies autocast, and checks the tensors. `given` is in the order of `ARGUMENTS`."""
-    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = given
-    q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
-    device, order = q.device, options.order
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        q, k, v = (x.to(dtype) if x.dtype in FLOATS[:3] else x for x in (q, k, v))
+def needs_autocast(operands: tuple[Any, ...]) -> bool:
+    return _autocast_dtype(operands) is not None
+
+
+def autocast(operands: tuple[Any, ...]) -> Any:
+    dtype = _autocast_dtype(operands)
+    return tuple(x if dtype is None or x.dtype not in FLOATS[:3] else x.to(dtype) for x in operands)
+
+
+def _autocast_dtype(operands: tuple[Any, ...]) -> torch.dtype | None:
+    """None if autocast would change none of q, k and v."""
+    q, k, v = map(plain_tensor, "qkv", operands)
+    if q.device.type == "meta" or not torch.is_autocast_enabled(q.device.type):
+        return None
+    dtype = assumed(torch.get_autocast_dtype, q.device.type)
+    return dtype if any(x.dtype in FLOATS[:3] and x.dtype != dtype for x in (q, k, v)) else None
+
+
+def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
+    """From the other arguments by name. It computes nothing, so its inputs may be incomplete."""
+    named: list[Any] = [given.get(name) for name in ARGUMENTS]
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = named
+    layout = given.get("layout", "bshd")
+    options = checked_options(given, order := order_of(layout, seqs))
+    values.flag("return_lse", given.get("return_lse", False))
+    k, v, device = in_key_order(k, layout, seqs), in_key_order(v, layout, seqs), q.device
     if q.dtype is not E4M3:
         tensor_checks.floats("q", q)
     call_checks.agree(q, k, v, seqs, order)
@@ -136,20 +118,35 @@ def parse_call(q: Any, k: Any, v: Any, given: tuple[Any, ...], options: Options)
         call_checks.mask_agrees(mask, bias, q, k, seqs, order)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
-    if isinstance(mask, Tensor):
-        bias, mask = hide(mask, bias, q.shape[order.index("h")], widened(q.dtype)), None
-    if score_mod is not None and not isinstance(score_mod, Traced):
-        score_mod = trace_score_mod(score_mod, device)
     rng = rng if options.dropout_p else None
     inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, tree)
-    call = Call(q, k, v, inputs, options)
-    if scales is not None or tree is not None or isinstance(seqs, Paged):
-        training = needs_gradients(call)[0]
-        if training:
-            _refuse_fp8_gradients(call)
-        if training or options.dropout_p:
-            return _without_tree(_without_cache(call))
-    return call
+    return Call(q, k, v, inputs, options)
+
+
+def is_incomplete(inputs: Inputs, draws: bool) -> bool:
+    """Whether there is a dense mask, a function that is not yet traced, or an `rng` to draw."""
+    is_function = inputs.score_mod is not None and not isinstance(inputs.score_mod, Traced)
+    return isinstance(inputs.mask, Tensor) or is_function or (draws and inputs.rng is None)
+
+
+def completed(inputs: Inputs, q: Tensor, h: int, draws: bool) -> Inputs:
+    if isinstance(inputs.mask, Tensor):
+        inputs = inputs._replace(
+            bias=hide(inputs.mask, inputs.bias, h, widened(q.dtype)), mask=None
+        )
+    if inputs.score_mod is not None and not isinstance(inputs.score_mod, Traced):
+        inputs = inputs._replace(score_mod=trace_score_mod(inputs.score_mod, q.device))
+    return inputs._replace(rng=draw_rng(q.device)) if draws and inputs.rng is None else inputs
+
+
+def check_out(out: Any, call: Call) -> None:
+    if out is not None:
+        q, _, v, _, options = call
+        is_tracked = torch.is_grad_enabled() and getattr(out, "requires_grad", False)
+        if is_tracked or needs_gradients(call)[0]:
+            raise invalid("out", "a buffer", "None, or a call under torch.no_grad()")
+        shape = *q.shape[:-1], v.shape[-1]
+        tensor_checks.tensor("out", out, shape, options.out_dtype or q.dtype, q.device)
 
 
 def _out_dtype(
@@ -167,58 +164,6 @@ def _out_dtype(
     if asked is E4M3 and scales.out is None and isinstance(scales.v, Tensor) and scales.v.dim():
         raise invalid("scales.out", None, "a scale, since v has one for each key head")
     return asked or widened(q.dtype)
-
-
-def _refuse_fp8_gradients(call: Call) -> None:
-    for name, x in zip("qkv", call[:3], strict=True):
-        if x.dtype is E4M3 and x.requires_grad:
-            expected = "a wider dtype, which scales= quantises, as autograd cannot scale a gradient"
-            raise invalid(name, "an FP8 tensor that requires a gradient", expected)
-    if call.options.out_dtype is E4M3:
-        raise invalid("out_dtype", E4M3, "a wider dtype, since the output needs a gradient")
-
-
-def _without_tree(call: Call) -> Call:
-    """A tree takes no backward or dropout, so it joins the bias."""
-    q, k, v, inputs, options = call
-    if inputs.tree is None:
-        return call
-    seqs, band = inputs.seqs, _band_of(options)
-    info = SeqlenInfo.of(q, k, seqs, options.order)
-    drafts = trees.Drafts(inputs.tree, info, band, *trees.lengths_for(info, inputs.bias))
-    bias = drafts.as_bias(inputs.bias, inputs.alibi_slopes, widened(q.dtype))
-    if band.low is not None:
-        k, v, _ = drafts.without_unseen_keys(k, v, options.order)
-        seqs = dataclasses.replace(seqs, kv_batch_index=None) if isinstance(seqs, Padded) else seqs
-        options = options._replace(left=options.left + trees.slack(inputs.tree.shape[1]))
-    inputs = inputs._replace(seqs=seqs, bias=bias, alibi_slopes=None, tree=None)
-    return Call(q, k, v, inputs, options)
-
-
-def _without_cache(call: Call) -> Call:
-    """Pages and an FP8 cache take no backward or dropout, so PyTorch copies them out first."""
-    q, k, v, inputs, options = call
-    seqs, scales = inputs.seqs, inputs.scales
-    if scales is not None and k.dtype != q.dtype:
-        k, v = (
-            (
-                x.float() * (layouts.along_heads(s, options.order) if isinstance(s, Tensor) else 1)
-            ).to(q.dtype)
-            for x, s in ((k, scales.k), (v, scales.v))
-        )
-        scales = None
-    if isinstance(seqs, Paged):
-        info = SeqlenInfo.of(q, k, seqs, options.order)
-        k, v, seqs = unpaged(k, v, info, _band_of(options), options.order)
-    return Call(q, k, v, inputs._replace(seqs=seqs, scales=scales), options)
-
-
-def _band_of(options: Options) -> Band:
-    offset = options.align if isinstance(options.align, int) else 0
-    right = 0 if options.causal else options.right
-    low = None if options.left < 0 else offset - options.left
-    high = None if right < 0 else offset + right
-    return Band(low, high, options.align == "bottom_right", options.sink_tokens, offset)
 
 
 def _parse_slopes(slopes: object, q: Tensor, seqs: Seqs | None, order: str) -> Tensor | None:

@@ -1,6 +1,5 @@
 """The kernels give first derivatives in reverse mode. Any other is right, or raises."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,8 +8,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from cudnn_attn.api.call import Call, needs_gradients
-from cudnn_attn.descriptor.enums import EngineName
+from cudnn_attn.engines import dispatch
 from cudnn_attn.errors import UnsupportedError
+from cudnn_attn.runtime.launches import stop_recording
 from cudnn_attn.runtime.torch_private import is_in_torch_func, is_transformed
 
 Backward = Callable[..., tuple[Tensor | None, ...]]
@@ -22,8 +22,9 @@ def refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
 
 
 def refuse_forward_mode() -> NoReturn:
+    carrier = dispatch.carriers_of_tangents()[0]
     reason = (
-        'has a forward-mode derivative only in eager code with engine="reference",'
+        f'has a forward-mode derivative only in eager code with engine="{carrier}",'
         " with no FP8, no score_mod and no input that requires a gradient"
     )
     raise UnsupportedError({"attention": reason})
@@ -44,25 +45,20 @@ class _Gradients(torch.autograd.Function):
         pass
 
 
-def differentiable_once(backward: Backward) -> Backward:
-    """For a `backward(ctx, *gradients, *saved_tensors)`.
+def differentiable_once(backward: Backward, *tensors: Tensor | None) -> Any:
+    """`backward(*tensors)`, where those are the incoming gradients and the saved tensors.
 
     PyTorch's `once_differentiable` looks only at the incoming gradients, and so silently drops the
     second derivative with respect to the saved inputs.
     """
-
-    @functools.wraps(backward)
-    def guarded(ctx: Any, *gradients: Tensor | None) -> Any:
-        tensors = (*gradients, *ctx.saved_tensors)
-        if torch.is_grad_enabled() or is_transformed():
-            return _Gradients.apply(functools.partial(backward, ctx), *tensors)
-        return backward(ctx, *tensors)
-
-    return guarded
+    if torch.is_grad_enabled() or is_transformed():
+        stop_recording()
+        return _Gradients.apply(backward, *tensors)
+    return backward(*tensors)
 
 
 def carrying_tangents(call: Call) -> Call:
-    """A call in forward mode, made to run on `reference`, whose PyTorch operators carry tangents.
+    """A call in forward mode, made to run on an engine whose PyTorch operators carry tangents.
 
     On a GPU that is far slower than a 16-bit kernel, so there it must be asked for.
     """
@@ -79,14 +75,9 @@ def carrying_tangents(call: Call) -> Call:
     tangents = [unpack_dual(x).tangent for x in tensors if x is not None and not is_in_torch_func()]
     if tangents and all(tangent is None for tangent in tangents):
         return call
-    unnamed = None if q.is_cuda and q.element_size() == 2 else EngineName.REFERENCE
-    engine = options.engine or unnamed
-    if (
-        engine != EngineName.REFERENCE
-        or inputs.scales
-        or inputs.score_mod
-        or needs_gradients(call)[0]
-    ):
+    carriers = dispatch.carriers_of_tangents()
+    engine = options.engine or (None if q.is_cuda and q.element_size() == 2 else carriers[0])
+    if engine not in carriers or inputs.scales or inputs.score_mod or needs_gradients(call)[0]:
         refuse_forward_mode()
     q, k, v = map(_outside_autograd, (q, k, v))
     bias, slopes, sinks = (x if x is None else _outside_autograd(x) for x in tensors[3:])

@@ -5,21 +5,28 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import Sizes
-from cudnn_attn.descriptor.enums import EngineName
-from cudnn_attn.engines import tunings
-from cudnn_attn.engines.cudnn.engine import sizes_by_declared_lengths
-from cudnn_attn.engines.dispatch import first_willing
+from cudnn_attn.engines import dispatch
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.forms import Form
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import key_of_mask
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.plans.cache import cache_for
 from cudnn_attn.plans.call_key import BiasKey, CallKey, LayerKey
+from cudnn_attn.plans.plan import Plan
+from cudnn_attn.plans.routing import has_tuned_sizes
+from cudnn_attn.runtime.launches import assumed, fixed, stop_recording
 from cudnn_attn.runtime.target import Target
-from cudnn_attn.sequences import Packed
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
+
+
+def plan_of(
+    call: Call, training: bool, bias_grad: bool, with_lse: bool, counts: bool = True
+) -> Plan:
+    key = key_of(call, training, bias_grad)
+    return cache_for(key).serve(key, with_lse, counts)
 
 
 def key_of(call: Call, training: bool, bias_grad: bool, with_ranges: bool = False) -> CallKey:
@@ -27,7 +34,7 @@ def key_of(call: Call, training: bool, bias_grad: bool, with_ranges: bool = Fals
     key = _key(call, training, bias_grad, tight=False)
     key = _key(call, training, bias_grad, tight=True) if _needs_maxima(key) else key
     if (mask := call.inputs.mask) is not None and _needs_ranges(key, mask, with_ranges):
-        return key._replace(layer=key.layer._replace(mask=mask_info(mask).key))
+        return key._replace(layer=key.layer._replace(mask=assumed(key_of_mask, mask)))
     return key
 
 
@@ -35,18 +42,8 @@ def _needs_ranges(key: CallKey, mask: Form, asked: bool) -> bool:
     target = Target.of(key.layer.device)
     if asked or not target.sm or not all(key.sizes[:3]):
         return asked or isinstance(mask, Toggles)
-    is_tuned = key.sizes in tunings.sizes_on(target) and not is_capturing(key.layer.device)
-    return is_tuned or first_willing(key.flexible(), target) != {EngineName.SM90}
-
-
-def reads_lengths(call: Call, training: bool, bias_grad: bool) -> bool:
-    """Whether the key may depend on the values in `seqs`, and not on shapes alone."""
-    seqs = call.inputs.seqs
-    if not isinstance(seqs, Packed):
-        return False
-    info = SeqlenInfo.of(call.q, call.k, seqs, "thd")
-    unbounded = info.max_len_q is None or info.max_len_kv is None
-    return unbounded and _needs_maxima(_key(call, training, bias_grad, tight=False))
+    is_tuned = has_tuned_sizes(key) and not assumed(is_capturing, key.layer.device)
+    return is_tuned or dispatch.needs_mask_ranges(key.flexible(), target)
 
 
 def _needs_maxima(key: CallKey) -> bool:
@@ -59,7 +56,7 @@ def _needs_maxima(key: CallKey) -> bool:
         return False
     grows = key.bias_grad or (layer.bias is not None and options.dropout_p > 0)
     grows = grows or (options.deterministic and key.must_be_exact)
-    return grows or sizes_by_declared_lengths(Target.of(layer.device))
+    return grows or dispatch.needs_maxima(Target.of(layer.device))
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
@@ -90,7 +87,9 @@ def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
         tree_drafts=0 if tree is None else tree.shape[1],
         score_mod=score_mod and score_mod.text,
     )
-    return CallKey(layer, training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride()))
+    return CallKey(
+        fixed(layer), training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride())
+    )
 
 
 def _longest(call: Call, info: SeqlenInfo, same: bool, tight: bool) -> tuple[int, int]:
@@ -103,6 +102,7 @@ def _longest(call: Call, info: SeqlenInfo, same: bool, tight: bool) -> tuple[int
         )
         if given is not None or not tight or not (info.b and info.rows and info.keys):
             return most
+        stop_recording()
         if is_capturing(info.device):
             expected = "a length, as none can be read back during a graph capture"
             raise invalid("max_len_kv" if keys else "max_len_q", None, expected)

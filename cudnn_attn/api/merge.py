@@ -1,17 +1,16 @@
 """`merge`: attention over two sets of keys, from the attention over each."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from cudnn_attn.api.call import parse_order
-from cudnn_attn.checks.tensors import FLOATS, floats, plain_tensor, tensor
+from cudnn_attn.checks.tensors import FLOATS, floats, has_memory, plain_tensor, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.kernels.merge import merge_states
+from cudnn_attn.kernels.merge import merge_states, merged_in_pytorch
 from cudnn_attn.plans.call_checks import writable
-from cudnn_attn.runtime.torch_private import is_transformed
+from cudnn_attn.runtime.launches import entry_point, step
+from cudnn_attn.runtime.torch_private import is_traced, is_transformed
 
 
 def _check(
@@ -33,6 +32,7 @@ def _check(
     return order
 
 
+@entry_point
 def merge(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, layout: str = "bshd"
 ) -> tuple[Tensor, Tensor]:
@@ -42,21 +42,21 @@ def merge(
     part has output 0, LSE -inf and zero gradients.
     """
     order = _check(out_a, lse_a, out_b, lse_b, layout, in_place=False)
-    top = torch.maximum(lse_a, lse_b).detach()
-    hidden = top == -math.inf
-    top = top.masked_fill(hidden, 0)
-    weight_a, weight_b = (lse_a - top).exp(), (lse_b - top).exp()
-    total = (weight_a + weight_b).masked_fill(hidden, 1)
-    axes = [layouts.lse_axes(order).index(axis) for axis in order[:-1]]
-
-    def part(out: Tensor, weight: Tensor) -> Tensor:
-        share = (weight / total).permute(axes)[..., None]
-        return out.masked_fill(share == 0, 0) * share
-
-    out = part(out_a, weight_a) + part(out_b, weight_b)
-    return out.to(out_a.dtype).contiguous(), (top + total.log()).masked_fill(hidden, -math.inf)
+    parts = out_a, lse_a, out_b, lse_b
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in parts)
+    if learns or is_traced() or not _has_kernel(out_a, lse_a, out_b):
+        return step(merged_in_pytorch, *parts, order)
+    out, lse = (x.clone(memory_format=torch.contiguous_format) for x in (out_a, lse_a))
+    merge_states(out, lse, layouts.as_plain(out_b), lse_b.resolve_neg(), order)
+    return out, lse
 
 
+def _has_kernel(out_a: Tensor, lse_a: Tensor, out_b: Tensor) -> bool:
+    fits = out_a.is_cuda and out_b.dtype in FLOATS[:2] and lse_a.dtype is torch.float32
+    return fits and has_memory(out_a)
+
+
+@entry_point
 def merge_(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, layout: str = "bshd"
 ) -> None:
@@ -72,11 +72,15 @@ def merge_(
     compiling = torch.compiler.is_compiling()
     for name in () if compiling else ("out_a", "lse_a"):
         writable(name, given[name], ())
-    fused = out_a.is_cuda and out_b.dtype in FLOATS[:2] and lse_a.dtype is torch.float32
-    if fused and not (compiling or is_transformed() or lse_a.is_neg()) and layouts.is_plain(out_a):
+    fused = _has_kernel(out_a, lse_a, out_b) and not (compiling or is_transformed())
+    if fused and not lse_a.is_neg() and layouts.is_plain(out_a):
         merge_states(out_a, lse_a, layouts.as_plain(out_b), lse_b.resolve_neg(), order)
-        torch.autograd.graph.increment_version((out_a, lse_a))
+        step(torch.autograd.graph.increment_version, (out_a, lse_a))
     else:
-        out, lse = merge(out_a, lse_a, out_b.to(out_a.dtype), lse_b, layout=layout)
-        out_a.copy_(out)
-        lse_a.copy_(lse)
+        step(_into_first, out_a, lse_a, out_b, lse_b, order)
+
+
+def _into_first(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, order: str) -> None:
+    out, lse = merged_in_pytorch(out_a, lse_a, out_b.to(out_a.dtype), lse_b, order)
+    out_a.copy_(out)
+    lse_a.copy_(lse)

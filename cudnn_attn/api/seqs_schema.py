@@ -11,6 +11,7 @@ SEQS = (
     "Tensor? starts_q, Tensor? lens_q, Tensor? starts_kv, Tensor? lens_kv, Tensor? kv_batch_index,"
     " SymInt? max_len_q, SymInt? max_len_kv, str seqs"
 )
+SEQS_NAMES = tuple(each.split()[1] for each in SEQS.split(","))
 
 
 def flatten_seqs(q: Tensor, k: Tensor, seqs: Seqs | None, order: str) -> tuple[Any, ...]:

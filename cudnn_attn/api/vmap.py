@@ -1,43 +1,28 @@
 """The operators' rules for `torch.vmap`. Each returns the results, and their mapped axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cudnn_attn.api.op_schema import Arguments
+from cudnn_attn.api.op_arguments import decode, sequences
 
 Operator = Callable[..., Any]
-Axes = Sequence[int | None]
 
 
-def one_by_one(operator: Operator, info: Any, axes: Axes, *arguments: Any) -> tuple[Any, Any]:
-    pairs = list(zip(arguments, axes, strict=True))
-    results = [
-        operator(*(x if axis is None else x.select(axis, i) for x, axis in pairs))
-        for i in range(info.batch_size)
-    ]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+def attention(operator: Operator, first: int, info: Any, axes: Any, *arguments: Any) -> Any:
+    """The mapped axis joins the batch, unless another input than q, k and v has a batch too.
 
-
-def attention(
-    operator: Operator, backward: bool, info: Any, axes: Axes, *arguments: Any
-) -> tuple[Any, Any]:
-    """The mapped axis joins the batch, unless another input than q, k and v has a batch too."""
-    first = 4 if backward else 0  # a backward starts with dout, dlse, out and lse
-    a, count = Arguments(*arguments[first:]), info.batch_size
-    batched = a.bias, a.rng, a.mask, a.tree, a.alibi_slopes, a.score_mod
-    if (
-        a.seqs != "dense"
-        or a.fp8
-        or any(x is not None for x in batched)
-        or any(axis is not None for axis in axes[first + 3 :])
-    ):
-        return one_by_one(operator, info, axes, *arguments)
-    at = a.layout.index("b")
+    `first` is the place of q. A backward starts with dout, dlse, out and lse.
+    """
+    count, rest = info.batch_size, arguments[first + 3 :]
+    named = decode(*rest[:3])
+    # Sink logits have no batch, but a backward would sum their gradient over the mapped axis.
+    are_shared = not first and "sink_logits" in named and axes[3] == [None]
+    if (rest[0] and not are_shared) or named.keys() & {"score_mod", "fp8"} or sequences(named):
+        return _one_by_one(operator, count, axes, arguments)
+    at = named.get("layout", "bshd").index("b")
 
     def joined(x: Tensor | None, axis: int | None, batch_axis: int) -> Tensor | None:
         if x is None:
@@ -46,10 +31,21 @@ def attention(
         return x.movedim(0, batch_axis).flatten(batch_axis, batch_axis + 1)
 
     batch_axes = (at, 0, at, 0)[:first] + (at,) * 3
-    results = operator(*map(joined, arguments, axes, batch_axes), *a[3:])
-    mapped = (at, at, at, None) if backward else (at, 0)
+    results = operator(*map(joined, arguments, axes, batch_axes), *rest)
+    mapped: Any = [at] * 3 if first else (at, 0)
     split = (
-        x if axis is None else x.unflatten(axis, (count, x.shape[axis] // max(count, 1)))
+        x.unflatten(axis, (count, x.shape[axis] // max(count, 1)))
         for x, axis in zip(results, mapped, strict=True)
     )
-    return tuple(split), mapped
+    return type(mapped)(split), mapped
+
+
+def _one_by_one(operator: Operator, count: int, axes: Any, arguments: Any) -> Any:
+    def picked(x: Any, axis: Any, i: int) -> Any:
+        if isinstance(axis, list | tuple):
+            return [picked(*pair, i) for pair in zip(x, axis, strict=True)]
+        return x if axis is None else x.select(axis, i)
+
+    results = [operator(*picked(arguments, axes, i)) for i in range(count)]
+    kind = type(results[0])
+    return kind(map(torch.stack, zip(*results, strict=True))), kind([0] * len(results[0]))

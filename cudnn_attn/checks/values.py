@@ -38,7 +38,8 @@ def power_of_two(name: str, value: object) -> int:
 
 def size(name: str, value: object) -> int:
     """A size, which a tracer may hold as a symbol."""
-    return value if isinstance(value, torch.SymInt) else integer(name, value, 0)  # type: ignore[return-value]
+    is_plain = isinstance(value, int) and not isinstance(value, bool) and value >= 0
+    return value if is_plain or isinstance(value, torch.SymInt) else integer(name, value, 0)  # type: ignore[return-value]
 
 
 def window(name: str, value: object) -> tuple[int, int]:

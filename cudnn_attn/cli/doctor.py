@@ -11,6 +11,9 @@ import torch
 from cuda.bindings import nvrtc
 
 import cudnn_attn as ca
+from cudnn_attn.engines.dispatch import self_checks
+from cudnn_attn.engines.registry import FALLBACKS
+from cudnn_attn.runtime.target import Target
 
 from .outcome import Outcome
 
@@ -39,6 +42,7 @@ def examine() -> Outcome:
     elif gpus[0].major != 9:
         advice.append(f"only Hopper GPUs were tested; on {gpus[0].name}, run the test suite")
     runs = [_try(kind, "cuda" if gpus else "cpu", problems) for kind in ("dense", "packed")]
+    checks = _self_checks(problems) if gpus else {}
     libraries = _loaded_cudnn()
     if len({Path(library).parent for library in libraries}) > 1:
         problems.append("cuDNN is loaded from several folders: take one out of LD_LIBRARY_PATH")
@@ -52,9 +56,11 @@ def examine() -> Outcome:
     rows = [*versions.items(), ("GPUs", ", ".join(names) or "none"), ("disk store", store or "off")]
     rows += [("cuDNN library", library) for library in libraries]
     rows += [(f"{run['batch']} test", run["result"]) for run in runs]
+    rows += [("self-check", f"{case}: {fault or 'passed'}") for case, fault in checks.items()]
     rows += [("to fix", problem) for problem in problems] + [("note", note) for note in advice]
     data = {"ok": not problems, "versions": versions, "gpus": names, "cudnn_libraries": libraries}
     data |= {"store": store, "tests": runs, "problems": problems, "advice": advice}
+    data["self_checks"] = checks
     return Outcome(data, "\n".join(f"{name:16}{value}" for name, value in rows), ok=not problems)
 
 
@@ -87,6 +93,18 @@ def _loaded_cudnn() -> list[str]:
     return sorted(p for p in paths if Path(p).name.startswith(("libcudnn.so", "libcudnn_graph.so")))
 
 
+def _self_checks(problems: list[str]) -> dict[str, str]:
+    """What is wrong with each case, as our own kernels compute it on a GPU other than Hopper."""
+    try:
+        faults = self_checks(Target.of(torch.device("cuda", torch.cuda.current_device())))
+    except ca.AttentionError as error:
+        problems.append(f"the self-check did not run ({error})")
+        return {}
+    if failed := sum(map(bool, faults.values())):
+        problems.append(f"{failed} self-checks failed, so slower engines run: please report this")
+    return faults
+
+
 def _try(batch: str, device: str, problems: list[str]) -> dict[str, Any]:
     """A real forward and backward, compared with PyTorch's own in fp64."""
     try:
@@ -99,7 +117,7 @@ def _try(batch: str, device: str, problems: list[str]) -> dict[str, Any]:
         return {"batch": batch, "ok": False, "result": "failed"}
     if not error < _TOLERANCE:
         problems.append(f"the {batch} test is off by {error:.1%}: try another cuDNN version")
-    if device == "cuda" and not {"cudnn", "sm90"}.issuperset(engines):
+    if device == "cuda" and not set(FALLBACKS).isdisjoint(engines):
         problems.append(f"cuDNN refused the {batch} test: `cudnn-attn explain` tells why")
     result = f"forward and backward on {' and '.join(engines)}, relative error {error:.1e}"
     return {"batch": batch, "ok": error < _TOLERANCE, "engines": engines, "result": result}

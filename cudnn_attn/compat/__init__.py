@@ -1,4 +1,7 @@
-"""Other libraries' interfaces on cudnn_attn. They use only its public interface."""
+"""Other libraries' interfaces on cudnn_attn.
+
+Beyond its public interface, they use only `attention_by_head` and the table of launches.
+"""
 
 import importlib
 from types import ModuleType

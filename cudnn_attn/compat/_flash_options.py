@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.runtime.launches import assumed
 
 from ._arguments import invalid, tensor
 
@@ -77,7 +78,7 @@ def packed_of(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any) -> ca.Packed:
 def _same_memory(a: Tensor, b: Tensor) -> bool:
     if torch.compiler.is_compiling() or a.is_meta:
         return False
-    return (a.device, a.dtype) == (b.device, b.dtype) and a.is_set_to(b)
+    return (a.device, a.dtype) == (b.device, b.dtype) and assumed(Tensor.is_set_to, a, b)
 
 
 def number(length: Any) -> Any:

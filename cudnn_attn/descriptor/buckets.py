@@ -39,14 +39,7 @@ def is_decode_step(b: int, s_q: int, s_kv: int) -> bool:
 
 
 def bucket(
-    sizes: Sizes,
-    *,
-    sm: int,
-    d: int,
-    table: Table,
-    decodes: bool,
-    page: int,
-    fp8_cache: bool,
+    sizes: Sizes, sm: int, d: int, table: Table, decodes: bool, page: int, fp8_cache: bool
 ) -> tuple[int, int, int, int]:
     """The `b`, `s_q`, `s_kv` and `b_kv` that a flexible plan declares.
 

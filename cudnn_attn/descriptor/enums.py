@@ -54,6 +54,7 @@ class EngineName(values.NamedEnum):
 
     CUDNN = auto()
     SM90 = auto()
+    SM80 = auto()
     CUDNN_INTERVALS = auto()
     TORCH = auto()
     REFERENCE = auto()

@@ -74,7 +74,7 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     strides = [1]
     for size in reversed(shape[1:]):
         strides.append(strides[-1] * max(size, 1))
-    return tuple(reversed(strides))
+    return tuple(reversed(strides))[: len(shape)]
 
 
 def view_strides(axes: str, shape: Sequence[int]) -> Shape:
@@ -87,6 +87,11 @@ def view_strides(axes: str, shape: Sequence[int]) -> Shape:
 def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether two sets of strides address the same elements of a tensor of this shape."""
     return 0 in shape or all(x == y or size == 1 for size, x, y in zip(shape, a, b, strict=True))
+
+
+def broadcast_strides(tensor: Tensor) -> Shape:
+    """With 0 for each axis of size 1."""
+    return tuple(step * (n > 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -111,10 +116,8 @@ def lse_axes(order: str) -> str:
 
 
 def lse_shape(order: str, q_shape: Sequence[int]) -> Shape:
-    """Along `lse_axes`. Each training call asks for it, so it is written out."""
-    if order == "thd":
-        return q_shape[1], q_shape[0]
-    return q_shape[order.index("b")], q_shape[order.index("h")], q_shape[order.index("s")]
+    """Along `lse_axes`."""
+    return tuple(q_shape[order.index(axis)] for axis in lse_axes(order))
 
 
 def along_heads(x: Tensor, order: str) -> Tensor:

@@ -68,7 +68,8 @@ def context_parallel_attention(
     whole, held = checked[0]
     strategy = _choose(strategy, links, whole, options)
 
-    q, k, v = (x[None] if packed else x.permute(*map(order.index, "bshd")) for x in given.values())
+    in_order = order in ("thd", "bshd")
+    q, k, v = (x if in_order else x.permute(*map(order.index, "bshd")) for x in given.values())
     options["layout"] = "bshd"
     if isinstance(whole.out_tensor_type, ca.TensorType):  # for a rank that gets no head
         options["out_dtype"] = whole.out_tensor_type.dtype
@@ -86,8 +87,8 @@ def context_parallel_attention(
         options["rng"] = None
     with torch.autocast(q.device.type, enabled=False):
         out, lse = _attend(links, strategy, held, q, k, v, options)
-    out = (out.squeeze(0) if packed else out.permute(*map("bshd".index, order))).contiguous()
-    return out if lse is None else (out, (lse.squeeze(0) if packed else lse).contiguous())
+    out = (out if in_order else out.permute(*map("bshd".index, order))).contiguous()
+    return out if lse is None else (out, lse.contiguous())
 
 
 def _autocast(x: Any) -> Any:
@@ -154,12 +155,10 @@ def _attend(
     v: Tensor,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    """On `(b, tokens, heads, d)`. The last link goes first, and leaves its ranks' tokens joined."""
+    """In "bshd", or packed. The last link goes first, and leaves its ranks' tokens joined."""
     if not links:
-        packed = isinstance(options["seqs"], ca.Packed)
-        results = ca.attention(*(x.squeeze(0) if packed else x for x in (q, k, v)), **options)
-        out, lse = results if options["return_lse"] else (results, None)
-        return (out[None], lse if lse is None else lse[None]) if packed else (out, lse)
+        results = ca.attention(q, k, v, **options)
+        return (results[0], results[1]) if options["return_lse"] else (results, None)
     *outer, link = links
     if strategy == "ring" and not outer and link.size > 1:
         return around_ring(link, held, q, k, v, options)

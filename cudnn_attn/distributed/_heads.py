@@ -1,6 +1,7 @@
 """The all_to_all strategy: each rank trades its tokens of all heads for all tokens of a few."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,10 @@ Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], tuple[Tensor, Tensor
 
 @dataclass(frozen=True)
 class _Trade:
-    """Between `(b, own tokens, all heads, d)` and `(b, all tokens, own heads, d)`, on one rank."""
+    """Between `(b, own tokens, all heads, d)` and `(b, all tokens, own heads, d)`, on one rank.
+
+    Packed tensors have no batch axis.
+    """
 
     heads: Sequence[range]  # of each rank; those of keys may overlap
     even: bool  # each head goes to one rank, and each rank gets as many
@@ -45,31 +49,42 @@ class _Trade:
         )
 
     def to_heads(self, link: Link, x: Tensor) -> Arriving:
-        (b, tokens, _, d), mine = x.shape, self.own_heads
+        (*batch, tokens, _, d), mine = x.shape, self.own_heads
         if self.even:
-            data = _contiguous(x.view(b, tokens, link.size, mine, d).permute(2, 1, 0, 3, 4))
+            data = _in_order(x, (math.prod(batch), tokens, link.size, mine, d))
         else:
-            data = flat([rows(x, each, 2).transpose(0, 1) for each in self.heads], x)
-        wait = link.exchange(data, self.by_heads, self.by_tokens, b * d)
-        return lambda: self.ordered(wait(), (b, mine, d)).transpose(0, 1)
+            data = flat([_swapped(rows(x, each, -2)) for each in self.heads], x)
+        wait = link.exchange(data, self.by_heads, self.by_tokens, math.prod(batch) * d)
+        return lambda: _swapped(self.ordered(wait(), (*batch, mine, d)))
 
     def to_tokens(self, link: Link, x: Tensor) -> Arriving:
         """The adjoint of `to_heads`, so a head that went to several ranks is their sum."""
-        b, _, mine, d = x.shape
-        data = self.dealt(_contiguous(x.transpose(0, 1)), (b, mine, d))
-        wait = link.exchange(data, self.by_tokens, self.by_heads, b * d)
+        *batch, _, mine, d = x.shape
+        data = self.dealt(_contiguous(_swapped(x)), (*batch, mine, d))
+        wait = link.exchange(data, self.by_tokens, self.by_heads, math.prod(batch) * d)
         return lambda: self._joined(wait(), x)
 
     def _joined(self, received: Tensor, x: Tensor) -> Tensor:
-        (b, _, mine, d), tokens, h = x.shape, self.own_tokens, self.heads[-1].stop
+        (*batch, _, mine, d), tokens, h = x.shape, self.own_tokens, self.heads[-1].stop
         if self.even:
-            parts = received.view(len(self.heads), tokens, b, mine, d)
-            return _contiguous(parts.permute(2, 1, 0, 3, 4)).view(b, tokens, h, d)
-        total = x.new_zeros((b, tokens, h, d), dtype=x.dtype if x.itemsize > 2 else torch.float32)
-        shapes = [(tokens, b, len(each), d) for each in self.heads]
+            parts = len(self.heads), tokens, math.prod(batch), mine, d
+            return _in_order(received, parts).view(*batch, tokens, h, d)
+        wide = x.dtype if x.itemsize > 2 else torch.float32
+        total = x.new_zeros((*batch, tokens, h, d), dtype=wide)
+        shapes = [(tokens, *batch, len(each), d) for each in self.heads]
         for each, part in zip(self.heads, shaped(received, shapes), strict=True):
-            rows(total, each, 2).add_(part.transpose(0, 1).to(total.dtype))
+            rows(total, each, -2).add_(_swapped(part).to(wide))
         return total.to(x.dtype)
+
+
+def _swapped(x: Tensor) -> Tensor:
+    """Its batch and its tokens, unless it is packed."""
+    return x.transpose(0, 1) if x.dim() == 4 else x
+
+
+def _in_order(x: Tensor, parts: tuple[int, ...]) -> Tensor:
+    """Between (batch, tokens, ranks, heads, d) and (ranks, tokens, batch, heads, d)."""
+    return _contiguous(x.view(parts).transpose(0, 2))
 
 
 @functools.lru_cache(maxsize=16)
@@ -134,7 +149,7 @@ def over_heads(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """Any numbers of heads will do."""
-    h, hg = q.shape[2], k.shape[2]
+    h, hg = q.shape[-2], k.shape[-2]
     queries, keys = _trades(link.rank, held, h, hg)
     to_heads = [functools.partial(trade.to_heads, link) for trade in (queries, keys, keys)]
     to_tokens = [functools.partial(trade.to_tokens, link) for trade in (queries, keys, keys)]
@@ -142,7 +157,7 @@ def over_heads(
     mine, my_keys = queries.heads[link.rank], keys.heads[link.rank]
     if len(my_keys) > 1 and len(mine) != len(my_keys) * (h // hg):  # it has a part of some group
         picks = [head * hg // h - my_keys.start for head in mine]
-        k, v = k[:, :, picks], v[:, :, picks]
+        k, v = k[..., picks, :], v[..., picks, :]
     if mine:
         out, lse = attend(q, k, v, _for_heads(options, mine, h))
     else:
@@ -172,6 +187,6 @@ def _no_heads(
     """Empty results that depend on every input, so that the backward makes the same trades."""
     trained = [x for x in (q, k, v, *options.values()) if isinstance(x, Tensor) and x.requires_grad]
     nothing = sum((x.flatten()[:0].sum() for x in trained), q.new_zeros((), dtype=torch.float32))
-    out = nothing.expand(*q.shape[:3], v.shape[3]).to(options.get("out_dtype") or q.dtype)
-    lse = nothing.float().expand(q.shape[0], 0, q.shape[1])
+    out = nothing.expand(*q.shape[:-1], v.shape[-1]).to(options.get("out_dtype") or q.dtype)
+    lse = nothing.float().expand(*q.shape[:-3], 0, q.shape[-3])
     return out, lse if options["return_lse"] else None

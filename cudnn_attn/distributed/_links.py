@@ -46,11 +46,12 @@ class Link:
         A row has `row` elements. The call that is returned waits, and gives them in a flat tensor.
         """
         dtype, device = data.dtype, data.device
-        # gloo moves only host memory, and knows fewer dtypes than bytes can carry.
-        staged = not data.is_cpu and self.backends.get(device.type, "gloo") == "gloo"
-        data = (data.cpu() if staged else data).view(-1)
-        data = data.view(torch.uint8) if data.numel() else data.new_empty(0, dtype=torch.uint8)
-        size = row * dtype.itemsize
+        data, size = data.view(-1), row
+        # gloo moves only host memory. No backend knows every dtype, but bytes can carry them.
+        is_gloo = data.is_cpu or self.backends.get(device.type, "gloo") == "gloo"
+        if as_bytes := is_gloo or dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            data, size = data.cpu() if is_gloo else data, row * dtype.itemsize
+            data = data.view(torch.uint8) if data.numel() else data.new_empty(0, dtype=torch.uint8)
         coming, going = [n * size for n in coming], [n * size for n in going]
         received = data.new_empty(sum(coming))
         work = dist.all_to_all_single(
@@ -60,7 +61,7 @@ class Link:
         def wait(keeps_alive: Tensor = data) -> Tensor:
             assert work is not None
             work.wait()
-            return received.to(device).view(dtype)
+            return received.to(device).view(dtype) if as_bytes else received
 
         return wait
 

@@ -50,8 +50,9 @@ def around_ring(
     v: Tensor,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    """On `(b, tokens, heads, d)`. The batch becomes more heads, so that rows lie together."""
-    (b, _, h, _), seqs = q.shape, options["seqs"]
+    """In "bshd", or packed. The batch becomes more heads, so that rows lie together."""
+    seqs, (tokens, h, _) = options["seqs"], q.shape[-3:]
+    b = 1 if (is_packed := q.dim() == 3) else len(q)
     sides = [_side(seqs, runs, keys) for keys, runs in zip((False, True), held, strict=True)]
     slopes, sinks = options["alibi_slopes"], options["sink_logits"]
     for_blocks = {name: options[name] for name in _FOR_BLOCKS}
@@ -62,14 +63,15 @@ def around_ring(
     )
     plan = schedule(*sides, band_of(options), link.rank)
     ring = Ring(link, plan, {name: options[name] for name in _BAND}, for_blocks)
-    folded = [x.transpose(0, 1).flatten(1, 2) for x in (q, k, v)]
+    folded = [x if is_packed else x.transpose(0, 1).flatten(1, 2) for x in (q, k, v)]
     if sinks is not None:  # one for each row, as padding has none
-        sinks = sinks.float().repeat(b)[:, None].expand(-1, q.shape[1])
+        sinks = sinks.float().repeat(b)[:, None].expand(-1, tokens)
         if seqs is not None:
             sinks = sinks.where(_real_rows(sides[0], link.rank, q.device), -torch.inf)
     out, lse = AroundRing.apply(*folded, sinks, ring)
-    out = out.unflatten(1, (b, h)).transpose(0, 1)
-    return out, lse.unflatten(0, (b, h)) if options["return_lse"] else None
+    if not is_packed:
+        out, lse = out.unflatten(1, (b, h)).transpose(0, 1), lse.unflatten(0, (b, h))
+    return out, lse if options["return_lse"] else None
 
 
 def _side(seqs: ca.Packed | None, held: tuple[Runs, ...], keys: bool) -> RingSide:

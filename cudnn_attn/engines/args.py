@@ -1,7 +1,8 @@
 """`Args`: the tensors of one call to one pass."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from torch import Tensor
@@ -17,9 +18,6 @@ Name = Literal[
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
-# Runs a pass on q, k, v, out and any LSE, or on q, k, v, dout, out, the LSE, dq, dk and dv.
-# It gives False, and launches nothing, if it cannot take their addresses.
-Again = Callable[..., bool]
 
 INPUTS: Names = ("q", "k", "v")
 CACHES: Names = ("k", "v")
@@ -28,6 +26,7 @@ QUERY_SIDE: Names = ("q", "out", "dout", "dq")
 KEY_SIDE: Names = ("k", "v", "dk", "dv")
 
 
+@dataclass(eq=False, repr=False)
 class Args:
     """The inputs, and the buffers for the results. There is a sequence, a query and a key.
 
@@ -35,6 +34,10 @@ class Args:
     `Args` that it gets: it hands on `args | {"q": other}`, or a `copy()`.
     """
 
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
     lse: Tensor | None = None
     dout: Tensor | None = None
     dlse: Tensor | None = None
@@ -51,13 +54,9 @@ class Args:
     mask: MaskInfo | None = None
     scales: Scales | None = None
     score_mod: Traced | None = None
-    dcaptured: Mapping[int, Tensor] = {}  # by its captured tensors: zeros that a backward adds to
-    again: Again | None = None  # a pass may leave this, for the next call that is laid out alike
-    may_grow = False  # whether that one looks at the shapes and strides of k and v itself
-    has_own_results = False  # the caller gave no buffer for the output or a gradient
-
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        self.q, self.k, self.v, self.out = q, k, v, out
+    # By its captured tensors: zeros that a backward adds to.
+    dcaptured: dict[int, Tensor] = field(default_factory=dict)
+    has_own_results: bool = False  # the caller gave no buffer for the output or a gradient
 
     def __getitem__(self, name: Name) -> Tensor:
         """A tensor that the pass is known to have."""

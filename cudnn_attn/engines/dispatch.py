@@ -6,6 +6,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,13 +14,19 @@ from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.engines import tunings
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Choice, Engine, Pass, Runner
-from cudnn_attn.engines.registry import ENGINES, FALLBACKS, REFERENCE
+from cudnn_attn.engines.binding import binder
+from cudnn_attn.engines.native.engine import TESTED_ON
+from cudnn_attn.engines.registry import CUDNN, ENGINES, FALLBACKS, REFERENCE, SM80
 from cudnn_attn.engines.rewrites import sm_margin
 from cudnn_attn.engines.rules import RULES
+from cudnn_attn.engines.self_check import cases, verdicts
 from cudnn_attn.engines.spec import PassKind, Spec
-from cudnn_attn.errors import FallbackWarning, UnsupportedError
+from cudnn_attn.errors import FallbackWarning, UnsupportedError, invalid
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
+
+if TYPE_CHECKING:
+    import cudnn
 
 Candidates = dict[Choice, str]  # in order, each with the reason for its place
 
@@ -55,6 +62,7 @@ def choose(spec: Spec, target: Target, *, dry: bool, among: Candidates | None = 
                 engine.build(other, target, DEFAULT, dry=True)
             committed = spec.dropout > 0 and config == DEFAULT
             chosen = engine.build(spec, target, config, dry=dry)
+            verdicts.require(engine, chosen, target)
         except UnsupportedError as error:
             refusals |= error.reasons
             if committed:  # no other engine draws the dropout mask that it draws in the other pass
@@ -103,7 +111,8 @@ def build(spec: Spec, target: Target, among: Candidates | None = None) -> Pass:
             run = _unless_strict(run, chosen)
         if chosen.engine == REFERENCE.name and not descriptor.engine:
             _warn(spec, chosen)
-    return dataclasses.replace(chosen, run=run, build_seconds=time.perf_counter() - began)
+    chosen = dataclasses.replace(chosen, run=run, build_seconds=time.perf_counter() - began)
+    return dataclasses.replace(chosen, bind=binder(chosen, spec))
 
 
 def _with_stand_in(
@@ -164,19 +173,46 @@ def _falls_back(descriptor: FADescriptor, target: Target, permitted: tuple[str, 
 
 def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
     """Whether both passes run on engines that give a call the same bits on any plan."""
-    engines = first_willing(descriptor, target)
+    engines = _first_willing(descriptor, target, settings.engines())
     return all(name and ENGINES[name].ignores_declared_sizes for name in engines)
 
 
-def first_willing(descriptor: FADescriptor, target: Target) -> frozenset[str | None]:
-    """For each pass, the first of the default engines that does not object. Nothing is built."""
-    return _first_willing(descriptor, target, settings.engines())
+def needs_mask_ranges(descriptor: FADescriptor, target: Target) -> bool:
+    """Whether some pass runs only if the descriptor bounds its mask's ranges."""
+    engines = _first_willing(descriptor, target, settings.engines())
+    return any(not name or ENGINES[name].needs_mask_ranges for name in engines)
+
+
+def needs_maxima(target: Target) -> bool:
+    """Whether a packed backward may take memory for all the lengths that its plan declares."""
+    return any(engine.needs_maxima(target) for engine in ENGINES.values())
+
+
+def carriers_of_tangents() -> list[str]:
+    return [name for name, engine in ENGINES.items() if engine.carries_tangents]
+
+
+def self_checks(target: Target) -> dict[str, str]:
+    """Runs a sample of the cases anew, if this GPU needs them. Each gets its fault, or nothing."""
+    runs = target.sm in SM80.arch.gpus and target.sm not in TESTED_ON
+    return {str(x): verdicts.fault_of(SM80, x, target, again=True) for x in cases.SAMPLE * runs}
+
+
+def single_graph(descriptor: FADescriptor, kind: PassKind, target: Target) -> "cudnn.pygraph":
+    """One pass as a validated cuDNN graph."""
+    if descriptor.engine not in (None, CUDNN.name):
+        raise invalid("desc.engine", repr(descriptor.engine), "None or 'cudnn', for a cuDNN graph")
+    spec = Spec.of(dataclasses.replace(descriptor, engine=CUDNN.name), kind)
+    check(CUDNN, spec, target)
+    return CUDNN.single_graph(spec, target)
 
 
 @functools.lru_cache(maxsize=256)
 def _first_willing(
     descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]
 ) -> frozenset[str | None]:
+    """For each pass, the first of the default engines that does not object. Nothing is built."""
+
     def of_pass(backward: bool) -> str | None:
         spec = Spec.of(descriptor, PassKind.usual(resolve(descriptor), backward))
         for name, _ in defaults(spec, target):

@@ -30,6 +30,7 @@ class ReferenceEngine:
     name = "reference"
     version = 1
     ignores_declared_sizes = False
+    needs_mask_ranges = carries_tangents = True
     features = frozenset(Feature) - {Feature.BATCH_INVARIANT}
     rewrites: Sequence[Quirk[Any, Any]] = (
         TREE_AS_BIAS,
@@ -38,6 +39,9 @@ class ReferenceEngine:
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         return []
+
+    def needs_maxima(self, target: Target) -> bool:
+        return False
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         return [DEFAULT]

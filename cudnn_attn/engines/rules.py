@@ -1,20 +1,22 @@
 """The table of defaults. A pass runs on the engine of the first row that holds, if that takes it.
 
-No rule puts a compile on one shape: the kernels of `sm90` and `cudnn_intervals` serve every
+No rule puts a compile on one shape: our own kernels and those of `cudnn_intervals` serve every
 length. docs/engines.md lists the rows, and a test keeps that list true.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cudnn_attn.descriptor.buckets import is_decode_step
 from cudnn_attn.engines.base import Engine
 from cudnn_attn.engines.native.serving.scope import may_decode, serves
-from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM90, TORCH
+from cudnn_attn.engines.registry import CUDNN, FLEX, REFERENCE, SM80, SM90, TORCH
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
 
 _LONG = 1024  # queries
+_SMALL_PAGE = 4  # tokens
 _LARGE_WORKSPACE = 2**30  # bytes
 
 
@@ -34,11 +36,28 @@ def _suits_sm90(spec: Spec) -> bool:
     return serves(spec) or not (spec.has_scales or is_split)
 
 
+def _is_slow_on_cudnn(spec: Spec) -> bool:
+    """Off Hopper, cudnn widens an FP8 cache at each call, and takes a tree as a bias.
+
+    Its decode splits no keys in a mixed step or with ALiBi, and has no kernel of its own for head
+    sizes over 256. Its prefill is half as fast on small pages.
+    """
+    is_mixed = not is_decode_step(spec.b, spec.s_q, spec.s_kv)
+    is_slow = is_mixed or spec.slopes_b or spec.d > 256
+    is_slow = is_slow if may_decode(spec) else 0 < spec.page_size <= _SMALL_PAGE
+    return serves(spec) and bool(spec.has_scales or spec.tree_drafts or is_slow)
+
+
 RULES = (
     Rule(
         "it skips a mask's empty tiles, and compiles a score_mod into its kernels",
         SM90,
         lambda s, t: t.sm == 90 and (s.mask or s.score_mod),
+    ),
+    Rule(
+        "it skips a mask's empty tiles, and compiles a score_mod into its kernels",
+        SM80,
+        lambda s, t: t.sm // 10 in (8, 12) and (s.mask or s.score_mod),
     ),
     Rule("it skips a mask's empty tiles, which cudnn does not", FLEX, lambda s, t: s.mask),
     Rule(
@@ -47,6 +66,11 @@ RULES = (
         lambda s, t: t.sm == 90 and s.descriptor.deterministic and s.descriptor.is_training,
     ),
     Rule("our own kernels measure faster", SM90, lambda s, t: t.sm == 90 and _suits_sm90(s)),
+    Rule(
+        "cudnn is slow on this serving step",
+        SM80,
+        lambda s, t: t.sm not in (0, 90) and _is_slow_on_cudnn(s),
+    ),
     Rule(
         "it runs a long window and its sink tokens in one launch",
         FLEX,
@@ -59,6 +83,7 @@ RULES = (
     ),
     Rule("it builds quickly, and takes the most", CUDNN, lambda s, t: True),
     Rule("it takes some of what cudnn refuses", SM90, lambda s, t: t.sm == 90),
+    Rule("it takes some of what cudnn refuses", SM80, lambda s, t: t.sm >= 80),
     Rule(
         "CUDNN_ATTN_ENGINES leaves out cudnn",
         FLEX,

@@ -314,6 +314,7 @@ def _finish(recorder: Recorder, result: Any, dtype: torch.dtype) -> Traced:
     last = recorder.cast(result, dtype).number
     recorder.add("cast", KIND_OF_DTYPE[dtype], last)  # so that it is the last value
     steps, tensors = recorder.steps, tuple(recorder.tensors)
+    recorder.tensors.clear()  # it is in a reference cycle with its values
     if any(step.kind in program.HALVES and step.op == "cast" for step in steps):
         steps = dtypes.without_idle_roundings(steps)
     text = program.reaching(program.as_text(steps), tensors)

@@ -1,8 +1,6 @@
 """Writes new tokens into a KV cache, on a GPU in one kernel and elsewhere in PyTorch."""
 
-import functools
-from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +13,7 @@ from cudnn_attn.kernels.rope import apply_rope
 from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
 from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.jit import THREADS, Kernel
-from cudnn_attn.runtime.params import packed
-from cudnn_attn.sequences import Seqs, placement
+from cudnn_attn.runtime.launches import step
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import Spans
 
@@ -35,9 +32,6 @@ class Tokens(NamedTuple):
 
 
 Scales = tuple[Tensor | None, Tensor | None]  # of an FP8 cache's k and v
-
-# Takes tensors that are laid out like those that it was made for, and returns the rotated queries.
-Appender = Callable[[Tokens, Scales, Seqs], Tensor | None]
 
 
 class _Operand(NamedTuple):
@@ -89,19 +83,20 @@ class _Append(NamedTuple):
 APPEND_KV = Kernel(CSRC / "append.cu", "append_kv", _Append)
 
 
-def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> Appender:
-    """There is a token and a sequence. `info` matters only by its sizes."""
-    plain = _plain(like)
-    copies = any(x is not y for x, y in zip(like, plain, strict=True))
-    k_cache, v_cache, k, v, q, cos, _, _ = plain
-    keys_in = layouts.key_order(order, info.page_size > 0)
-    moves = [(k, k_cache, keys_in), (v, v_cache, keys_in)]
-    moves += [] if q is None else [(q, torch.empty(q.shape, dtype=q.dtype, device="meta"), order)]
-    heads = [x.shape[order.index("h")] for x, _, _ in moves]
+def append(
+    given: Tokens, scales: Scales, interleaved: bool, info: SeqlenInfo, order: str
+) -> Tensor | None:
+    """There is a token and a sequence. Returns the rotated queries. It can be recorded."""
+    keys_in, device = layouts.key_order(order, info.page_size > 0), info.device
+    heads = [x.shape[order.index("h")] for x in given[2:5] if x is not None]
     grid = info.rows * (1 if info.packed_q else info.b), -(-sum(heads) // (THREADS // 32))
-    dtypes = [x.dtype for x in (k, k_cache, cos) if x is not None]
-    if not has_kernel(info.device, *dtypes) or grid[1] >= 2**16:
-        return functools.partial(_in_pytorch, interleaved, order, keys_in)
+    dtypes = [x.dtype for x in (given.k, given.k_cache, given.cos) if x is not None]
+    if not has_kernel(device, *dtypes) or grid[1] >= 2**16:
+        return step(_in_pytorch, given, scales, interleaved, info, order, keys_in)
+    k_cache, v_cache, k, v, q, cos, sin, slots = _plain(given)
+    moves, rotated = [(k, k_cache, keys_in), (v, v_cache, keys_in)], None
+    if q is not None:
+        moves.append((q, rotated := q.new_empty(q.shape), order))
     operands = tuple(
         _Operand(
             *(Rows.of(x, order)._replace(data=0), Rows.of(to, axes)._replace(data=0)),
@@ -112,29 +107,21 @@ def appender(like: Tokens, interleaved: bool, info: SeqlenInfo, order: str) -> A
     angles = _Angles()
     if cos is not None:
         angles = _Angles(cos.shape[0], cos.shape[1], interleaved, DTYPES.index(cos.dtype))
-    layout, device = packed(_Layout(operands, angles)), info.device
     kinds = Fault.NEW_TOKENS, Fault.SLOT_MAPPING, Fault.ROTARY_COS
-    faults = packed(_Faults(*(reporter(device, kind) for kind in kinds)))
-    last: tuple[list[Any], Any] = [], None  # a model's layers all have the same lengths
-
-    def run(given: Tokens, scales: Scales, seqs: Seqs) -> Tensor | None:
-        nonlocal last
-        k_cache, v_cache, k, v, q, cos, sin, slots = _plain(given) if copies else given
-        if (place := placement(seqs)) != (known := last)[0]:
-            last = known = place, SeqlenParams.of(SeqlenInfo.of(k, k_cache, seqs, order))
-        rotated = None if q is None else q.new_empty(size=q.shape)
-        slots = None if slots is None else slots.flatten()
-        addresses = map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales))
-        strides = [0 if x is None else x.dim() for x in scales]
-        fields = layout, known[1], Column.of(slots), faults, *addresses, *strides
-        APPEND_KV.launch(device, _Append._make(fields), *grid)
-        return rotated
-
-    return run
+    slots = slots if slots is None or slots.dim() == 1 else slots.flatten(0, 1)
+    fields = (
+        *(_Layout(operands, angles), SeqlenParams.of(info), Column.of(slots)),
+        _Faults(*(reporter(device, kind) for kind in kinds)),
+        *map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales)),
+        *(0 if x is None else x.dim() for x in scales),
+    )
+    APPEND_KV.launch(device, _Append._make(fields), *grid)
+    return rotated
 
 
 def _plain(given: Tokens) -> Tokens:
     """With contiguous heads and angles, whose memory holds their values."""
+    given = Tokens._make(x if x is None else x.detach() for x in given)
     new = (x if x is None or x.stride(-1) == 1 else x.contiguous() for x in given[2:5])
     angles = (x if x is None else x.contiguous() for x in given[5:7])
     read = (x if x is None else x.resolve_neg() for x in (*new, *angles, given.slot_mapping))
@@ -143,9 +130,8 @@ def _plain(given: Tokens) -> Tokens:
 
 @torch.no_grad()
 def _in_pytorch(
-    interleaved: bool, order: str, keys_in: str, given: Tokens, scales: Scales, seqs: Seqs
+    given: Tokens, scales: Scales, interleaved: bool, info: SeqlenInfo, order: str, keys_in: str
 ) -> Tensor | None:
-    info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
     check_lengths(whole := info._replace(lens_kv=None, kv_batch_index=None))
     q, slots = Spans.of_queries(info), Spans.of_keys(whole)
     sequence, position, real = q.locate()

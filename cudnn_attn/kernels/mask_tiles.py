@@ -11,8 +11,8 @@ from torch import Tensor
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
 from cudnn_attn.kernels.structs import CSRC, Rows
 from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.launches import empty, step
 from cudnn_attn.runtime.params import Int32
-from cudnn_attn.runtime.recordings import Launch
 
 TILE, WORDS = 64, 128  # tokens on a side, and 32-bit words in a pattern
 SAMPLE = 31  # a map counts the shown ones among one in so many tiles
@@ -88,27 +88,29 @@ def _blocks(shape: Sequence[int]) -> int:
     return -(-math.prod(tiles_of(shape)) * 32 // THREADS)
 
 
-def empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
+def _empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
     b, h, down, over = tiles_of(shape)
     words = down * ((over + 63) // 32) + over * ((down + 63) // 32)
-    return torch.zeros(1 + b * h * words, dtype=torch.int64, device=device)
+    step(Tensor.zero_, made := empty((1 + b * h * words,), torch.int64, device))
+    return made
 
 
 def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Tensor:
-    words = empty_map(shape, device)
+    words = _empty_map(shape, device)
     params = _MaskTiles(TileMap.at(words.data_ptr(), Planes.of(shape)), mask)
     MAP_MASK.launch(device, params, _blocks(shape))
     return words
 
 
-def map_bias(
-    words: int, bias: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> Launch:
-    """Into an `empty_map`. The bias has 16 bits, and its rows can be read in aligned pairs."""
-    rows = Rows(bias, 2 * strides[0], 2 * strides[2], 2 * strides[1])
-    hidden = 0xFF80 if dtype is torch.bfloat16 else 0xFC00
-    params = _BiasTiles(TileMap.at(words, Planes.of(shape)), rows, hidden)
-    return Launch(MAP_BIAS, params, _blocks(shape))
+def map_bias(bias: Tensor) -> Tensor:
+    """The bias has 16 bits, and its rows can be read in aligned pairs."""
+    words = _empty_map(bias.shape, bias.device)
+    hidden = 0xFF80 if bias.dtype is torch.bfloat16 else 0xFC00
+    tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape))
+    MAP_BIAS.launch(
+        bias.device, _BiasTiles(tiles, Rows.of(bias, "bhsd"), hidden), _blocks(bias.shape)
+    )
+    return words
 
 
 @functools.lru_cache(maxsize=256)

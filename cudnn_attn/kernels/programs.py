@@ -13,7 +13,7 @@ from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import FLOATS, INPUTS, KINDS, LOADS, Step, Traced
 from cudnn_attn.functions.strays import strays_of_program
 from cudnn_attn.runtime.faults import reporter
-from cudnn_attn.runtime.params import Bits, packed
+from cudnn_attn.runtime.params import packed
 
 _TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "float", "double": "double"}
 _STORED = {
@@ -40,8 +40,8 @@ _QUICK |= {
 
 
 class Axis(NamedTuple):
-    size: Bits
-    stride: Bits
+    size: int
+    stride: int
 
 
 class Captured(NamedTuple):
@@ -51,7 +51,7 @@ class Captured(NamedTuple):
 
 
 class Number(NamedTuple):
-    bits: Bits
+    bits: int
 
 
 class ProgramParams(NamedTuple):
@@ -66,7 +66,7 @@ class ProgramParams(NamedTuple):
         held: list[Tensor],
         gradients: Mapping[int, Tensor] | None = None,
     ) -> "ProgramParams":
-        """Already packed. `held` gets any copies. `gradients` are contiguous, and in fp32."""
+        """`held` gets any copies. `gradients` are contiguous, and in fp32."""
         tensors = []
         for i, x in enumerate(traced.tensors):
             gradient = gradients[i].data_ptr() if gradients and i in gradients else 0
@@ -77,7 +77,7 @@ class ProgramParams(NamedTuple):
         kinds = _kinds_of_numbers(traced.text)
         numbers = tuple(Number(_bits(x, kinds.get(i))) for i, x in enumerate(traced.numbers))
         report = reporter(traced.tensors[0].device, fault) if tensors else 0
-        return packed(ProgramParams(tuple(tensors), numbers, report))
+        return ProgramParams(tuple(tensors), numbers, report)
 
 
 NO_PROGRAM = packed(ProgramParams())

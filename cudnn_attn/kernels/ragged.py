@@ -16,6 +16,7 @@ from cudnn_attn.kernels.structs import (
     SeqlenParams,
 )
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.launches import empty, recorded
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 _ROWS_PER_BLOCK = 64
@@ -149,14 +150,29 @@ def prepare(
     `longest_first` sorts the lengths and offsets of up to 256 sequences, but not the other arrays.
     `cut_front` leaves out the keys behind a window that is aligned bottom-right.
     """
+    memory, table = span_table(info, tensors, band, declared, skip_up_to, longest_first, cut_front)
+    each = memory.unbind()
+    return RaggedOffsets(info.b, table, each[: len(table)], each[len(table) :])
+
+
+@recorded
+def span_table(
+    info: SeqlenInfo,
+    tensors: tuple[Offsets, ...],
+    band: Band,
+    declared: int,
+    skip_up_to: int = 0,
+    longest_first: bool = False,
+    cut_front: bool = False,
+) -> tuple[Tensor, SpanTable]:
+    """The launch of `prepare`. The tensor has a row for each array, and then for each offsets."""
     pitch = round_up(declared + 1, 2)  # keeps every row on a 16-byte boundary
     spans = len(SpanTable._fields)
-    memory = torch.empty((spans + len(tensors), pitch), dtype=torch.int64, device=info.device)
-    table = memory.data_ptr()
-    offsets = table + 8 * pitch * spans
+    memory = empty((spans + len(tensors), pitch), torch.int64, info.device)
+    first = memory.data_ptr()
     params = _Prepare(
-        spans=table,
-        offsets=offsets,
+        spans=first,
+        offsets=first + 8 * pitch * spans,
         pitch=pitch,
         declared=declared,
         skip_up_to=skip_up_to,
@@ -168,9 +184,7 @@ def prepare(
         tensors=tensors,
     )
     PREPARE_RAGGED.launch(info.device, params, 1)
-    each = memory.unbind()
-    addresses = SpanTable(*range(table, offsets, 8 * pitch))
-    return RaggedOffsets(info.b, addresses, each[:spans], each[spans:])
+    return memory, SpanTable._make(first + 8 * i * pitch for i in range(spans))
 
 
 def move_rows(device: torch.device, *moves: Move) -> None:

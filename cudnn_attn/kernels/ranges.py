@@ -10,10 +10,11 @@ from torch import Tensor
 
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.kernels.ragged import prepare
+from cudnn_attn.kernels.ragged import span_table
 from cudnn_attn.kernels.structs import CSRC, address
 from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.launches import step
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import seen_pages
 from cudnn_attn.sequences.value_checks import check_values
@@ -34,9 +35,9 @@ CHECK_INDICES = Kernel(CSRC / "check_indices.cu", "check_indices", _Indices)
 def check_lengths(info: SeqlenInfo) -> None:
     """All of a batch's values but its page table."""
     if info.device.type == "cuda":
-        prepare(info, (), Band(), declared=info.b)
+        span_table(info, (), Band(), info.b)
     elif info.device.type == "cpu":
-        check_values(info)
+        step(check_values, info)
 
 
 def checked_pages(info: SeqlenInfo, band: Band) -> Tensor:

@@ -1,6 +1,5 @@
 """The structs of csrc/common.cuh, field for field."""
 
-import operator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +10,12 @@ from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor.band import Band
 from cudnn_attn.errors import invalid
 from cudnn_attn.runtime.faults import reporter
-from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.runtime.launches import as_bytes, recorded
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo, SeqlenSide
 
 CSRC = Path(__file__).with_name("csrc")
 _UNBOUNDED = 1 << 40
-_TENSORS = "starts_q", "lens_q", "starts_kv", "lens_kv", "kv_batch_index", "page_table"
-_COLUMNS = operator.attrgetter(*_TENSORS)
-_SIZES = operator.attrgetter(*(name for name in SeqlenInfo._fields if name not in _TENSORS))
 
 
 def address(x: Tensor | None) -> int:
@@ -84,29 +80,12 @@ class SeqlenParams(NamedTuple):
     table: PageTable
 
     @staticmethod
+    @recorded
     def of(info: SeqlenInfo) -> "SeqlenParams":
-        """Already packed. A model's layers all have the same one, so it is remembered."""
-        columns = [
-            None if x is None else (x.data_ptr(), x.stride(), x.dtype, x.is_neg())
-            for x in _COLUMNS(info)
-        ]
-        facts = _SIZES(info), *columns
-        if (found := _remembered.get(facts)) is None:
-            found = _remembered.keep(facts, packed(SeqlenParams._made(info)))
-        return found
-
-    @staticmethod
-    def dense(b: int, rows: int, keys: int) -> "SeqlenParams":
-        q, kv = (SideParams(_ABSENT, _ABSENT, False, n, n) for n in (rows, keys))
-        return SeqlenParams(b, q, kv, _ABSENT, PageTable(_ABSENT, 0, 0, b))
-
-    @staticmethod
-    def _made(info: SeqlenInfo) -> "SeqlenParams":
+        """Already packed."""
         q, kv = SideParams.of(info.side_q, info.device), SideParams.of(info.side_kv, info.device)
-        return SeqlenParams(info.b, q, kv, Column.of(info.kv_batch_index), PageTable.of(info))
-
-
-_remembered = Memo[tuple[object, ...], SeqlenParams](256)
+        index = Column.of(info.kv_batch_index)
+        return as_bytes(SeqlenParams(info.b, q, kv, index, PageTable.of(info)))
 
 
 class BandParams(NamedTuple):

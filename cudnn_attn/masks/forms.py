@@ -47,7 +47,7 @@ def unflatten(
     """Checked, since an operator can be called directly."""
     fits = data.dtype is torch.int32 and data.dim() == 4 and data.numel()
     if fits and patterns is not None:
-        fits = data.shape == tiles_of((*data.shape[:2], rows, size)) and len(patterns) > 1
+        fits = data.shape == tiles_of((*data.shape[:2], rows, size)) and patterns.shape[0] > 1
         fits = fits and (patterns.shape[1:], patterns.dtype) == ((WORDS,), data.dtype)
         fits = fits and patterns.device == data.device
     if not fits:

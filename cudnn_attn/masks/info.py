@@ -65,10 +65,10 @@ class MaskInfo:
         assert self.key and self._prepared.ranges
         return self._prepared.ranges
 
-    @property
-    def stream(self) -> int:
-        """That allocated its ranges."""
-        return self._prepared.ranges.stream if self._prepared.ranges else stream_of(self.device)
+    def keep_while_read(self) -> None:
+        """For the launches so far."""
+        ranges = self._prepared.ranges
+        keep_while_read(self, self.device, ranges.stream if ranges else stream_of(self.device))
 
     def row_hull(self) -> tuple[Tensor, Tensor] | None:
         """Bounds on each row's visible keys, `(b, h, s_q)`, if they are at hand."""
@@ -133,6 +133,11 @@ def mask_info(form: Form) -> MaskInfo:
         if held is None or held.identity != identity:
             held = _known[data.untyped_storage()] = _Prepared(identity)
     return MaskInfo(form, held)
+
+
+def key_of_mask(form: Form, with_ranges: bool = True) -> MaskKey:
+    info = mask_info(form)
+    return info.key if with_ranges else info.plain_key
 
 
 def stream_of(device: torch.device) -> int:

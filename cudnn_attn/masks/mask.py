@@ -26,6 +26,8 @@ class Mask:
     use, so make it once for all layers. `print(mask)` draws it, and so does a notebook.
     """
 
+    _recorded = ("_form",)
+
     def __init__(self, toggles: Form) -> None:
         if not isinstance(toggles, Toggles | Tiled):
             raise invalid("Mask", "a direct call", "one of the functions of ca.masks to make it")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cudnn_attn.checks import values
 from cudnn_attn.runtime.driver import apart
+from cudnn_attn.runtime.launches import fixed, unrecorded
 from cudnn_attn.runtime.torch_private import is_traced
 
 
@@ -18,9 +19,9 @@ def usual_slopes(h: int, *, device: torch.device | str | None = None) -> Tensor:
 
 def default_slopes(h: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a call in `dtype`. A GPU's are made once, since that takes three kernels."""
-    if device.type != "cuda" or is_traced():
+    if is_traced():
         return _computed(h, dtype, device)
-    return _kept(h, dtype, device)
+    return unrecorded(_kept if device.type == "cuda" else _computed, fixed(h), dtype, device)
 
 
 @functools.cache

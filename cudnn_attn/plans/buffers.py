@@ -8,6 +8,7 @@ from torch import Tensor
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.descriptor.layouts import Shape, is_plain
 from cudnn_attn.plans import call_checks
+from cudnn_attn.runtime.launches import assumed, step
 
 Result = TypeVar("Result", bound=Tensor | None)
 Wanted = tuple[Tensor | None, Shape, torch.dtype]
@@ -25,13 +26,13 @@ class Buffers:
     ) -> None:
         self.given: dict[str, Tensor] = {}
         self.direct: dict[str, Tensor] = {}
-        read = {x.untyped_storage().data_ptr() for x in inputs if x is not None}
+        read = [x for x in inputs if x is not None]
         for name, (buffer, shape, dtype) in wanted.items():
             if buffer is not None:
                 tensor_checks.tensor(name, buffer, shape, dtype, device)
                 call_checks.writable(name, buffer, self.given.items())
                 self.given[name] = buffer
-                if is_plain(buffer) and buffer.untyped_storage().data_ptr() not in read:
+                if is_plain(buffer) and not assumed(_shares_memory, buffer, *read):
                     self.direct[name] = buffer.detach()
 
     def deliver(self, name: str, result: Result) -> Result | Tensor:
@@ -39,6 +40,10 @@ class Buffers:
         if buffer is None or result is None:
             return result
         if result is not self.direct.get(name):
-            buffer.detach().copy_(result)
-        torch.autograd.graph.increment_version(buffer)
+            step(Tensor.copy_, buffer.detach(), result)
+        step(torch.autograd.graph.increment_version, buffer)
         return buffer
+
+
+def _shares_memory(buffer: Tensor, *others: Tensor) -> bool:
+    return buffer.untyped_storage().data_ptr() in [x.untyped_storage().data_ptr() for x in others]

@@ -1,5 +1,6 @@
 """`PlanCache`: the inside of a `PlanManager`, a thread's bounded cache of plans."""
 
+import itertools
 import threading
 import weakref
 from collections import Counter, OrderedDict
@@ -14,6 +15,16 @@ from cudnn_attn.plans.call_key import CallKey
 from cudnn_attn.plans.executor import Executor, log
 from cudnn_attn.plans.plan import Plan, executor_of
 from cudnn_attn.plans.routing import Router
+from cudnn_attn.runtime.launches import (
+    actual,
+    assumed,
+    fixed,
+    forget,
+    is_recording,
+    on_hit,
+    stop_recording,
+    unrecorded,
+)
 from cudnn_attn.runtime.torch_private import is_in_backward
 
 _local = threading.local()
@@ -32,23 +43,39 @@ class PlanCache:
         self._lock = threading.Lock()  # other threads inspect and clear; never held over a build
 
     def get(self, desc: FADescriptor, device: torch.device) -> Plan:
-        return self.hit(self.router.exact(desc, device)) or self._add(desc, device, False)
+        return self._hit(self.router.exact(desc, device)) or self._add(desc, device, False)
 
-    def serve(self, key: CallKey, with_lse: bool) -> Plan:
-        """The plan for a call: an exact one, or a flexible one once shapes keep changing."""
-        return self.hit(self.router.find(key)) or self._add(
-            self.router.choose(key), key.layer.device, with_lse, key
-        )
+    def serve(self, key: CallKey, with_lse: bool, counts: bool = True) -> Plan:
+        """The plan for a call: an exact one, or a flexible one once shapes keep changing.
 
-    def hit(self, executor: Executor | None) -> Plan | None:
-        """Counts a use of a plan that the router has found, unless it has been evicted since."""
-        with self._lock:
-            if executor is None or executor not in self._plans:
-                return None
+        It can be recorded. `counts` is whether finding a plan is a hit.
+        """
+        if not self.capacity:
+            stop_recording()
+        plan = unrecorded(self._serve, actual(key), with_lse, counts)
+        if is_recording() and self.router.find(key) is not executor_of(plan):  # adds the guards
+            fixed(key)
+        if counts:
+            on_hit(self._count, executor_of(plan))
+        return plan
+
+    def _serve(self, key: CallKey, with_lse: bool, counts: bool) -> Plan:
+        found = self._hit(self.router.find(key), counts)
+        return found or self._add(self.router.choose(key), key.layer.device, with_lse, key)
+
+    def _hit(self, executor: Executor | None, counts: bool = True) -> Plan | None:
+        """A plan that the router has found, unless it has been evicted since."""
+        if (plan := self._plans.get(executor)) and executor and counts:  # type: ignore[arg-type]
+            self._count(executor)
+        return plan
+
+    def _count(self, executor: Executor) -> None:
+        try:
             self._plans.move_to_end(executor)
-            self._counts["hits"] += 1
-            executor.hits += 1
-            return self._plans[executor]
+        except KeyError:  # another thread has cleared the cache
+            return
+        self._counts["hits"] += 1
+        executor.hits += 1
 
     def _add(
         self, desc: FADescriptor, device: torch.device, with_lse: bool, key: CallKey | None = None
@@ -63,6 +90,7 @@ class PlanCache:
             if twin := self.router.exact(desc, device):  # autograd's thread added it meanwhile
                 return self._plans[twin]
             self._plans[executor] = plan
+            forget(self.router.outdated_by(executor))
             self.router.add(executor, key)
         self.evict()
         return plan
@@ -71,17 +99,23 @@ class PlanCache:
         evicted = []
         with self._lock:
             while len(self._plans) > self.capacity:
-                evicted.append(self._plans.popitem(last=False)[0])
-                self.router.remove(evicted[-1])
+                evicted.append(self._plans.popitem(last=False))
+                self.router.remove(evicted[-1][0])
                 self._counts["evictions"] += 1
-        for executor in evicted:
+        forget(itertools.chain(*evicted))
+        for executor, _ in evicted:
             log.info("evicted [%s] from a full cache of %d", summary(executor.desc), self.capacity)
+
+    def forget_launches(self) -> None:
+        with self._lock:
+            forget([*self._plans, *self._plans.values()])
 
     def snapshot(self) -> tuple[list[Executor], Counter[str]]:
         with self._lock:
             return list(self._plans), self._counts.copy()
 
     def clear(self) -> None:
+        self.forget_launches()
         with self._lock:
             self._plans, self._counts, self.router = OrderedDict(), Counter(), Router()
 
@@ -116,10 +150,11 @@ def cache_for(key: CallKey) -> PlanCache:
     Autograd has a thread of its own, on which compiled and checkpointed layers ask for plans.
     """
     own = thread_cache()
-    if not is_in_backward():
+    if not assumed(is_in_backward):
         return own
+    key = actual(key)
 
     def claim(cache: PlanCache) -> tuple[bool, bool, bool]:
         return cache.router.find(key) is not None, cache.router.knows(key.layer), cache is own
 
-    return max(caches(all_threads=True), key=claim)
+    return unrecorded(max, caches(all_threads=True), key=claim)

@@ -150,15 +150,3 @@ def writable(name: str, buffer: Tensor, others: Iterable[tuple[str, Tensor]]) ->
     for other, held in others:
         if held.data_ptr() == buffer.data_ptr():
             raise invalid(name, f"the memory of {other}", "a buffer of its own")
-
-
-def fingerprint(q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...] | None:
-    """All that the checks of q, k and v look at, so that an equal call can skip them."""
-    try:
-        return (
-            q.shape, q.stride(), q.dtype, q.device,
-            k.shape, k.stride(), k.dtype, k.device,
-            v.shape, v.stride(), v.dtype, v.device,
-        )  # fmt: skip
-    except (AttributeError, RuntimeError):
-        return None

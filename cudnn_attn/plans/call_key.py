@@ -12,27 +12,9 @@ from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.descriptor.resolved import Table
 from cudnn_attn.engines.dispatch import ignores_declared_sizes
 from cudnn_attn.masks.ranges import MaskKey
-from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.plans.options import Options
+from cudnn_attn.runtime.launches import actual, derived, fixed
 from cudnn_attn.runtime.target import Target
-
-
-class Options(NamedTuple):
-    """The arguments that are plain values, checked and normalised."""
-
-    causal: bool
-    left: int  # -1 is unbounded, as in a descriptor
-    right: int
-    align: str | int
-    scale: float | None
-    dropout_p: float
-    deterministic: bool
-    order: str
-    sink_tokens: int
-    softcap: float | None
-    sm_margin: int
-    out_dtype: torch.dtype | None
-    engine: str | None
-    batch_invariant: bool
 
 
 class BiasKey(NamedTuple):
@@ -84,46 +66,39 @@ class CallKey(NamedTuple):
         return not (target.sm and self.training and ignores_declared_sizes(self.flexible(), target))
 
     def exact(self) -> FADescriptor:
-        return _exact(self)
+        return _exact(fixed(self))
 
     def flexible(self) -> FADescriptor:
-        """The flexible descriptor of its bucket, found without making the exact one."""
-        layer, order = self.layer, self.layer.options.order
-        sm = Target.of(layer.device).sm
-        table = Table.of(
-            bias=layer.bias is not None,
-            by_row=bool(layer.bias and layer.bias.per_row),
-            trained=self.bias_grad,
-            mask_or_tree=bool(layer.mask or layer.tree_drafts),
+        """That of its bucket. A launch is held to what that depends on, and to no exact size."""
+        layer = fixed(self.layer)
+        sm, table = Target.of(layer.device).sm, self._table
+        facts = sm, max(layer.d, layer.d_v), table, not self.training, layer.page_size
+        fixed(derived(buckets.bucket, self.sizes, *facts, layer.fp8_cache))
+        for name, shape, strides in zip("qkv", self.shapes, self.strides, strict=True):
+            is_pool = layer.page_size and name != "q"
+            order = layer.options.order
+            fixed(strides if is_pool else buckets.token_major_strides_in(order, shape, strides))
+        return _flexible(actual(self), sm)
+
+    @property
+    def _table(self) -> Table:
+        bias, has_mask = self.layer.bias, bool(self.layer.mask or self.layer.tree_drafts)
+        by_row = bool(bias and bias.per_row)
+        return Table.of(
+            bias=bool(bias), by_row=by_row, trained=self.bias_grad, mask_or_tree=has_mask
         )
-        bucket = buckets.bucket(
-            self.sizes,
-            sm=sm,
-            d=max(layer.d, layer.d_v),
-            table=table,
-            decodes=not self.training,
-            page=layer.page_size,
-            fp8_cache=layer.fp8_cache,
-        )
-        steps = [
-            strides
-            if layer.page_size and name != "q"
-            else buckets.token_major_strides_in(order, shape, strides)
-            for name, shape, strides in zip("qkv", self.shapes, self.strides, strict=True)
-        ]
-        key = (layer, self.training, self.bias_grad, bucket, *steps)
-        return _flexible.get(key) or _flexible.keep(key, buckets.to_flexible(self.exact(), sm=sm))
 
 
-_REMEMBERED = 1024
-_flexible = Memo[tuple[Any, ...], FADescriptor](_REMEMBERED)
+@functools.lru_cache(maxsize=1024)
+def _flexible(call: CallKey, sm: int) -> FADescriptor:
+    return buckets.to_flexible(_exact(call), sm=sm)
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=1024)
 def _exact(call: CallKey) -> FADescriptor:
     """Leaves at its default every field that it can, so that the result reads well."""
     layer, sizes, options = call.layer, call.sizes, call.layer.options
-    fields = _band_fields(layer)
+    fields = options.descriptor_fields() | _band_fields(layer)
     fields |= _layout_fields(options.order, call.shapes, call.strides, layer.page_size > 0)
     if options.order == "thd":
         fields |= {
@@ -153,20 +128,11 @@ def _exact(call: CallKey) -> FADescriptor:
         d=layer.d,
         d_v=None if layer.d_v == layer.d else layer.d_v,
         b_kv=sizes.b_kv or None,
-        attn_scale=options.scale,
         is_training=call.training,
-        dropout_probability=options.dropout_p,
-        deterministic=options.deterministic,
         fwd_tensor_type=layer.dtype,
-        sink_tokens=options.sink_tokens,
-        softcap=options.softcap,
         has_sink_logits=layer.sink_logits,
-        sm_margin=options.sm_margin,
         page_size=layer.page_size or None,
         kv_tensor_type=TensorType.E4M3 if layer.fp8_cache else None,
-        out_tensor_type=options.out_dtype,
-        engine=options.engine,
-        batch_invariant=options.batch_invariant,
         tree_drafts=layer.tree_drafts,
         score_mod=layer.score_mod,
         **fields,
@@ -179,14 +145,15 @@ def _band_fields(layer: LayerKey) -> dict[str, Any]:
     # With equal lengths the two corners agree, and only the top-left one is fast.
     if layer.same_lengths and align == "bottom_right" and (options.causal or padded):
         align = "top_left"
-    fields: dict[str, Any] = {"window_size_left": options.left}
+    left, right = (-1 if side is None else side for side in options.window)
+    fields: dict[str, Any] = {"window_size_left": left}
     if options.causal:
         mask_type = MaskType.CAUSAL_BOTTOM_RIGHT if align == "bottom_right" else MaskType.CAUSAL
         fields["align"] = align if isinstance(align, int) else None
     else:
         mask_type = MaskType.NO_MASK
-        fields["window_size_right"] = options.right
-        if (layer.slope_axes or max(options.left, options.right) >= 0) and align != "bottom_right":
+        fields["window_size_right"] = right
+        if (layer.slope_axes or max(left, right) >= 0) and align != "bottom_right":
             fields["align"] = align
     return fields | {"mask_type": with_padding(mask_type) if padded else mask_type}
 

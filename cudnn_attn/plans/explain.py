@@ -1,6 +1,5 @@
 """What a descriptor would run on, found without compiling anything."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,7 +7,6 @@ from typing import TYPE_CHECKING
 from cudnn_attn.checks import values
 from cudnn_attn.descriptor import FADescriptor, resolve
 from cudnn_attn.engines import dispatch, tunings
-from cudnn_attn.engines.registry import CUDNN
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.engines.tunings import Timing
 from cudnn_attn.errors import invalid
@@ -99,11 +97,7 @@ def build_graph(
         raise invalid("backward", True, "False, since the descriptor's is_training is False")
     if not where.sm:
         raise invalid("target", None, "a GPU's name, such as 'h100', on a machine with no GPU")
-    if resolved.engine not in ("", CUDNN.name):
-        raise invalid("desc.engine", repr(resolved.engine), "None or 'cudnn', for a cuDNN graph")
-    spec = Spec.of(dataclasses.replace(desc, engine=CUDNN.name), PassKind.usual(resolved, backward))
-    dispatch.check(CUDNN, spec, where)
-    return CUDNN.single_graph(spec, where)
+    return dispatch.single_graph(desc, PassKind.usual(resolved, backward), where)
 
 
 def _where(target: str | None) -> Target:

@@ -12,6 +12,7 @@ from cudnn_attn.engines.cudnn import handles
 from cudnn_attn.errors import invalid
 from cudnn_attn.plans.cache import PlanCache, caches, thread_cache
 from cudnn_attn.plans.plan import Plan
+from cudnn_attn.runtime.launches import forget_all
 from cudnn_attn.runtime.torch_private import current_stream
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def clear_cache(all_threads: bool = False) -> None:
     """Drops the cached plans and zeroes the counters. A plan that you hold keeps working."""
     for cache in caches(all_threads):
         cache.clear()
+    forget_all()
 
 
 def set_cache_capacity(n: int) -> None:

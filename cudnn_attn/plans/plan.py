@@ -11,11 +11,11 @@ from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.engines.args import GRADIENTS, Tensors
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.merge import sink_gradient
-from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.buffers import Buffers, Wanted
 from cudnn_attn.plans.executor import Executor
-from cudnn_attn.plans.inputs import NO_INPUTS, AnyMask, ScoreMod
+from cudnn_attn.plans.inputs import AnyMask, ScoreMod
 from cudnn_attn.plans.plan_checks import fit_plan
+from cudnn_attn.runtime.launches import entry_point, fixed, step
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 
@@ -33,7 +33,6 @@ class Plan:
     ) -> None:
         self._executor = Executor(descriptor, device, counts)
         self._descriptor, self._device, self._desc = descriptor, device, self._executor.desc
-        self._accepted: object = ()  # the fingerprint of the last q, k and v that came alone
 
     @property
     def descriptor(self) -> FADescriptor:
@@ -48,6 +47,7 @@ class Plan:
     def __repr__(self) -> str:
         return f"Plan({self._descriptor!r}, device='{self._device}')"
 
+    @entry_point
     def forward(
         self,
         q: Tensor,
@@ -71,18 +71,9 @@ class Plan:
         the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
         in for a bias or join it.
         """
-        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
-        alone = seqs is mask is bias is alibi_slopes is sink_logits is None  # type: ignore[comparison-overlap]
-        alone = alone and scales is rng is score_mod is None  # type: ignore[comparison-overlap]
-        fingerprint = call_checks.fingerprint(q, k, v) if alone else None
-        inputs = NO_INPUTS
-        if fingerprint != self._accepted:
-            inputs = fit_plan(self._desc, self._device, (q, k, v), given)
-            if fingerprint and not self._desc.alibi_b:
-                self._accepted = fingerprint
+        self = fixed(self)
+        inputs = fit_plan(self._desc, self._device, locals())
         with_lse = lse is not None or self._desc.is_training
-        if out is None and lse is None:
-            return self._executor.forward(q, k, v, inputs, with_lse)
         out_shape, lse_shape = self._result_shapes(q)
         wanted = {
             "out": (out, out_shape, self._desc.out_dtype),
@@ -92,6 +83,7 @@ class Plan:
         results = self._executor.forward(q, k, v, inputs, with_lse, **buffers.direct)
         return buffers.deliver("out", results[0]), buffers.deliver("lse", results[1])
 
+    @entry_point
     def backward(
         self,
         dout: Tensor,
@@ -122,10 +114,10 @@ class Plan:
         computed only into a given `dbias` and `dsink`. The other inputs must be the forward's.
         Only `attention` gives the tensors that a `score_mod` captures their gradients.
         """
+        self = fixed(self)
         if not self._desc.is_training:
             raise invalid("is_training", False, "True in the descriptor of a backward")
-        given = (seqs, bias, rng, mask, alibi_slopes, sink_logits, scales, score_mod)
-        inputs = fit_plan(self._desc, self._device, (q, k, v), given)
+        inputs = fit_plan(self._desc, self._device, locals())
         out_shape, lse_shape = self._result_shapes(q)
         desc, gradient = self._desc, self._executor.gradient_dtype(q)
         wide = desc.fp8 and getattr(dout, "dtype", None) in tensor_checks.FLOATS[:3]
@@ -163,9 +155,10 @@ class Plan:
             q, k, v, inputs, out, lse, dout, dlse, dbias is not None, direct
         )
         if dbias is not None:
+            whole = found["dbias"]
+            is_direct = "dbias" in direct
             buffers.deliver(
-                "dbias",
-                found["dbias"] if "dbias" in direct else found["dbias"].sum_to_size(dbias.shape),
+                "dbias", whole if is_direct else step(Tensor.sum_to_size, whole, dbias.shape)
             )
         if dsink is not None:
             sinks = found["sink_logits"]

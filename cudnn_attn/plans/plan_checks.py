@@ -1,5 +1,6 @@
 """Checks that the arguments of `Plan.forward` and `Plan.backward` fit the plan's descriptor."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import without_gradients
 from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.masks import Mask, TreeMask
+from cudnn_attn.masks.dense import as_dense, hide
 from cudnn_attn.masks.forms import Form
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import key_of_mask
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.call_checks import (
     agree,
@@ -23,23 +25,17 @@ from cudnn_attn.plans.call_checks import (
     table_agrees,
     tree_of,
 )
-from cudnn_attn.plans.inputs import Inputs, as_dense, hide
+from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
+from cudnn_attn.runtime.launches import assumed
 from cudnn_attn.scales import check_scales
 from cudnn_attn.sequences import Packed, Padded, Paged, Seqs
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 
-def fit_plan(
-    desc: Resolved,
-    device: torch.device,
-    operands: tuple[object, object, object],
-    given: tuple[Any, ...],
-) -> Inputs:
-    """`given` is in the order of `ARGUMENTS`. Each must be there just when the plan takes it."""
-    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = given
-    q, k, v = (
-        _operand(desc, name, value, device) for name, value in zip("qkv", operands, strict=True)
-    )
+def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> Inputs:
+    """From arguments by name. Each must be there just when the plan takes it."""
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = map(given.get, ARGUMENTS)
+    q, k, v = (_operand(desc, name, given[name], device) for name in "qkv")
     batch = _seqs(desc, seqs) if _wanted("seqs", seqs, desc.has_lengths, "padding") else None
     agree(q, k, v, batch, desc.order)
     if batch is not None or desc.flexible:
@@ -105,7 +101,9 @@ def _bias_fits(
         rows, keys = bias.shape[2:]
         one_row = rows == 1 < q.shape[layouts.token_axis(desc.order)] and not desc.packed
         too_large = rows > shape[2] or keys > shape[3]
-        entries_fit = len(bias) == shape[0] or (not desc.fixes_batch and len(bias) < shape[0])
+        entries_fit = bias.shape[0] == shape[0] or (
+            not desc.fixes_batch and bias.shape[0] < shape[0]
+        )
         if not entries_fit or bias.shape[1] != shape[1] or too_large or (one_row and shape[2] > 1):
             raise invalid(
                 name, tuple(bias.shape), f"shape {shape}, or one with the call's own lengths"
@@ -117,8 +115,7 @@ def _mask_fits(desc: Resolved, mask: Form) -> None:
     smaller = desc.flexible and mask.shape[2] <= shape[2] and mask.shape[3] <= shape[3]
     if mask.shape[:2] != shape[:2] or not (smaller or mask.shape == shape):
         raise invalid("mask", f"shape {mask.shape}", f"shape {shape}, as in the descriptor")
-    info = mask_info(mask)
-    key = info.key if desc.mask_row_ranges or desc.mask_key_edges else info.plain_key
+    key = assumed(key_of_mask, mask, bool(desc.mask_row_ranges or desc.mask_key_edges))
     for name, has in (("row_ranges", key.row_ranges), ("key_edges", key.key_edges)):
         most = getattr(desc, f"mask_{name}")
         if most and not 0 < has <= most:

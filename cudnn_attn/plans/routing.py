@@ -1,5 +1,6 @@
 """Which of a cache's plans serves a call, and which one to build when none does."""
 
+import operator
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from cudnn_attn.engines import tunings
 from cudnn_attn.engines.dispatch import falls_back
 from cudnn_attn.plans.call_key import CallKey, LayerKey
 from cudnn_attn.plans.executor import Executor
-from cudnn_attn.runtime.memo import Memo
+from cudnn_attn.runtime.launches import derived
 from cudnn_attn.runtime.target import Target
 
 EXACT_SHAPES = 3  # how many shapes of one layer get plans of their own
@@ -34,29 +35,27 @@ class Router:
     """Indexes a cache's plans. Changes happen under the cache's lock; look-ups need none."""
 
     def __init__(self) -> None:
-        self.recalled = Memo[Hashable, Executor](_REMEMBERED)  # by a whole call's fingerprint
         self._plans: dict[_Key, Executor] = {}
-        self._sizes: Counter[buckets.Sizes] = (
-            Counter()
-        )  # so that most calls need make no descriptor
-        self.exact_key_counts: set[int] = set()
-        self._flexible: dict[
-            _Key, list[Executor]
-        ] = {}  # by bucket, the smallest token capacity first
+        self._sizes: Counter[buckets.Sizes] = Counter()  # of the exact plans
+        # By bucket, the smallest token capacity first.
+        self._flexible: dict[_Key, list[Executor]] = {}
         self._history: dict[LayerKey, _History] = {}
 
     def exact(self, desc: FADescriptor, device: torch.device) -> Executor | None:
         return self._plans.get((desc, device))
 
     def find(self, key: CallKey) -> Executor | None:
+        """It can be recorded. The launch then holds until `outdated_by` names its plan."""
         sizes, device = key.sizes, key.layer.device
-        if sizes in self._sizes and (plan := self.exact(key.exact(), device)):
+        is_known = derived(operator.contains, self._sizes, sizes)
+        if is_known and (plan := self.exact(key.exact(), device)):
             return plan
         if self._flexible and not key.must_be_exact and not _is_tuned(key):
             for plan in self._flexible.get((key.flexible(), device), ()):
                 capacity = plan.desc.tokens_q, plan.desc.tokens_kv
-                fits = sizes.tokens_q <= capacity[0] and sizes.tokens_kv <= capacity[1]
-                if fits or not key.training:
+                if not key.training or (
+                    sizes.tokens_q <= capacity[0] and sizes.tokens_kv <= capacity[1]
+                ):
                     return plan
         return None
 
@@ -90,8 +89,13 @@ class Router:
     def knows(self, layer: LayerKey) -> bool:
         return layer in self._history
 
+    def outdated_by(self, plan: Executor) -> list[Executor]:
+        """The plans that may lose calls to this new one."""
+        if plan.descriptor.flexible:
+            return self._flexible.get(_bucket(plan), [])
+        return [each for siblings in self._flexible.values() for each in siblings]
+
     def add(self, plan: Executor, key: CallKey | None) -> None:
-        self.recalled.clear()
         self._plans[plan.descriptor, plan.device] = plan
         if plan.descriptor.flexible:
             siblings = [*self._flexible.get(_bucket(plan), ()), plan]
@@ -99,12 +103,10 @@ class Router:
             self._flexible[_bucket(plan)] = siblings
         else:
             self._sizes[buckets.Sizes.of(plan.desc)] += 1
-            self.exact_key_counts.add(plan.desc.s_kv)
         if key is not None:
             self._note(key, plan)
 
     def remove(self, plan: Executor) -> None:
-        self.recalled.clear()
         del self._plans[plan.descriptor, plan.device]
         if plan.descriptor.flexible:
             siblings = [each for each in self._flexible.pop(_bucket(plan)) if each is not plan]
@@ -112,7 +114,6 @@ class Router:
                 self._flexible[_bucket(plan)] = siblings
         else:
             self._sizes -= Counter([buckets.Sizes.of(plan.desc)])
-            self.exact_key_counts = {sizes.s_kv for sizes in self._sizes}
 
     def _note(self, key: CallKey, plan: Executor) -> None:
         if key.layer not in self._history and len(self._history) >= _REMEMBERED:
@@ -129,9 +130,13 @@ class Router:
 def _is_tuned(key: CallKey) -> bool:
     """Such a shape is worth its own plan, however many came before it."""
     target = Target.of(key.layer.device)
-    if target.index is None or key.sizes not in tunings.sizes_on(target):
-        return False
-    return tunings.find(key.exact(), False, target) is not None
+    return has_tuned_sizes(key) and tunings.find(key.exact(), False, target) is not None
+
+
+def has_tuned_sizes(key: CallKey) -> bool:
+    target = Target.of(key.layer.device)
+    tuned = None if target.index is None else tunings.sizes_on(target)
+    return bool(tuned) and derived(operator.contains, tuned, key.sizes)
 
 
 def _bucket(plan: Executor) -> _Key:

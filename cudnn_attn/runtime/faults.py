@@ -16,6 +16,7 @@ from cuda.bindings import driver
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.errors import invalid
 from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
+from cudnn_attn.runtime.launches import step_if
 from cudnn_attn.sequences.lengths import refuse_capture
 
 _FAULTS = list(Fault)
@@ -30,10 +31,14 @@ def reporter(device: torch.device, fault: Fault | None) -> int:
     """What a kernel's `Fault` holds: the address of the GPU's word, plus the fault's number."""
     if device.type != "cuda" or fault is None:
         return 0
+    return ctypes.addressof(_word_of(device.index)) + 1 + _FAULTS.index(fault)
+
+
+def _word_of(index: int) -> ctypes.c_int64:
     with _lock:
-        if device.index not in _words:
-            _words[device.index] = _pinned_word(device.index)
-    return ctypes.addressof(_words[device.index]) + 1 + _FAULTS.index(fault)
+        if index not in _words:
+            _words[index] = _pinned_word(index)
+        return _words[index]
 
 
 def _pinned_word(index: int) -> ctypes.c_int64:
@@ -47,7 +52,13 @@ def _pinned_word(index: int) -> ctypes.c_int64:
     return word
 
 
-def raise_reported(index: int | None, suffix: str = _LATE) -> None:
+def raise_earlier(device: torch.device) -> None:
+    """What a call does before it launches anything. It can be recorded."""
+    if device.type == "cuda":
+        step_if(_word_of(device.index), _raise_reported, device.index)
+
+
+def _raise_reported(index: int | None, suffix: str = _LATE) -> None:
     """Raises, once, what a kernel on this GPU has reported."""
     if (word := _words.get(index)) is not None and (report := word.value):
         word.value = 0
@@ -61,7 +72,7 @@ def checking_now(device: torch.device) -> Iterator[None]:
     yield
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-        raise_reported(device.index, "")
+        _raise_reported(device.index, "")
 
 
 def synchronize(device: torch.device | str | int | None = None) -> None:
@@ -83,4 +94,4 @@ def synchronize(device: torch.device | str | int | None = None) -> None:
         raise invalid("device", repr(device), "a device, its name or its number") from None
     if named.type == "cuda":
         torch.cuda.synchronize(named)
-        raise_reported(torch.cuda.current_device() if named.index is None else named.index)
+        _raise_reported(torch.cuda.current_device() if named.index is None else named.index)

@@ -4,9 +4,9 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, cast
+from typing import Any, Generic, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -14,7 +14,8 @@ from cuda.bindings import driver
 from cudnn_attn.runtime import store
 from cudnn_attn.runtime.compiler import compile_cubin, nvrtc_version
 from cudnn_attn.runtime.driver import checked, ensure_context, setting_up
-from cudnn_attn.runtime.params import P, assertions, packed
+from cudnn_attn.runtime.launches import assumed, in_memory, step, step_if
+from cudnn_attn.runtime.params import Int32, P, assertions
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
 THREADS = 256  # in a CTA, unless a kernel asks for another number
@@ -22,9 +23,27 @@ LANGUAGE = ("--std=c++17", "--device-as-default-execution-space")
 
 # Each source's entry points and their parameters. A source is compiled once for them all.
 _entries: dict[Path, dict[str, type]] = {}
-_SUCCESS = driver.CUresult.CUDA_SUCCESS
 
-Launcher = tuple[Callable[..., Any], tuple[Any, ...]]  # a driver call, and its first arguments
+
+class LaunchConfig(NamedTuple):
+    """A `CUlaunchConfig`."""
+
+    grid_x: Int32
+    grid_y: Int32
+    grid_z: Int32
+    block_x: Int32
+    block_y: Int32
+    block_z: Int32
+    shared_bytes: Int32
+    stream: int
+    attributes: int
+    attribute_count: Int32
+
+
+class _Attribute(ctypes.Structure):
+    """A `CUlaunchAttribute`."""
+
+    _fields_ = ("id", ctypes.c_int64), ("value", ctypes.c_uint32 * 16)
 
 
 class Kernel(Generic[P]):
@@ -34,6 +53,8 @@ class Kernel(Generic[P]):
         source: A `.cu` file. Its `#include "..."` lines are looked up from its own folder.
         params: A `NamedTuple`, as `runtime.params` describes. A mismatch fails the compile.
         arch: Such as "sm_90a". By default, that of the GPU that it is launched on.
+        portable: On Hopper, it is assembled from the PTX for an A100, so that a test there runs
+            no instruction that an A100 lacks.
         defines: Macros. `THREADS` is always one.
         shared_bytes: Of dynamic shared memory.
         cluster: How many CTAs along the grid's first axis form a cluster.
@@ -46,6 +67,7 @@ class Kernel(Generic[P]):
         params: type[P],
         *,
         arch: str | None = None,
+        portable: bool = False,
         defines: Mapping[str, int | str] | None = None,
         threads: int = THREADS,
         shared_bytes: int = 0,
@@ -53,6 +75,7 @@ class Kernel(Generic[P]):
     ) -> None:
         self.source, self.entry, self.params, self.arch = source, entry, params, arch
         self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
+        self.portable = portable
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
         self._functions: dict[int, Any] = {}
@@ -60,7 +83,8 @@ class Kernel(Generic[P]):
 
     def cubin(self, sm: int) -> bytes:
         """The machine code, from the disk store or else compiled. It needs no GPU."""
-        return _cubin(self.source, self.arch or f"sm_{sm}", self.macros, self._assertions())
+        ptx = "compute_80" if self.portable and sm == 90 else None
+        return _cubin(self.source, self.arch or f"sm_{sm}", ptx, self.macros, self._assertions())
 
     def is_loaded(self, index: int) -> bool:
         return index in self._functions
@@ -76,74 +100,74 @@ class Kernel(Generic[P]):
                     kinds, gpu = driver.CUfunction_attribute, checked(driver.cuDeviceGet(index))
                     limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                     checked(driver.cuKernelSetAttribute(limit, self.shared_bytes, kernel, gpu))
-            self._functions[index] = driver.CUfunction(int(kernel))
+            self._functions[index] = ctypes.c_void_p(int(kernel))
         return self._functions[index]
 
-    def launch(self, device: torch.device, params: P, blocks: int, blocks_y: int = 1) -> None:
-        """An empty grid launches nothing."""
-        if blocks:
-            index, pointer = device.index, ctypes.c_char_p(cast(bytes, packed(params)))
-            launchers = [self.launcher(index, blocks, blocks_y)]
-            enqueue(launchers, ctypes.addressof(pointer), index, current_stream(index))
-
-    def launcher(
-        self, index: int, blocks: int, blocks_y: int = 1, *, overlaps: bool = False
-    ) -> Launcher:
-        """For at least one CTA on a GPU. `enqueue` can take it any number of times.
+    def launch(
+        self,
+        device: torch.device,
+        params: P,
+        blocks: int,
+        blocks_y: int = 1,
+        *,
+        overlaps: bool = False,
+    ) -> None:
+        """An empty grid launches nothing. It can be recorded.
 
         One that `overlaps` may start before the stream's last kernel ends, and must itself wait
         for that with `griddepcontrol.wait`.
         """
-        function = self.load(index)
+        if not blocks:
+            return
+        index, attributes = device.index, _attributes(self.cluster, overlaps)
         sizes = blocks, blocks_y, 1, self.threads, 1, 1, self.shared_bytes
-        if self.cluster == 1 and not overlaps:
-            return driver.cuLaunchKernel, (function, *sizes)
-        return _launch_with_attributes, (function, (self.cluster, overlaps, *sizes))
+        stream = assumed(current_stream, index)
+        config = LaunchConfig(*sizes, stream, ctypes.addressof(attributes), len(attributes))
+        arguments = in_memory(config), self.load(index), ctypes.byref(in_memory(params)), None
+        if index == assumed(current_device):
+            status = step(launch_kernel(), *arguments)
+            step_if(status, _recover, status, index, *arguments)
+        else:
+            step(_launch_on, index, *arguments)
 
     def _assertions(self) -> str:
         return "\n".join(assertions(*each) for each in _entries[self.source].items())
 
 
-def enqueue(launchers: Iterable[Launcher], pointers: int, index: int, stream: int) -> None:
-    """In order, on a stream of GPU `index`. `pointers` is an array with one to each struct."""
-    if index != current_device():
-        with torch.cuda.device(index):
-            return enqueue(launchers, pointers, index, stream)
-    for launch, first in launchers:
-        (status,) = launch(*first, stream, pointers, 0)
-        if status != _SUCCESS:
-            if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-                ensure_context(index)
-                (status,) = launch(*first, stream, pointers, 0)
-            checked((status,))
-        pointers += 8
+@functools.cache
+def launch_kernel() -> Any:
+    """`cuLaunchKernelEx` for ctypes, whose arguments can be made once for many calls."""
+    address = checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address)
 
 
-def _launch_with_attributes(
-    function: Any, settings: tuple[int, ...], stream: int, arguments: int, extra: int
-) -> Any:
-    return driver.cuLaunchKernelEx(_config(stream, *settings), function, arguments, extra)
+def _launch_on(index: int, *arguments: Any) -> None:
+    with torch.cuda.device(index):
+        _recover(launch_kernel()(*arguments), index, *arguments)
 
 
-@functools.lru_cache(maxsize=1024)
-def _config(stream: int, blocks: int, overlaps: bool, *sizes: int) -> Any:
-    cluster, overlap = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    names = driver.CUlaunchAttributeID
-    cluster.id, shape = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
-    shape.x, shape.y, shape.z = blocks, 1, 1
-    overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    config, attributes = driver.CUlaunchConfig(), [cluster] * (blocks > 1) + [overlap] * overlaps
-    config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = sizes[3:]
-    config.attrs, config.numAttrs, config.hStream = attributes, len(attributes), stream
-    return config
+def _recover(status: int, index: int, *arguments: Any) -> None:
+    if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+        ensure_context(index)
+        status = launch_kernel()(*arguments)
+    checked((driver.CUresult(status),))
 
 
 @functools.cache
-def _cubin(source: Path, arch: str, macros: tuple[str, ...], checks: str) -> bytes:
+def _attributes(cluster: int, overlaps: bool) -> Any:
+    names = driver.CUlaunchAttributeID
+    found: list[Any] = []
+    if cluster > 1:
+        found.append((int(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (cluster, 1, 1)))
+    if overlaps:
+        found.append((int(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1, 0, 0)))
+    return (_Attribute * len(found))(*found)
+
+
+@functools.cache
+def _cubin(source: Path, arch: str, ptx: str | None, macros: tuple[str, ...], checks: str) -> bytes:
     code = f"{source.read_text()}\n{checks}\n"
-    flags = {"arch": arch, "macros": macros}
+    flags = {"arch": arch, "ptx": ptx, "macros": macros}
     texts = [code, *(path.read_text() for path in _included(source))]
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()
     key = f"{source.name} {digest}; {LANGUAGE} {flags}; NVRTC {nvrtc_version()}"
@@ -171,7 +195,7 @@ def _included(source: Path) -> list[Path]:
 
 def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
     options = [*LANGUAGE, *(f"--define-macro={macro}" for macro in flags["macros"])]
-    return compile_cubin(source, code, flags["arch"], options)[0]
+    return compile_cubin(source, code, flags["arch"], options, flags["ptx"])[0]
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 | Annotation | C type |
 |---|---|
 | `int`, `bool` or an `IntEnum` | Any 64-bit integer or pointer |
-| `Bits` | The same, for any value at all. It is never taken for an address |
 | `Int32`, `float` | `int`, `float` |
 | Another `NamedTuple` | A nested struct. It may be given as `packed` has made it |
 | `TensorMap` | A `CUtensorMap`, given as bytes. It comes first in its struct |
@@ -21,20 +20,9 @@ P = TypeVar("P", bound=tuple[Any, ...])
 _PADDING = "padding_to_64"
 
 Int32 = Annotated[int, "int32"]
-Bits = Annotated[int, "bits"]
 
-
-class _Bits(ctypes.c_int64):
-    pass
-
-
-_SCALARS: dict[type, str] = {
-    ctypes.c_int64: "q",
-    _Bits: "q",
-    ctypes.c_int32: "i",
-    ctypes.c_float: "f",
-}
-_SIZED = {Int32: ctypes.c_int32, Bits: _Bits, float: ctypes.c_float}
+_SCALARS: dict[type, str] = {ctypes.c_int64: "q", ctypes.c_int32: "i", ctypes.c_float: "f"}
+_SIZED = {Int32: ctypes.c_int32, float: ctypes.c_float}
 
 
 class TensorMap(ctypes.Structure):
@@ -57,12 +45,28 @@ def packed(params: P) -> P:
 @functools.cache
 def _packer(params: type) -> tuple[Callable[..., bytes], list[tuple[int, bool]]]:
     """Its `struct.pack`, and the places of its structs and arrays."""
-    kind, form, nested = c_type(params), "=", []
-    for i, (name, field) in enumerate(each for each in kind._fields_ if each[0] != _PADDING):
-        form += f"{getattr(kind, name).offset - struct.calcsize(form)}x"
-        form += _SCALARS.get(field) or f"{ctypes.sizeof(field)}s"
-        nested += [] if field in _SCALARS else [(i, issubclass(field, ctypes.Array))]
-    return struct.Struct(f"{form}{ctypes.sizeof(kind) - struct.calcsize(form)}x").pack, nested
+    form, nested = "=", []
+    for i, (offset, size, scalar, stride) in enumerate(fields_of(params)):
+        form += f"{offset - struct.calcsize(form)}x{scalar or f'{size}s'}"
+        nested += [] if scalar else [(i, stride > 0)]
+    padding = ctypes.sizeof(c_type(params)) - struct.calcsize(form)
+    return struct.Struct(f"{form}{padding}x").pack, nested
+
+
+@functools.cache
+def fields_of(params: type) -> list[tuple[int, int, str, int]]:
+    """Each one's offset and size, its format if it is a scalar, and an array's stride."""
+    kind = c_type(params)
+    return [
+        (
+            getattr(kind, name).offset,
+            ctypes.sizeof(field),
+            _SCALARS.get(field, ""),
+            ctypes.sizeof(field._type_) if issubclass(field, ctypes.Array) else 0,
+        )
+        for name, field in kind._fields_
+        if name != _PADDING
+    ]
 
 
 @functools.cache
@@ -89,13 +93,6 @@ def _starts_with_map(kind: Any) -> bool:
     return kind is TensorMap or (
         hasattr(kind, "_fields_") and _starts_with_map(kind._fields_[0][1])
     )
-
-
-@functools.cache
-def integer_words(params: Any) -> list[int]:
-    """Which of the struct's 64-bit words may hold an address."""
-    leaves = _leaves(c_type(params), "", 0)
-    return [offset // 8 for _, offset, kind in leaves if kind is ctypes.c_int64]
 
 
 @functools.cache

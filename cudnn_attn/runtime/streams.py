@@ -12,6 +12,7 @@ import torch
 from cuda.bindings import driver
 
 from cudnn_attn.runtime.driver import checked, ensure_context, primary_context
+from cudnn_attn.runtime.launches import assumed, stop_recording
 from cudnn_attn.runtime.torch_private import current_device, current_stream
 
 _PER_THREAD = 2  # CU_STREAM_PER_THREAD. Smaller handles are the default stream's
@@ -19,16 +20,17 @@ _PER_THREAD = 2  # CU_STREAM_PER_THREAD. Smaller handles are the default stream'
 _stand_ins: dict[tuple[int, int], torch.cuda.Stream | None] = {}  # by GPU and stream id
 
 
-def stand_in(index: int) -> torch.cuda.Stream | None:
-    """For the current stream of this GPU. None if that needs none."""
-    if (handle := current_stream(index)) > _PER_THREAD:
+def stand_in(device: torch.device) -> torch.cuda.Stream | None:
+    """For the device's current stream. None if that needs none, and then it can be recorded."""
+    if device.type != "cuda" or (handle := assumed(current_stream, device.index)) > _PER_THREAD:
         return None
-    try:
-        return _stand_ins[index, driver.cuStreamGetId(handle)[1]]
-    except KeyError:
+    if driver.cuStreamGetId(handle)[0]:
         ensure_context(current_device())
-        key = index, checked(driver.cuStreamGetId(handle))
-        return _stand_ins[key] if key in _stand_ins else _stand_ins.setdefault(key, _new(index))
+    key = device.index, checked(assumed(driver.cuStreamGetId, handle))
+    stream = _stand_ins[key] if key in _stand_ins else _stand_ins.setdefault(key, _new(key[0]))
+    if stream is not None:
+        stop_recording()
+    return stream
 
 
 def _new(index: int) -> torch.cuda.Stream | None:

@@ -1,22 +1,40 @@
 """The private names of PyTorch that the library relies on, where it has no public or quick one."""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+_guards: Any = torch._C._dynamo.guards  # it does not import dynamo
 is_profiling = torch._C._autograd._profiler_enabled
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_in_torch_func = torch._C._are_functorch_transforms_active
+below_autograd = torch._C._AutoDispatchBelowAutograd
+empty_on_current_gpu = _guards._empty_strided_cuda  # Inductor's own, which skips the dispatcher
+forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
+# The public ways build Python objects, which takes microseconds. A build with no CUDA lacks these.
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+
+Sizes = list[list[int | None]]
 
 
-def current_stream(index: int) -> int:
-    """The public way builds a Python object, which takes several microseconds."""
-    return torch._C._cuda_getCurrentRawStream(index)
+def tensor_guard(tensors: Sequence[Tensor], sizes: Sizes, strides: Sizes) -> Callable[..., bool]:
+    """Tests in one call whether other tensors are like these, and distinct from one another.
+
+    It compares types, dtypes, devices, `requires_grad`, negation, and the sizes and strides that
+    are not None. Also the dispatcher's state: autocast, dispatch modes, tracing and transforms.
+    """
+    guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guard.check  # type: ignore[no-any-return]
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, less the Python around it that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def is_traced() -> bool:

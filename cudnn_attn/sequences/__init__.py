@@ -5,7 +5,6 @@ They only refer to the caller's tensors, whose values are read on the device at 
 
 import dataclasses
 import itertools
-import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -130,9 +129,6 @@ _KINDS = (Padded, Packed, Paged)
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS}
 _MAXIMA = {kind: [name for name in _FIELDS[kind] if name.startswith("max_")] for kind in _KINDS}
 _COLUMNS = {kind: [name for name in _FIELDS[kind] if name not in _MAXIMA[kind]] for kind in _KINDS}
-# Each gives all of a batch's fields, quickly. Those of `Padded` and `Packed` start with two pairs,
-# of the queries' tensor and the keys'.
-VALUES: dict[type, Any] = {kind: operator.attrgetter(*_FIELDS[kind]) for kind in _KINDS}
 
 
 def _kind(seqs: Seqs) -> type[Seqs]:
@@ -143,16 +139,6 @@ def columns(seqs: Seqs) -> dict[str, Tensor]:
     """The tensors that were given, by argument name."""
     names = _COLUMNS[_kind(seqs)]
     return {name: getattr(seqs, name) for name in names if getattr(seqs, name) is not None}
-
-
-def placement(seqs: Seqs) -> list[Any]:
-    """Equal for two batches that a kernel is told the same of: addresses, and not values."""
-    return [
-        x
-        if x is None or type(x) is int
-        else (x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg())
-        for x in VALUES[_kind(seqs)](seqs)
-    ]
 
 
 def query_bounds(seqs: Seqs | None) -> Tensor | None:

@@ -17,7 +17,7 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.engines.tunings import Timing, Tuning
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.plans.executor import Executor
-from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
+from cudnn_attn.plans.inputs import Inputs
 from cudnn_attn.plans.plan_checks import fit_plan
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.tuning.samples import Sample
@@ -60,8 +60,8 @@ class Search:
         return Executor(self.spec.descriptor, self.device, Counter())
 
     def inputs_of(self, sample: Sample) -> Inputs:
-        given = tuple(sample.inputs.get(name) for name in ARGUMENTS)
-        return fit_plan(self.desc, self.device, (sample.q, sample.k, sample.v), given)
+        operands = {"q": sample.q, "k": sample.k, "v": sample.v}
+        return fit_plan(self.desc, self.device, operands | sample.inputs)
 
     def run(self) -> Tuning:
         among = dispatch.defaults(self.spec, self.target)

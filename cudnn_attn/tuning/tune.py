@@ -71,6 +71,7 @@ def tune(
     for cache in caches(all_threads=True):
         if executor := cache.router.exact(desc, where):
             executor.passes = {}
+        cache.forget_launches()  # a tuned shape also leaves its flexible plan
     (plan,) = warm(desc, device=where)
     executor_of(plan).build(PassKind.usual(resolved, backward=False))
     return explain_on(desc, target)

@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import re
 
 import pytest
 import torch
@@ -9,8 +10,19 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
-from cudnn_attn.api.seqs_schema import flatten_seqs
-from tests.support.cases import CAUSAL, Case, Inputs, check_forward, packed, padded, sample, small
+from cudnn_attn.api import op_arguments
+from cudnn_attn.api.call import checked_call
+from tests.support.cases import (
+    CAUSAL,
+    NATIVE,
+    Case,
+    Inputs,
+    check_forward,
+    packed,
+    padded,
+    sample,
+    small,
+)
 from tests.support.graphs import backend_for, compiled
 from tests.support.programs import ROOT
 
@@ -43,7 +55,7 @@ def run(function, inputs):
 @pytest.mark.parametrize("name", sample(CASES | SCORE_CASES, len(CASES)))
 def test_fullgraph(name, dynamic, each_engine):
     case = (CASES | SCORE_CASES)[name]
-    if each_engine.name == "sm90":  # it has no dropout
+    if each_engine.name in NATIVE:  # they have no dropout
         case = dataclasses.replace(case, dropout_p=0.0)
     inputs = Inputs(case, each_engine.device)
     backend = "inductor" if dynamic else backend_for(each_engine.device)
@@ -151,32 +163,13 @@ def test_an_exported_layer_keeps_its_mask():
 def test_opcheck(name, device):
     inputs = Inputs(CASES[name], device)
     q, k, v, *bias = (x.detach().nan_to_num().requires_grad_() for x in inputs.leaves().values())
-    layout = inputs.options["layout"]
-    arguments = (
-        q,
-        k,
-        v,
-        bias[0] if bias else None,
-        inputs.rng,
-        *flatten_seqs(q, k, inputs.seqs, inputs.order),
-    )
-    arguments += (
-        True,
-        None,
-        None,
-        None,
-        None,
-        CASES[name].dropout_p,
-        True,
-        layout,
-        True,
-        bool(bias),
-    )
-    results = torch.library.opcheck(torch.ops.cudnn_attn.attention, arguments)
-    arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    out, lse = torch.ops.cudnn_attn.attention(*arguments)
-    backward = torch.ops.cudnn_attn.attention_backward
-    results |= torch.library.opcheck(backward, (out, None, out, lse, *arguments))
+    given = inputs.options | {"bias": bias[0] if bias else None, "deterministic": True}
+    encoded = op_arguments.encode(op_arguments.flatten(checked_call(q, k, v, given), True))
+    results = torch.library.opcheck(torch.ops.cudnn_attn.attend.default, (q, k, v, *encoded))
+    arguments = q.detach(), k.detach(), v.detach(), [x.detach() for x in encoded[0]], *encoded[1:]
+    out, lse = torch.ops.cudnn_attn.attend(*arguments)
+    backward, learned = torch.ops.cudnn_attn.attend_backward.default, "bias" * len(bias)
+    results |= torch.library.opcheck(backward, (out, None, out, lse, *arguments, learned))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -187,16 +180,46 @@ def test_other_tracers_see_the_operator(device):
     assert ca.attention(*(x.to("meta") for x in first)).shape == first[0].shape
 
 
-def test_the_docs_name_the_operator_of_each_call():
-    shown, page = torch.ones(1, 1, 64, 64, dtype=torch.bool), (ROOT / "docs/compile.md").read_text()
-    mask = ca.masks.documents([20, 44])
-    for name, options in (
-        ("attention", {"mask": shown}),
-        ("masked_attention", {"mask": mask}),
-        ("modified_attention", {"mask": mask, "score_mod": lambda score, *_: 2 * score}),
-    ):
-        traced = make_fx(lambda *x, options=options: ca.attention(*x, **options))(*small("cpu"))
-        assert f"cudnn_attn.{name}.default" in traced.code and f"| `{name}` |" in page
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_docs_save_list_keeps_a_checkpoint_from_running_it_again(has_mask, is_compiled, device):
+    page = (ROOT / "docs/compile.md").read_text()
+    exec(
+        re.search(r"```python\n(.*?context_fn.*?)```", page, re.DOTALL)[1],
+        names := {"torch": torch},
+    )
+    inputs = Inputs(Case(pattern="causal_gap" if has_mask else None), device)
+
+    def model(q, k, v):
+        def layer(q):
+            return ca.attention(q.clone(), k, v, **inputs.options, return_lse=True)
+
+        return checkpoint(layer, q, use_reentrant=False, context_fn=names["context_fn"])
+
+    inputs.compare(
+        run(
+            lambda q, k, v, **_: (compiled(model, device) if is_compiled else model)(q, k, v),
+            inputs,
+        )
+    )
+    assert ca.cache_info()[:2] == (0, 1)
+
+
+def test_the_operator_holds_only_what_the_call_has():
+    traced = make_fx(lambda *x: ca.attention(*x, causal=True, window=(9, 0)))(*small("cpu"))
+    (node,) = traced.graph.find_nodes(
+        op="call_function", target=torch.ops.cudnn_attn.attend.default
+    )
+    assert node.args[3:] == ([], [9, 0], "{'causal': True, 'integers': 'left right'}")
+
+
+def test_a_float_that_the_compiler_holds_as_a_symbol():
+    layer, (q, k, v) = (
+        torch.compile(ca.attention, fullgraph=True, dynamic=True, backend="aot_eager"),
+        small("cpu"),
+    )
+    for scale in (0.1, 0.3, 0.1):
+        check_forward(layer(q, k, v, scale=scale), q, k, v, scale=scale)
 
 
 def test_a_tensor_subclass_sees_the_operator(device):

@@ -101,27 +101,27 @@ def test_the_scale_keeps_its_sign_in_split_kv(scale, inference, place):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("d", [64, 128])
-def test_a_sink_key_leaves_dq_as_exact_as_an_eager_softmax_does(d, hopper):
+def test_a_sink_key_leaves_dq_as_exact_as_an_eager_softmax_does(d, native):
     """`torch` runs FlashAttention-2, in which a row's largest weight is exactly 1."""
     errors, inputs = {}, Inputs(Case(b=1, s_q=2048, d=d, mask={"causal": True}), "cuda")
     inputs.q[..., 0], inputs.k[..., 0], inputs.k[:, 0, :, 0] = d**0.5, 0, 9
     inputs.v += 4
     inputs.dout += 1
     exact = inputs.expected(torch.float64)["dq"]
-    for engine in ("sm90", "torch"):
+    for engine in (native, "torch"):
         q = inputs.q.clone().requires_grad_()
         out = ca.attention(q, inputs.k, inputs.v, causal=True, engine=engine)
         errors[engine] = (torch.autograd.grad(out, q, inputs.dout)[0] - exact).norm()
-    assert errors["sm90"] <= 1.5 * errors["torch"]
+    assert errors[native] <= 1.5 * errors["torch"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("s_q", [8, 1024])
-def test_a_later_query_changes_no_earlier_bit(s_q, hopper):
+def test_a_later_query_changes_no_earlier_bit(s_q, native):
     q, k, v = small("cuda", s=s_q, s_kv=1024, h=32, hg=32, d=128)
     changed = (q := 4 * q).clone()
     changed[:, -5:] = 8 * torch.randn_like(q[:, -5:])
-    before, after = (ca.attention(x, k, v, causal=True, engine="sm90") for x in (q, changed))
+    before, after = (ca.attention(x, k, v, causal=True, engine=native) for x in (q, changed))
     assert torch.equal(before[:, :-5], after[:, :-5])
 
 

@@ -22,6 +22,7 @@ from tests.support.cases import (
     small,
 )
 from tests.support.graphs import compiled
+from tests.support.stubs import stubbed_launches
 
 SINKS = {"window": (300, 0), "sink_tokens": 4}
 LENS = [2500, 1, 333, 0, 17]
@@ -93,6 +94,28 @@ CASES = {
 @pytest.mark.parametrize("name", sample(CASES, 11))
 def test_case(name, device):
     check(CASES[name], device)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.driver), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_one_key_head_of_an_fp8_pool_may_have_any_stride(layout, device, flexible_only):
+    case = decode(2, page_size=16, fp8_cache=True, hg=1, layout="_".join([layout] * 3))
+    inputs = Inputs(case, device)
+    given = inputs.for_inference() | {"engine": "cudnn"}
+    for name, stride in (("k", 16), ("v", 2**20)):
+        strides = [
+            stride if axis == "h" else n
+            for axis, n in zip(layout, given[name].stride(), strict=True)
+        ]
+        given[name] = given[name].as_strided(given[name].shape, strides)
+    if device == "cuda":
+        return inputs.compare({"out": ca.attention(**given)})
+    with stubbed_launches() as launched:
+        ca.attention(**given)
+    assert "graph" in launched and ca.cached_plans()[0].kernel.startswith("sdpa_fwd")
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

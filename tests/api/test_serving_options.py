@@ -161,7 +161,7 @@ def test_a_repeated_step_skips_the_checks_but_reads_its_own_tensors(device, monk
     Inputs(case, device).run()
     inputs = Inputs(case, device)
     with monkeypatch.context() as patch:
-        patch.delattr(call, "parse_call")
+        patch.delattr(call, "checked_call")
         inputs.compare(inputs.run())
     inputs.sink_logits = inputs.sink_logits[:3]
     with pytest.raises(ca.InvalidInputError, match="sink_logits"):

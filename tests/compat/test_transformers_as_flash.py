@@ -14,6 +14,7 @@ from transformers.generation.continuous_batching import (
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
 import cudnn_attn as ca
+from cudnn_attn.compat.transformers import _layer
 from tests.support.cases import sample
 from tests.support.models import (
     DECODER,
@@ -51,8 +52,8 @@ def test_a_vision_tower_makes_one_call_for_all_its_windows(checkpointed, device,
         counts.append(len(kwargs["seqs"].cu_seqlens_q) - 1)
         return attention(*args, **kwargs)
 
-    counts, attention = [], ca.attention
-    monkeypatch.setattr(ca, "attention", counted)
+    counts, attention = [], _layer.attention_by_head
+    monkeypatch.setattr(_layer, "attention_by_head", counted)
     with torch.backends.cudnn.flags(enabled=False):  # a JIT-only cuDNN has no convolutions
         check(*tower(device), prepare=prepare)
     assert counts == [7, 2] + [2, 7] * checkpointed

@@ -11,7 +11,7 @@ from cudnn_attn.engines.native import heuristics
 from cudnn_attn.engines.torch import blocks
 from cudnn_attn.plans import routing
 from tests.support import hard_inputs, score_mods
-from tests.support.cases import Case, Inputs, check, packed, padded, sample
+from tests.support.cases import NATIVE, Case, Inputs, check, packed, padded, sample
 
 
 def draw_band(rng):
@@ -77,7 +77,7 @@ def test_cudnn(seed, monkeypatch):
 
 
 def training_case(seed):
-    """Less the options that sm90 lacks, and with masks and score functions more often."""
+    """Less the options that our own kernels lack, and with masks and score functions more often."""
     rng, case = random.Random(-seed), draw(seed)
     fields = {"page_size": None, "dropout_p": 0.0, "bias_grad": "q" in (case.bias or "")}
     if seed % 4 == 3:
@@ -91,10 +91,10 @@ def training_case(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", sample(range(200), 16))
-def test_sm90(seed, hopper, monkeypatch):
+def test_native(seed, native, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: seed % 2)
-    check(dataclasses.replace(training_case(seed), engine="sm90"), "cuda")
+    check(dataclasses.replace(training_case(seed), engine=native), "cuda")
 
 
 def serving_case(seed):
@@ -107,8 +107,8 @@ def serving_case(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", sample(range(200), 24))
-def test_sm90_in_inference(seed, hopper):
-    check(dataclasses.replace(serving_case(seed), engine="sm90"), "cuda")
+def test_native_in_inference(seed, native):
+    check(dataclasses.replace(serving_case(seed), engine=native), "cuda")
 
 
 @pytest.mark.parametrize("seed", sample(range(60), 10))
@@ -140,7 +140,7 @@ ROUNDS = [0, *(pytest.param(n, marks=LATER) for n in range(1, 6))]
 def test_hard_inputs(kind, number, each_engine):
     """The first round has the seeds of the tests above, and so compiles few kernels of its own."""
     seed = number * len(HARD) + HARD.index(kind)
-    case = training_case(seed) if each_engine.name == "sm90" else draw(seed)
+    case = training_case(seed) if each_engine.name in NATIVE else draw(seed)
     check_hard(kind, case, each_engine)
 
 

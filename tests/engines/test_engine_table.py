@@ -126,7 +126,7 @@ def test_who_serves_inference(fields, engine, kernel, all_engines):
     desc = ca.FADescriptor(**sizes | fields)
     answer = ca.explain(desc, target="h100").forward
     assert answer.engine == engine and answer.kernel.startswith(kernel)
-    assert desc.flexible or ca.explain(desc, target="a100").forward.engine in ("cudnn", "torch")
+    assert desc.flexible or ca.explain(desc, target="a100").forward.engine in ("cudnn", "sm80")
 
 
 @pytest.mark.parametrize("fields", [{"d": 192}, {"d": 128, "bias_type": "alibi"}], ids=str)

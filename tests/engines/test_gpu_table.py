@@ -17,6 +17,7 @@ TABLE = {row: cells for row, *cells in ROWS}
 PADDED = {"mask_type": "padding"}
 BIAS = {"bias_type": "post_scale_bias"}
 STEP = {"s_q": 1, "is_training": False}
+PAGES = {"page_size": 16}
 FP8_CACHE = STEP | {"kv_tensor_type": "e4m3"}
 
 
@@ -25,14 +26,14 @@ def described(*changes):
     return [ca.FADescriptor(**sizes | fields) for fields in changes]
 
 
-def called(name, *values):
-    return [ca.describe(*small("cpu", b=1, s=S, grad=True), **{name: x}) for x in values]
+def called(name, *values, **options):
+    return [ca.describe(*small("cpu", b=1, s=S, grad=True), **{name: x}, **options) for x in values]
 
 
 def one_range():
     lengths = [300, S - 300]
     documents = (ca.masks.documents(lengths, causal=causal) for causal in (False, True))
-    return called("mask", *documents, ca.masks.prefix_lm([9, 90], lengths))
+    return *documents, ca.masks.prefix_lm([9, 90], lengths)
 
 
 DESCRIPTORS = {
@@ -49,22 +50,28 @@ DESCRIPTORS = {
         PADDED | {"deterministic": True},
     ),
     "Decode, and paged caches": lambda: described(STEP, STEP | {"page_size": 16}),
-    "An FP8 cache": lambda: described(FP8_CACHE, FP8_CACHE | {"page_size": 16}),
+    "An FP8 cache, a tree, a mixed step, or decode with ALiBi or MLA": lambda: described(
+        FP8_CACHE,
+        FP8_CACHE | PAGES,
+        STEP | PAGES | {"s_q": 8, "tree_drafts": 8},
+        STEP
+        | PAGES
+        | {"s_q": 512, "layout": "thd_thd_thd", "mask_type": "padding_causal_bottom_right"},
+        STEP | PAGES | {"bias_type": "alibi"},
+        STEP | PAGES | {"d": 576, "d_v": 512},
+    ),
+    "`batch_invariant=True`": lambda: described({"batch_invariant": True}),
     "A [`score_mod`](functions.md#where-a-score_mod-runs)": lambda: called(
         "score_mod", lambda score, b, h, i, j: score - 0.01 * (i - j)
     ),
-    "Forward with a `Mask` of one range in a row, such as `documents` or `prefix_lm`": one_range,
-    "Backward with such a `Mask`": one_range,
-    "A `Mask` of several ranges in a row, such as `shared_question` or `global_window`": lambda: (
-        called(
-            "mask",
-            ca.masks.shared_question([[300, 24, S - 324]]),
-            ca.masks.global_window(S, 9, (40, 40)),
-        )
+    "A `Mask`": lambda: called(
+        "mask",
+        *one_range(),
+        ca.masks.shared_question([[300, 24, S - 324]]),
+        ca.masks.global_window(S, 9, (40, 40)),
+        patterns.make("noise", (1, 1, S, S), "cpu")[0],
     ),
-    "A `Mask` with no structure": lambda: called(
-        "mask", patterns.make("noise", (1, 1, S, S), "cpu")[0]
-    ),
+    "A `Mask` with softcap": lambda: called("mask", *one_range(), softcap=30.0),
 }
 
 

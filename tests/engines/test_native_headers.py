@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from cudnn_attn.engines.native import kernels
-from cudnn_attn.engines.native.heuristics import HEAD_CLASSES
-from cudnn_attn.engines.native.kernels import CSRC
+from cudnn_attn.engines.native.architecture import CSRC
 from cudnn_attn.engines.native.serving import kernels as serving
+from cudnn_attn.engines.native.sm80 import HEAD_CLASSES, SM80
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.compiler import compile_cubin
 
@@ -20,7 +20,7 @@ HOPPER = r'"[^"\n]*\b(wgmma|mbarrier|async\.bulk|setmaxnreg|stmatrix|elect|fence
 
 def serving_variant(has_options):
     flags = dict.fromkeys(("softcap", "alibi", "tree", "fp8", "depths"), has_options)
-    return serving.Variant(serving.CACHE_CLASSES[1], torch.bfloat16, **flags)
+    return serving.Variant(SM80, serving.CACHE_CLASSES[1], torch.bfloat16, **flags)
 
 
 def macros_for(header):
@@ -30,7 +30,7 @@ def macros_for(header):
             build = serving.decode if header.startswith("decode/") else serving.forward
             yield build(serving_variant(on)).macros
         else:
-            variant = kernels.Variant(HEAD_CLASSES[1], torch.bfloat16, *[on] * 6)
+            variant = kernels.Variant(SM80, HEAD_CLASSES[1], torch.bfloat16, *[on] * 6)
             forward = kernels.forward(variant, variant.heads.forward)
             dq = kernels.split_backward(variant).first
             yield (forward if header == "common/softmax.cuh" else dq).macros
@@ -53,7 +53,9 @@ def test_the_search_finds_hoppers_instructions():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("header", [name for name in SHARED if name.endswith(".cuh")])
+@pytest.mark.parametrize(
+    "header", [name for name in SHARED if name.endswith(".cuh") and not name.startswith("sm80/")]
+)
 def test_a_shared_header_compiles_alone(header):
     code = f'#include "{header}"\nextern "C" __global__ void alone() {{}}'
     for macros in macros_for(header):
@@ -65,7 +67,9 @@ def test_the_shared_kernels_compile():
     dtype = torch.bfloat16
     every = [kernels.SCHEDULE, kernels.find_keys(dtype), kernels.sum_splits(dtype)]
     every += [serving.SCHEDULE_SPLITS, serving.merge(dtype), serving.decode(serving_variant(False))]
-    assert {x.source for x in every} == {CSRC / name for name in SHARED if name.endswith(".cu")}
+    assert {x.source for x in every} == {
+        CSRC / x for x in SHARED if x.endswith(".cu") and not x.startswith("sm80/")
+    }
     for kernel in every:
         cubin = compile_for_sm80(kernel.source, kernel.source.read_text(), kernel.macros)
         assert kernel.entry.encode() in cubin

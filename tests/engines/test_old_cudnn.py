@@ -19,7 +19,7 @@ def old_cudnn(all_engines, monkeypatch):
     monkeypatch.setattr(target, "_cudnn_version", lambda: 91002)
 
 
-@pytest.mark.parametrize(("gpu", "engine"), [("h100", "sm90"), ("a100", "torch")])
+@pytest.mark.parametrize(("gpu", "engine"), [("h100", "sm90"), ("a100", "sm80")])
 def test_another_engine_is_chosen(gpu, engine):
     answer = ca.explain(DESC, target=gpu)
     assert (answer.forward.engine, answer.backward.engine) == (engine, engine)
@@ -39,4 +39,4 @@ def test_another_engine_runs(dropout_p, lenient, monkeypatch):
     monkeypatch.setattr(Target, "of", staticmethod(lambda device: old))
     inputs = Inputs(packed([70, 200, 1], mask=CAUSAL, dropout_p=dropout_p), "cuda")
     inputs.compare(inputs.run())
-    assert {record.engine for record in ca.cached_plans()} in ({"sm90"}, {"torch"})
+    assert {record.engine for record in ca.cached_plans()} in ({"sm90"}, {"sm80"}, {"torch"})

@@ -119,3 +119,18 @@ def test_as_an_a100(name, as_a100, lenient, monkeypatch):
     forward, *rest = (record.engine for record in ca.cached_plans())
     assert forward == "cudnn" and set(rest) <= {"cudnn", "torch"}
     assert "torch" not in rest or name not in ("one_query", "one_token_each", "bias_padding")
+
+
+MIXED = {
+    "softcap": Case(s_q=300, d=128, mask=CAUSAL, softcap=3.0),
+    "wide_heads": packed([300, 1, 0, 150], d=256, mask={"window": (64, 0)}),
+    "sink_logits": Case(s_q=200, d=192, d_v=128, mask=CAUSAL, sink_logits=True, dlse=True),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MIXED)
+def test_a_backward_on_sm80_after_a_forward_on_cudnn(name, as_a100, all_engines):
+    inputs = Inputs(MIXED[name], "cuda")
+    inputs.compare(inputs.run())
+    assert [record.engine for record in ca.cached_plans()] == ["cudnn", "sm80"]

@@ -13,11 +13,12 @@ from cudnn_attn.engines.native.problem import Sizes
 from cudnn_attn.engines.native.serving import caches
 from cudnn_attn.engines.native.serving import kernels as serving
 from cudnn_attn.engines.native.serving.layout import layout_of
+from cudnn_attn.engines.native.sm90 import HEAD_CLASSES, SM90
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.compiler import compile_cubin
-from tests.engines import test_sm90_masks, test_sm90_serving
-from tests.engines.test_sm90 import CASES
+from tests.engines import test_native_masks, test_native_serving
+from tests.engines.test_native import CASES
 from tests.support.cases import Case, Inputs, small
 from tests.support.stubs import stubbed_launches
 
@@ -26,17 +27,17 @@ OPTIONS = list(itertools.product([False, True], repeat=3))
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda x: "".join(itertools.compress("cab", x)))
-@pytest.mark.parametrize("heads", heuristics.HEAD_CLASSES, ids=lambda heads: heads.d)
+@pytest.mark.parametrize("heads", HEAD_CLASSES, ids=lambda heads: heads.d)
 def test_no_wgmma_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
     dtype = (torch.bfloat16, torch.float16)[sum(options) % 2]
     every = [kernels.SCHEDULE, kernels.sum_splits(dtype), kernels.find_keys(dtype)]
     for has_margin in (False, True):
-        chosen = heuristics.head_class(heads.d, heads.d_v, has_margin)
-        variant = kernels.Variant(chosen, dtype, *options)
+        chosen = SM90.head_class(heads.d, heads.d_v, has_margin)
+        variant = kernels.Variant(SM90, chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
-        every += kernels.split_backward(variant)
-        every += kernels.fused(variant) if heads.fused else []
+        every += kernels.split_backward(variant).all
+        every += kernels.fused(variant).all if heads.fused else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
@@ -50,28 +51,30 @@ def test_no_wgmma_is_serialised(heads, options):
      (160, 136, 160), (64, 192, 192), (200, 64, None)],
 )  # fmt: skip
 def test_no_column_in_use_is_left_out(d, d_v, used):
-    heads = heuristics.head_class(d, d_v)
+    heads = SM90.head_class(d, d_v)
     assert heads.used_columns == used
-    for kernel in kernels.split_backward(kernels.Variant(heads, torch.bfloat16)) if used else ():
+    for kernel in (
+        kernels.split_backward(kernels.Variant(SM90, heads, torch.bfloat16)).all if used else ()
+    ):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*test_sm90_masks.INSTANTIATIONS][:10])
+@pytest.mark.parametrize("name", [*test_native_masks.INSTANTIATIONS][:10])
 def test_no_wgmma_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
-    inputs = Inputs(Case(**test_sm90_masks.INSTANTIATIONS[name]), "cpu")
+    inputs = Inputs(Case(**test_native_masks.INSTANTIATIONS[name]), "cpu")
     desc = ca.describe(**inputs.arguments(inputs.leaves()))
-    variant = kernels.Variant.of(Spec.of(desc, PassKind(True, dbias=inputs.bias is not None)))
+    variant = kernels.Variant.of(Spec.of(desc, PassKind(True, dbias=inputs.bias is not None)), SM90)
     every = [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
-    every += kernels.split_backward(variant)
-    every += kernels.fused(variant) if variant.heads.fused and not variant.table else []
+    every += kernels.split_backward(variant).all
+    every += kernels.fused(variant).all if variant.heads.fused and not variant.table else []
     for kernel in (kernel for kernel in every if kernel.arch):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
-@pytest.mark.parametrize("name", test_sm90_masks.CASES)
+@pytest.mark.parametrize("name", test_native_masks.CASES)
 def test_a_masked_case_reaches_its_kernels(name):
-    inputs = Inputs(dataclasses.replace(test_sm90_masks.CASES[name], engine="sm90"), "cpu")
+    inputs = Inputs(dataclasses.replace(test_native_masks.CASES[name], engine="sm90"), "cpu")
     with stubbed_launches() as launched:
         inputs.run()
     has_ranges = isinstance(inputs.mask, ca.masks.Mask)
@@ -87,18 +90,21 @@ def test_a_masked_case_reaches_its_kernels(name):
 def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
-    for kernel in serving.Variant(heads, dtype, *(x in letters for x in "catf"), **flags).kernels:
-        if kernel.arch or not letters:
+    flags["may_narrow"] = heads.d <= 192
+    for kernel in serving.Variant(
+        SM90, heads, dtype, *(x in letters for x in "catf"), **flags
+    ).kernels:
+        if kernel.arch or kernel.entry == "decode" or not letters:
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
             assert "registers" in report
 
 
-def ptxas_report(kernel):
+def ptxas_report(kernel, arch="sm_90"):
     """ptxas reports nothing for a kernel that comes from NVRTC's cache."""
     macros = (f"--define-macro={macro}" for macro in kernel.macros)
     options = [*jit.LANGUAGE, *macros, "--ptxas-options=--verbose", "--no-cache"]
     code = f"{kernel.source.read_text()}\n{kernel._assertions()}"
-    return compile_cubin(kernel.source, code, kernel.arch or "sm_90", options)[1]
+    return compile_cubin(kernel.source, code, kernel.arch or arch, options)[1]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -116,10 +122,10 @@ def test_a_case_reaches_its_kernels(name, fused, monkeypatch):
     assert {"forward", "init_fused" if fused and narrow else "backward_dq"} <= set(launched)
 
 
-@pytest.mark.parametrize("name", test_sm90_serving.CASES)
+@pytest.mark.parametrize("name", test_native_serving.CASES)
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
-        Inputs(dataclasses.replace(test_sm90_serving.CASES[name], engine="sm90"), "cpu").run()
+        Inputs(dataclasses.replace(test_native_serving.CASES[name], engine="sm90"), "cpu").run()
     assert re.fullmatch("decode|(schedule_splits )?serving( merge_splits)?", " ".join(launched))
     assert ("schedule_splits" in launched) == bool(
         re.match("(too_)?many_seq|more_heads|mixed", name)
@@ -130,16 +136,18 @@ def test_a_serving_step_reaches_its_kernels(name):
 def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():
     spec = Spec.of(ca.FADescriptor(b=1, h=32, hg=8, s_q=8192, s_kv=8192, d=128), PassKind(False))
     layouts = [
-        layout_of(spec, serving.Variant.of(spec), Sizes(1, rows, 8192, False), rows, 132)
+        layout_of(spec, serving.Variant.of(spec, SM90, 90), Sizes(1, rows, 8192, False), rows, 132)
         for rows in (64, 1024)
     ]
     assert layouts[0].starts[-1] > 2**20 and layouts[1].starts[-1] < 2**12
 
 
 def test_queries_beyond_the_reach_of_31_bits_are_refused():
-    caches.queries(0, ((2, 4, 64), (2**33, 64, 1)), "thd")
+    caches.queries("sm90", torch.empty_strided((2, 4, 64), (2**33, 64, 1), device="meta"), "thd")
     with pytest.raises(ca.UnsupportedError, match="over 32 GiB"):
-        caches.queries(0, ((2, 4, 64), (2**34, 64, 1)), "thd")
+        caches.queries(
+            "sm90", torch.empty_strided((2, 4, 64), (2**34, 64, 1), device="meta"), "thd"
+        )
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -10,7 +10,7 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.compat.flex_attention import create_block_mask, flex_attention
 from cudnn_attn.engines.native import kernels
-from cudnn_attn.engines.native.heuristics import head_class
+from cudnn_attn.engines.native.sm90 import SM90
 from cudnn_attn.functions.intervals import stays_in_range
 from cudnn_attn.functions.tracing import trace_mask_mod, trace_score_mod
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
@@ -127,12 +127,12 @@ def test_an_index_that_comes_from_the_head(place, lenient):
 
 
 @pytest.mark.gpu
-def test_nothing_waits_and_a_replay_reports(hopper):
+def test_nothing_waits_and_a_replay_reports(native):
     (q, k, v), table = small("cuda"), torch.zeros(4, device="cuda")
     buckets = torch.zeros(64, dtype=torch.int64, device="cuda")
 
     def attend():
-        options = {"score_mod": lambda x, b, h, i, j: x + table[buckets[j]], "engine": "sm90"}
+        options = {"score_mod": lambda x, b, h, i, j: x + table[buckets[j]], "engine": native}
         return ca.attention(q, k, v, **options)
 
     attend()
@@ -171,7 +171,12 @@ def test_sm90_checks_only_what_it_cannot_prove(monkeypatch):
 def test_the_check_serialises_no_product(d, tables):
     text = trace_score_mod(score_mods.learned_buckets(torch.ones(4, 65)), CPU).text
     variant = kernels.Variant(
-        head_class(d, d, False, tables), torch.bfloat16, mask=tables, table=tables, score_mod=text
+        SM90,
+        SM90.head_class(d, d, False, tables),
+        torch.bfloat16,
+        mask=tables,
+        table=tables,
+        score_mod=text,
     )._replace(checks_indices=True)
     for tiles in variant.heads.forwards:
         kernel = kernels.forward(variant, tiles)

@@ -22,7 +22,10 @@ from tests.support.graphs import compiled
 
 
 @pytest.fixture(
-    params=["reference", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("sm90", "cudnn"))]
+    params=[
+        "reference",
+        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("sm90", "sm80", "cudnn")),
+    ]
 )
 def engine(request):
     if request.param == "sm90":

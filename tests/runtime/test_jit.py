@@ -21,8 +21,7 @@ from cudnn_attn.engines.rewrites.filled_rows import row_totals
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
 from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime import jit
-from cudnn_attn.runtime.params import Bits, Int32
-from cudnn_attn.runtime.recordings import Launch, recorded
+from cudnn_attn.runtime.params import Int32
 from tests.support.programs import python
 
 KERNELS = {
@@ -156,53 +155,28 @@ def test_a_launch_reaches_the_driver_whole(tmp_path, monkeypatch):
     result, calls = driver.CUresult, []
     answers = [result.CUDA_ERROR_INVALID_CONTEXT, result.CUDA_SUCCESS, result.CUDA_ERROR_UNKNOWN]
 
-    def launch(function, *rest):
-        sent = ctypes.string_at(ctypes.c_void_p.from_address(rest[-2]).value, 24)
-        calls.append((function, *rest[:-2], sent))
-        return (answers.pop(0),)
+    def launch(config, function, params, extra):
+        seen = driver.CUlaunchConfig(_ptr=ctypes.cast(config, ctypes.c_void_p).value)
+        first = driver.CUlaunchAttribute(
+            _ptr=struct.unpack_from("q", ctypes.string_at(config, 48), 40)[0]
+        )
+        attributes = [(first.id, first.value.clusterDim.x)] * seen.numAttrs
+        sizes = seen.gridDimX, seen.gridDimY, seen.blockDimX, seen.sharedMemBytes, int(seen.hStream)
+        calls.append((function, sizes, attributes, ctypes.string_at(params._obj, 24)))
+        return int(answers.pop(0))
 
     kernel, params = hopper_kernel(tmp_path), Params(9, (Pair(1, 0.5),))
-    kernel.cluster = 1
-    monkeypatch.setattr(driver, "cuLaunchKernel", launch)
+    monkeypatch.setattr(jit, "launch_kernel", lambda: launch)
     monkeypatch.setattr(kernel, "load", lambda index: f"on GPU {index}")
     monkeypatch.setattr(jit, "current_device", lambda: 3)
     monkeypatch.setattr(jit, "ensure_context", calls.append)
     monkeypatch.setattr(jit, "current_stream", lambda index: 77)
     kernel.launch(torch.device("cuda", 3), params, 4, 5)
-    wanted = ("on GPU 3", 4, 5, 1, 128, 1, 1, 160_004, 77, struct.pack("qif8x", 9, 1, 0.5))
+    cluster = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 2
+    wanted = "on GPU 3", (4, 5, 128, 160_004, 77), [cluster], struct.pack("qif8x", 9, 1, 0.5)
     assert calls == [wanted, 3, wanted]
     with pytest.raises(ca.AttentionError, match="CUDA_ERROR_UNKNOWN"):
         kernel.launch(torch.device("cuda", 3), params, 4, 5)
-
-
-class Addressed(NamedTuple):
-    first: int
-    second: int
-    size: int
-    number: Bits
-
-
-def test_a_recording_takes_any_addresses_and_changes_nothing_else(tmp_path, monkeypatch):
-    def build(addresses, size):
-        builds.append(size)
-        a, b = addresses
-        structs = Addressed(a - 2**40, b and b + 16, size, 2**62), Addressed(b, a, -size, -1)
-        return [Launch(kernel, each, 1) for each in structs]
-
-    def launch(function, *rest):
-        struct_at = ctypes.c_void_p.from_address(rest[-2]).value
-        sent.append(struct.unpack("4q", ctypes.string_at(struct_at, 32)))
-        return (driver.CUresult.CUDA_SUCCESS,)
-
-    kernel, builds, sent = jit.Kernel(tmp_path / "none.cu", "none", Addressed), [], []
-    monkeypatch.setattr(driver, "cuLaunchKernel", launch)
-    monkeypatch.setattr(kernel, "load", lambda index: None)
-    monkeypatch.setattr(jit, "current_device", lambda: 0)
-    run = recorded(build, 0)
-    for a, b, size in (64, 2**47, 5), (2**46, 32, 5), (96, 0, 5), (64, 32, 2**45), (48, 80, 5):
-        run(0, (a, b), size)
-        assert sent[-2:] == [(a - 2**40, b and b + 16, size, 2**62), (b, a, -size, -1)]
-    assert builds == [5, 5, 2**45]
 
 
 @pytest.mark.gpu

@@ -11,10 +11,13 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.plans import executor
+from cudnn_attn.plans.cache import caches
+from cudnn_attn.runtime.launches import forget_all, placeholders
 
 from . import formula, patterns, score_mods
 
-FAST_ENGINES = {"cudnn", "cudnn_intervals", "sm90"}
+NATIVE = "sm90", "sm80"
+FAST_ENGINES = {"cudnn", "cudnn_intervals", *NATIVE}
 CAUSAL = {"causal": True}
 
 
@@ -31,9 +34,26 @@ def poison():
 
     allocators = [(torch, name) for name in ("empty", "empty_like", "empty_strided")]
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in [*allocators, (torch.Tensor, "new_empty")]:
+        allocators += [(torch.Tensor, "new_empty"), (placeholders, "empty_on_current_gpu")]
+        for owner, name in allocators:
             patch.setattr(owner, name, poisoned(getattr(owner, name)))
         yield
+
+
+@contextlib.contextmanager
+def _own_launches():
+    """A launch holds the functions that it was recorded with."""
+
+    def forget():
+        forget_all()
+        for cache in caches(all_threads=True):
+            cache.forget_launches()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @contextlib.contextmanager
@@ -43,9 +63,9 @@ def reported(message, device):
     There the calls inside run to their end, so their results can be looked at.
     """
     with pytest.raises(ca.InvalidInputError, match=message):
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, _own_launches():
             for module in (executor, sys.modules["cudnn_attn.api.append_kv"]):
-                patch.setattr(module, "raise_reported", lambda index: None)
+                patch.setattr(module, "raise_earlier", lambda device: None)
             yield
         if device == "cuda":
             ca.synchronize()

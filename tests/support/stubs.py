@@ -1,20 +1,24 @@
 """The GPU path's host code on a CPU, with only the launches left out. It checks no result."""
 
 import contextlib
+import ctypes
+import struct
 from unittest import mock
 
+import cudnn
 import pytest
 import torch
-from cuda.bindings import driver
 
 from cudnn_attn.engines.cudnn import cache, handles, launch
 from cudnn_attn.engines.cudnn.graph import sdpa
 from cudnn_attn.engines.cudnn.remedies import dense_decode
-from cudnn_attn.engines.native import backward, forward, operands, repeats
+from cudnn_attn.engines.native import operands
 from cudnn_attn.engines.native.counters import Counters, counters_of
-from cudnn_attn.engines.native.serving import launch as serving
+from cudnn_attn.engines.self_check import verdicts
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.driver import DEFAULT_STREAM
+from cudnn_attn.runtime.launches import forget_all
+from cudnn_attn.runtime.params import c_type
 from cudnn_attn.runtime.target import Target
 
 SIZES = {kind: dtype.itemsize for dtype, kind in sdpa._TYPES.items()}
@@ -35,6 +39,8 @@ class UnbuiltGraph:
         assert sorted(tensor_uids) == sorted(self.tensors)
         for x, wanted in zip(tensors, map(self.tensors.get, tensor_uids), strict=True):
             assert isinstance(x, torch.Tensor), wanted.name
+            if self.spec.kv_dtype != self.spec.dtype and wanted.name in ("k", "v"):
+                assert list(x.stride()) == list(wanted.stride)  # the frontend's kernel reads them
             # Offsets and page numbers, which only the kernels compute, place all other tensors.
             placed = wanted.ragged_offset is not None or self.spec.page_size
             if not (placed and wanted.name in (*self.spec.operands, "lse")):
@@ -47,8 +53,11 @@ class UnbuiltGraph:
 
 
 @contextlib.contextmanager
-def stubbed_launches(target="h100", graph_type=UnbuiltGraph):
-    """Inside, a CPU stands for the target. Yields the names of what would have been launched."""
+def stubbed_launches(target="h100", graph_type=UnbuiltGraph, sent=None):
+    """Inside, a CPU stands for the target. Yields the names of what would have been launched.
+
+    `sent` gets each kernel with its launch's config and its params, as bytes.
+    """
     gpu, launched = Target.named(target), []
 
     def built_graph(spec, target):
@@ -56,29 +65,34 @@ def stubbed_launches(target="h100", graph_type=UnbuiltGraph):
         uids = {x.name: uid for uid, x in graph.tensors.items()}
         return launch.BuiltGraph(graph, cache.first_kernel(spec, target), uids, 0), False
 
-    def launch_kernel(entry, x, y, z, *rest):
+    def launch_kernel(config, kernel, params, extra):
+        config = ctypes.string_at(config, ctypes.sizeof(c_type(jit.LaunchConfig)))
+        x, y = struct.unpack_from("ii", config)
         assert 0 < x < 2**31 and 0 < y < 2**16
-        launched.append(entry)
-        return (driver.CUresult.CUDA_SUCCESS,)
+        launched.append(kernel.entry)
+        if sent is not None:
+            size = ctypes.sizeof(c_type(kernel.params))
+            sent.append((kernel, config, ctypes.string_at(params._obj, size)))
+        return 0
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDNN_ATTN_ENGINES", "cudnn")
         patch.setattr(Target, "of", staticmethod(lambda device: gpu))
         patch.setattr(cache, "built_graph", built_graph)
-        patch.setattr(handles.Handles, "on_stream", lambda *_: None)
-        patch.setattr(handles.Handles, "scratch", lambda *_: None)
-        patch.setattr(driver, "cuLaunchKernel", launch_kernel)
-        patch.setattr(
-            driver, "cuLaunchKernelEx", lambda c, entry, *_: launch_kernel(entry, c.gridDimX, 1, 1)
-        )
-        patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel.entry)
+        patch.setattr(handles.Handles, "get", lambda *_: None)
+        patch.setattr(cudnn, "set_stream", lambda *_: None)
+        patch.setattr(jit, "launch_kernel", lambda: launch_kernel)
+        patch.setattr(jit.Kernel, "load", lambda kernel, index: kernel)
         patch.setattr(jit.Kernel, "is_loaded", lambda *_: True)
         patch.setattr(jit, "current_device", lambda: mock.ANY)  # a CPU tensor's index is None
-        for module in (jit, launch, forward, backward, serving, repeats):
+        for module in (jit, launch):
             patch.setattr(module, "current_stream", lambda index: DEFAULT_STREAM)
         patch.setattr(dense_decode, "current_stream", lambda index: 1)
         patch.setattr(operands, "_tensor_map", lambda *_: (b"", 0))
         patch.setattr(Counters, "__init__", lambda *_: None)
         patch.setattr(Counters, "take", lambda *_: 0)
+        patch.setattr(verdicts, "require", lambda *_: None)
+        forget_all()
         yield launched
+    forget_all()
     counters_of.cache_clear()

@@ -11,6 +11,7 @@ from cudnn_attn.cli import main
 from cudnn_attn.descriptor import buckets
 from cudnn_attn.engines import dispatch, rules, tunings
 from cudnn_attn.engines.base import Choice, Config
+from cudnn_attn.engines.binding import binder
 from cudnn_attn.plans.plan import executor_of
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.tuning import search
@@ -183,7 +184,8 @@ def test_a_candidate_that_is_wrong_is_not_chosen(monkeypatch):
             hard = args.q.float().mean() < -1
             args.out.mul_(torch.where(hard, torch.nan, 1) if ready.config.knobs else 1.1)
 
-        return ready if ready.config == Config() else dataclasses.replace(ready, run=run)
+        bind = binder(dataclasses.replace(ready, run=run), spec)
+        return ready if ready.config == Config() else dataclasses.replace(ready, bind=bind)
 
     desc = ca.describe(*small("cuda"), seqs=ca.Padded(torch.tensor([9, 64], device="cuda")))
     monkeypatch.setattr(dispatch, "build", faulty)

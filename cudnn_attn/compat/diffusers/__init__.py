@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import cudnn_attn as ca
@@ -29,7 +30,7 @@ def register() -> None:
     attention_dispatch._AttentionBackendRegistry.register(names(_NAME))(_attend)
 
 
-@renaming(q="query", k="key", v="value", causal="is_causal")
+@renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -47,12 +48,17 @@ def _attend(
         raise invalid("parallel_config", "one", "None, as context parallelism is not supported")
     if return_lse:
         raise invalid("return_lse", True, "False, as under the native backend")
-    is_plain = attn_mask is None and query.shape[::2] == key.shape[::2] == value.shape[::2]
-    if (is_plain and dropout_p != 1) or isinstance(attn_mask, ca.masks.Mask):
+    mask: Any = attn_mask
+    is_dense = not isinstance(mask, ca.masks.Mask | None)
+    if is_dense and tensor("attn_mask", mask).shape == (len(query), key.shape[1]):
+        mask = mask[:, None, None]
+    fits = mask is None or (len(mask.shape) == 4 and mask.shape[3] == key.shape[1])
+    agree = query.shape[::2] == key.shape[::2] == value.shape[::2]
+    if (fits and agree and dropout_p != 1) or isinstance(mask, ca.masks.Mask):
+        is_bias = is_dense and mask.dtype is not torch.bool
         options = {"causal": is_causal, "scale": scale, "dropout_p": dropout_p}
-        return ca.attention(query, key, value, mask=attn_mask, align="top_left", **options)  # type: ignore[arg-type]
-    if attn_mask is not None and tensor("attn_mask", attn_mask).shape == (len(query), key.shape[1]):
-        attn_mask = attn_mask[:, None, None]
+        options["bias" if is_bias else "mask"] = mask
+        return ca.attention(query, key, value, align="top_left", **options)  # type: ignore[arg-type]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
     return out.transpose(1, 2)

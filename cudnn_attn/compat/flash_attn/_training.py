@@ -5,12 +5,14 @@ from typing import Any
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.runtime.launches import entry_point
 
 from .._arguments import renaming, tensor
 from .._flash_options import NAMES, VARLEN_NAMES, in_pages, number, packed_of, score_options
 
 
 @renaming(**NAMES)
+@entry_point
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -67,6 +69,7 @@ def flash_attn_kvpacked_func(
 
 
 @renaming(**VARLEN_NAMES)
+@entry_point
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -153,4 +156,4 @@ def _attend(
 ) -> Any:
     options: dict[str, Any] = scores | {"dropout_p": dropout_p, "deterministic": deterministic}
     results = ca.attention(q, k, v, seqs=seqs, return_lse=bool(return_attn_probs), **options)
-    return (*results, q.new_empty(0)) if return_attn_probs else results
+    return (*results, q.new_empty((0,))) if return_attn_probs else results

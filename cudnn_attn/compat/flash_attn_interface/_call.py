@@ -34,12 +34,12 @@ def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) 
     """How many sequences `x` has. With `cu_seqlens` it is packed."""
     tensor(name, x, DENSE if cu_seqlens is None else PACKED)
     if cu_seqlens is None:
-        return len(x)
+        return x.shape[0]
     whole = tensor(bounds_name, cu_seqlens, "batch + 1").dtype in (torch.int32, torch.int64)
-    if not whole or not len(cu_seqlens) or cu_seqlens.device != x.device:
+    if not whole or not cu_seqlens.shape[0] or cu_seqlens.device != x.device:
         got = f"{len(cu_seqlens)} of {cu_seqlens.dtype} on {cu_seqlens.device}"
         raise invalid(bounds_name, got, f"one or more integers on {x.device}")
-    return len(cu_seqlens) - 1
+    return cu_seqlens.shape[0] - 1
 
 
 def widened(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.runtime.launches import entry_point
 
 from .._arguments import invalid, renaming, tensor
 from .._flash_options import NAMES, VARLEN_NAMES, packed_of, splits_nothing
@@ -12,6 +13,7 @@ from ._call import DENSE, PACKED, Call, Descales, options_of
 
 
 @renaming(**NAMES)
+@entry_point
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -73,6 +75,7 @@ def flash_attn_qkvpacked_func(
 
 
 @renaming(**VARLEN_NAMES, used_q="seqused_q", used_kv="seqused_k")
+@entry_point
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

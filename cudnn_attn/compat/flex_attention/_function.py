@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 import cudnn_attn as ca
+from cudnn_attn.runtime.launches import entry_point, stop_recording
 
 from .._arguments import invalid, renaming, tensor
 
 _from_block_mask = torch.compiler.disable(ca.masks.from_block_mask)
 
 
+@entry_point
 @renaming(q="query", k="key", v="value", mask="block_mask")
 def flex_attention(
     query: Tensor,
@@ -47,9 +49,10 @@ def flex_attention(
         raise invalid("return_aux", repr(return_aux), "an AuxRequest, and then no return_lse")
     if return_aux is not None and return_aux.max_scores:
         raise ca.UnsupportedError({"return_aux": "no engine returns max_scores"})
-    key, value = (x.expand(b, -1, -1, -1) if len(x) == 1 else x for x in (key, value))
+    key, value = (x.expand(b, -1, -1, -1) if x.shape[0] == 1 != b else x for x in (key, value))
     mask = block_mask
     if not isinstance(mask, ca.masks.Mask | None):
+        stop_recording()
         mask = _from_block_mask(block_mask, max(b, 1), h)
     with_lse = return_lse or bool(return_aux and return_aux.lse)
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}

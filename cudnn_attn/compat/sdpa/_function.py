@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.api.attention import attention_by_head
+from cudnn_attn.runtime.launches import entry_point
 
 from .._arguments import invalid, renaming, tensor
 
 
+@entry_point
 @renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
 def scaled_dot_product_attention(
     query: Tensor,
@@ -60,12 +63,7 @@ def _strided(
         q, k, v = (_one_batch(x, batch) for x in (q, k, v))
     if mask is not None:
         options = options | _mask(mask, (*batch, *q.shape[1:3], k.shape[2]), axes, options)
-    # The output lies in memory as the queries do, so that the model's own transpose is free.
-    if q.shape[2] > 1 and q.stride(1) < q.stride(2):
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = ca.attention(q, k, v, **options).transpose(1, 2)
-    else:
-        out = ca.attention(q, k, v, layout="bhsd", **options)
+    out = attention_by_head(q, k, v, False, **options)
     return out if axes == 4 else out.view((*batch, *out.shape[1:])[-axes:])  # type: ignore[no-any-return]
 
 
@@ -101,7 +99,8 @@ def _mask(mask: Any, scores: tuple[int, ...], axes: int, options: dict[str, Any]
     mask = _with_axes(mask, len(scores))
     shared = all(size == 1 for size in mask.shape[:-3])
     mask = _one_batch(mask, mask.shape[:-3] if shared else scores[:-3])
-    return {"mask" if mask.dtype is torch.bool else "bias": mask.expand(-1, -1, -1, scores[-1])}
+    mask = mask if mask.shape[-1] == scores[-1] else mask.expand(-1, -1, -1, scores[-1])
+    return {"mask" if mask.dtype is torch.bool else "bias": mask}
 
 
 def _jagged(given: dict[str, Any], grouped: bool, options: dict[str, Any]) -> Tensor:
@@ -155,7 +154,7 @@ def _agreeing_heads(
 
 
 def _with_axes(x: Tensor, count: int) -> Tensor:
-    return x if x.dim() == count else x[(None,) * (count - x.dim())]
+    return x if x.dim() == count else _with_axes(x.unsqueeze(0), count)
 
 
 def _one_batch(x: Tensor, batch: tuple[int, ...]) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.api.attention import attention_by_head
 
 from .._arguments import invalid, renaming, tensor
 from ._batching import attend_to_cache
@@ -46,7 +47,7 @@ def attend(
     **extras: Any,  # a model also hands on its own arguments, such as use_cache
 ) -> tuple[Tensor, None]:
     """From `(b, h, s, d)` to `(b, s, h, d)`."""
-    if _UNUSUAL & set(extras) or isinstance(attention_mask, ca.masks.Mask):
+    if not _UNUSUAL.isdisjoint(extras) or isinstance(attention_mask, ca.masks.Mask):
         _refuse(attention_mask, extras)
     scores: dict[str, Any] = {"softcap": softcap, "sink_logits": s_aux, "scale": scaling}
     scores["dropout_p"], scores["deterministic"] = dropout, bool(deterministic)
@@ -63,14 +64,7 @@ def attend(
         options = _with_bias("position_bias", options, attention_mask, position_bias)
     if (indices := extras.get("indices")) is not None:
         options = _with_bias("indices", options, attention_mask, _picked(indices, query, key))
-    if isinstance(options.get("seqs"), ca.Packed):
-        out = ca.attention(_packed(query), _packed(key), _packed(value), **options, **scores)
-        return out.view(query.shape[0], query.shape[2], *out.shape[1:]), None
-    if query.shape[2] == 1:  # a cache is read in place in this order
-        out = ca.attention(query, key, value, layout="bhsd", **options, **scores)
-        return out.transpose(1, 2), None
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return ca.attention(q, k, v, **options, **scores), None
+    return attention_by_head(query, key, value, True, **options, **scores), None
 
 
 def attend_in_batching(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -78,10 +72,6 @@ def attend_in_batching(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     if "write_index" not in kwargs:
         raise invalid("attn_implementation", "the paged one", '"cudnn_attn" outside generate_batch')
     return attend(*args, **kwargs)
-
-
-def _packed(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(0, 1)
 
 
 def _refuse(attention_mask: object, extras: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from cudnn_attn.descriptor.summary import summary
 from cudnn_attn.engines.cudnn import driverless, handles
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
-from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS, BuiltGraph
+from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS, PLAN_PREFIX, BuiltGraph
 from cudnn_attn.errors import AttentionError, UnsupportedError
 from cudnn_attn.runtime import store
 from cudnn_attn.runtime.cute import hide_cute_warnings
@@ -25,9 +25,6 @@ from cudnn_attn.runtime.target import Target
 
 VERSION = 1  # of the graphs that a `GraphSpec` stands for. A test notices when they change
 
-# The prefix of the plans that a default takes. The frontend's own, "sdpa_…", share a list with the
-# backend's, but compile for seconds, and some of them again for each length.
-PLAN_PREFIX = "eng"
 _FP8_CACHE_PLAN = "sdpa_fwd_sm90_bi"  # the backend has none, so there is no choice
 _STREAM_K = re.compile(r"_k38=1|_k24=35")  # in a plan's name: its own knob, and 9.19's config
 

@@ -27,6 +27,7 @@ from cudnn_attn.engines.rewrites.operands import overflows
 from cudnn_attn.engines.spec import Feature, PassKind, Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.runtime.driver import setting_up
+from cudnn_attn.runtime.launches import assumed, recordable, step, stop_recording
 from cudnn_attn.runtime.target import Target
 from cudnn_attn.runtime.torch_private import current_device
 
@@ -42,7 +43,8 @@ class CudnnEngine:
 
     name = "cudnn"
     version = cache.VERSION
-    ignores_declared_sizes = False
+    ignores_declared_sizes = carries_tangents = False
+    needs_mask_ranges = True
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.BATCH_INVARIANT}
     rewrites = QUIRKS
 
@@ -55,6 +57,9 @@ class CudnnEngine:
             fix = "upgrade torch, or take the older libcudnn off LD_LIBRARY_PATH"
             return [f"needs cuDNN 9.19 or later, not {target.cudnn_release}; {fix}"]
         return overflows(spec)
+
+    def needs_maxima(self, target: Target) -> bool:
+        return target.sm // 10 in AMPERE_STYLE
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         configs = [DEFAULT, _UNIFIED, _COMPOSITE]
@@ -112,11 +117,6 @@ class CudnnEngine:
         return _lower(spec, (widen, *self.rewrites), target, config, dry)
 
 
-def sizes_by_declared_lengths(target: Target) -> bool:
-    """Whether every packed backward on this GPU takes a workspace of `b * s_q` rows."""
-    return target.sm // 10 in AMPERE_STYLE
-
-
 def _lower(
     spec: Spec, rows: Sequence[Quirk[Any, Any]], target: Target, config: Config, dry: bool
 ) -> Pass:
@@ -139,17 +139,20 @@ def _lower(
     lowering = Lowering(target, bottom, dry=dry)
     inner = lowering.lower(GraphSpec.from_spec(spec, target.multiprocessors), rows)
 
+    @recordable
     def run(args: Args) -> None:
         q, k, v = args.q, args.k, args.v
-        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        if q.data_ptr() % 16 or k.data_ptr() % 16 or v.data_ptr() % 16:
             args = args | {"q": aligned(q), "k": aligned(k), "v": aligned(v)}
-        if type(inner) is BuiltGraph:  # no remedy adds to the arguments, so they need no copy
+        if type(inner) is BuiltGraph:
             return inner.launch(vars(args))
-        return inner(GraphArgs.of(args))
+        return step(inner, GraphArgs.of(args))
 
+    @recordable
     def run_on_its_gpu(args: Args) -> None:
-        if target.index == current_device():
+        if target.index == assumed(current_device):
             return run(args)
+        stop_recording()
         with torch.cuda.device(target.index):
             return run(args)
 

@@ -7,7 +7,6 @@ from collections import defaultdict
 from typing import Any
 
 import cudnn
-import torch
 
 from cudnn_attn.runtime.driver import setting_up
 from cudnn_attn.runtime.profiles import PROFILES
@@ -18,13 +17,10 @@ from cudnn_attn.runtime.target import Target
 _spare: defaultdict[int, list[cudnn.Handle]] = defaultdict(list)
 _local = threading.local()
 
-SCRATCH_BYTES = 4096
-
 
 class Handles:
     def __init__(self) -> None:
         self._held: dict[int, cudnn.Handle] = {}
-        self._scratch: dict[int, torch.Tensor] = {}
         weakref.finalize(self, _give_back, self._held)
 
     def get(self, index: int) -> cudnn.Handle:
@@ -40,15 +36,6 @@ class Handles:
         handle = self.get(index)
         cudnn.set_stream(handle, stream)
         return handle
-
-    def scratch(self, index: int) -> torch.Tensor:
-        """A small workspace, kept because allocating it is a tenth of a call's host time.
-
-        One thread's launches on the default stream run in order, so they can all use it.
-        """
-        if index not in self._scratch:
-            self._scratch[index] = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=index)
-        return self._scratch[index]
 
 
 def of_this_thread() -> Handles:

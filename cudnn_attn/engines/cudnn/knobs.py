@@ -4,9 +4,9 @@ import contextlib
 
 import cudnn
 
-from cudnn_attn.engines.cudnn.cache import PLAN_PREFIX, add_plan, planned_graph
+from cudnn_attn.engines.cudnn.cache import add_plan, planned_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
-from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS
+from cudnn_attn.engines.cudnn.launch import CUDNN_ERRORS, PLAN_PREFIX
 from cudnn_attn.runtime.target import Target
 
 # The frontend lists no ranges. Each of its kernels has one tile size, but several orders of tiles.

@@ -48,7 +48,8 @@ _HEAD_SIZES: Quirk[Spec, Args] = Quirk(
 class FlexEngine:
     name = NAME
     version = 1
-    ignores_declared_sizes = False
+    ignores_declared_sizes = carries_tangents = False
+    needs_mask_ranges = True
     features = frozenset(
         {Feature.BF16, Feature.FP16, Feature.FP8, Feature.MASK, Feature.VARLEN}
         | {Feature.SINK_TOKENS, Feature.SINK_LOGITS, Feature.DETERMINISTIC, Feature.LSE_GRADIENT}
@@ -78,6 +79,9 @@ class FlexEngine:
             f"{frontend.NAME} or a package it needs is not installed": not frontend.is_installed(),
         }
         return [reason for reason, holds in faults.items() if holds] + overflows(spec)
+
+    def needs_maxima(self, target: Target) -> bool:
+        return False
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         return [DEFAULT]

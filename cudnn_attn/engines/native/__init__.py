@@ -1,1 +1,1 @@
-"""Our own kernels, and the `sm90` engine that launches them. docs/kernels.md explains them."""
+"""Our own kernels, and their engines `sm90` and `sm80`. docs/kernels.md explains them."""

@@ -1,9 +1,7 @@
 """Launches a backward: split into a dQ and a dK/dV kernel, or fused, with dQ summed in fp32."""
 
-import functools
 import itertools
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,47 +10,29 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.native import heuristics, kernels
 from cudnn_attn.engines.native.counters import counters_of
-from cudnn_attn.engines.native.extras import ADDRESSES, ScoreLayout, score_addresses, score_params
+from cudnn_attn.engines.native.extras import score_params
 from cudnn_attn.engines.native.heuristics import HeadClass, Order, Tiles
-from cudnn_attn.engines.native.operands import NO_OPERAND, View, operand, places_of
-from cudnn_attn.engines.native.params import (
-    OPEN,
-    Addresses,
-    Extras,
-    Gate,
-    Gradient,
-    Params,
-    Problem,
-    Sums,
-    Tiling,
-)
-from cudnn_attn.engines.native.problem import (
-    Sizes,
-    WorkTiles,
-    list_bytes,
-    problem_of,
-    schedule,
-)
-from cudnn_attn.engines.native.repeats import repeating
+from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
+from cudnn_attn.engines.native.params import Addresses, Gate, Gradient, Params, Sums, Tiling
+from cudnn_attn.engines.native.problem import Sizes, WorkTiles, list_bytes, problem_of, schedule
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
-from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.kernels.structs import address
 from cudnn_attn.runtime.jit import THREADS, Kernel
-from cudnn_attn.runtime.params import packed
-from cudnn_attn.runtime.recordings import Launch, recorded
-from cudnn_attn.runtime.torch_private import current_stream
+from cudnn_attn.runtime.launches import derived, fixed, recorded
 
 
 class BackwardLayout(NamedTuple):
     """A backward's work and its workspace, for one call's sizes."""
 
     fused: bool
-    problem: Problem
+    stats_rows: int
     by_keys: WorkTiles
     by_queries: WorkTiles
     dkv: Tiles
     splits: int
     starts: tuple[int, ...]  # offsets of the stats, dq_accum, `Progress`, the schedule and the end
+    gate: Gate = Gate()
 
     @staticmethod
     def of(
@@ -64,7 +44,7 @@ class BackwardLayout(NamedTuple):
             load = sizes.b * sizes.mean(sizes.rows) * spec.h / sms
             fused = heuristics.prefers_fused(heads, spec.band, length, group, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv
-        rows = dkv.block if fused else 64
+        rows = kernels.stats_rows(dkv)
         by_queries = WorkTiles.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, sms)
         keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
         count, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
@@ -79,116 +59,85 @@ class BackwardLayout(NamedTuple):
         of_fused = 4 * heads.d * spec.h * padded, 128 + round_up(8 * sizes.b * spec.h, 128)
         parts = 16 * spec.h * padded, *(part * fused for part in of_fused)
         starts = tuple(itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged)))
-        return BackwardLayout(fused, problem_of(spec, sizes, padded), *sides, dkv, splits, starts)
-
-
-class _Given(NamedTuple):
-    """The arguments that the fused and the split backward share."""
-
-    places: list[tuple[int, View]]  # of q, k, v, dout and out
-    tensors: tuple[Any, ...]  # `Addresses` up to dv
-    extras: Extras
-    workspace: int
-    counter: int
+        return BackwardLayout(fused, padded, *sides, dkv, splits, starts)
 
 
 def backward(
     spec: Spec, variant: kernels.Variant, sms: int, index: int, fused: bool | None
 ) -> Runner[Args]:
     """With `fused` None, each call's sizes decide."""
-    heads, order = variant.heads, spec.order
-    counters, sum_splits = counters_of(index), kernels.sum_splits(variant.dtype)
+    arch, heads, order = variant.arch, variant.heads, spec.order
+    sum_splits = kernels.sum_splits(variant.dtype)
     most_helpers = sms if spec.descriptor.sm_margin else 2**31 - 1
 
-    @functools.lru_cache(maxsize=64)
-    def laid_out(sizes: Sizes) -> list[tuple[BackwardLayout, Gate]]:
+    def lay_out(sizes: Sizes) -> tuple[BackwardLayout, ...]:
         """The backwards to launch, over one workspace. Under a mask, a gate picks one of two."""
         usual = BackwardLayout.of(spec, heads, sizes, sms, fused)
-        if not (spec.mask and fused is None and usual.fused and usual.splits == 1):
-            return [(usual, OPEN)]
+        is_gated = spec.mask and heads.masked_fused_from
+        if not (is_gated and fused is None and usual.fused and usual.splits == 1):
+            return (usual,)
         if (other := BackwardLayout.of(spec, heads, sizes, sms, False)).splits > 1:
-            return [(usual, OPEN)]
+            return (usual,)
         rows = spec.mask.b * spec.mask.h * min(sizes.rows, spec.s_q)
-        least = min(
-            rows * heuristics.FUSED_UNDER_A_MASK_FROM[heads.d] // TILE**2 // SAMPLE + 1, 2**30
-        )
-        return [(usual, Gate(least, 2**31 - 1)), (other, Gate(0, least))]
+        least = min(rows * heads.masked_fused_from // TILE**2 // SAMPLE + 1, 2**30)
+        return usual._replace(gate=Gate(least, 2**31 - 1)), other._replace(gate=Gate(0, least))
 
     def launches_of(
-        layout: BackwardLayout, gate: Gate, given: _Given, sizes: Sizes, seqs: SeqlenParams | None
-    ) -> list[Launch]:
-        stats, dq_accum, progress, tile_lists, _ = (given.workspace + x for x in layout.starts)
-        tensors = packed(Addresses._make((*given.tensors, stats, dq_accum * layout.fused)))
-        sides = [layout.by_keys, layout.by_queries]
-        lists, made = schedule(seqs, sizes, sides, tile_lists)
-        counter = progress if layout.fused else given.counter
+        layout: BackwardLayout,
+    ) -> list[tuple[Kernel[Params], WorkTiles, int, tuple[int, ...]]]:
+        """Each kernel with its work, its most CTAs, and the tile heights of q, k, v, dout and
+        out, as far as it loads them."""
+        tiles = fixed(layout.dkv)
+        keys, rows, most = heads.dq.block, tiles.block, arch.most_ctas(tiles.ctas_per_sm, sms)
+        own = kernels.fused(variant) if layout.fused else kernels.split_backward(variant)
+        of_dq = arch.most_ctas(1 if layout.fused else heads.dq.ctas_per_sm, sms)
+        boxes = (rows, 64, 64, rows, rows)[: 4 + layout.fused]
+        first_loads = not (layout.fused and arch.is_persistent)
+        found = [
+            (own.first, layout.by_queries, of_dq, (64, keys, keys, 64, 64) * first_loads),
+            (own.dkv, layout.by_keys, most, boxes),
+        ]
+        return [*found, (own.last, layout.by_queries, of_dq, ())] if own.last else found
 
-        def add(
-            kernel: Kernel[Params], side: WorkTiles, most: int, boxes: tuple[int, ...] = ()
-        ) -> None:
-            """`boxes` has the TMA box heights of q, k, v, dout and out, as far as it loads them."""
-            loaded = [
-                operand(*x, order, n, index) for x, n in zip(given.places, boxes, strict=False)
-            ]
-            loaded += [NO_OPERAND] * (5 - len(loaded))
-            work = side.tiling, lists[sides.index(side)], counter, gate
-            params = Params._make((*loaded, layout.problem, tensors, *work, given.extras))
-            made.append(Launch(kernel, params, min(side.total, most)))
-
-        keys, rows, most = heads.dq.block, layout.dkv.block, sms * layout.dkv.ctas_per_sm
-        if layout.fused:
-            first, dkv = kernels.fused(variant)
-            add(first, layout.by_queries, sms)
-            add(dkv, layout.by_keys, most, (rows, 64, 64, rows, rows))
-        else:
-            first, dkv = kernels.split_backward(variant)
-            add(first, layout.by_queries, sms * heads.dq.ctas_per_sm, (64, keys, keys, 64, 64))
-            add(dkv, layout.by_keys, most, (rows, 64, 64, rows))
-        return made
-
-    def launches(
-        addresses: list[int],
-        views: tuple[View, ...],
-        sizes: Sizes,
-        seqs: SeqlenParams | None,
-        options: ScoreLayout | None,
-    ) -> list[Launch]:
-        dout, out, lse, dq, dk, dv, dlse, dk_parts, dv_parts = addresses[5:-ADDRESSES]
-        scores, extras, made = score_params(spec, addresses[-ADDRESSES:], options, sizes.b)
-        tensors = out, lse, *scores, dout, dlse, dq, dk_parts or dk, dv_parts or dv
-        places = list(zip(addresses[2:], views, strict=False))
-        given = _Given(places, tensors, packed(extras), *addresses[:2])
-        for layout, gate in laid_out(sizes):
-            made += launches_of(layout, gate, given, sizes, seqs)
-        if dk_parts:
-            of_k, of_v = (math.prod(shape) // 4 for shape, _ in views[1:3])
-            sums = Sums(Gradient(dk, dk_parts, of_k), Gradient(dv, dv_parts, of_v), layout.splits)
-            made.append(Launch(sum_splits, sums, min(-(-of_k // THREADS), most_helpers)))
-        return made
-
-    launch = recorded(launches, index)
-
+    @recorded
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
-        lse, dk, dv = args["lse"], args["dk"], args["dv"]
-        addresses, views = places_of((args.q, args.k, args.v, args["dout"], args.out), held)
-        layouts = laid_out(sizes := Sizes.of(args, order))
-        layout, size = layouts[0][0], max(layouts[0][0].starts[-1], layouts[-1][0].starts[-1])
-        addresses += *map(address, (lse, args.dq, dk, dv, args.dlse)), 0, 0
-        if layout.splits > 1:  # fp32 partials. No kernel writes their padding
+        inputs = [loadable(x) for x in (args.q, args.k, args.v, args["dout"], args.out)]
+        lse, dk, dv, sizes = args["lse"], args["dk"], args["dv"], Sizes.of(args.batch(order))
+        layouts = derived(lay_out, sizes)
+        workspace = lse.new_empty((max(layout.starts[-1] for layout in layouts) // 4,))
+        splits, dk_parts, dv_parts = layouts[0].splits, dk, dv
+        if splits > 1:  # fp32 partials. No kernel writes their padding
             fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
-            held += fresh((layout.splits, *dk.shape)), fresh((layout.splits, *dv.shape))
-            addresses[-2:] = map(address, held[-2:])
-        seqs = None if args.seqlens is None else SeqlenParams.of(args.seqlens)
-        workspace, stream = lse.new_empty(size // 4), current_stream(index)
-        is_plain = not held and args.dlse is None
-        addresses[:0] = workspace.data_ptr(), counters.take(stream, held)
-        others, options = score_addresses(spec, args, sizes.b, held)
-        recording = launch(stream, (*addresses, *others), views, sizes, seqs, options)
-        if is_plain and options is None:
-            args.again = repeating(recording, size, counters)
-        if spec.dbias:
-            dbias, sums = args["dbias"], held[-1]
-            dbias.copy_(sums if sums.shape == dbias.shape else sums[..., : dbias.shape[3]])
+            dk_parts, dv_parts = fresh((splits, *dk.shape)), fresh((splits, *dv.shape))
+        scores = score_params(spec, args, sizes.b, held)
+        counter = counters_of(index).take(lse, held) if arch.is_persistent else 0
+        gradients = map(address, (inputs[3], args.dlse, args.dq, dk_parts, dv_parts))
+        given = inputs[4].data_ptr(), lse.data_ptr(), *scores.tensors, *gradients
+        base = workspace.data_ptr()
+        for layout in layouts:
+            stats, dq_accum, progress, tile_lists = (base + x for x in layout.starts[:4])
+            tensors = Addresses._make((*given, stats, dq_accum * layout.fused))
+            problem = problem_of(arch.name, spec, sizes, layout.stats_rows)
+            of_keys, of_queries = schedule(
+                args.seqlens, [layout.by_keys, layout.by_queries], tile_lists
+            )
+            for kernel, side, most, boxes in launches_of(layout):
+                loaded = [
+                    arch.operand(x, order, n, index) for x, n in zip(inputs, boxes, strict=False)
+                ]
+                loaded += [NO_OPERAND] * (5 - len(loaded))
+                work = side.tiling, of_keys if side.by_keys else of_queries
+                rest = progress if layout.fused else counter, layout.gate, scores.extras
+                params = Params._make((*loaded, problem, tensors, *work, *rest))
+                kernel.launch(lse.device, params, derived(min, side.total, most))
+        if splits > 1:
+            of_k = Gradient(dk.data_ptr(), dk_parts.data_ptr(), dk.numel() // 4)
+            of_v = Gradient(dv.data_ptr(), dv_parts.data_ptr(), dv.numel() // 4)
+            grid = derived(min, -(-of_k.fours // THREADS), most_helpers)
+            sum_splits.launch(lse.device, Sums(of_k, of_v, splits), grid)
+        if scores.dbias is not None:
+            dbias, sums = args["dbias"], scores.dbias
+            dbias.copy_(sums if sums.shape == dbias.shape else sums.narrow(3, 0, dbias.shape[3]))
 
     return run

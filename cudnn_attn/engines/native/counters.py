@@ -12,6 +12,8 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from cudnn_attn.runtime.driver import DEFAULT_STREAM, checked, ensure_context, setting_up
+from cudnn_attn.runtime.launches import assumed
+from cudnn_attn.runtime.torch_private import current_stream
 
 _STREAMS, _APART = 256, 128  # bytes, so that each has a cache line
 _IDLE = 2048
@@ -33,16 +35,16 @@ class Counters:
         self._first = int(memory)
         self.idle = self._first + _STREAMS * _APART  # bytes that nothing writes; see operands.py
 
-    def take(self, stream: int, held: list[Tensor]) -> int:
+    def take(self, beside: Tensor, held: list[Tensor]) -> int:
         """A counter's address, for the current stream. `held` gets its tensor, if it has one.
 
         A captured launch gets its own, since it may be replayed on any stream.
         """
-        number = self._numbers[stream]
-        captured = stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
+        number = self._numbers[stream := assumed(current_stream, self._index)]
+        captured = stream != DEFAULT_STREAM and assumed(torch.cuda.is_current_stream_capturing)
         if number < _STREAMS and not captured:
             return self._first + number * _APART
-        held.append(torch.zeros(1, dtype=torch.int32, device=self._index))
+        held.append(beside.new_zeros((1,), dtype=torch.int32))
         return held[-1].data_ptr()
 
 

@@ -1,6 +1,7 @@
-"""Tile sizes, and the heuristics that choose a kernel and a schedule from a call's shapes."""
+"""The tile configs, and the heuristics that choose a kernel and a schedule from a call's shapes."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudnn_attn.descriptor.band import Band
@@ -12,8 +13,8 @@ class Tiles(NamedTuple):
     block: int  # tokens
     stages: int  # blocks in smem
     tile_stages: int  # work tiles in smem
-    warpgroups: int = 2  # consumers
-    registers: int = 232  # of a consumer's thread; the producer gets the rest
+    warpgroups: int = 2  # that compute
+    registers: int = 232  # of a consumer's thread on `sm90`; the producer gets the rest
     ctas_per_sm: int = 1
 
 
@@ -26,6 +27,8 @@ class HeadClass(NamedTuple):
     dq: Tiles
     dkv: Tiles
     fused: Tiles | None = None
+    fused_from: int = 0  # keys that a query sees on average
+    masked_fused_from: int = 0  # keys in the tiles that it sees; with 0, the GPU does not choose
     short_forward: Tiles | None = None  # with a smaller Q tile
     used_columns: int | None = None  # the GEMMs skip the others, which are zero
 
@@ -43,39 +46,11 @@ class HeadClass(NamedTuple):
         """How many consumers share the columns of one accumulator."""
         return 2 if self.d > 256 else 1
 
+    @property
+    def macros(self) -> dict[str, int | str]:
+        used = {"USED_COLUMNS": self.used_columns} if self.used_columns else {}
+        return {"HEAD_DIM": self.d, "HEAD_DIM_V": self.d_v, **used}
 
-HEAD_CLASSES = (
-    HeadClass(
-        64,
-        64,
-        forward=Tiles(128, 3, 2, warpgroups=3, registers=160),
-        dq=Tiles(128, 3, 2),
-        dkv=Tiles(64, 4, 2),
-        fused=Tiles(128, 2, 1, registers=240),
-    ),
-    HeadClass(
-        128,
-        128,
-        forward=Tiles(128, 3, 1),
-        dq=Tiles(64, 4, 1),
-        dkv=Tiles(64, 3, 2, registers=240),
-        fused=Tiles(64, 3, 1, registers=240),
-    ),
-    HeadClass(192, 128, forward=Tiles(128, 2, 1), dq=Tiles(64, 3, 1), dkv=Tiles(64, 3, 1)),
-    HeadClass(256, 256, forward=Tiles(80, 2, 1), dq=Tiles(48, 2, 1), dkv=Tiles(64, 2, 1)),
-    HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
-)
-
-# On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
-# epilogue of another on its SM. But they would spread over the SMs that `sm_margin` keeps free.
-_WITH_NO_MARGIN = {
-    64: HEAD_CLASSES[0]._replace(
-        short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, ctas_per_sm=3),
-        dq=Tiles(64, 2, 2, warpgroups=1, registers=136, ctas_per_sm=3),
-        dkv=Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2),
-    ),
-    128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
-}
 
 # Head sizes below their class's, with kernels of their own.
 _USED_COLUMNS = {64: (32,), 128: (80, 96), 256: (160, 192)}
@@ -83,28 +58,16 @@ _USED_COLUMNS = {64: (32,), 128: (80, 96), 256: (160, 192)}
 # Work tiles per SM in an L2 section, and in the last one. See csrc/schedule/work_tile.cuh.
 _SECTION, _LAST_SECTION = 0.5, 3.0
 
-_FUSED_FROM = {64: 500, 128: 768}  # keys that a query sees on average, by head size
-FUSED_UNDER_A_MASK_FROM = {64: 500, 128: 900}  # keys in the tiles that it sees
 SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row often hides padding
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group
 
 
-def head_class(
-    d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
-) -> HeadClass | None:
-    """`is_block_sparse` makes the blocks fit the 64 x 64 tiles of a mask's or a bias's map."""
-    found = next((each for each in HEAD_CLASSES if d <= each.d and d_v <= each.d_v), None)
-    if found and not has_margin:
-        found = _WITH_NO_MARGIN.get(found.d, found)
-    if found and (enough := [n for n in _USED_COLUMNS.get(found.d, ()) if n >= max(d, d_v)]):
-        found = found._replace(used_columns=enough[0])
-    if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks
-        return found._replace(forward=Tiles(128, 3, 2))
-    if found and is_block_sparse and found.d == 256:
-        return found._replace(forward=Tiles(64, 2, 1), dq=Tiles(32, 3, 1))
-    return found
+def smallest_class(classes: Iterable[HeadClass], d: int, d_v: int) -> HeadClass | None:
+    found = next((each for each in classes if d <= each.d and d_v <= each.d_v), None)
+    enough = [n for n in _USED_COLUMNS.get(found.d, ()) if n >= max(d, d_v)] if found else []
+    return found._replace(used_columns=enough[0]) if found and enough else found
 
 
 def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Tiles:
@@ -131,7 +94,7 @@ def prefers_fused(heads: HeadClass, band: Band, keys: float, group: int, load: f
         seen /= 2.5  # its few, long work tiles leave a tail
     elif load < 512:
         seen /= 2  # its preprocessing is exposed
-    return seen >= _FUSED_FROM[heads.d]
+    return seen >= heads.fused_from
 
 
 class Order(NamedTuple):

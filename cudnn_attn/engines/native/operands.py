@@ -1,67 +1,46 @@
-"""The tensors that the kernels load by TMA. csrc/sm90/tma_tile.cuh uses their tensor maps."""
+"""The tensors that the kernels load in tiles. csrc/sm90/tma_tile.cuh uses their tensor maps."""
 
 import ctypes
 import functools
-import math
-import operator
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from cuda.bindings import driver
 from torch import Tensor
 
+from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.engines.native.counters import counters_of
 from cudnn_attn.engines.native.params import Operand, Strides
 from cudnn_attn.runtime.driver import checked, ensure_context
+from cudnn_attn.runtime.launches import derived, fixed
+from cudnn_attn.runtime.params import TensorMap
 
-View = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
-
-NO_OPERAND: Any = b""
+NO_OPERAND, NO_MAP = cast(Operand, b""), cast(TensorMap, b"")  # all zeros
 UNIT, _BITS = 16, 30  # a box's offset counts units of bytes, in two coordinates of so many bits
-_ADDRESS, _SHAPE, _STRIDES = Tensor.data_ptr, operator.attrgetter("shape"), Tensor.stride
 
 
-def places_of(
-    tensors: Sequence[Tensor], copies: list[Tensor], element_bytes: int = 2
-) -> tuple[list[int], tuple[View, ...]]:
-    """Their addresses and views. One that is not 16-byte aligned is copied, into `copies`.
-
-    `element_bytes` is that of all but the first.
-    """
-    addresses = list(map(_ADDRESS, tensors))
-    views = tuple(zip(map(_SHAPE, tensors), map(_STRIDES, tensors), strict=True))
-    aligned = _are_aligned(views, element_bytes)
-    if not math.gcd(*addresses) % UNIT and all(aligned):
-        return addresses, views
-    moved = [
-        x if fits and not address % UNIT else x.new_empty(x.shape).copy_(x)
-        for x, fits, address in zip(tensors, aligned, addresses, strict=True)
-    ]
-    copies += moved
-    return [x.data_ptr() for x in moved], tuple((x.shape, x.stride()) for x in moved)
+def loadable(x: Tensor) -> Tensor:
+    """The tensor, or a copy if its rows are not contiguous and 16-byte aligned."""
+    fits = derived(_are_aligned, x.shape, x.stride(), x.element_size())
+    return x if fits and not x.data_ptr() % UNIT else x.new_empty(x.shape).copy_(x)
 
 
-@functools.lru_cache(maxsize=1024)
-def _are_aligned(views: tuple[View, ...], element_bytes: int) -> list[bool]:
-    return [_is_aligned(*x, element_bytes if i else 2) for i, x in enumerate(views)]
+def _are_aligned(shape: Shape, strides: Shape, size: int) -> bool:
+    for n, step in zip(shape[:-1], strides, strict=False):
+        if n > 1 and (not step or step * size % UNIT):
+            return False
+    return strides[-1] == 1
 
 
-def _is_aligned(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> bool:
-    steps = [step * size for n, step in zip(shape[:-1], strides[:-1], strict=True) if n > 1]
-    return strides[-1] == 1 and all(steps) and not any(n % UNIT for n in steps)
-
-
-def operand(address: int, view: View, order: str, rows: int, index: int) -> Operand:
-    """For boxes of `rows` tokens and 64 columns, on GPU `index`."""
-    shape, strides = view
-    axes = zip(order.replace("t", "s"), shape, strides, strict=True)
-    steps = {axis: step // 8 for axis, size, step in axes if size > 1}
-    return mapped(address, shape[-1], Strides(*(steps.get(x, 1) for x in "bsh")), rows, index)
+def strides_of(x: Tensor, order: str) -> Strides:
+    """In `UNIT`s."""
+    axes = zip(order.replace("t", "s"), x.shape, x.stride(), strict=True)
+    steps = {axis: step // 8 for axis, size, step in axes if axis != "d" and size > 1}
+    return Strides(*(steps.get(axis, 1) for axis in "bsh"))
 
 
 def mapped(address: int, d: int, strides: Strides, rows: int, index: int) -> Operand:
-    """An operand from its strides, in `UNIT`s."""
-    made, origin = _tensor_map(d, strides.token, rows, index)
+    """For TMA boxes of `rows` tokens and 64 columns, on GPU `index`."""
+    made, origin = _tensor_map(*fixed((d, strides.token, rows)), index)
     return Operand(made, strides, address - origin)
 
 

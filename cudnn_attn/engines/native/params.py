@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams
 from cudnn_attn.kernels.structs import Rows, SeqlenParams
-from cudnn_attn.runtime.params import Bits, Int32, TensorMap, packed
+from cudnn_attn.runtime.params import Int32, TensorMap, packed
 
 
 class Strides(NamedTuple):
@@ -91,9 +91,6 @@ class Extras(NamedTuple):
     dbias: int = 0
     dbias_strides: Strides = packed(Strides())
     program: ProgramParams = NO_PROGRAM
-
-
-NO_EXTRAS = packed(Extras())
 
 
 class Gate(NamedTuple):
@@ -203,7 +200,7 @@ class ServingParams(NamedTuple):
     partial_lses: int
     partial_rows: int
     flags: int
-    ready: Bits
+    ready: int
 
 
 class SplitListing(NamedTuple):

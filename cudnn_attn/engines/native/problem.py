@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.native import kernels
 from cudnn_attn.engines.native.heuristics import Order
 from cudnn_attn.engines.native.params import (
@@ -20,8 +19,7 @@ from cudnn_attn.engines.native.params import (
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import SeqlenParams
-from cudnn_attn.runtime.params import packed
-from cudnn_attn.runtime.recordings import Launch
+from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 LONGEST = 2**29  # tokens, so that sums of positions and offsets fit in 32 bits
 
@@ -35,11 +33,8 @@ class Sizes(NamedTuple):
     packed: bool
 
     @staticmethod
-    def of(args: Args, order: str) -> "Sizes":
-        if (info := args.seqlens) is not None:
-            return Sizes(info.b, info.rows, info.keys, info.packed_q)
-        shape, tokens = args.q.shape, order.index("s")
-        return Sizes(shape[order.index("b")], shape[tokens], args.k.shape[tokens], False)
+    def of(info: SeqlenInfo) -> "Sizes":
+        return Sizes(info.b, info.rows, info.keys, info.packed_q)
 
     def mean(self, length: int) -> float:
         """The mean seqlen, on the side whose tensors have this length."""
@@ -66,7 +61,7 @@ class WorkTiles(NamedTuple):
     @staticmethod
     def of(sizes: Sizes, by_keys: bool, tiling: Tiling) -> "WorkTiles":
         tiles = sizes.most_tiles(sizes.keys if by_keys else sizes.rows, tiling.tokens)
-        return WorkTiles(packed(tiling), by_keys, tiling.tokens, tiles, tiles * tiling.units)
+        return WorkTiles(tiling, by_keys, tiling.tokens, tiles, tiles * tiling.units)
 
     @staticmethod
     def of_queries(spec: Spec, sizes: Sizes, tiles: int, sms: int) -> "WorkTiles":
@@ -82,16 +77,16 @@ def group_shares_tiles(spec: Spec) -> bool:
     return all(x is None or x.h <= spec.hg for x in by_head)
 
 
-def problem_of(spec: Spec, sizes: Sizes, stats_rows: int = 0) -> Problem:
+def problem_of(engine: str, spec: Spec, sizes: Sizes, stats_rows: int = 0) -> Problem:
     def strides(axes: str, tokens: int, heads: int, d: int = 1) -> Strides:
         shape = layouts.shape_in(axes, b=sizes.b, s=tokens, h=heads, d=d)
         steps = dict(zip(axes.replace("t", "s"), layouts.contiguous_strides(shape), strict=True))
         return Strides(steps.get("b", 0), steps["s"], steps["h"])
 
-    if max(sizes.rows, sizes.keys) >= LONGEST:  # only a flexible plan finds out so late
-        raise UnsupportedError({"sm90": "takes no 2**29 tokens"})
+    if sizes.rows >= LONGEST or sizes.keys >= LONGEST:  # only a flexible plan finds out so late
+        raise UnsupportedError({engine: "takes no 2**29 tokens"})
     band, order = spec.band, spec.order
-    problem = Problem(
+    return Problem(
         out=strides(order, sizes.rows, spec.h, spec.d_v),
         lse=strides(layouts.lse_axes(order), sizes.rows, spec.h),
         dq=strides(order, sizes.rows, spec.h, spec.d),
@@ -116,7 +111,6 @@ def problem_of(spec: Spec, sizes: Sizes, stats_rows: int = 0) -> Problem:
         factor=(spec.softcap or spec.scale) / math.log(2),
         group_inverse=(2**31 - 1) // (spec.h // spec.hg),
     )
-    return packed(problem)
 
 
 def list_bytes(sizes: Sizes, sides: Sequence[WorkTiles]) -> int:
@@ -124,16 +118,15 @@ def list_bytes(sizes: Sizes, sides: Sequence[WorkTiles]) -> int:
     return round_up(sum(16 + 2 * round_up(4 * sizes.b, 16) + 32 * x.tiles for x in sides), 128)
 
 
-def schedule(
-    seqs: SeqlenParams | None, sizes: Sizes, sides: Sequence[WorkTiles], at: int
-) -> tuple[list[Schedule], list[Launch]]:
-    """Each side's varlen schedule, from address `at` on, and the launch that writes them."""
-    if seqs is None:
-        return [Schedule()] * len(sides), []
-    column, listings = round_up(4 * sizes.b, 16), []
+def schedule(info: SeqlenInfo | None, sides: Sequence[WorkTiles], at: int) -> list[Schedule]:
+    """Launches the kernel that writes each side's varlen schedule, from address `at` on."""
+    if info is None:
+        return [Schedule()] * len(sides)
+    column, listings, offset = round_up(4 * info.b, 16), [], 0
     for side in sides:
-        made = Schedule(at, at + 16, at + 16 + column, at + 16 + 2 * column)
-        listings.append(Listing(made, side.by_keys, side.tokens))
-        at = made.of_tiles + 32 * side.tiles
-    launch = Launch(kernels.SCHEDULE, Listings(tuple(listings), seqs), len(sides))
-    return [listing.schedule for listing in listings], [launch]
+        starts = offset, offset + 16, offset + 16 + column, offset + 16 + 2 * column
+        listings.append(Listing(Schedule(*(at + x for x in starts)), side.by_keys, side.tokens))
+        offset = starts[-1] + 32 * side.tiles
+    params = Listings(tuple(listings), SeqlenParams.of(info))
+    kernels.SCHEDULE.launch(info.device, params, len(sides))
+    return [listing.schedule for listing in listings]

@@ -1,178 +1,152 @@
-"""The `sm90` engine. Its kernels take every size at run time, so no shape compiles anything."""
+"""Hopper: persistent, warp-specialised kernels on `wgmma` and TMA."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from torch import Tensor
 
-import torch
-
-from cudnn_attn.checks.values import round_up
-from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.base import DEFAULT, Config, Pass
-from cudnn_attn.engines.native import kernels
-from cudnn_attn.engines.native.backward import BackwardLayout, backward
-from cudnn_attn.engines.native.forward import forward
-from cudnn_attn.engines.native.heuristics import head_class
-from cudnn_attn.engines.native.problem import LONGEST, Sizes
-from cudnn_attn.engines.native.serving import kernels as serving_kernels
-from cudnn_attn.engines.native.serving import launch as serving
-from cudnn_attn.engines.native.serving.layout import layout_of
-from cudnn_attn.engines.native.serving.scope import has_odd_heads, serves
-from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
-from cudnn_attn.engines.rewrites.filled_rows import filled_rows
-from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
-from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
-from cudnn_attn.engines.rewrites.operands import (
-    HEADS_OF_EIGHT,
-    SCALE_SIGN,
-    SMALLEST_SCALE,
-    overflows,
-    pad_heads,
-)
-from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS, may_hide_keys
-from cudnn_attn.engines.spec import Feature, Spec
-from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
-from cudnn_attn.functions.program import learned
-from cudnn_attn.kernels.mask_tiles import MAP_BIAS, MAP_MASK
+from cudnn_attn.engines.native.architecture import CSRC, Architecture, Macros, tile_macros
+from cudnn_attn.engines.native.heuristics import HeadClass, Tiles, smallest_class
+from cudnn_attn.engines.native.operands import NO_OPERAND, UNIT, mapped, strides_of
+from cudnn_attn.engines.native.params import Cache, Operand, Params, ServingParams, Strides
+from cudnn_attn.engines.native.serving.kernels import Variant
 from cudnn_attn.runtime.jit import Kernel
-from cudnn_attn.runtime.target import Target
+from cudnn_attn.runtime.params import P
 
-FUSED, SPLIT = Config("one pass"), Config("two kernels")  # stored tunings hold these names
-# The block-sparse producer loads whole KV blocks, also where a window starts inside one.
-_BEHIND_A_WINDOW = dataclasses.replace(
-    UNSEEN_KEYS,
-    applies=lambda s: kernels.is_block_sparse(s) and s.band.low is not None and may_hide_keys(s),
+HEAD_CLASSES = (
+    HeadClass(
+        64,
+        64,
+        forward=Tiles(128, 3, 2, warpgroups=3, registers=160),
+        dq=Tiles(128, 3, 2),
+        dkv=Tiles(64, 4, 2),
+        fused=Tiles(128, 2, 1, registers=240),
+        fused_from=500,
+        masked_fused_from=500,
+    ),
+    HeadClass(
+        128,
+        128,
+        forward=Tiles(128, 3, 1),
+        dq=Tiles(64, 4, 1),
+        dkv=Tiles(64, 3, 2, registers=240),
+        fused=Tiles(64, 3, 1, registers=240),
+        fused_from=768,
+        masked_fused_from=900,
+    ),
+    HeadClass(192, 128, forward=Tiles(128, 2, 1), dq=Tiles(64, 3, 1), dkv=Tiles(64, 3, 1)),
+    HeadClass(256, 256, forward=Tiles(80, 2, 1), dq=Tiles(48, 2, 1), dkv=Tiles(64, 2, 1)),
+    HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
 )
-_FILLED_ROWS = filled_rows(caps_weights=True)
-_OF_TRAINING = (WIDEN_FP8, _FILLED_ROWS, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
-_ODD_CACHE = dataclasses.replace(
-    HEADS_OF_EIGHT,
-    reason="a cache's heads must fill whole 16 bytes",
-    applies=has_odd_heads,
-    remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 16), round_up(s.d_v, 16)),
+
+# On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
+# epilogue of another on its SM. But they would spread over the SMs that `sm_margin` keeps free.
+_WITH_NO_MARGIN = {
+    64: HEAD_CLASSES[0]._replace(
+        short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, ctas_per_sm=3),
+        dq=Tiles(64, 2, 2, warpgroups=1, registers=136, ctas_per_sm=3),
+        dkv=Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2),
+    ),
+    128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
+}
+
+# By `CacheClass.d`, the keys in a serving step's KV blocks: with two consumers, and with one.
+_SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0), 576: (32, 0)}
+_MOST_STAGES, _FP8_STAGES = 4, 3
+_LOADING_WARPS = 4  # of the serving kernel's producer
+_SMEM_KIB = 228  # of an SM. CUDA reserves 1 KiB for each CTA
+
+_INIT_FUSED = Kernel(
+    CSRC / "sm90/bwd/init_fused.cu", "init_fused", Params, defines={"ELEMENT": "bf16"}
 )
-_OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, _ODD_CACHE, SCALE_SIGN)
 
 
-class Sm90Engine:
-    name = "sm90"
-    version = 1
-    ignores_declared_sizes = True
-    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.DROPOUT}
-    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
+class Sm90(Architecture):
+    name, gpus = "sm90", range(90, 91)
+    is_persistent, is_portable = True, False
+    decode_pipeline = 20 * 1024  # more measured slower
+    most_smem_kib = _SMEM_KIB - 1
+    decode_sequences = 1024
 
-    def refusals(self, spec: Spec, target: Target) -> list[str]:
-        if target.sm != 90:
-            return [f"has no kernel for {f'sm_{target.sm}' if target.sm else target.name}"]
-        bias, dtype = spec.bias, torch.bfloat16 if spec.fp8 else spec.dtype
-        usual_bias = not bias or (bias.dtype == dtype and not bias.pre_scale)
-        repeats = spec.deterministic or spec.batch_invariant
-        counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
-        counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
-        invariant = spec.batch_invariant and not spec.backward
-        needs_serving = spec.page_size or spec.tree_drafts or invariant
-        fits = serves(spec) or head_class(spec.d, spec.d_v)
-        faults = {
-            "takes no head size over 512, but for 576 in inference": not fits,
-            "takes pages, trees and batch_invariant only with no bias, mask, score_mod or FP8"
-            " arithmetic, and the first two with heads that fill whole 16 bytes": needs_serving
-            and not serves(spec),
-            "takes only a post-scale bias in q's dtype": not usual_bias,
-            "gives a bias of one row no gradient": spec.dbias and not kernels.has_table(spec),
-            "sums the gradients of a bias and of captured tensors in no fixed order": repeats
-            and _learns(spec),
-            "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
-            "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
-        }
-        return [reason for reason, holds in faults.items() if holds] + overflows(spec)
+    def head_class(
+        self, d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
+    ) -> HeadClass | None:
+        classes = [x if has_margin else _WITH_NO_MARGIN.get(x.d, x) for x in HEAD_CLASSES]
+        found = smallest_class(classes, d, d_v)
+        if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks
+            return found._replace(forward=Tiles(128, 3, 2))
+        if found and is_block_sparse and found.d == 256:
+            return found._replace(forward=Tiles(64, 2, 1), dq=Tiles(32, 3, 1))
+        return found
 
-    def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
-        return [DEFAULT, FUSED, SPLIT] if _may_fuse(spec) else [DEFAULT]
+    def training_kernel(
+        self, entry: str, heads: HeadClass, tiles: Tiles, macros: Macros
+    ) -> Kernel[Params]:
+        folder = "fwd" if entry == "forward" else "bwd"
+        return _persistent(f"{folder}/{entry}", Params, tiles, macros)
 
-    def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
-        sms = target.multiprocessors - (margin := spec.descriptor.sm_margin)
-        if sms < 1:
-            expected = f"fewer than this GPU's {target.multiprocessors} multiprocessors"
-            raise invalid("sm_margin", margin, expected)
-        index = None if dry else target.index or 0
-        launch, rewrites = (_serve, _OF_SERVING) if serves(spec) else (_train, _OF_TRAINING)
-        lowering = Lowering[Spec, Args](target, lambda s, _: launch(s, config, sms, index), dry=dry)
-        run = lowering.lower(spec, rewrites)
-        built = lowering.finish(self.name, run, needs_bounds=False, checks_lengths=True)
-        return dataclasses.replace(built, keeps_margin=True)
+    def around_fused(self, heads: HeadClass, element: str) -> tuple[Kernel[Params], None]:
+        return _INIT_FUSED, None
 
+    def operand(self, x: Tensor, order: str, rows: int, index: int) -> Operand:
+        return mapped(x.data_ptr(), x.shape[-1], strides_of(x, order), rows, index)
 
-def _learns(spec: Spec) -> bool:
-    """Whether the pass finds more gradients than those of q, k and v."""
-    return spec.dbias or bool(spec.backward and spec.score_mod and learned(spec.score_mod))
+    def serving_tiles(self, variant: Variant) -> tuple[int, Tiles]:
+        """With as many stages as smem holds, less those that an FP8 cache needs."""
+        d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
+        # The FP8 conversion needs more producer registers, where the consumers can spare them.
+        fewer = 16 * (fp8 and d <= 192)
+        tiles = Tiles(wide, 0, 1, registers=224 - fewer)
+        if fp8 and d == 192:  # its own stages leave no room for such blocks
+            tiles = tiles._replace(block=64)
+        if variant.narrow:
+            tiles = Tiles(narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
+        if variant.v_in_k and not fp8:  # there is room for blocks twice as large
+            tiles = tiles._replace(block=2 * tiles.block)
+        rows = 64 if variant.narrow or variant.is_sliced else 128
+        room = _room(variant, rows, tiles) - fp8 * _FP8_STAGES * tiles.block * d
+        stages = room // (2 * tiles.block * variant.columns)
+        return rows, tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
 
-
-def _may_fuse(spec: Spec) -> bool:
-    """The fused backward sums dQ in no fixed order, and has no registers left for a full bias."""
-    heads = head_class(spec.d, spec.d_v)
-    needs_split = (
-        spec.deterministic or spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
-    )
-    return bool(spec.backward and not needs_split and heads and heads.fused)
-
-
-def _serve(spec: Spec, config: Config, sms: int, index: int | None) -> Launch[Args]:
-    variant = serving_kernels.Variant.of(spec)
-    most = (LONGEST - 1) * spec.hg // spec.h  # a flexible plan may declare more than any call has
-    sizes = Sizes(
-        spec.b, min(spec.tokens_q if spec.packed else spec.s_q, most), spec.s_kv, spec.packed
-    )
-    workspace = layout_of(spec, variant, sizes, spec.s_q, sms).starts[-1]
-    name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
-    if index is None:
-        return Launch(spec, name, workspace_bytes=workspace)
-    shared = _load(variant.kernels, index)
-    return Launch(spec, name, serving.serve(spec, variant, sms, index), workspace, shared)
-
-
-def _load(needed: list[Kernel[Any]], index: int) -> bool:
-    try:
-        return kernels.load(needed, index)
-    except AttentionError as error:  # as from an NVRTC or a driver that is too old
-        raise UnsupportedError({Sm90Engine.name: str(error)[:300]}) from None
-
-
-def _train(spec: Spec, config: Config, sms: int, index: int | None) -> Launch[Args]:
-    """With no GPU's `index`, nothing is compiled."""
-    variant, workspace = kernels.Variant.of(spec), 0
-    needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
-    needed += [kernels.find_keys(variant.dtype)] * variant.bias
-    needed += [MAP_MASK] * variant.mask + [MAP_BIAS] * variant.table
-    fused = {FUSED: True, SPLIT: False}.get(config) if _may_fuse(spec) else False
-    if not spec.backward:
-        name = "forward"
-        needed += [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
-    else:
-        lengths = (spec.tokens_q, spec.tokens_kv) if spec.packed else (spec.s_q, spec.s_kv)
-        layout = BackwardLayout.of(
-            spec, variant.heads, Sizes(spec.b, *lengths, spec.packed), sms, fused
+    def serving_kernel(self, variant: Variant) -> Kernel[ServingParams]:
+        tiles = variant.tiles
+        room = (
+            _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        if not (spec.flexible or spec.packed or (spec.mask and layout.fused)):  # nothing varies
-            fused = layout.fused
-        names = {None: "one pass or two kernels", True: "one pass", False: "two kernels"}
-        name, workspace = f"backward in {names[fused]}", _workspace_bytes(spec, layout)
-        needed += [kernels.sum_splits(variant.dtype)]
-        needed += [] if fused else kernels.split_backward(variant)
-        needed += [] if fused is False else kernels.fused(variant)
-    name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
-    if index is None:
-        return Launch(spec, name, workspace_bytes=workspace)
-    shared, common = _load(needed, index), (spec, variant, sms, index)
-    run = backward(*common, fused) if spec.backward else forward(*common)
-    return Launch(spec, name, run, workspace, shared)
+        fp8_stages = variant.fp8 * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
+        own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
+        return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
+
+    def cache_operand(self, variant: Variant, cache: Cache, d: int, index: int) -> Operand:
+        if variant.fp8:
+            return NO_OPERAND
+        strides = Strides(token=cache.token_step * cache.unit // UNIT or 1)
+        return mapped(0, d, strides, _box(variant.tiles), index)
 
 
-def _workspace_bytes(spec: Spec, layout: BackwardLayout) -> int:
-    """Each call takes what its own sizes need. This is for the plan's capacity."""
-    size = layout.starts[-1]
-    if spec.flexible and not spec.packed:
-        size = size * spec.tokens_q // max(spec.b * spec.s_q, 1)
-    if spec.dbias and spec.bias:
-        size += 4 * spec.bias.b * spec.bias.h * spec.s_q * spec.s_kv
-    keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
-    return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)
+SM90 = Sm90()
+
+
+def _shared_bytes(tiles: Tiles) -> int:
+    return 1024 * (_SMEM_KIB // tiles.ctas_per_sm - 1)
+
+
+def _room(variant: Variant, rows: int, tiles: Tiles) -> int:
+    """The smem that the barriers and Q leave."""
+    return _shared_bytes(tiles) - 1024 - 2 * rows * variant.heads.d
+
+
+def _box(tiles: Tiles) -> int:
+    """The rows that one of the producer's warps loads by TMA at a time."""
+    return min(tiles.block // _LOADING_WARPS, 16)
+
+
+def _persistent(path: str, params: type[P], tiles: Tiles, own: Macros) -> Kernel[P]:
+    """The kernel in csrc/sm90/`path`.cu."""
+    macros = tile_macros(tiles, _shared_bytes(tiles)) | {"CONSUMER_REGISTERS": tiles.registers}
+    return Kernel(
+        source := CSRC / f"sm90/{path}.cu",
+        source.stem,
+        params,
+        arch="sm_90a",
+        defines={**macros, **own},
+        threads=128 * (tiles.warpgroups + 1),
+        shared_bytes=_shared_bytes(tiles),
+    )

@@ -11,9 +11,9 @@ from enum import StrEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cudnn_attn.engines.args import Args
-from cudnn_attn.engines.base import A, Pass, Runner
+from cudnn_attn.engines.base import A, Pass, Runner, not_built
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.errors import AttentionError, UnsupportedError
+from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
@@ -54,10 +54,6 @@ class Quirk(Generic[S, A]):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.fix}"
-
-
-def not_built(args: Args) -> None:
-    raise AttentionError("a pass that was only checked cannot run")
 
 
 class Launch(NamedTuple, Generic[A]):

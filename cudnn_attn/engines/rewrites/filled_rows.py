@@ -19,9 +19,11 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.functions.program import without_gradients
 from cudnn_attn.kernels.mask_tiles import MaskSource
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
-from cudnn_attn.kernels.ragged import prepare
+from cudnn_attn.kernels.ragged import span_table
 from cudnn_attn.kernels.structs import CSRC, BandParams, Rows, SeqlenParams, address
+from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.launches import recordable, step
 
 _FORMATS = torch.bfloat16, torch.float16, torch.float32
 
@@ -78,12 +80,13 @@ def may_have_filled_rows(spec: Spec) -> bool:
 def renormalised(spec: Spec, inner: Runner[A], caps_weights: bool = False) -> Runner[A]:
     """`inner` gets copies of dout and the LSE, with those rows rewritten."""
 
+    @recordable
     def run(args: A) -> None:
         copies: Tensors = {
             name: args[name].clone() for name in args.present(("dout", "lse", "dlse"))
         }
         _launch(spec, args := args | copies, caps_weights)
-        inner(args)
+        step(inner, args)
 
     return run
 
@@ -92,14 +95,15 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
     info, order, lse_axes = args.batch(spec.order), spec.order, layouts.lse_axes(spec.order)
     held: list[Tensor] = []  # until the launch
     bias, spans, program = args.bias if spec.bias else None, (0,) * 4, NO_PROGRAM
-    if bias is not None:  # an axis of 1 gets a stride of 0
+    if bias is not None:
         bias = bias if bias.dtype in _FORMATS else bias.float()
-        bias = bias.expand(max(len(bias), 2), spec.h, max(bias.shape[2], 2), -1)
+        bias = bias.as_strided(bias.shape, layouts.broadcast_strides(bias))
     if args.score_mod is not None:
         program = ProgramParams.of(args.score_mod, Fault.SCORE_MOD, held)
     if args.seqlens is not None:
-        made = prepare(info, (), Band(), declared=info.b)
-        spans = made.table.starts_q, made.table.lens_q, made.table.begin_kv, made.table.lens_kv
+        memory, table = span_table(info, (), Band(), info.b)
+        held.append(memory)
+        spans = table.starts_q, table.lens_q, table.begin_kv, table.lens_kv
     slopes = args["alibi_slopes"].float().contiguous() if spec.slopes_b else None
     fields = (
         *(Rows.of(args[name], order) for name in ("q", "k", "dout")),
@@ -115,7 +119,7 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
         spec.band.origin or 0,
         *(spec.scale, spec.scale if spec.bias and spec.bias.pre_scale else 1.0, spec.softcap),
         caps_weights,
-        MaskSource() if args.mask is None else args.mask.on_gpu(spec.h)[0],
+        MaskSource() if args.mask is None else step(MaskInfo.on_gpu, args.mask, spec.h)[0],
         program,
     )
     blocks = -(-args["lse"].numel() // THREADS)

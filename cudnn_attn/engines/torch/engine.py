@@ -23,12 +23,16 @@ from cudnn_attn.runtime.target import Target
 class TorchEngine:
     name = "torch"
     version = 1
-    ignores_declared_sizes = False
+    ignores_declared_sizes = carries_tangents = False
+    needs_mask_ranges = True
     features = frozenset(Feature) - {Feature.FP64, Feature.BATCH_INVARIANT, Feature.SCORE_MOD}
     rewrites: Sequence[Quirk[Any, Any]] = (TREE_AS_BIAS, WIDEN_FP8, HEADS_OF_EIGHT)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         return []
+
+    def needs_maxima(self, target: Target) -> bool:
+        return False
 
     def configs(self, spec: Spec, target: Target) -> Sequence[Config]:
         return [DEFAULT]

@@ -3,6 +3,7 @@
 import torch
 
 from cudnn_attn.checks.values import round_up
+from cudnn_attn.engines.args import Name
 from cudnn_attn.engines.cudnn.graph.spec import GraphSpec
 from cudnn_attn.engines.cudnn.kernels.pages import stage_pages
 from cudnn_attn.engines.cudnn.remedies import GraphArgs, Lower, Runner
@@ -33,9 +34,13 @@ def shape_for_frontend(spec: GraphSpec, lower: Lower) -> Runner:
     b, width = spec.b, spec.s_kv // spec.page_size
     axes = [spec.key_order.index(axis) for axis in "bhsd"]
 
+    def as_declared(pool: torch.Tensor, name: Name) -> torch.Tensor:
+        """It tells HND from NHD by the stride of heads, which is arbitrary with one key head."""
+        return pool.as_strided([pool.shape[axis] for axis in axes], spec.stride(name))
+
     def run(args: GraphArgs) -> None:
         bound = args.bound
-        shaped = {"k": args.k.permute(axes), "v": args.v.permute(axes)}
+        shaped = {"k": as_declared(args.k, "k"), "v": as_declared(args.v, "v")}
         shaped |= {"q": args.q.flatten(0, -3), "out": args.out.flatten(0, -3)}
         shaped |= {name: bound[name].view(b, 1, width, 1) for name in ("k_pages", "v_pages")}
         shaped |= {name: bound[name].view(torch.int32)[:b] for name in ("lens_q", "lens_kv")}

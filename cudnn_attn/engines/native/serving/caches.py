@@ -1,59 +1,51 @@
-"""Where a serving step finds the rows of q, k and v.
+"""Where a serving step finds the rows of q, k and v."""
 
-A dense cache has other sizes and strides at each step. So a call's launches are worked out only for
-its `Form`, and the rest is added to them as addresses are.
-"""
-
-import functools
 import math
-import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from cudnn_attn.descriptor.layouts import Shape
-from cudnn_attn.engines.native.operands import UNIT, View
-from cudnn_attn.engines.spec import Spec, Stride
+from cudnn_attn.engines.native.operands import UNIT
+from cudnn_attn.engines.native.params import Cache
 from cudnn_attn.errors import UnsupportedError
 from cudnn_attn.kernels.structs import Rows
-
-# The head size, the bytes from token to token and in a `Cache.unit`, and how it is aligned.
-Form = tuple[int, int, int, tuple[bool, ...]]
+from cudnn_attn.runtime.launches import derived
 
 
-class Placed(NamedTuple):
-    form: Form
-    head_stride: int
-    page_step: int
+class _Steps(NamedTuple):
+    """In bytes."""
+
+    page: int
+    head: int
+    token: int
+    unit: int  # it divides the first and the last
 
 
-def placing(spec: Spec) -> Callable[[Shape, Shape], Placed]:
-    """Gives a function of a cache's shape and strides."""
-    size, order = spec.kv_dtype.itemsize, spec.key_order.replace("t", "s")
-    pick, has_pages = operator.itemgetter(*map(order.find, "bhs")), "b" in order
-
-    @functools.lru_cache(maxsize=256)
-    def place(shape: Shape, strides: Shape) -> Placed:
-        (pages, heads, tokens), (page, head, token) = pick(shape), pick(strides)
-        page *= size * (has_pages and pages > 1)
-        head *= size * (heads > 1)
-        token *= size * (tokens > 1)
-        unit = math.gcd(page, token)
-        unit = unit if 0 < unit < 2**31 else UNIT
-        _check_reach((pages - 1) * page + (heads - 1) * head + (tokens - 1) * token, unit)
-        alignment = not page, not head, strides[-1] == 1, not (page | head) % UNIT
-        return Placed((shape[-1], token, unit, alignment), head, page // unit)
-
-    return place
+def cache_of(engine: str, x: Tensor, order: str) -> Cache:
+    page, head, token, unit = derived(_steps, engine, x.shape, x.stride(), x.element_size(), order)
+    return Cache(x.data_ptr(), head, page // unit, unit, token // unit)
 
 
-def queries(at: int, view: View, order: str) -> Rows:
-    _check_reach(2 * sum((n - 1) * step for n, step in zip(*view, strict=True)), UNIT)
-    batch, head, token, _ = Stride.of(order, view[1])
-    return Rows(at, 2 * batch, 2 * token, 2 * head)
+def _steps(engine: str, shape: Shape, strides: Shape, size: int, order: str) -> _Steps:
+    steps, last = {"b": 0, "h": 0, "s": 0}, 0
+    for axis, n, step in zip(order[:-1].replace("t", "s"), shape, strides, strict=False):
+        steps[axis] = size * step * (n > 1)
+        last += (n - 1) * steps[axis]
+    unit = math.gcd(steps["b"], steps["s"])
+    _check_reach(engine, last, unit := unit if 0 < unit < 2**31 else UNIT)
+    return _Steps(steps["b"], steps["h"], steps["s"], unit)
 
 
-def _check_reach(last: int, unit: int) -> None:
+def queries(engine: str, q: Tensor, order: str) -> Rows:
+    _check_reach(
+        engine, 2 * sum((n - 1) * step for n, step in zip(q.shape, q.stride(), strict=True)), UNIT
+    )
+    return Rows.of(q, order)
+
+
+def _check_reach(engine: str, last: int, unit: int) -> None:
     """The kernels number a tensor's rows in 31 bits, which count such units of bytes."""
     if last >= 2**31 * unit:
         reason = f"takes no tensor with these strides that spans over {2 * unit} GiB"
-        raise UnsupportedError({"sm90": reason})
+        raise UnsupportedError({engine: reason})

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_attn.checks.values import round_up
+from cudnn_attn.engines.native.architecture import CSRC, Architecture
 from cudnn_attn.engines.native.heuristics import Tiles
-from cudnn_attn.engines.native.kernels import CSRC, ELEMENTS, persistent, shared_bytes
+from cudnn_attn.engines.native.kernels import ELEMENTS
 from cudnn_attn.engines.native.params import ServingParams, SplitListing
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.runtime.jit import Kernel
@@ -18,21 +19,17 @@ SCHEDULE_SPLITS = Kernel(
 
 
 class CacheClass(NamedTuple):
-    """The kernels for head sizes up to `d` and `d_v`, and the keys in their KV blocks."""
+    """The kernels for head sizes up to `d` and `d_v`."""
 
     d: int
     d_v: int
-    wide: int  # for two consumers
-    narrow: int = 0  # for one consumer, with two CTAs on an SM
 
 
-CACHE_CLASSES = (
-    CacheClass(64, 64, 128, 128),
-    CacheClass(128, 128, 128, 64),
-    CacheClass(192, 128, 128, 32),
-    CacheClass(256, 256, 64),
-    CacheClass(576, 512, 32),
+CACHE_CLASSES = tuple(
+    map(CacheClass._make, ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512)))
 )
+MERGE_CTAS_PER_SM = 4
+_SMEM_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}  # of an SM; others have 100
 
 
 def cache_class(d: int, d_v: int) -> CacheClass | None:
@@ -42,6 +39,7 @@ def cache_class(d: int, d_v: int) -> CacheClass | None:
 class Variant(NamedTuple):
     """All that the kernel is compiled for. The last two are chosen for each call."""
 
+    arch: Architecture
     heads: CacheClass
     dtype: torch.dtype
     softcap: bool = False
@@ -50,87 +48,76 @@ class Variant(NamedTuple):
     fp8: bool = False
     depths: bool = False  # the tree meets a window or ALiBi
     invariant: bool = False
-    narrow: bool = False
+    may_narrow: bool = False
+    smem_kib: int = 228  # of an SM
+    narrow: bool = False  # one consumer, with two CTAs on an SM
     v_in_k: bool = False
 
     @staticmethod
-    def of(spec: Spec) -> "Variant":
+    def of(spec: Spec, arch: Architecture, sm: int) -> "Variant":
         heads = cache_class(spec.d, spec.d_v)
         assert heads is not None
-        # Small CTAs would spread over all SMs, and a call's sizes choose them.
-        if spec.descriptor.sm_margin or spec.batch_invariant:
-            heads = heads._replace(narrow=0)
         options = spec.softcap, spec.slopes_b, spec.tree_drafts, spec.has_scales
         depths = spec.tree_drafts and (spec.band.low is not None or spec.slopes_b)
-        return Variant(heads, spec.dtype, *map(bool, (*options, depths, spec.batch_invariant)))
+        # Small CTAs would spread over all SMs, and a call's sizes choose them.
+        is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
+        may_narrow = arch.is_persistent and heads.d <= 192 and not is_fixed
+        flags = map(bool, (*options, depths, spec.batch_invariant, may_narrow))
+        return Variant._make(
+            (arch, heads, spec.dtype, *flags, _SMEM_KIB.get(sm, 100), False, False)
+        )
 
     @property
     def is_sliced(self) -> bool:
-        """Whether the two consumers take the same rows, and half of the columns each."""
+        """Whether several warps take the same rows, and a share of the columns each."""
         return self.heads.d > 256
 
     @property
+    def columns(self) -> int:
+        """That are loaded for each key."""
+        return self.heads.d + self.heads.d_v * (not self.v_in_k)
+
+    @property
+    @functools.cache  # noqa: B019
     def rows(self) -> int:
-        return 64 if self.narrow or self.is_sliced else 128
+        return self.arch.serving_tiles(self)[0]
 
     @property
+    @functools.cache  # noqa: B019
     def tiles(self) -> Tiles:
-        """With as many stages as smem holds, less those that an FP8 cache needs."""
-        heads = self.heads
-        # The FP8 conversion needs more producer registers, where the consumers can spare them.
-        fewer = 16 * (self.fp8 and heads.d <= 192)
-        tiles = Tiles(heads.wide, 0, 1, registers=224 - fewer)
-        if self.fp8 and heads.d == 192:  # its own stages leave no room for such blocks
-            tiles = tiles._replace(block=64)
-        if self.narrow:
-            tiles = Tiles(heads.narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
-        if self.v_in_k and not self.fp8:  # there is room for blocks twice as large
-            tiles = tiles._replace(block=2 * tiles.block)
-        room = self._room(tiles) - self.fp8 * _FP8_STAGES * tiles.block * heads.d
-        stages = room // self._stage_bytes(tiles)
-        return tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
+        return self.arch.serving_tiles(self)[1]
 
     @property
-    def box(self) -> int:
-        """The rows that one of the producer's warps loads by TMA at a time."""
-        return min(self.tiles.block // _LOADING_WARPS, 16)
-
-    @property
-    def fp8_stages(self) -> int:
-        tiles = self.tiles
-        room = self._room(tiles) - tiles.stages * self._stage_bytes(tiles)
-        return self.fp8 * min(room // (tiles.block * self.heads.d), 2 * _FP8_STAGES)
-
-    def _room(self, tiles: Tiles) -> int:
-        return shared_bytes(tiles) - 1024 - 2 * self.rows * self.heads.d  # less barriers and q
-
-    def _stage_bytes(self, tiles: Tiles) -> int:
-        return 2 * tiles.block * (self.heads.d + self.heads.d_v * (not self.v_in_k))
-
-    @property
+    @functools.cache  # noqa: B019
     def decode_tiles(self) -> "DecodeTiles":
         """A row of an smem tile is a multiple of 128 bytes."""
-        d, d_v = (round_up(n, 128) if self.fp8 else n for n in (self.heads.d, self.heads.d_v))
-        key_bytes = (d + d_v) * (1 if self.fp8 else 2)
-        block = 32 if 32 * key_bytes <= _DECODE_PIPELINE else 16
-        return DecodeTiles(d, d_v, block, _DECODE_PIPELINE // (block * key_bytes))
+        d, d_v = (round_up(n, 128) if self.fp8 else n for n in self.heads)
+        key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
+        block = 32 if 32 * key_bytes <= most else 16
+        stages = most // (block * key_bytes)
+        ctas = 2 if self.smem_kib > 100 else 1
+        return DecodeTiles(d, d_v, block, stages, ctas, self.arch.decode_sequences)
 
     @property
     def kernels(self) -> list[Kernel[Any]]:
         """All that some call may launch."""
-        forms = [self, *[self._replace(narrow=True)] * bool(self.heads.narrow)]
+        forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
         forms += [self._replace(v_in_k=True)] * self.is_sliced
-        few_rows = [] if self.is_sliced else [decode(self)]
+        few_rows = [] if self.is_sliced or self.invariant else [decode(self)]
         return [SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
-    def defines(self) -> dict[str, int | str]:
+    def macros(self) -> dict[str, int | str]:
         flags = {"SOFTCAP": self.softcap, "ALIBI": self.alibi, "BIAS": False}
         flags |= {"SCALES": self.fp8, "TREE": self.tree, "DEPTHS": self.depths}
+        macros: dict[str, int | str] = {f"HAS_{n}": int(x) for n, x in flags.items()}
+        macros |= {
+            "HEAD_DIM": self.heads.d,
+            "HEAD_DIM_V": self.heads.d_v,
+            "V_IN_K": int(self.v_in_k),
+        }
         # Only a batch-invariant pass may be a training forward.
-        defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[self.dtype]}
-        defines |= {"FEEDS_BACKWARD": int(self.invariant)}
-        return defines | {f"HAS_{n}": int(x) for n, x in flags.items()}
+        return macros | {"ELEMENT": ELEMENTS[self.dtype], "FEEDS_BACKWARD": int(self.invariant)}
 
 
 class DecodeTiles(NamedTuple):
@@ -140,37 +127,25 @@ class DecodeTiles(NamedTuple):
     d_v: int
     block: int
     stages: int
+    ctas_per_sm: int
+    most_sequences: int
     rows: int = 16
     warps: int = 4
-    ctas_per_sm: int = 2
     tile_overhead: int = 2
-    most_sequences: int = 1024
-
-
-_DECODE_PIPELINE = 20 * 1024  # bytes at most; more in flight measured slower
-MERGE_CTAS_PER_SM = 4
-_MOST_STAGES, _FP8_STAGES = 4, 3
-_LOADING_WARPS = 4  # of the forward's producer
 
 
 @functools.cache
 def forward(variant: Variant) -> Kernel[ServingParams]:
-    defines = variant.defines | {
-        "HEAD_DIM": variant.heads.d,
-        "HEAD_DIM_V": variant.heads.d_v,
-        "FP8_STAGES": variant.fp8_stages,
-        "V_IN_K": int(variant.v_in_k),
-        "LOADING_WARPS": _LOADING_WARPS,
-        "BOX": variant.box,
-    }
-    return persistent("serving/serving", ServingParams, variant.tiles, defines)
+    return variant.arch.serving_kernel(variant)
 
 
 @functools.cache
 def decode(variant: Variant) -> Kernel[ServingParams]:
     tiles = variant.decode_tiles
-    size = 1024 * (228 // tiles.ctas_per_sm - 2)  # CUDA keeps 1 KiB, and the scans have another
-    defines = variant.defines | {"HEAD_DIM": tiles.d, "HEAD_DIM_V": tiles.d_v}
+    # The CTAs take all of an SM's smem, since a larger L1 cache measured slower. CUDA keeps 1 KiB
+    # for each, and the scans have another.
+    size = 1024 * min(variant.smem_kib // tiles.ctas_per_sm - 2, variant.arch.most_smem_kib)
+    defines = variant.macros | {"HEAD_DIM": tiles.d, "HEAD_DIM_V": tiles.d_v}
     defines |= {name.upper(): getattr(tiles, name) for name in ("block", "stages", "ctas_per_sm")}
     defines |= {"TILE_OVERHEAD": tiles.tile_overhead, "MOST_SEQUENCES": tiles.most_sequences}
     defines |= {"LOADING_WARPS": 1, "WARPGROUPS": 1}
@@ -178,7 +153,7 @@ def decode(variant: Variant) -> Kernel[ServingParams]:
         CSRC / "decode/decode.cu",
         "decode",
         ServingParams,
-        arch="sm_90a",
+        portable=variant.arch.is_portable,
         defines=defines | {"SMEM_BYTES": size},
         threads=32 * tiles.warps,
         shared_bytes=size,

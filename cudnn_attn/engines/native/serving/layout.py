@@ -16,7 +16,7 @@ _ENTRY_BYTES = 48  # of a `SplitSequence`
 class ServingLayout(NamedTuple):
     # decode.cu; or serving.cu, with its `InlineSchedule` or after schedule_splits.cu
     way: Literal["decode", "small", "listed"]
-    variant: Variant
+    narrow: bool  # of the `Variant`
     rule: SplitRule
     entries: int  # for each key head: tiles and their splits at most, or a decode's ranges
     partials: int  # results for each key head, at most
@@ -28,12 +28,12 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int
     """No sequence has more than `longest` queries."""
     group = spec.h // spec.hg
     if sizes.rows * group >= LONGEST:
-        raise UnsupportedError({"sm90": "takes no 2**29 queries and heads of a group"})
+        raise UnsupportedError({variant.arch.name: "takes no 2**29 queries and heads of a group"})
     mean = min(sizes.mean(sizes.rows), longest)
     has_few_rows = (longest if mean > 1 else 1) * group <= variant.decode_tiles.rows
     if has_few_rows and (found := _decode(spec, variant, sizes, longest, sms)):
         return found
-    narrow = bool(variant.heads.narrow and min(sizes.typical(sizes.rows), longest) * group <= 64)
+    narrow = variant.may_narrow and min(sizes.typical(sizes.rows), longest) * group <= 64
     return _split(spec, variant._replace(narrow=narrow), sizes, longest, sms)
 
 
@@ -53,7 +53,7 @@ def _decode(
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
     partials = 2 * ranges * (ranges > 1)
     starts = _starts(spec, [0] * 6, 8 * ranges * spec.hg, partials * rows)
-    return ServingLayout("decode", variant, rule, ranges, partials, rows, starts)
+    return ServingLayout("decode", False, rule, ranges, partials, rows, starts)
 
 
 def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -> ServingLayout:
@@ -78,7 +78,7 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -
     lists = [16, 32, 4 * sizes.b, 4 * sizes.b, _ENTRY_BYTES * entries, _ENTRY_BYTES * partials]
     starts = _starts(spec, lists, 0, partials * rows)
     way: Literal["small", "listed"] = "small" if is_small else "listed"
-    return ServingLayout(way, variant, rule, entries, partials, rows, starts)
+    return ServingLayout(way, variant.narrow, rule, entries, partials, rows, starts)
 
 
 def _widest(spec: Spec, sizes: Sizes, queries: int) -> int:

@@ -1,7 +1,6 @@
 """Which passes take the serving kernels."""
 
 from cudnn_attn.descriptor.buckets import is_decode_step
-from cudnn_attn.engines.native.heuristics import head_class
 from cudnn_attn.engines.native.serving.kernels import cache_class
 from cudnn_attn.engines.spec import Spec
 
@@ -19,7 +18,7 @@ def serves(spec: Spec) -> bool:
         return False
     if spec.batch_invariant or spec.descriptor.is_training:
         return spec.batch_invariant
-    if spec.page_size or spec.has_scales or spec.tree_drafts or not head_class(spec.d, spec.d_v):
+    if spec.page_size or spec.has_scales or spec.tree_drafts or spec.d > 512:
         return True
     few_tiles = spec.b * spec.h * -(-spec.s_q // 128) <= _FEW_TILES and spec.s_kv >= _LONG_CACHE
     return few_tiles or may_decode(spec) or spec.band.per_sequence_offset

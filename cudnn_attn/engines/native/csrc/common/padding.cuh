@@ -47,8 +47,14 @@ INLINE void clear_output(const Params &p, int entry, int row) {
   }
 }
 
-// On every warp of a serving step's last kernel.
+// The same as `for_padding_rows`, in a kernel whose warps all take part.
+template <class Fill>
+INLINE void on_every_warp_for_padding_rows(const Params &p, const Schedule &schedule, int length, Fill fill) {
+  for_padding_rows(p, schedule, length, (THREADS * blockIdx.x + threadIdx.x) / 32, THREADS / 32 * gridDim.x,
+                   fill);
+}
+
 INLINE void clear_padding(const Params &p, const Schedule &schedule) {
-  for_padding_rows(p, schedule, p.problem.rows, (THREADS * blockIdx.x + threadIdx.x) / 32,
-                   THREADS / 32 * gridDim.x, [&](int entry, int row) { clear_output(p, entry, row); });
+  on_every_warp_for_padding_rows(p, schedule, p.problem.rows,
+                                 [&](int entry, int row) { clear_output(p, entry, row); });
 }

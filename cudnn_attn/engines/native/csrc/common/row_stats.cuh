@@ -47,6 +47,9 @@ struct RowStats {
     return lse == -INFINITE ? RowStats{} : RowStats{lse * LOG2_E, -dlse};
   }
 
+  // The sm80 kernels store them as they are, in the first half of the same buffer.
+  INLINE static RowStats *unpacked(const Params &p) { return reinterpret_cast<RowStats *>(p.tensors.stats); }
+
   // The stored LSE is finite, since the GEMM that subtracts delta multiplies it by 0.
   INLINE void store(const Params &p, const WorkTile &work, int head, int row) const {
     const float scaled = __fdividef(lse, p.problem.factor), finite = fabsf(scaled) > 1e38f ? 1e38f : scaled;

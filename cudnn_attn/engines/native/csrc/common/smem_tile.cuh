@@ -10,9 +10,15 @@
 #endif
 constexpr int used(int columns) { return columns < USED_COLUMNS ? columns : USED_COLUMNS; }
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int TILE_ALIGNMENT = 1024;  // TMA and wgmma swizzle by the address
+#else
+constexpr int TILE_ALIGNMENT = 128;
+#endif
+
 // Slabs of 64 columns. A row's 16-byte chunks are XORed with its number, which avoids bank conflicts.
 template <int ROWS, int COLUMNS>
-struct alignas(1024) SmemTile {
+struct alignas(TILE_ALIGNMENT) SmemTile {
   static constexpr int SLABS = (COLUMNS + 63) / 64, SLAB_BYTES = ROWS * 128;
   static constexpr int LOADED_BYTES = (used(COLUMNS) + 63) / 64 * SLAB_BYTES;
   uint4 slabs[SLABS][ROWS][8];

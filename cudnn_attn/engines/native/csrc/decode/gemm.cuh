@@ -11,14 +11,11 @@ constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = HEAD_DIM / IN_A_CO
 using KeyTile = SmemTile<BLOCK, KEY_COLUMNS>;
 using ValueTile = SmemTile<BLOCK, VALUE_COLUMNS>;
 
-// Q in registers. The order along head_dim is free, so a thread takes whole 16-byte chunks of K, and the same
-// columns of Q.
+// Q in registers. A thread takes whole 16-byte chunks of K, and the same columns of Q.
 struct Queries {
   static constexpr int CHUNKS = KEY_COLUMNS / 32;
   uint4 eights[2][CHUNKS * IN_A_COLUMN];
   float scales[2];
-
-  INLINE static int own_chunk(int n) { return n / 2 * 8 + lane() % 4 * 2 + n % 2; }
 
   INLINE Queries(const ServingParams &p, const WorkTile &work, const PackGqaTile &rows, int count) {
     UNROLL
@@ -46,12 +43,7 @@ struct Queries {
       UNROLL
       for (int key = 0; key < BLOCK; key += 8) {
         const uint4 x = k.chunk(key + lane() / 4, own_chunk(n));
-        const auto add = [&](int i, uint4 eight) {
-          const uint4 &upper = eights[0][i], &lower = eights[1][i];
-          const u32 pairs[] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
-          mma(dots + key / 2, pairs, eight.x, eight.y);
-          mma(dots + key / 2, pairs + 4, eight.z, eight.w);
-        };
+        const auto add = [&](int i, uint4 eight) { mma(dots + key / 2, eights[0][i], eights[1][i], eight); };
         if (HAS_SCALES) {
           add(2 * n, widen_fp8({x.x, x.y}));
           add(2 * n + 1, widen_fp8({x.z, x.w}));

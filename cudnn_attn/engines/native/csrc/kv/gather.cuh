@@ -75,7 +75,7 @@ INLINE void gather(SmemTile<ROWS, COLUMNS> &to, NumberedRows rows, u32 found, bo
 template <int ROWS, int MOST_COLUMNS>
 struct Fp8Tile {
   using Own = GatherLayout<ROWS, 4>;
-  uint4 chunks[Own::ITERATIONS * MOST_COLUMNS / 64][128];
+  uint4 chunks[Own::ITERATIONS * MOST_COLUMNS / 64][32 * LOADING_WARPS];
 
   template <int COLUMNS>
   INLINE void load(NumberedRows rows, u32 found, bool has_all, int d) {

@@ -71,7 +71,8 @@ struct CacheScale {
   const float *data;
   i64 stride;
 
-  INLINE float of(int key_head) const { return data ? data[key_head * stride] : 1; }
+  // The factor of what `widen_fp8` gives.
+  INLINE float of(int key_head) const { return (data ? data[key_head * stride] : 1) * WIDENED_UNIT; }
 };
 
 // Which of a sequence's last `drafts` keys each of its last `drafts` queries sees.

@@ -32,6 +32,10 @@ INLINE const char *opaque(const char *address) {
   asm("mov.b64 %0, %0;" : "+l"(address));
   return address;
 }
+INLINE u32 opaque(u32 index) {
+  asm("mov.b32 %0, %0;" : "+r"(index));
+  return index;
+}
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 // A kernel that has dynamic smem is compiled with its size.

@@ -39,7 +39,10 @@ INLINE float rounded(float x) {
   return Elements<1>{{Element(pack<FORMAT>(x, 0))}}.get(0, FORMAT == Format::bf16);
 }
 
-// Converts eight e4m3 numbers to fp16.
+// Converts eight e4m3 numbers to fp16. They come out divided by WIDENED_UNIT.
+#if __CUDA_ARCH__ >= 890
+constexpr float WIDENED_UNIT = 1;
+
 INLINE uint4 widen_fp8(uint2 eight) {
   const auto two = [](unsigned short bytes) {
     u32 pair;
@@ -48,6 +51,23 @@ INLINE uint4 widen_fp8(uint2 eight) {
   };
   return {two(eight.x), two(eight.x >> 16), two(eight.y), two(eight.y >> 16)};
 }
+#else
+// With no such cvt, the bits are moved to where fp16 has them, whose exponent's bias is larger by 8.
+constexpr float WIDENED_UNIT = 256;
+
+INLINE uint4 widen_fp8(uint2 eight) {
+  const auto two = [](u32 four, u32 sign_extending) {
+    u32 pair, overflown;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "r"(sign_extending));
+    pair = pair << 7 & 0xbf80bf80;
+    // NaN has become 1.875. It alone overflows when multiplied by 35840, and infinity times 0 is NaN.
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(overflown) : "r"(pair), "r"(0x78607860));
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(overflown), "r"(0));
+    return pair;
+  };
+  return {two(eight.x, 0x9180), two(eight.x, 0xb3a2), two(eight.y, 0x9180), two(eight.y, 0xb3a2)};
+}
+#endif
 
 // Dot products of 2 and of 8 packed elements.
 INLINE float dot(u32 a, u32 b) { return widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16); }

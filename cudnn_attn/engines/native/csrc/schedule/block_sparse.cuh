@@ -67,18 +67,29 @@ struct BlockSparseIterator {
     return first < past ? __funnelshift_lc(0, ~0u, from) & ~__funnelshift_lc(0, ~0u, to) : 0;
   }
 
-  // In descending order. Where a block is two map tiles, the first one's bit stands for both.
+  INLINE int first_word() const { return front ? 0 : begin / IN_WORD; }
+  INLINE bool may_show(int word) const { return runs & TileMap::run_of(word, words_in_line); }
+
+  // Where a block is two map tiles, the first one's bit stands for both.
+  INLINE Word within_ranges(int word) const {
+    Word x = joined(1 + word);
+    x.shown &= span(word, 0, front) | span(word, begin, end);
+    if (BLOCK > 64)
+      x = {(x.shown | x.shown >> 1) & 0x55555555, x.unmasked & x.unmasked >> 1, x.unbiased & x.unbiased >> 1};
+    return x;
+  }
+
+  INLINE Block block_at(int word, const Word &x, int bit, int part) const {
+    return {IN_WORD * word + 64 * bit + BLOCK * part, end, 0, !(x.unmasked >> bit & 1),
+            !(x.unbiased >> bit & 1)};
+  }
+
+  // In descending order.
   template <class Visit>
   INLINE void for_each_word(Visit visit) const {
     NO_UNROLL
-    for (int word = ceil_div(end, IN_WORD) - 1; word >= (front ? 0 : begin / IN_WORD); --word) {
-      if (!(runs & TileMap::run_of(word, words_in_line))) continue;
-      Word x = joined(1 + word);
-      x.shown &= span(word, 0, front) | span(word, begin, end);
-      if (BLOCK > 64)
-        x = {(x.shown | x.shown >> 1) & 0x55555555, x.unmasked & x.unmasked >> 1,
-             x.unbiased & x.unbiased >> 1};
-      visit(word, x);
+    for (int word = ceil_div(end, IN_WORD) - 1; word >= first_word(); --word) {
+      if (may_show(word)) visit(word, within_ranges(word));
     }
   }
 
@@ -104,10 +115,7 @@ struct BlockSparseIterator {
         const int bit = 31 - __clz(left.shown);
         left.shown ^= 1u << bit;
         NO_UNROLL
-        for (int part = IN_TILE - 1; part >= 0; --part) {
-          visit(Block{IN_WORD * word + 64 * bit + BLOCK * part, end, 0, !(left.unmasked >> bit & 1),
-                      !(left.unbiased >> bit & 1)});
-        }
+        for (int part = IN_TILE - 1; part >= 0; --part) visit(block_at(word, left, bit, part));
       }
     });
   }

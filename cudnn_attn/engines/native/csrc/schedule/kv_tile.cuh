@@ -79,18 +79,24 @@ struct QBlockIterator : Block {
   }
 };
 
-// Calls `visit(iterator, first head, heads)` for each run of the group's heads that are interleaved. Adjacent
-// work tiles share Q in L2 only if they reach the same blocks at about the same time. Where their ranges are
-// staggered, that needs the heads in the outer loop.
-template <class Visit>
-INLINE void for_each_head_run(const Params &p, const WorkTile &work, Visit visit) {
-  const KvUnit unit(p, work);
+// With IS_BLOCK_SPARSE, each split takes a range of those.
+INLINE int2 queries_of_split(const Params &p, const WorkTile &work, const KvUnit &unit) {
   auto [begin, end] = queries_of(p, work);
   if (p.tiling.splits > 1 && begin < end) {
     const int share = 128 * ceil_div(ceil_div(end, 128) - begin / 128, p.tiling.splits);
     begin = begin / 128 * 128 + share * unit.split;
     end = min(begin + share, end);
   }
+  return {begin, end};
+}
+
+// Calls `visit(iterator, first head, heads)` for each run of the group's heads that are interleaved. Adjacent
+// work tiles share Q in L2 only if they reach the same blocks at about the same time. Where their ranges are
+// staggered, that needs the heads in the outer loop.
+template <class Visit>
+INLINE void for_each_head_run(const Params &p, const WorkTile &work, Visit visit) {
+  const KvUnit unit(p, work);
+  const auto [begin, end] = queries_of_split(p, work, unit);
   const int group = p.problem.group, first_head = unit.head * group;
   BlockSparseIterator<KEYS> blocks_of_head(p, work, first_head, 0, begin, end);
   const int heads = group > 1 && p.extras.group_shares_tiles && !blocks_of_head.is_staggered() ? group : 1;

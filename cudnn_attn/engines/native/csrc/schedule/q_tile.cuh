@@ -25,6 +25,12 @@ struct QTile {
     const i64 offset = strides.of(work.entry, work.sequence.q_start + row, head) + first_column;
     return {offset, strides.token, work.sequence.q_len - row, d - first_column};
   }
+
+  INLINE void store_lse(const Params &p, const WorkTile &work, int half, float lse) const {
+    const int own = of_thread(half);
+    if (p.tensors.lse && own < work.sequence.q_len && thread_column() == 0)
+      p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + own, head)] = lse;
+  }
 };
 
 struct KvBlock : Block {};

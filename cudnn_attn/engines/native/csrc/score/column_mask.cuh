@@ -17,8 +17,10 @@ struct ColumnMask {
         keys(work.past_key),
         sink_tokens(p.problem.sink_tokens) {}
 
-  INLINE bool hides(int row) const {
-    return key >= keys || row + BLOCK <= top || (row >= bottom + 63 && key >= sink_tokens);
+  // Whether the queries from `row` on see none of `count` keys, which start `down` after the first.
+  INLINE bool hides(int row, int down = 0, int count = 64) const {
+    return key + down >= keys || row + BLOCK <= top + down ||
+           (row >= bottom + (down + count - 1) && key + down >= sink_tokens);
   }
 
   INLINE void apply(float (&scores)[BLOCK / 2], int row) const {

@@ -1,10 +1,7 @@
 // The first kernel of the split backward: delta and dQ for a Q tile, accumulated in registers.
 
 #include "../../common/padding.cuh"
-#include "../../common/row_stats.cuh"
-#include "../../score/row_mask.cuh"
-#include "../../score/score_grads.cuh"
-#include "../../score/scores.cuh"
+#include "../../score/dots_to_dscores.cuh"
 #include "../gemm.cuh"
 #include "../tma_blocks.cuh"
 #include "../warp_roles.cuh"
@@ -164,51 +161,17 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
       const KvBlock block = blocks.at(n, keys.stage());
       if (!has_rows || band.hides(block)) continue;
       const ColumnBias bias = rule.column_bias(block.first);
-      float scores[BLOCK / 2], powers[BLOCK / 2], dprobs[BLOCK / 2];
+      float scores[BLOCK / 2], dprobs[BLOCK / 2];
       u32 dscores[BLOCK / 4];
       gemm_nt(scores, q, k);
       gemm_nt(dprobs, dout, v);
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(mine.row, block);
       wgmma_wait<1>(scores);
-      rule.cap(scores);
-      if (!HIDES_LATE) {
-        band.apply(scores, block);
-        mask_and_bias.hide(scores);
-      }
-      UNROLL
-      for (int i = 0; i < BLOCK / 2; ++i) {
-        powers[i] =
-            rule.of(scores[i], i, mine.row, block.first, HAS_SCORE_MOD ? -0.f : -stats[half_of(i)].lse);
-      }
-      bias.add_to(powers);
-      mask_and_bias.add_to(powers, UNIT);
-      if (HIDES_LATE) {
-        band.apply(powers, block);
-        mask_and_bias.hide(powers);
-      }
-      if constexpr (HAS_SCORE_MOD || HAS_DBIAS) {
-        wgmma_wait<0>(dprobs);
-        UNROLL
-        for (int i = 0; i < BLOCK / 2; ++i) {
-          const auto [lse, delta] = stats[half_of(i)];
-          const float plain = rule.prob(powers[i]), dprob = dprobs[i] - delta;
-          const float2 prob =
-              HAS_SCORE_MOD ? rule.modified_prob(powers[i], lse, lse == INFINITE, i, mine.row, block.first)
-                            : float2{plain, plain};
-          if (SITES)
-            captured.add(rule, powers[i], i, mine.row, block.first, first_column ? 0 : prob.x * dprob);
-          powers[i] = prob.y * dprob;
-          scores[i] = powers[i] * rule.cap_slope(scores[i]);
-        }
-        if (HAS_DBIAS && first_column == 0) add_to_dbias(p, work, mine.head, mine.row, block.first, powers);
-      } else {
-        UNROLL
-        for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.prob(powers[i]) * rule.cap_slope(scores[i]);
-        if (HEAD_DIM == 128) finish_before_next_wait(keys, scores);
-        wgmma_wait<0>(dprobs);
-        UNROLL
-        for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dprobs[i] - stats[half_of(i)].delta;
-      }
+      find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, captured, first_column,
+                   [&](bool are_probs_ready) {
+                     if (are_probs_ready && HEAD_DIM == 128) finish_before_next_wait(keys, scores);
+                     wgmma_wait<0>(dprobs);
+                   });
       round_to(dscores, scores);
       gemm_nn(dq, dscores, k, first_column);
       wgmma_wait<0>(dq, dscores);

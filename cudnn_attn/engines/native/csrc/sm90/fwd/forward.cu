@@ -48,13 +48,6 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
   });
 }
 
-INLINE void store_lse(const Params &p, const WorkTile &work, const QTile &rows, int half, float lse) {
-  const int row = rows.of_thread(half);
-  if (p.tensors.lse && row < work.sequence.q_len && thread_column() == 0) {
-    p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + row, rows.head)] = lse;
-  }
-}
-
 INLINE void consume(const Params &p, SharedStorage &smem, int number) {
   Consumer consumer(smem, number);
   smem.queue.consume_each([&](const WorkTile &work) {
@@ -68,7 +61,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
                             p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
                         UNROLL
                         for (int half = 0; half < 2; ++half)
-                          store_lse(p, work, rows, half, softmax.finish(half, sink, factors[half]));
+                          rows.store_lse(p, work, half, softmax.finish(half, sink, factors[half]));
                         to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);
                       });
     to.store(p.tensors.out, out, factors);

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "../../common/softmax.cuh"
-#include "../../score/row_mask.cuh"
-#include "../../score/scores.cuh"
+#include "../../score/dots_to_scores.cuh"
 #include "../gemm.cuh"
 #include "../warp_roles.cuh"
 
@@ -59,34 +58,14 @@ struct Consumer {
     float scores[BLOCK / 2];
     u32 probs[BLOCK / 4];
     Softmax softmax;
-    [[maybe_unused]] int stray = 0;
+    int stray = 0;
 
-    // Only a block at an edge of the band is masked. The last block releases Q.
-    const auto finish_scores = [&](int n, KvBlock block, bool at_edge, const ColumnBias &bias,
-                                   const MaskAndBias<QUERIES> &mask_and_bias) {
+    // The last block releases Q.
+    const auto finish_block = [&](int n, KvBlock block, bool at_edge, const ColumnBias &bias,
+                                  const MaskAndBias<QUERIES> &mask_and_bias) {
       k.release();
       if (at_edge && n == 0) q.release();
-      rule.cap(scores);
-      if (!Rule::IS_PLAIN) {
-        UNROLL
-        for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, row, block.first);
-        bias.add_to(scores);
-        mask_and_bias.add_to(scores, UNIT);
-      }
-      if (CHECKS_INDICES && at_edge) {
-        band.apply(scores, block);
-        mask_and_bias.hide(scores);
-      }
-      UNROLL
-      for (int i = 0; i < BLOCK / 2 * HAS_SCORE_MOD; ++i) {
-        if constexpr (CHECKS_INDICES) rule.find_stray(stray, scores[i], i, row, block.first);
-        const float modified = rule.modified(scores[i], i, row, block.first).value;
-        scores[i] = (HAS_BIAS || HAS_TABLE) && scores[i] == -INFINITE ? -INFINITE : modified;
-      }
-      if (at_edge) {
-        band.apply(scores, block);
-        mask_and_bias.hide(scores);
-      }
+      finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);
     };
     // Issues block n's QK GEMM and the previous block's PV GEMM together.
     const auto multiply = [&](int n, bool at_edge) {
@@ -106,7 +85,7 @@ struct Consumer {
       ping_pong.pass();
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
       wgmma_wait<OVERLAPS_NONE ? 0 : 1>(scores);
-      finish_scores(n, block, at_edge, bias, mask_and_bias);
+      finish_block(n, block, at_edge, bias, mask_and_bias);
       if (OVERLAPS_MOST) finish_before_next_wait(v, scores);
       wgmma_wait<0>(out, probs);
       v.release();
@@ -122,7 +101,7 @@ struct Consumer {
     const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, last);
     const int2 inner = band.inner_blocks(blocks);
     wgmma_wait<0>(scores);
-    finish_scores(n, last, true, bias, mask_and_bias);
+    finish_block(n, last, true, bias, mask_and_bias);
     softmax.start(probs, scores, factors);
     NO_UNROLL
     while (n-- > 0) {

@@ -1,4 +1,4 @@
-"""Our own Hopper kernels, by name. test_differential.py combines their options at random."""
+"""The `sm90` and `sm80` engines, by name. test_differential.py combines their options at random."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 import cudnn_attn as ca
-from cudnn_attn.engines.native import heuristics
+from cudnn_attn.engines.native import heuristics, sm90
 from cudnn_attn.engines.native.counters import counters_of
 from cudnn_attn.runtime.driver import checked
 from tests.support.cases import (
@@ -29,7 +29,7 @@ from tests.support.cases import (
     small,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["two kernels", "one pass"])
@@ -37,12 +37,32 @@ def way(request, monkeypatch):
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: request.param == "one pass")
 
 
-def run(case):
-    check(dataclasses.replace(case, engine="sm90"), "cuda")
+def on_engine(case, engine):
+    """`sm80` keeps a margin by a green context, which has at least 8 SMs."""
+    most = torch.cuda.get_device_properties().multi_processor_count - (8 if engine == "sm80" else 1)
+    return dataclasses.replace(case, engine=engine, sm_margin=min(case.sm_margin, most))
+
+
+def run(case, engine):
+    check(on_engine(case, engine), "cuda")
+
+
+def each_way(inputs, engine, monkeypatch):
+    """Runs every kernel of a case's instantiation."""
+    case, ways = inputs.case, [(False, 0), (True, 0)]
+    if engine == "sm90":  # with no margin, short rows get the kernels that share an SM
+        monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
+        ways = [(False, 100), *[(True, 100), (False, 0)] * (case.d <= 128)]
+    for fused, margin in ways:
+        ca.clear_cache()
+        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
+        inputs.case = dataclasses.replace(case, engine=engine, sm_margin=margin)
+        inputs.compare(inputs.run())
+        assert {record.engine for record in ca.cached_plans()} == {engine}
 
 
 OPTIONS = {"c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "b": {"bias": "bh", "bias_grad": False}}
-INSTANTIATIONS = instantiations(heuristics.HEAD_CLASSES, OPTIONS)
+INSTANTIATIONS = instantiations(sm90.HEAD_CLASSES, OPTIONS)
 
 # Products leave out the columns that these head sizes leave empty.
 NARROWER = {64: [(24, 32)], 128: [(80, 72), (88, 96)], 256: [(160, 136), (168, 192)]}
@@ -53,22 +73,14 @@ INSTANTIATIONS |= {
 }
 
 
-@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(heuristics.HEAD_CLASSES)))
-def test_each_instantiation(name, monkeypatch):
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(sm90.HEAD_CLASSES)))
+def test_each_instantiation(name, monkeypatch, native):
     """Over several KV blocks and work tiles, with a window, and values whose mean is not 0."""
     band = {"window": (400, 0), "sink_tokens": 5}
     case = packed([700, 1, 0, 129, 257], [900, 64, 9, 129, 200], mask=band, stale=True, spare=5)
-    case = dataclasses.replace(case, engine="sm90", **INSTANTIATIONS[name])
-    inputs = Inputs(case, "cuda")
+    inputs = Inputs(dataclasses.replace(case, **INSTANTIATIONS[name]), "cuda")
     inputs.v += 1
-    monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
-    # With no margin, short rows get the kernels that share a multiprocessor.
-    for fused, margin in [(False, 100), *[(True, 100), (False, 0)] * (case.d <= 128)]:
-        ca.clear_cache()
-        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
-        inputs.case = dataclasses.replace(case, sm_margin=margin)
-        inputs.compare(inputs.run())
-        assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+    each_way(inputs, native, monkeypatch)
 
 
 CASES = {
@@ -97,8 +109,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, way):
-    run(CASES[name])
+def test_case(name, way, native):
+    run(CASES[name], native)
 
 
 UNEVEN = [900, 1, 0, 130, 1300, 257, 40], [1100, 300, 200, 0, 1300, 129, 700]
@@ -121,20 +133,20 @@ ORDERS = {
 
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("name", ORDERS)
-def test_the_fused_backward_in_each_order(name, d, monkeypatch):
+def test_the_fused_backward_in_each_order(name, d, monkeypatch, native):
     """On so few CTAs that each takes several work tiles, and preprocesses for the others."""
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
     for sms in (26, 1):
-        run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - sms))
+        run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - sms), native)
 
 
 @pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_the_tiles_of_a_key_padding_mask_are_skipped(d, band, way):
+def test_the_tiles_of_a_key_padding_mask_are_skipped(d, band, way, native):
     """A key that a bias hides must be finite, so NaN in one shows whether its tile was read."""
     shown = [(0, 640), (0, 130), (300, 640), (257, 383), (0, 0)]
-    case = Case(b=5, s_q=640, d=d, mask=band, bias="b", bias_grad=False, engine="sm90")
+    case = Case(b=5, s_q=640, d=d, mask=band, bias="b", bias_grad=False, engine=native)
     inputs = Inputs(case, "cuda")
     inputs.bias[1:3] = 0
     for row, (first, past) in zip(inputs.bias, shown, strict=True):
@@ -149,8 +161,8 @@ def test_the_tiles_of_a_key_padding_mask_are_skipped(d, band, way):
 
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("hiding", [-1e9, -3e20, torch.finfo(torch.bfloat16).min])
-def test_rows_that_see_only_a_finite_padding_bias_spoil_no_other(hiding, d, way):
-    case = Case(s_q=200, d=d, mask=CAUSAL, bias="b", bias_grad=False, engine="sm90")
+def test_rows_that_see_only_a_finite_padding_bias_spoil_no_other(hiding, d, way, native):
+    case = Case(s_q=200, d=d, mask=CAUSAL, bias="b", bias_grad=False, engine=native)
     inputs = Inputs(case, "cuda")
     inputs.bias[..., :70], inputs.dout[:, :70] = hiding, 0
     got = inputs.run()
@@ -160,9 +172,9 @@ def test_rows_that_see_only_a_finite_padding_bias_spoil_no_other(hiding, d, way)
 
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("step", [0.05, 0.2, 3.0])
-def test_scores_that_keep_rising(step, d):
+def test_scores_that_keep_rising(step, d, native):
     """Keys are met from the last to the first, so the softmax's reference point falls behind."""
-    inputs = Inputs(Case(b=1, s_q=1100, d=d, dtype=torch.float16, engine="sm90"), "cuda")
+    inputs = Inputs(Case(b=1, s_q=1100, d=d, dtype=torch.float16, engine=native), "cuda")
     inputs.q[..., 0] = math.sqrt(d)
     inputs.k[..., 0] = -step * torch.arange(1100, device="cuda")[:, None]
     got = inputs.run()
@@ -170,15 +182,15 @@ def test_scores_that_keep_rising(step, d):
 
 
 @pytest.mark.parametrize("d", [64, 128])
-def test_nan_in_any_key_shows(d):
+def test_nan_in_any_key_shows(d, native):
     q, k, v = small("cuda", b=16, s=1100, d=d)
     k[torch.arange(16), 512 + torch.arange(16)] = math.nan
-    assert ca.attention(q, k, v, engine="sm90").isnan().all()
+    assert ca.attention(q, k, v, engine=native).isnan().all()
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
-def test_a_neighbours_nan_reaches_nothing(name, way):
-    inputs = Inputs(packed([70, 2, 150], engine="sm90"), "cuda")
+def test_a_neighbours_nan_reaches_nothing(name, way, native):
+    inputs = Inputs(packed([70, 2, 150], engine=native), "cuda")
     clean = inputs.run()
     getattr(inputs, name)[70:72] = math.nan
     got, others = inputs.run(), torch.arange(222, device="cuda") // 2 != 35
@@ -188,7 +200,7 @@ def test_a_neighbours_nan_reaches_nothing(name, way):
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_garbage_lengths_are_clamped(d, way, lenient):
+def test_garbage_lengths_are_clamped(d, way, lenient, native):
     """docs/development.md has the command that runs this under compute-sanitizer."""
     tensors = small("cuda", b=5, s=150, d=d, grad=True)
     flat = [x.flatten(0, 1) for x in tensors]
@@ -205,7 +217,7 @@ def test_garbage_lengths_are_clamped(d, way, lenient):
         end_to_end = ca.Packed(garbage(9, 800), garbage(9, 800), used_kv=garbage(8, 300))
         for given, seqs in ((tensors, by_entry), (flat, end_to_end)):
             results = []
-            for engine in ("sm90", "reference"):
+            for engine in (native, "reference"):
                 with poison(), reported("expected", "cuda"):
                     out = ca.attention(*given, causal=True, seqs=seqs, engine=engine)
                     results.append((out, *torch.autograd.grad(out, given, out.detach())))
@@ -214,25 +226,26 @@ def test_garbage_lengths_are_clamped(d, way, lenient):
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_a_thousand_runs_give_the_same_bits(d):
+def test_a_thousand_runs_give_the_same_bits(d, native):
     tensors = [x[0] for x in small("cuda", b=1, s=3000, d=d, grad=True)]
     seqs = ca.Packed.from_lengths([1700, 3, 297, 1000], device="cuda")
 
     def results():
-        out = ca.attention(*tensors, causal=True, seqs=seqs, deterministic=True, engine="sm90")
+        out = ca.attention(*tensors, causal=True, seqs=seqs, deterministic=True, engine=native)
         return torch.cat([out.detach(), *torch.autograd.grad(out, tensors, out.detach())], 1)
 
     first = results()
     assert not sum((results() != first).any() for _ in range(1000))
 
 
-def test_streams_threads_and_graphs_at_once():
-    """Each has more work tiles than CTAs, and so draws tickets."""
+def test_streams_threads_and_graphs_at_once(native):
+    """On `sm90`, each has more work tiles than CTAs, and so draws tickets."""
     q, k, v = (x[0] for x in small("cuda", b=1, s=9000, h=8))
     seqs = ca.Packed.from_lengths([5000, 300, 3700], device="cuda")
+    margin = 100 * (native == "sm90")
 
     def attend():
-        return ca.attention(q, k, v, causal=True, seqs=seqs, engine="sm90", sm_margin=100)
+        return ca.attention(q, k, v, causal=True, seqs=seqs, engine=native, sm_margin=margin)
 
     wanted, graphs = attend(), []
     for _ in range(2):
@@ -254,11 +267,11 @@ def test_streams_threads_and_graphs_at_once():
         assert all(threads.map(repeat, range(4)))
 
 
-def test_the_fused_backward_needs_no_other_cta_to_start(monkeypatch):
+def test_the_fused_backward_needs_no_other_cta_to_start(monkeypatch, native):
     """Backwards on four streams take the SMs from one another."""
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
     q, k, v = small("cuda", b=4, s=2048, h=16, hg=8)
-    plan = ca.plan_for(q, k, v, causal=True, engine="sm90")
+    plan = ca.plan_for(q, k, v, causal=True, engine=native)
     out, lse = plan.forward(q, k, v)
     wanted, found = plan.backward(q, q, k, v, out, lse)[0], []
     torch.cuda.synchronize()
@@ -271,12 +284,12 @@ def test_the_fused_backward_needs_no_other_cta_to_start(monkeypatch):
         torch.testing.assert_close(dq, wanted, atol=1e-3, rtol=2**-7)
 
 
-def test_no_new_shape_builds_or_waits():
+def test_no_new_shape_builds_or_waits(native):
     def step(length, b):
         tensors = [x[0] for x in small("cuda", b=1, s=length, grad=True)]
         seqs = ca.Packed(torch.arange(b + 1, device="cuda") * (length // b))
         for deterministic in (False, True):
-            out = ca.attention(*tensors, seqs=seqs, deterministic=deterministic, engine="sm90")
+            out = ca.attention(*tensors, seqs=seqs, deterministic=deterministic, engine=native)
             out.sum().backward()
 
     step(100, 1)
@@ -312,8 +325,8 @@ def between_unmapped_pages(size=2**21):
 
 @pytest.mark.parametrize("at_start", [True, False])
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
-def test_nothing_beside_a_tensor_is_touched(name, at_start, way):
-    inputs = Inputs(packed([4, 150, 3], [7, 0, 140], d=40, mask=CAUSAL, engine="sm90"), "cuda")
+def test_nothing_beside_a_tensor_is_touched(name, at_start, way, native):
+    inputs = Inputs(packed([4, 150, 3], [7, 0, 140], d=40, mask=CAUSAL, engine=native), "cuda")
     x = getattr(inputs, name)
     with between_unmapped_pages() as memory:
         edge = memory[: x.numel()] if at_start else memory[-x.numel() :]
@@ -321,7 +334,7 @@ def test_nothing_beside_a_tensor_is_touched(name, at_start, way):
         inputs.compare(inputs.run())
 
 
-def test_it_is_the_default_and_can_be_tuned(all_engines, monkeypatch):
+def test_it_is_the_default_and_can_be_tuned(hopper, all_engines, monkeypatch):
     monkeypatch.setenv("CUDNN_ATTN_ENGINES", "sm90")
     inputs = Inputs(Case(s_q=512, mask=CAUSAL), "cuda")
     answer = ca.tune(ca.describe(**inputs.leaves(), causal=True))
@@ -331,15 +344,15 @@ def test_it_is_the_default_and_can_be_tuned(all_engines, monkeypatch):
     check(Case(s_q=300, mask=CAUSAL), "cuda", "sm90")
 
 
-def test_a_margin_that_leaves_nothing():
+def test_a_margin_that_leaves_nothing(native):
     with pytest.raises(ca.InvalidInputError, match="sm_margin"):
-        ca.attention(*small("cuda"), sm_margin=500, engine="sm90")
+        ca.attention(*small("cuda"), sm_margin=500, engine=native)
 
 
-def test_the_first_call_may_be_captured():
+def test_the_first_call_may_be_captured(native):
     counters_of.cache_clear()
     q, k, v = small("cuda", s=200, d=192, dtype=torch.float16)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = ca.attention(q, k, v, scale=0.1, engine="sm90")
+        out = ca.attention(q, k, v, scale=0.1, engine=native)
     graph.replay()
     check_forward(out, q, k, v, scale=0.1)

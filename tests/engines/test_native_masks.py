@@ -1,4 +1,4 @@
-"""Masks and bias tables on our own Hopper kernels, by name."""
+"""Masks and bias tables on `sm90` and `sm80`, by name."""
 
 import dataclasses
 import math
@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.native import heuristics
+from cudnn_attn.engines.native import sm90
 from cudnn_attn.runtime import jit
-from tests.engines.test_sm90 import run, way  # noqa: F401
+from tests.engines.test_native import each_way, run, way  # noqa: F401
 from tests.masks.test_masks import KINDS, TILED
 from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, sample, small
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.gpu
 
 CASES = {
     name: Case(s_q=700, s_kv=700 - 53 * (i % 3), d=128, pattern=name, pattern_axes="bgh"[i % 3])
@@ -34,8 +34,8 @@ CASES["bits"] = dataclasses.replace(CASES["bits"], pattern_axes="b")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, way):  # noqa: F811
-    run(CASES[name])
+def test_case(name, way, native):  # noqa: F811
+    run(CASES[name], native)
 
 
 OPTIONS = {
@@ -48,7 +48,7 @@ OPTIONS = {
 INSTANTIATIONS = {
     f"{heads.d}-{name}": {"d": heads.d, "d_v": heads.d_v} | options
     for name, options in OPTIONS.items()
-    for heads in heuristics.HEAD_CLASSES
+    for heads in sm90.HEAD_CLASSES
 }
 INSTANTIATIONS |= {
     f"{d}-{name}": {"d": d} | options for name, options in OPTIONS.items() for d in (80, 96)
@@ -57,23 +57,18 @@ INSTANTIATIONS |= {
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 7))
-def test_each_instantiation(name, monkeypatch):
-    case = packed([700, 1, 0, 129], [600, 64, 9, 129], spare=5, engine="sm90")
+def test_each_instantiation(name, monkeypatch, native):
+    case = packed([700, 1, 0, 129], [600, 64, 9, 129], spare=5)
     case = dataclasses.replace(case, **INSTANTIATIONS[name])
     inputs = Inputs(case, "cuda")
     inputs.v += 1
-    monkeypatch.setattr(heuristics, "_VERY_SHORT", 10**6)
-    for fused, margin in [(True, 100), *[(False, 0)] * (case.d <= 128)]:
-        ca.clear_cache()
-        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
-        inputs.case = dataclasses.replace(case, sm_margin=margin)
-        inputs.compare(inputs.run())
+    each_way(inputs, native, monkeypatch)
 
 
 @pytest.mark.parametrize("form", ["ranges", "blocks", "bool", "bits"])
-def test_empty_tiles_are_never_read(form, way):  # noqa: F811
+def test_empty_tiles_are_never_read(form, way, native):  # noqa: F811
     """A key that a mask hides must be finite, so NaN in one shows whether its tile was read."""
-    inputs = Inputs(Case(b=1, s_q=640, d=128, engine="sm90"), "cuda")
+    inputs = Inputs(Case(b=1, s_q=640, d=128, engine=native), "cuda")
     visible = torch.rand(1, 1, 5, 5, device="cuda") < 0.7
     visible[..., 1] = visible[..., 4] = visible[:, :, 2] = False
     blocks = ca.masks.from_blocks(visible, 128)
@@ -88,7 +83,9 @@ def test_empty_tiles_are_never_read(form, way):  # noqa: F811
     inputs.compare(got)
 
 
-def test_a_new_mask_compiles_nothing_and_reads_nothing_back(all_engines):
+def test_a_new_mask_compiles_nothing_and_reads_nothing_back(native, monkeypatch):
+    monkeypatch.setenv("CUDNN_ATTN_ENGINES", native)
+
     def step(length, limit):
         tensors, on = small("cuda", s=length, d=128, grad=True), {"device": "cuda"}
         for mask in (
@@ -109,26 +106,26 @@ def test_a_new_mask_compiles_nothing_and_reads_nothing_back(all_engines):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (jit._cubin.cache_info().misses, ca.cache_info().builds) == (compiled, builds)
-    assert {record.engine for record in ca.cached_plans()} == {"sm90"}
+    assert {record.engine for record in ca.cached_plans()} == {native}
 
 
 @pytest.mark.parametrize("chunk", [64, 4096])
-def test_the_gpu_chooses_the_backward(chunk):
-    inputs = Inputs(Case(b=4, h=2, s_q=4096, d=128, engine="sm90"), "cuda")
+def test_the_gpu_chooses_the_backward(chunk, native):
+    inputs = Inputs(Case(b=4, h=2, s_q=4096, d=128, engine=native), "cuda")
     inputs.mask = ca.masks.chunked(4096, chunk, device="cuda")
     inputs.shown = inputs.mask.to_dense()
     inputs.compare(inputs.run())
     assert "one pass or two" in ca.cached_plans()[1].kernel
 
 
-def test_lines_of_more_words_than_a_summary_has_bits(way):  # noqa: F811
+def test_lines_of_more_words_than_a_summary_has_bits(way, native):  # noqa: F811
     tensors = small("cuda", b=1, s=70 * 1024, h=2, hg=1, d=128, grad=True)
     flat, seqs = [x[0] for x in tensors], ca.Packed.from_lengths([1024] * 70, device="cuda")
     outs = (
         ca.attention(
-            *tensors, mask=ca.masks.chunked(70 * 1024, 1024, device="cuda"), engine="sm90"
+            *tensors, mask=ca.masks.chunked(70 * 1024, 1024, device="cuda"), engine=native
         ),
-        ca.attention(*flat, seqs=seqs, engine="sm90")[None],
+        ca.attention(*flat, seqs=seqs, engine=native)[None],
     )
     for got, wanted in zip(
         *((x, *torch.autograd.grad(x, tensors, outs[1].detach())) for x in outs), strict=True
@@ -136,9 +133,9 @@ def test_lines_of_more_words_than_a_summary_has_bits(way):  # noqa: F811
         assert (got - wanted).float().norm() <= 2**-8 * wanted.float().norm()
 
 
-def test_deterministic_with_a_mask():
+def test_deterministic_with_a_mask(native):
     inputs = Inputs(
-        Case(s_q=2000, d=128, pattern="eviction", deterministic=True, engine="sm90"), "cuda"
+        Case(s_q=2000, d=128, pattern="eviction", deterministic=True, engine=native), "cuda"
     )
     first = inputs.run()
     for _ in range(20):

@@ -1,4 +1,4 @@
-"""The serving kernels, by name. test_differential.py combines their options at random."""
+"""The serving kernels of `sm90` and `sm80`, by name."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.native.serving.kernels import CACHE_CLASSES
+from tests.engines.test_native import on_engine
 from tests.support.cases import (
     CAUSAL,
     Case,
@@ -22,12 +23,12 @@ from tests.support.cases import (
     small,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.gpu
 E4M3 = torch.float8_e4m3fn
 
 
-def run(inputs):
-    inputs.case = dataclasses.replace(inputs.case, engine="sm90")
+def run(inputs, engine):
+    inputs.case = on_engine(inputs.case, engine)
     inputs.compare(inputs.run())
     assert {record.kernel.partition(",")[0] for record in ca.cached_plans()} == {"serving forward"}
 
@@ -39,7 +40,7 @@ BF16_FIRST = sorted(INSTANTIATIONS, key=lambda name: "bfloat16" not in name)  # 
 
 
 @pytest.mark.parametrize("name", sample(BF16_FIRST, 2 * len(CACHE_CLASSES)))
-def test_each_instantiation(name):
+def test_each_instantiation(name, native):
     """A step for each kernel, with split keys and values whose mean is not 0."""
     band = {"window": (1500, 0), "sink_tokens": 5}
     fields = {
@@ -53,7 +54,7 @@ def test_each_instantiation(name):
         inputs = Inputs(packed(queries, [2100, 64, 9, 700, 0], **fields), "cuda")
         if not inputs.case.fp8_cache:
             inputs.v += 1
-        run(inputs)
+        run(inputs, native)
 
 
 def decode(lens, s_q=1, **fields):
@@ -110,16 +111,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    run(Inputs(CASES[name], "cuda"))
+def test_case(name, native):
+    run(Inputs(CASES[name], "cuda"), native)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
-def test_values_that_are_a_view_of_the_keys(h, s_q, fp8):
+def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
     """As in MLA."""
     case = decode([1200, 70], s_q, h=h, hg=1, d=576, d_v=512, page_size=64, fp8_cache=fp8)
-    inputs = Inputs(dataclasses.replace(case, engine="sm90"), "cuda")
+    inputs = Inputs(dataclasses.replace(case, engine=native), "cuda")
     inputs.v = inputs.k[..., :512]
     inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
     given = inputs.for_inference()
@@ -129,8 +130,8 @@ def test_values_that_are_a_view_of_the_keys(h, s_q, fp8):
 
 
 @pytest.mark.parametrize("size", [2.0**-38, 2.0**38])
-def test_queries_beyond_the_range_of_fp16_over_an_fp8_cache(size):
-    inputs = Inputs(decode([700, 40], 2, page_size=16, fp8_cache=True, engine="sm90"), "cuda")
+def test_queries_beyond_the_range_of_fp16_over_an_fp8_cache(size, native):
+    inputs = Inputs(decode([700, 40], 2, page_size=16, fp8_cache=True, engine=native), "cuda")
     given = inputs.for_inference()
     given["q"] = given["q"] / size
     inputs.compare({"out": ca.attention(**given | {"scale": size / 8})})
@@ -138,17 +139,17 @@ def test_queries_beyond_the_range_of_fp16_over_an_fp8_cache(size):
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_nan_in_a_cache_shows_in_its_own_sequence(name, fp8):
+def test_nan_in_a_cache_shows_in_its_own_sequence(name, fp8, native):
     for s_q in (1, 20):
-        inputs = Inputs(decode([700, 600], s_q, page_size=16, fp8_cache=fp8, engine="sm90"), "cuda")
+        inputs = Inputs(decode([700, 600], s_q, page_size=16, fp8_cache=fp8, engine=native), "cuda")
         getattr(inputs, name)[1, 333] = torch.nan
         out = inputs.run()["out"]
         assert out[0].isfinite().all() and out[1].isnan().all()
 
 
 @pytest.mark.parametrize("s_q", [1, 20])
-def test_a_scale_of_zero_or_below(s_q):
-    inputs = Inputs(decode([700, 40], s_q, page_size=16, fp8_cache=True, engine="sm90"), "cuda")
+def test_a_scale_of_zero_or_below(s_q, native):
+    inputs = Inputs(decode([700, 40], s_q, page_size=16, fp8_cache=True, engine=native), "cuda")
     given, signs = inputs.for_inference(), torch.tensor([0.0, -1.0], device="cuda")
     scales = ca.Scales(k=signs * inputs.scales.k, v=inputs.scales.v)
     inputs.k *= signs[:, None]
@@ -156,11 +157,11 @@ def test_a_scale_of_zero_or_below(s_q):
 
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32, E4M3])
-def test_queries_in_fp8(out_dtype):
+def test_queries_in_fp8(out_dtype, native):
     inputs = Inputs(decode([700, 40], 3, page_size=16, fp8_cache=True, head_scales=True), "cuda")
     stored, q_scale = ca.quantize(inputs.q, scale=2.0**-5)
     inputs.q = stored.bfloat16() * q_scale
-    given = inputs.for_inference() | {"engine": "sm90"}
+    given = inputs.for_inference() | {"engine": native}
     inputs.compare({"out": (wide := ca.attention(**given))})
     scales = dataclasses.replace(inputs.scales, q=q_scale, out=2.0**-6)
     got = ca.attention(**given | {"q": stored, "scales": scales}, out_dtype=out_dtype)
@@ -169,7 +170,7 @@ def test_queries_in_fp8(out_dtype):
 
 
 @pytest.mark.parametrize(("d", "s"), [(64, 3), (256, 3), (64, 30)])
-def test_garbage_lengths_and_pages_are_clamped(d, s, lenient):
+def test_garbage_lengths_and_pages_are_clamped(d, s, lenient, native):
     """docs/development.md has the command that runs this under compute-sanitizer."""
     q, k, v = small("cuda", b=20, s=s, s_kv=64, d=d)
 
@@ -183,22 +184,22 @@ def test_garbage_lengths_and_pages_are_clamped(d, s, lenient):
         with poison(), reported("^(cu_seqlens_q|lens_kv|page_table)", "cuda"):
             got, wanted = (
                 ca.attention(given, k, v, causal=True, seqs=seqs, engine=engine)
-                for engine in ("sm90", "reference")
+                for engine in (native, "reference")
             )
         assert (got - wanted).norm() <= 0.02 * wanted.norm() + 0.01
 
 
 @pytest.mark.parametrize("queries", [[1, 70, 4], [1, 1, 1]])
-def test_a_thousand_runs_give_the_same_bits(queries):
-    case = packed(queries, [5000, 900, 2500], mask=CAUSAL, page_size=16, d=128, engine="sm90")
+def test_a_thousand_runs_give_the_same_bits(queries, native):
+    case = packed(queries, [5000, 900, 2500], mask=CAUSAL, page_size=16, d=128, engine=native)
     given = Inputs(case, "cuda").for_inference()
     first = ca.attention(**given)
     assert not sum((ca.attention(**given) != first).any() for _ in range(1000))
 
 
-def test_decode_steps_on_several_streams_at_once():
+def test_decode_steps_on_several_streams_at_once(native):
     """Their CTAs wait for one another, and must do so also when few of them run at a time."""
-    given = Inputs(decode([9000, 50], page_size=16, engine="sm90"), "cuda").for_inference()
+    given = Inputs(decode([9000, 50], page_size=16, engine=native), "cuda").for_inference()
     first, streams, outs = ca.attention(**given), [torch.cuda.Stream() for _ in range(4)], []
     for stream in streams:
         stream.wait_stream(torch.cuda.current_stream())
@@ -211,8 +212,8 @@ def test_decode_steps_on_several_streams_at_once():
     assert all(torch.equal(out, first) for out in outs)
 
 
-def test_a_captured_step_follows_its_lengths_and_its_tree():
-    inputs = Inputs(decode([1500, 200], 8, page_size=16, tree=8, engine="sm90"), "cuda")
+def test_a_captured_step_follows_its_lengths_and_its_tree(native):
+    inputs = Inputs(decode([1500, 200], 8, page_size=16, tree=8, engine=native), "cuda")
     given = inputs.for_inference()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = ca.attention(**given)
@@ -226,7 +227,7 @@ def test_a_captured_step_follows_its_lengths_and_its_tree():
     inputs.compare({"out": out})
 
 
-def test_no_step_after_the_first_builds_or_waits():
+def test_no_step_after_the_first_builds_or_waits(native):
     pool = torch.randn(64, 16, 2, 64, device="cuda", dtype=torch.bfloat16)
 
     def step(b, queries, entries):
@@ -234,7 +235,7 @@ def test_no_step_after_the_first_builds_or_waits():
         bounds = torch.arange(b + 1, device="cuda") * queries
         seqs = ca.Paged(table, torch.full_like(bounds[1:], 16 * entries), cu_seqlens_q=bounds)
         q = pool.new_ones(b * queries, 4, 64)
-        ca.attention(q, pool, pool, causal=True, seqs=seqs, engine="sm90")
+        ca.attention(q, pool, pool, causal=True, seqs=seqs, engine=native)
 
     step(1, 1, 1)
     builds = ca.cache_info().builds
@@ -249,7 +250,7 @@ def test_no_step_after_the_first_builds_or_waits():
 
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("training", [False, True])
-def test_batch_invariant_bits(training, d):
+def test_batch_invariant_bits(training, d, native):
     lens_q, lens_kv = [1, 1100, 5] + [2] * 150, [4000, 1300, 77] + [300] * 150
     inputs = Inputs(packed(lens_q, lens_kv, mask=CAUSAL, d=d), "cuda")
 
@@ -264,7 +265,7 @@ def test_batch_invariant_bits(training, d):
             x.detach().requires_grad_(training)
             for x in (inputs.q[rows], inputs.k[keys], inputs.v[keys])
         ]
-        out = ca.attention(*leaves, causal=True, seqs=seqs, batch_invariant=True, engine="sm90")
+        out = ca.attention(*leaves, causal=True, seqs=seqs, batch_invariant=True, engine=native)
         return out, *(torch.autograd.grad(out, leaves, inputs.dout[rows]) if training else ())
 
     together = results(len(lens_q))
@@ -276,7 +277,7 @@ def test_batch_invariant_bits(training, d):
             assert torch.equal(whole[sum(lens[:i]) :][: lens[i]], alone)
 
 
-def test_it_is_the_default_and_can_be_tuned(all_engines):
+def test_it_is_the_default_and_can_be_tuned(hopper, all_engines):
     case = decode([700, 40], 4, page_size=16, tree=4)
     check(case, "cuda", "sm90")
     answer = ca.tune(ca.describe(**Inputs(case, "cuda").for_inference()))

@@ -1,0 +1,177 @@
+"""Attention as one `torch.library` operator, for `torch.compile`, `torch.export` and other tracers.
+
+It picks its plan at run time, so a new shape needs no new trace. docs/compile.md names it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from cudnn_attn.api import eager, flops, vmap
+from cudnn_attn.api.derivatives import (
+    differentiable_once,
+    refuse_forward_mode,
+)
+from cudnn_attn.api.keys import plan_of
+from cudnn_attn.api.op_arguments import (
+    CAPTURED,
+    Named,
+    decode,
+    encode,
+    order_of,
+    tensor_names,
+    unflatten,
+    views_of,
+)
+from cudnn_attn.checks.tensors import E4M3, E5M2
+from cudnn_attn.descriptor import layouts
+from cudnn_attn.errors import invalid
+from cudnn_attn.functions.program import learned
+from cudnn_attn.plans.plan import executor_of
+from cudnn_attn.runtime.launches import entry_point, is_recording, recorded, step, stop_recording
+from cudnn_attn.runtime.torch_private import below_autograd, is_in_forward_mode, is_in_torch_func
+
+library = torch.library.Library("cudnn_attn", "FRAGMENT")
+_CALL = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] integers, str options"
+# `learned` names the inputs that get a gradient besides q, k and v.
+_GRADIENTS = f"Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {_CALL}, str learned"
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, named: Named) -> Any:
+    """The output and the LSE."""
+    operator, (tensors, integers, options) = overload("attend", named), encode(named)
+    if is_in_torch_func():
+        return _Attend.apply(operator, integers, options, q, k, v, *tensors)
+    return operator(q, k, v, tensors, integers, options)
+
+
+def overload(name: str, named: Named) -> Any:
+    packet = getattr(torch.ops.cudnn_attn, name)
+    is_plain = named.get("mask") is None and named.get("score_mod") is None
+    return packet.default if is_plain else packet.uncaptured
+
+
+@recorded
+def _forward(q: Tensor, k: Tensor, v: Tensor, *encoded: Any) -> tuple[Tensor, Tensor | None]:
+    call = unflatten((q, k, v), named := decode(*encoded))
+    plan = plan_of(call, "training" in named, "bias_grad" in named, True)
+    out, lse = executor_of(plan).forward(*call[:4], True)
+    return views_of(named).to_result(out, q), lse
+
+
+@recorded
+def _backward(dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, *rest: Any) -> list[Tensor]:
+    q, k, v, *encoded, names = rest
+    call, names = unflatten((q, k, v), named := decode(*encoded)), tuple(names.split())
+    executor = executor_of(plan_of(call, True, "bias" in names, True, counts=False))
+    given = views_of(named), (q, k, v), call.inputs, (dout, dlse, out, lse), names
+    found = eager.gradients(executor, *given)
+    for name in set(names) & set(CAPTURED):
+        found[name] = step(Tensor.to, found[name], named[name].dtype)
+    return [found[name] for name in ("q", "k", "v", *names)]
+
+
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    named = decode(*arguments[3:])
+    q, _, v = (views := views_of(named)).of_inputs(arguments[:3])
+    lse = q.new_empty(layouts.lse_shape(order_of(q, named), q.shape), dtype=torch.float32)
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=named.get("out_dtype"))
+    return views.to_result(out, arguments[0]), lse
+
+
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    operands, named = arguments[4:7], decode(*arguments[7:10])
+    views, dtype = views_of(named), E5M2 if operands[0].dtype is E4M3 else None
+    found = [x.new_empty(x.shape, dtype=dtype) for x in views.of_inputs(operands)]
+    others = [named[name].new_empty(named[name].shape) for name in arguments[10].split()]
+    return [*map(views.to_gradient, found, operands), *others]
+
+
+class _Attend(torch.autograd.Function):
+    """In the form that `torch.func` takes too."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(operator: Any, integers: list[int], options: str, *tensors: Tensor) -> Any:
+        return operator(*tensors[:3], [*tensors[3:]], integers, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.integers, ctx.options = inputs[1:3]
+        ctx.save_for_backward(*output, *inputs[3:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+        return differentiable_once(
+            functools.partial(_differentiate, ctx), dout, dlse, *ctx.saved_tensors
+        )
+
+
+def _differentiate(ctx: Any, dout: Any, dlse: Any, out: Tensor, lse: Tensor, *tensors: Any) -> Any:
+    encoded = [*tensors[3:]], ctx.integers, ctx.options
+    named, names = decode(*encoded), tensor_names(ctx.options)
+    needs = dict(zip(names, ctx.needs_input_grad[6:], strict=True))
+    wanted = [name for name in ("bias", "sink_logits", *CAPTURED) if needs.get(name)]
+    # A tensor may have come to require a gradient since the function was traced.
+    able = [CAPTURED[i] for i in learned(named["score_mod"])] if "score_mod" in named else []
+    if unable := [name for name in wanted if name in CAPTURED and name not in able]:
+        expected = "one that required a gradient when the function was traced"
+        raise invalid(f"score_mod's {unable[0]}", "one that did not", expected)
+    given = torch.zeros_like(out) if dout is None else dout, dlse, out, lse, *tensors[:3]
+    found = overload("attend_backward", named)(*given, *encoded, " ".join(wanted))
+    others = dict(zip(wanted, found[3:], strict=True))
+    return None, None, None, *found[:3], *map(others.get, names)
+
+
+def _differentiable(operator: Any, *arguments: Any) -> Any:
+    if isinstance(arguments[3], list):
+        q, k, v, tensors, integers, options = arguments
+        return _Attend.apply(operator, integers, options, q, k, v, *tensors)
+    return [
+        *differentiable_once(lambda *_: (*operator(*arguments),), *arguments[:7], *arguments[7])
+    ]
+
+
+def _autograd_kernel(operator: Any, kernel: Callable[..., Any], count: int) -> Any:
+    """`count` tensors come before the list. On plain tensors that need no gradient, as in compiled
+    code, it goes straight to the launch: the dispatcher's way there enters Python once more."""
+
+    @entry_point
+    def run(*arguments: Any) -> Any:
+        if is_in_forward_mode():  # an operator sees no tangents, and would pass on zeros
+            refuse_forward_mode()
+        tensors = *arguments[:count], *arguments[count]
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+            stop_recording()
+            return _differentiable(operator, *arguments)
+        if is_recording():
+            return kernel(*arguments)
+        with below_autograd():
+            return operator(*arguments)
+
+    return run
+
+
+def _define(name: str, schema: str, kernel: Any, shapes: Any, count: int) -> None:
+    # A prepared mask is baked into a CUDA graph, so Inductor, which would replay one with another
+    # mask copied in, must leave the second overload out of its graphs.
+    for suffix, tags in (("", []), (".uncaptured", [torch.Tag.cudagraph_unsafe])):
+        library.define(name + suffix + schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+        operator = getattr(getattr(torch.ops.cudnn_attn, name), suffix[1:] or "default")
+        library.impl(operator, kernel, "CompositeExplicitAutograd")
+        library.impl(operator, _autograd_kernel(operator, kernel, count), "Autograd")
+        torch.library.register_fake(operator, shapes, lib=library)
+        rule = functools.partial(vmap.attention, operator, count - 3)
+        torch.library.register_vmap(operator, rule, lib=library)
+
+
+_define("attend", f"({_CALL}) -> (Tensor, Tensor)", _forward, _forward_shapes, 3)
+_define("attend_backward", f"({_GRADIENTS}) -> Tensor[]", _backward, _backward_shapes, 7)
+register_flop_formula(torch.ops.cudnn_attn.attend, get_raw=True)(flops.forward)
+register_flop_formula(torch.ops.cudnn_attn.attend_backward, get_raw=True)(flops.backward)

@@ -1,0 +1,67 @@
+// dK and dV of a KV work tile, and with IS_FUSED its share of dQ. Each warpgroup takes 64 keys.
+
+#include "fused_dq.cuh"
+#include "q_blocks.cuh"
+
+using Keys = Resident<0, HEAD_DIM>;
+using Values = Resident<1, HEAD_DIM>;
+
+struct SharedStorage : QStages {
+#if IS_FUSED
+  FusedDq<WARPGROUPS>::Storage dq;
+#endif
+  Keys::Storage k[WARPGROUPS];
+  Values::Storage v[WARPGROUPS];
+};
+
+INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &work) {
+  const int tile = warpgroup(), down = uniform(warp_row());
+  const PaddedRows padded(p, work);
+  const ColumnMask band(p, work, work.start + 64 * tile);
+  auto k = load_keys<Keys>(smem.k[tile], p, work, false, band.key);
+  auto v = load_keys<Values>(smem.v[tile], p, work, true, band.key);
+  float dk[HEAD_DIM / 2] = {}, dv[HEAD_DIM / 2] = {};
+#if IS_FUSED
+  FusedDq<WARPGROUPS> dq{smem.dq, smem.k, padded};
+#endif
+  const auto prologue = [&] {
+    k.arrange();
+    v.arrange();
+  };
+  over_q_blocks(p, work, padded, smem, prologue, [&](const Block &block, int stage, auto load_next) {
+    u32 dscores[BLOCK / 4] = {};
+    if (!band.hides(block.first, down, 16)) {
+      const Scores<KEYS> rule(p, work, block.head, band.key);
+      const MaskAndBias<KEYS> mask_and_bias = rule.mask_and_bias(band.key, block);
+      const RowStats *const stats = smem.stats[stage] + thread_column();
+      float scores[BLOCK / 2], dprobs[BLOCK / 2];
+      u32 probs[BLOCK / 4];
+      gemm_nt(scores, k, smem.q[stage]);
+      load_next();
+      if (!IS_FUSED) gemm_nt(dprobs, v, smem.dout[stage]);
+      exponentiate(scores, probs, rule, mask_and_bias, band, block.first, stats);
+      gemm_nn(dv, probs, smem.dout[stage]);
+      if (IS_FUSED) gemm_nt(dprobs, v, smem.dout[stage]);  // so late, it takes fewer registers
+      find_dscores(dscores, scores, dprobs, stats);
+      gemm_nn(dk, dscores, smem.q[stage]);
+    } else {
+      load_next();
+    }
+#if IS_FUSED
+    dq.hand_over(dscores, tile, stage);
+    dq.advance(p, block, stage);
+#endif
+  });
+  store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, 1);
+  store_dkv(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
+#if IS_FUSED
+  dq.finish(p);
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    backward_dkv(const __grid_constant__ Params p) {
+  if (blockIdx.x < count_work_tiles<KEYS>(p))
+    differentiate(p, smem_storage<SharedStorage>(), work_tile<KEYS>(p, blockIdx.x));
+  clear_dkv_padding(p);
+}

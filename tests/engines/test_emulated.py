@@ -1,0 +1,121 @@
+"""The real source of the `sm80` kernels gives the formula's results on a CPU."""
+
+import dataclasses
+import math
+import shutil
+
+import pytest
+import torch
+
+import cudnn_attn as ca
+from cudnn_attn.engines.native import heuristics
+from tests.engines import test_native, test_native_masks, test_native_serving
+from tests.engines.test_differential import HARD, training_case
+from tests.engines.test_native_serving import decode
+from tests.support import hard_inputs
+from tests.support.cases import CAUSAL, Case, Inputs, packed, sample
+from tests.support.emulator import emulated
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+
+def chosen(cases, names):
+    return {name: cases[name] for name in names.split()}
+
+
+def documents(**fields):
+    return packed([150, 1, 0, 65], [200, 64, 9, 65], spare=5, h=2, hg=1, **fields)
+
+
+def check(inputs, folder, target="a100"):
+    inputs.case = dataclasses.replace(inputs.case, engine="sm80")
+    with emulated(folder, target) as launched:
+        got = inputs.run()
+    inputs.compare(got)
+    return launched
+
+
+BAND = {"mask": {"window": (100, 0), "sink_tokens": 5}, "stale": True}
+TRAINING = (
+    {"window": documents(**BAND)}
+    | chosen(test_native.CASES, "gaps left_padded no_keys fused_packed negative_logits blind_rows")
+    | chosen(test_native.CASES, "split_rows one_token hidden_keys odd_strides")
+    | chosen(test_native_masks.CASES, "shared_by_heads")
+    | {
+        "mask": documents(pattern="eviction", mask=CAUSAL),
+        "tiled_mask": Case(b=1, s_q=260, s_kv=200, pattern="small_blocks", pattern_axes="h"),
+        "mask_in_a_window": Case(b=1, s_q=150, s_kv=400, pattern="two_gaps", **BAND),
+        "mask_and_splits": Case(b=1, h=2, hg=1, s_q=600, s_kv=100, pattern="small_blocks"),
+        "softcap_and_alibi": documents(d=80, softcap=1.7, alibi="bh", dtype=torch.float16),
+        "score_mod": documents(pattern="eviction", bias="hq", score_mod="learned_periods"),
+        "head_size_128": documents(d=128, **BAND),
+        "head_size_256": documents(d=256, d_v=136, **BAND),
+        "head_size_512": packed([70, 3], h=2, hg=1, d=320, d_v=512, mask=CAUSAL),
+        "batch_invariant": documents(batch_invariant=True, **BAND),
+    }
+)
+
+
+@pytest.mark.parametrize("name", sample(TRAINING, 4))
+def test_both_backwards(name, shared_folder, monkeypatch):
+    for fused in (False, True):
+        ca.clear_cache()
+        monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
+        launched = check(Inputs(TRAINING[name], "cpu"), shared_folder)
+        assert ("postprocess" if fused and name == "window" else "backward_dkv") in " ".join(
+            launched
+        )
+        assert "sum_splits" in launched or "split" not in name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", HARD)
+def test_hard_inputs(kind, shared_folder):
+    case = training_case(HARD.index(kind))
+    check(hard_inputs.KINDS[kind](case, "cpu"), shared_folder)
+
+
+SERVING = chosen(
+    test_native_serving.CASES,
+    "padded pages_of_one head_major_pages negative_logits fp8_by_head tree tree_in_a_window"
+    " prefill_pages_of_8 batch_invariant",
+) | {
+    "mixed": packed(
+        [70, 1, 0] + [1] * 31, [700, 300, 5] + [9] * 31, h=2, hg=1, page_size=16, **BAND
+    ),
+    "fp8_prefill": decode([400, 33], 40, page_size=4, fp8_cache=True, head_scales=True),
+    "head_size_512": decode([200, 33], 5, d=512, page_size=16, hg=1),
+}
+
+
+@pytest.mark.parametrize("name", sample(SERVING, 2))
+def test_a_serving_step(name, shared_folder):
+    launched = check(Inputs(SERVING[name], "cpu"), shared_folder)
+    assert ("schedule_splits" in launched) == (name == "mixed")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fp8", [False, True])
+def test_values_that_are_a_view_of_the_keys(fp8, shared_folder):
+    case = decode([300, 70], 2, h=20, hg=1, d=576, d_v=512, page_size=64, fp8_cache=fp8)
+    inputs = Inputs(case, "cpu")
+    inputs.v = inputs.k[..., :512]
+    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
+    given = inputs.for_inference()
+    with emulated(shared_folder):
+        out = ca.attention(**given | {"v": given["k"][..., :512]})
+    inputs.compare({"out": out})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["a100", "rtx4090"])
+def test_every_fp8_number_is_widened_exactly(target, shared_folder):
+    """An A100 has no instruction for it. With one key, the output is that key's value."""
+    v = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(1, 1, 4, 64)
+    q, k = torch.ones(1, 1, 4, 64, dtype=torch.bfloat16), torch.zeros_like(v)
+    with emulated(shared_folder, target):
+        out = ca.attention(q, k, v, scales=ca.Scales())
+        k.view(torch.uint8)[0, 0, 0, 3], k.view(torch.uint8)[0, 0, 2, 60] = 0x7F, 0xFF
+        spoilt = ca.attention(q, k, v, scales=ca.Scales())
+    torch.testing.assert_close(out, v.bfloat16(), rtol=0, atol=0, equal_nan=True)
+    assert spoilt[0, 0, ::2].isnan().all() and not math.isnan(spoilt[0, 0, 1, 0])
