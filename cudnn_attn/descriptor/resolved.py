@@ -168,7 +168,7 @@ class Resolved:
     def _resolve_scores(self, desc: FADescriptor) -> None:
         self.sink_tokens, self.has_sink_logits = desc.sink_tokens, desc.has_sink_logits
         self.softcap, self.sm_margin = desc.softcap or 0.0, desc.sm_margin
-        self.score_mod = desc.score_mod or ""
+        self.score_mod, self.has_max_scores = desc.score_mod or "", desc.has_max_scores
         self.alibi_b = desc.alibi_b or int(self.bias_type is BiasType.ALIBI)
         if self.alibi_b not in (0, 1, self.b):
             raise invalid("alibi_b", self.alibi_b, f"1 or b = {self.b}")

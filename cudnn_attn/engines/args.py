@@ -14,7 +14,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 Name = Literal[
     "q", "k", "v", "out", "lse", "dout", "dlse", "dq", "dk", "dv",
-    "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree",
+    "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree", "max_scores",
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
@@ -50,6 +50,7 @@ class Args:
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     tree: Tensor | None = None
+    max_scores: Tensor | None = None
     seqlens: SeqlenInfo | None = None  # None for a dense batch
     mask: MaskInfo | None = None
     scales: Scales | None = None

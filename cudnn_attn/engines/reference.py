@@ -64,7 +64,10 @@ def _forward(call: Tiles) -> None:
         for keys in key_tiles:
             capped = _capped(spec, q, _keys(call, call.k, keys))
             scores = _scores(call, capped, rows, keys, checks_indices=True)[0]
-            before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+            best = scores.amax(-1, keepdim=True)
+            if spec.max_scores:
+                call.statistic("max_scores")[:, :, rows].clamp_(min=best.detach().float())
+            before, top = top, torch.maximum(top, best)
             base = top.where(top != -math.inf, 0)
             weights, decay = (scores - base).exp(), (before - base).exp()
             total = total * decay + weights.sum(-1, keepdim=True)

@@ -40,15 +40,22 @@ def _is_slow_on_cudnn(spec: Spec) -> bool:
     """Off Hopper, cudnn widens an FP8 cache at each call, and takes a tree as a bias.
 
     Its decode splits no keys in a mixed step or with ALiBi, and has no kernel of its own for head
-    sizes over 256. Its prefill is half as fast on small pages.
+    sizes over 256. Its prefill is half as fast on small pages. Over pages, a bias, a mask or a
+    score_mod takes it many times as long.
     """
     is_mixed = not is_decode_step(spec.b, spec.s_q, spec.s_kv)
     is_slow = is_mixed or spec.slopes_b or spec.d > 256
     is_slow = is_slow if may_decode(spec) else 0 < spec.page_size <= _SMALL_PAGE
-    return serves(spec) and bool(spec.has_scales or spec.tree_drafts or is_slow)
+    has_terms = spec.page_size and (spec.bias or spec.mask or spec.score_mod)
+    return serves(spec) and bool(spec.has_scales or spec.tree_drafts or is_slow or has_terms)
 
 
 RULES = (
+    Rule(
+        "its dropout depends on no plan, and goes with any option",
+        SM90,
+        lambda s, t: t.sm == 90 and s.dropout,
+    ),
     Rule(
         "it skips a mask's empty tiles, and compiles a score_mod into its kernels",
         SM90,

@@ -61,6 +61,7 @@ class Feature(StrEnum):
     DROPOUT = "dropout"
     DETERMINISTIC = "deterministic backward"
     BATCH_INVARIANT = "batch_invariant"
+    MAX_SCORES = "max_scores"
     LSE_GRADIENT = "gradient for the LSE"
 
 
@@ -116,6 +117,7 @@ class Spec:
     b_kv: int  # the batch of k and v when an index picks from it, else 0
     page_size: int  # 0 unless k and v are pools of `b_kv` pages, or of any number if that is 0
     lse: bool  # a forward writes the LSE
+    max_scores: bool  # a forward raises each row's entry from -inf to its largest score
     dbias: bool  # a backward writes the bias's gradient
     dlse: bool  # a backward receives the LSE's gradient
     strided: tuple[tuple[Name, Stride], ...] = ()  # the tensors that are not contiguous
@@ -168,6 +170,7 @@ class Spec:
             b_kv=desc.b_kv,
             page_size=desc.page_size,
             lse=kind.lse,
+            max_scores=desc.has_max_scores and not kind.backward,
             dbias=kind.dbias,
             dlse=kind.dlse,
             descriptor=descriptor,
@@ -194,6 +197,7 @@ class Spec:
             Feature.DROPOUT: self.dropout,
             Feature.DETERMINISTIC: self.deterministic,
             Feature.BATCH_INVARIANT: self.batch_invariant,
+            Feature.MAX_SCORES: self.max_scores,
             Feature.LSE_GRADIENT: self.dlse,
         }
         arithmetic = [] if self.fp8 else [Feature(str(self.dtype).removeprefix("torch."))]

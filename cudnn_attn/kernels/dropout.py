@@ -1,4 +1,4 @@
-"""Dropout's mask as a hash of `rng` and each weight's coordinates, so that both passes agree."""
+"""Dropout's mask on every engine but `cudnn`. csrc/draws.cuh defines it."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,33 @@ from torch import Tensor
 
 from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.params import Int32
 from cudnn_attn.runtime.torch_private import is_transformed
+
+_LEVELS, _WORD = 2**15, 2**32 - 1
+
+
+class DropoutParams(NamedTuple):
+    rng: int = 0
+    bump: Int32 = 0
+    gain: float = 1.0
+
+    @staticmethod
+    def of(p: float, rng: Tensor) -> "DropoutParams":
+        """`rng` is contiguous."""
+        bump = (_LEVELS - round(p * _LEVELS)) * 0x10001
+        return DropoutParams(rng.data_ptr(), (bump ^ 2**31) - 2**31, 1 / (1 - p))
 
 
 class _Keep(NamedTuple):
     kept: int
-    rng: int
     sequence: int
     position: int
     first_key: int
     heads: int
     rows: int
     keys: int
-    threshold: int
+    dropout: DropoutParams
 
 
 KEEP_WEIGHTS = Kernel(CSRC / "dropout.cu", "keep_weights", _Keep)
@@ -30,20 +44,23 @@ def kept_weights(p: float, rng: Tensor, rows: Tensor, heads: int, keys: int) -> 
 
     `rows` is int64 `(3, batch, rows)`: each one's sequence, its position and its first key's.
     """
-    threshold, (_, batch, count) = int(p * 2**32), rows.shape
+    _, batch, count = rows.shape
     if rng.is_cuda and not is_transformed():
         kept = rng.new_empty((batch, heads, count, keys), dtype=torch.bool)
         rng, rows = rng.contiguous(), rows.contiguous()
-        addresses = (x.data_ptr() for x in (kept, rng, *rows))
-        params = _Keep._make((*addresses, heads, count, keys, threshold))
+        addresses = (x.data_ptr() for x in (kept, *rows))
+        params = _Keep._make((*addresses, heads, count, keys, DropoutParams.of(p, rng)))
         KEEP_WEIGHTS.launch(rng.device, params, batch * heads * count)
         return kept
-    sequence, position, first_key = rows[:, :, None, :, None]
+    sequence, query, first_key = rows[:, :, None, :, None]
     head, key = (torch.arange(n, device=rng.device) for n in (heads, keys))
-    state = _mix(_mix(rng[0]) + rng[1])
-    for coordinate in (sequence, head[:, None, None], position, first_key + key):
-        state = _mix(state + coordinate)
-    return (state & 0xFFFFFFFF) >= threshold
+    seed, key = _mix(_mix(_mix(rng[0]) + rng[1]) + sequence), first_key + key
+    philox_key = (seed ^ seed >> 32) + head[:, None, None] * 0x9E3779B9
+    x, y = seed + (query & ~8), (seed >> 32) + (key & ~8)
+    for _ in range(5):
+        product = (x & _WORD) * 0xD256D193
+        x, y = product >> 32 ^ y ^ philox_key, product
+    return (x.where(query & 8 == 0, y) >> 2 * (key & 8)) % _LEVELS >= round(p * _LEVELS)
 
 
 def _mix(x: Tensor) -> Tensor:

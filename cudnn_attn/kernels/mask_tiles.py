@@ -19,6 +19,8 @@ SAMPLE = 31  # a map counts the shown ones among one in so many tiles
 _SMALL = 2**16  # tiles. Room for a pattern for each of them takes 32 MiB
 _LARGEST_TABLE = 2**18
 
+_HIDDEN = {torch.bfloat16: 0xFF80FF80, torch.float16: 0xFC00FC00, torch.float32: 0xFF800000}
+
 
 class Planes(NamedTuple):
     batch: Int32 = 0
@@ -61,6 +63,7 @@ class _BiasTiles(NamedTuple):
     map: TileMap
     bias: Rows
     hidden: int
+    is_wide: bool
 
 
 class _Patterns(NamedTuple):
@@ -103,13 +106,11 @@ def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Te
 
 
 def map_bias(bias: Tensor) -> Tensor:
-    """The bias has 16 bits, and its rows can be read in aligned pairs."""
+    """The bias has 16 or 32 bits, and its rows can be read in aligned pairs."""
     words = _empty_map(bias.shape, bias.device)
-    hidden = 0xFF80 if bias.dtype is torch.bfloat16 else 0xFC00
     tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape))
-    MAP_BIAS.launch(
-        bias.device, _BiasTiles(tiles, Rows.of(bias, "bhsd"), hidden), _blocks(bias.shape)
-    )
+    params = _BiasTiles(tiles, Rows.of(bias, "bhsd"), _HIDDEN[bias.dtype], bias.element_size() == 4)
+    MAP_BIAS.launch(bias.device, params, _blocks(bias.shape))
     return words
 
 

@@ -1,6 +1,7 @@
 """Seeded combinations of options on every engine, with NaN in all that no query sees."""
 
 import dataclasses
+import math
 import random
 
 import pytest
@@ -77,15 +78,16 @@ def test_cudnn(seed, monkeypatch):
 
 
 def training_case(seed):
-    """Less the options that our own kernels lack, and with masks and score functions more often."""
+    """With no pages, and with masks, score functions and dropout more often."""
     rng, case = random.Random(-seed), draw(seed)
-    fields = {"page_size": None, "dropout_p": 0.0, "bias_grad": "q" in (case.bias or "")}
+    fields = {"page_size": None, "dropout_p": 0.25 * (seed % 5 == 1)}
+    if case.bias and seed % 3 == 2:
+        fields["bias_dtype"] = torch.float32
     if seed % 4 == 3:
         fields["pattern"] = rng.choice(["eviction", "three_ranges", "small_blocks", "dilated"])
         fields["pattern_axes"] = rng.choice(["", "b", "g", "bh"])
     if seed % 10 == 7:
         fields["score_mod"] = rng.choice(list(score_mods.ALL))
-    fields["bias_grad"] &= Inputs(case, "cpu").longest_q > 1
     return dataclasses.replace(case, **fields)
 
 
@@ -109,6 +111,29 @@ def serving_case(seed):
 @pytest.mark.parametrize("seed", sample(range(200), 24))
 def test_native_in_inference(seed, native):
     check(dataclasses.replace(serving_case(seed), engine=native), "cuda")
+
+
+def serving_case_with_terms(seed):
+    """With a mask, a bias or a score function. A table has as many keys as the page table."""
+    rng, case = random.Random(seed), serving_case(seed)
+    fields = {"batch_invariant": seed % 7 == 3}
+    if seed % 3 < 2 and not case.tree:
+        names = "eviction", "three_ranges", "small_blocks", "dilated", "one_range", "between"
+        fields |= {"pattern": rng.choice(names), "pattern_axes": rng.choice(["", "b", "g", "bh"])}
+    if seed % 4 == 1:
+        fields |= {"bias": rng.choice(["bhq", "hq", "b"])}
+        fields |= {"bias_dtype": rng.choice([None, torch.float32])}
+    if seed % 3 == 2:
+        fields["score_mod"] = rng.choice(["hiding", "learned_periods", "mixed"])
+    longest = Inputs(case, "cpu").longest_kv
+    size = case.page_size and math.gcd(case.page_size, longest)
+    return dataclasses.replace(case, page_size=size, **fields)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", sample(range(120), 6))
+def test_native_in_inference_with_terms(seed, native):
+    check(dataclasses.replace(serving_case_with_terms(seed), engine=native), "cuda")
 
 
 @pytest.mark.parametrize("seed", sample(range(60), 10))

@@ -31,6 +31,7 @@ def check(inputs, folder, target="a100"):
     inputs.case = dataclasses.replace(inputs.case, engine="sm80")
     with emulated(folder, target) as launched:
         got = inputs.run()
+    inputs.case = dataclasses.replace(inputs.case, engine="reference")  # for dropout's mask
     inputs.compare(got)
     return launched
 
@@ -40,7 +41,9 @@ TRAINING = (
     {"window": documents(**BAND)}
     | chosen(test_native.CASES, "gaps left_padded no_keys fused_packed negative_logits blind_rows")
     | chosen(test_native.CASES, "split_rows one_token hidden_keys odd_strides")
-    | chosen(test_native_masks.CASES, "shared_by_heads")
+    | chosen(test_native.CASES, "learned_key_bias key_bias_in_fp32 dropout dropout_in_a_window")
+    | chosen(test_native.CASES, "dropout_with_hidden_keys")
+    | chosen(test_native_masks.CASES, "shared_by_heads swin_in_fp32 bias_in_fp64")
     | {
         "mask": documents(pattern="eviction", mask=CAUSAL),
         "tiled_mask": Case(b=1, s_q=260, s_kv=200, pattern="small_blocks", pattern_axes="h"),
@@ -51,6 +54,9 @@ TRAINING = (
         "head_size_128": documents(d=128, **BAND),
         "head_size_256": documents(d=256, d_v=136, **BAND),
         "head_size_512": packed([70, 3], h=2, hg=1, d=320, d_v=512, mask=CAUSAL),
+        "dropout_with_all": documents(
+            d=256, pattern="eviction", bias="hq", score_mod="learned_periods", dropout_p=0.2
+        ),
         "batch_invariant": documents(batch_invariant=True, **BAND),
     }
 )
@@ -86,12 +92,19 @@ SERVING = chosen(
     "fp8_prefill": decode([400, 33], 40, page_size=4, fp8_cache=True, head_scales=True),
     "head_size_512": decode([200, 33], 5, d=512, page_size=16, hg=1),
 }
+SERVING |= test_native_serving.WITH_TERMS
 
 
 @pytest.mark.parametrize("name", sample(SERVING, 2))
 def test_a_serving_step(name, shared_folder):
     launched = check(Inputs(SERVING[name], "cpu"), shared_folder)
     assert ("schedule_splits" in launched) == (name == "mixed")
+
+
+@pytest.mark.parametrize("name", sample(test_native_serving.INVARIANT, 1))
+def test_any_chunk_has_the_bits_of_training(name, shared_folder):
+    with emulated(shared_folder):
+        test_native_serving.check_bits_of_any_chunk(name, "sm80", "cpu")
 
 
 @pytest.mark.exhaustive

@@ -71,6 +71,11 @@ INSTANTIATIONS |= {
     for name, fields in INSTANTIATIONS.items()
     for d, d_v in NARROWER.get(fields["d"], ())
 }
+INSTANTIATIONS |= {
+    f"{name}dropout": fields | {"dropout_p": 0.2}
+    for name, fields in INSTANTIATIONS.items()
+    if name.endswith(("-bfloat16-", "-float16-cab"))
+}
 
 
 @pytest.mark.parametrize("name", sample(INSTANTIATIONS, 2 * len(sm90.HEAD_CLASSES)))
@@ -103,6 +108,13 @@ CASES = {
     "hidden_keys": Case(bias="b", hidden_rows=True, bias_grad=False),
     "blind_rows": Case(s_q=300, s_kv=72, mask=CAUSAL),
     "one_token": Case(s_q=1, s_kv=1),
+    "learned_key_bias": Case(s_q=150, bias="h", mask={"window": (33, 0)}),
+    "key_bias_in_fp32": Case(bias="b", hidden_rows=True, bias_grad=False, bias_dtype=torch.float32),
+    "dropout": Case(s_q=200, dropout_p=0.3, dlse=True, sink_logits=True),
+    "dropout_in_a_window": packed(
+        [150, 1, 65], [333, 64, 65], mask={"window": (41, 0)}, stale=True, dropout_p=0.1, d=128
+    ),
+    "dropout_with_hidden_keys": Case(bias="b", hidden_rows=True, bias_grad=False, dropout_p=0.1),
 } | {f"{d}/{d_v}": Case(s_q=200, d=d, d_v=d_v, mask=CAUSAL) for d, d_v in (
     (8, 8), (35, 60), (80, 80), (64, 128), (160, 96), (160, 160), (192, 192), (72, 200), (264, 40)
 )}  # fmt: skip
@@ -111,6 +123,15 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, way, native):
     run(CASES[name], native)
+
+
+@pytest.mark.parametrize("d", [64, 256, 512])
+def test_dropout_draws_what_the_reference_does(d, lenient, native):
+    inputs = Inputs(packed([150, 3, 70], [90, 200, 70], d=d, dropout_p=0.4), "cuda")
+    inputs.case = dataclasses.replace(inputs.case, engine=native)
+    got = inputs.run()
+    inputs.case = dataclasses.replace(inputs.case, engine="reference")  # which gives the mask
+    inputs.compare(got)
 
 
 UNEVEN = [900, 1, 0, 130, 1300, 257, 40], [1100, 300, 200, 0, 1300, 129, 700]

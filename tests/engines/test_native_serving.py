@@ -108,6 +108,23 @@ CASES = {
     "invariant_odd_heads": decode([300, 40], 3, d=59, page_size=16, batch_invariant=True),
     "invariant_odd_fp8": decode([300, 40], d=56, d_v=24, fp8_cache=True, batch_invariant=True),
 }  # fmt: skip
+STEP = {"mask": CAUSAL, "page_size": 16}
+WITH_TERMS = {
+    "mask_in_decode": decode([2304, 40], 2, pattern="small_blocks", pattern_axes="bg", **STEP),
+    "mask_by_columns": packed([150, 1, 9], [640, 300, 5], pattern="eviction", h=6, **STEP),
+    "mask_by_rows": packed([150, 1], [640, 300], pattern="three_ranges", pattern_axes="h", **STEP),
+    "mask_in_a_window": decode([640, 333], 70, page_size=4, pattern="dilated", **TREE_WINDOW),
+    "bool_mask": packed([70, 1], [320, 133], pattern="bool", pattern_axes="b", **STEP),
+    "key_bias": decode([701, 40], bias="b", hidden_rows=True, d=128),
+    "bias_in_fp32": decode([320, 41], 40, bias="hq", bias_dtype=torch.float32, page_size=16),
+    "score_mod_in_decode": decode([700, 40], 3, score_mod="learned_periods", fp8_cache=True),
+    "score_mod_in_prefill": packed([150, 1], [700, 300], score_mod="hiding", softcap=1.7, **STEP),
+    "score_mod_beside_a_tree": decode(
+        [320, 9], 9, tree=7, alibi="h", score_mod="mixed", bias="hq", **TREE_WINDOW
+    ),
+    "mask_at_head_size_512": decode([256, 33], 5, d=512, page_size=16, hg=1, pattern="between"),
+}  # fmt: skip
+CASES |= WITH_TERMS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -275,6 +292,40 @@ def test_batch_invariant_bits(training, d, native):
             together, results(1, i), (lens_q, lens_q, lens_kv, lens_kv), strict=False
         ):
             assert torch.equal(whole[sum(lens[:i]) :][: lens[i]], alone)
+
+
+INVARIANT = {
+    "window": {"mask": {"window": (100, 0)}},
+    "causal": {"mask": CAUSAL, "d": 128, "sink_logits": True},
+    "sink_tokens": {"mask": {"window": (37, 0), "sink_tokens": 5}, "alibi": "h", "softcap": 9.0},
+    "fp8_cache": {"mask": {"window": (100, 0)}, "fp8_cache": True},
+    "mask": {"mask": CAUSAL, "pattern": "eviction"},
+}
+
+
+def check_bits_of_any_chunk(name, engine, device):
+    """The rows of a whole prefill, against a training forward's and those of chunks over pages."""
+    case = padded(None, [288], s_q=288, page_size=16, batch_invariant=True, **INVARIANT[name])
+    inputs = Inputs(dataclasses.replace(case, engine=engine), device)
+    inputs.q *= 3
+    given = inputs.for_inference() | {"return_lse": True}
+    out, lse = ca.attention(**given)
+    inputs.compare({"out": out, "lse": lse})
+    for first, past in ((0, 1), (1, 256), (143, 144), (200, 203), (77, 288), (287, 288)):
+        seqs = ca.Paged(given["seqs"].page_table, torch.tensor([past], device=device))
+        own = {"q": given["q"][:, first:past], "seqs": seqs}
+        if case.pattern:
+            own["mask"] = ca.masks.from_dense(inputs.shown[:, :, first:past])
+        chunk = ca.attention(**given | own)
+        assert torch.equal(chunk[0], out[:, first:past]), (first, past)
+        assert torch.equal(chunk[1], lse[..., first:past]), (first, past)
+    if not case.fp8_cache:
+        assert torch.equal(ca.attention(**inputs.arguments(inputs.leaves())), out)
+
+
+@pytest.mark.parametrize("name", INVARIANT)
+def test_any_chunk_has_the_bits_of_training(name, native):
+    check_bits_of_any_chunk(name, native, "cuda")
 
 
 def test_it_is_the_default_and_can_be_tuned(hopper, all_engines):

@@ -45,7 +45,12 @@ class CudnnEngine:
     version = cache.VERSION
     ignores_declared_sizes = carries_tangents = False
     needs_mask_ranges = True
-    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.BATCH_INVARIANT}
+    features = frozenset(Feature) - {
+        Feature.FP32,
+        Feature.FP64,
+        Feature.BATCH_INVARIANT,
+        Feature.MAX_SCORES,
+    }
     rewrites = QUIRKS
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:

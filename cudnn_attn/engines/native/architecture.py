@@ -34,9 +34,17 @@ class Architecture(ABC):
 
     @abstractmethod
     def head_class(
-        self, d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
+        self,
+        d: int,
+        d_v: int,
+        has_margin: bool = False,
+        is_block_sparse: bool = False,
+        has_wide_table: bool = False,
     ) -> HeadClass | None:
-        """`is_block_sparse` makes the blocks fit the 64 x 64 tiles of a mask's or a bias's map."""
+        """`is_block_sparse` makes the blocks fit the 64 x 64 tiles of a mask's or a bias's map.
+
+        An fp32 bias with every row takes as many registers as a block's scores.
+        """
 
     @abstractmethod
     def training_kernel(

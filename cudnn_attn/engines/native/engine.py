@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
@@ -39,10 +37,14 @@ from cudnn_attn.runtime.target import Target
 
 TESTED_ON = (90,)  # the compute capabilities that the GPU tests have run on
 FUSED, SPLIT = Config("one pass"), Config("two kernels")  # stored tunings hold these names
-# The block-sparse producer loads whole KV blocks, also where a window starts inside one.
+# These load whole KV blocks, also where a window starts inside one.
 _BEHIND_A_WINDOW = dataclasses.replace(
     UNSEEN_KEYS,
-    applies=lambda s: kernels.is_block_sparse(s) and s.band.low is not None and may_hide_keys(s),
+    applies=lambda s: (
+        bool(kernels.is_block_sparse(s) or s.dropout)
+        and s.band.low is not None
+        and may_hide_keys(s)
+    ),
 )
 _FILLED_ROWS = filled_rows(caps_weights=True)
 _OF_TRAINING = (WIDEN_FP8, _FILLED_ROWS, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
@@ -74,7 +76,7 @@ class NativeEngine:
     version = 1
     ignores_declared_sizes = True
     needs_mask_ranges = carries_tangents = False
-    features = frozenset(Feature) - {Feature.FP32, Feature.FP64, Feature.DROPOUT}
+    features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
     rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
 
     def __init__(self, arch: Architecture) -> None:
@@ -83,8 +85,6 @@ class NativeEngine:
     def refusals(self, spec: Spec, target: Target) -> list[str]:
         if target.sm not in self.arch.gpus:
             return [f"has no kernel for {f'sm_{target.sm}' if target.sm else target.name}"]
-        bias, dtype = spec.bias, torch.bfloat16 if spec.fp8 else spec.dtype
-        usual_bias = not bias or (bias.dtype == dtype and not bias.pre_scale)
         repeats = spec.deterministic or spec.batch_invariant
         counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
         counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
@@ -93,11 +93,10 @@ class NativeEngine:
         fits = serves(spec) or self.arch.head_class(spec.d, spec.d_v)
         faults = {
             "takes no head size over 512, but for 576 in inference": not fits,
-            "takes pages, trees and batch_invariant only with no bias, mask, score_mod or FP8"
-            " arithmetic, and the first two with heads that fill whole 16 bytes": needs_serving
+            "takes pages, trees and batch_invariant only with no dropout or FP8 arithmetic, and"
+            " the first two with heads that fill whole 16 bytes": needs_serving
             and not serves(spec),
-            "takes only a post-scale bias in q's dtype": not usual_bias,
-            "gives a bias of one row no gradient": spec.dbias and not kernels.has_table(spec),
+            "takes only a post-scale bias": spec.bias and spec.bias.pre_scale,
             "sums the gradients of a bias and of captured tensors in no fixed order": repeats
             and _learns(spec),
             "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
@@ -142,6 +141,13 @@ def _may_fuse(arch: Architecture, spec: Spec) -> bool:
     return bool(spec.backward and not needs_split and heads and heads.fused)
 
 
+def _before_scores(spec: Spec) -> list[Kernel[Any]]:
+    """The kernels that find what a key bias or a mask hides."""
+    has_key_bias = spec.bias is not None and spec.bias.one_row
+    find_keys = kernels.find_keys(spec.dtype, kernels.has_wide_bias(spec))
+    return [*[find_keys] * has_key_bias, *[MAP_MASK] * bool(spec.mask)]
+
+
 def _serve(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     arch, sm, sms, index, _ = gpu
     variant = serving_kernels.Variant.of(spec, arch, sm)
@@ -153,7 +159,7 @@ def _serve(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
-    shared = gpu.load(variant.kernels)
+    shared = gpu.load([*variant.kernels, *_before_scores(spec)])
     return Launch(spec, name, serving.serve(spec, variant, sms, index), workspace, shared)
 
 
@@ -161,8 +167,7 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     arch, _, sms, index, _ = gpu
     variant, workspace = kernels.Variant.of(spec, arch), 0
     needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
-    needed += [kernels.find_keys(variant.dtype)] * variant.bias
-    needed += [MAP_MASK] * variant.mask + [MAP_BIAS] * variant.table
+    needed += [*_before_scores(spec), *[MAP_BIAS] * variant.table]
     fused = {FUSED: True, SPLIT: False}.get(config) if _may_fuse(arch, spec) else False
     if not spec.backward:
         name = "forward"
@@ -194,6 +199,6 @@ def _workspace_bytes(spec: Spec, layout: BackwardLayout) -> int:
     if spec.flexible and not spec.packed:
         size = size * spec.tokens_q // max(spec.b * spec.s_q, 1)
     if spec.dbias and spec.bias:
-        size += 4 * spec.bias.b * spec.bias.h * spec.s_q * spec.s_kv
+        size += 4 * spec.bias.b * spec.bias.h * (1 if spec.bias.one_row else spec.s_q) * spec.s_kv
     keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
     return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)

@@ -6,15 +6,14 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.native import kernels
 from cudnn_attn.engines.native.counters import counters_of
-from cudnn_attn.engines.native.extras import score_params
+from cudnn_attn.engines.native.extras import may_stray, score_params
 from cudnn_attn.engines.native.heuristics import Tiles, forward_tiles
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
 from cudnn_attn.engines.native.params import OPEN, Addresses, Params
 from cudnn_attn.engines.native.problem import Sizes, WorkTiles, list_bytes, problem_of, schedule
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.functions.intervals import stays_in_range
 from cudnn_attn.kernels.structs import address
-from cudnn_attn.runtime.launches import assumed, derived, fixed, recorded
+from cudnn_attn.runtime.launches import derived, fixed, recorded
 
 
 def forward(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[Args]:
@@ -47,9 +46,9 @@ def forward(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runne
         counter = counters_of(index).take(args.q, held) if arch.is_persistent else 0
         work = side.tiling, tile_list, counter, OPEN
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, problem, tensors, *work, scores.extras)
-        bounds = sizes.b, spec.h, sizes.rows, sizes.keys
-        checks = args.score_mod is not None and not assumed(stays_in_range, args.score_mod, bounds)
-        kernel = kernels.forward(variant._replace(checks_indices=checks), tiles)
+        kernel = kernels.forward(
+            variant._replace(checks_indices=may_stray(spec, args, sizes)), tiles
+        )
         kernel.launch(args.q.device, params, grid)
 
     return run

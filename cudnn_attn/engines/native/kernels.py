@@ -17,6 +17,7 @@ from cudnn_attn.kernels.programs import defines_of
 from cudnn_attn.runtime.jit import Kernel
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+SCORE_FLAGS = "softcap", "alibi", "mask", "table", "wide_bias", "score_mod", "max_scores"
 
 SCHEDULE = Kernel(CSRC / "schedule/schedule.cu", "schedule", Listings, defines={"ELEMENT": "bf16"})
 
@@ -33,22 +34,30 @@ class Variant(NamedTuple):
     mask: bool = False
     table: bool = False  # a bias with every row
     dbias: bool = False
+    dropout: bool = False
+    wide_bias: bool = False  # in fp32
+    max_scores: bool = False
     score_mod: str = ""
     checks_indices: bool = False  # of the score_mod. A call's sizes choose it, for a forward
 
     @staticmethod
     def of(spec: Spec, arch: Architecture) -> "Variant":
-        table = has_table(spec)
-        heads = arch.head_class(
-            spec.d, spec.d_v, spec.descriptor.sm_margin > 0, is_block_sparse(spec)
-        )
+        table, wide = has_table(spec), has_wide_bias(spec)
+        has_margin = spec.descriptor.sm_margin > 0
+        heads = arch.head_class(spec.d, spec.d_v, has_margin, is_block_sparse(spec), table and wide)
         assert heads is not None
-        options = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
-        return Variant._make((arch, heads, spec.dtype, *map(bool, options), spec.score_mod, False))
+        flags = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
+        options = map(bool, (*flags, spec.dropout, wide, spec.max_scores))
+        return Variant._make((arch, heads, spec.dtype, *options, spec.score_mod, False))
 
 
 def has_table(spec: Spec) -> bool:
     return spec.bias is not None and not spec.bias.one_row
+
+
+def has_wide_bias(spec: Spec) -> bool:
+    """Whether the kernels read it in fp32, as they do any bias that is not in q's dtype."""
+    return spec.bias is not None and spec.bias.dtype != spec.dtype
 
 
 def is_block_sparse(spec: Spec) -> bool:
@@ -110,8 +119,8 @@ def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
 
 
 @functools.cache
-def find_keys(dtype: torch.dtype) -> Kernel[KeyBias]:
-    defines = {"ELEMENT": ELEMENTS[dtype]}
+def find_keys(dtype: torch.dtype, wide_bias: bool = False) -> Kernel[KeyBias]:
+    defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[dtype], "HAS_WIDE_BIAS": int(wide_bias)}
     return Kernel(CSRC / "schedule/find_keys.cu", "find_keys", KeyBias, defines=defines)
 
 
@@ -125,11 +134,13 @@ def load(kernels: Iterable[Kernel[Any]], sm: int, index: int) -> bool:
     return not missing
 
 
+def flag_macros(variant: object, *flags: str) -> dict[str, int | str]:
+    return {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
+
+
 def _training(entry: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
-    flags = ("softcap", "alibi", "bias", "mask", "table", "score_mod")
-    defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[variant.dtype], **own}
-    defines |= variant.heads.macros
-    defines |= {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
+    defines = flag_macros(variant, *SCORE_FLAGS, "bias", "dropout") | variant.heads.macros
+    defines |= {"ELEMENT": ELEMENTS[variant.dtype], "ALIGNS_BLOCKS": 0, **own}
     program = variant.score_mod
     if entry == "backward_dq":  # only it computes the gradients of a bias and captured tensors
         sites = len(derivative(program).by_loads) if program else 0

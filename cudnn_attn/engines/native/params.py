@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+from cudnn_attn.kernels.dropout import DropoutParams
 from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams
 from cudnn_attn.kernels.structs import Rows, SeqlenParams
@@ -91,6 +92,8 @@ class Extras(NamedTuple):
     dbias: int = 0
     dbias_strides: Strides = packed(Strides())
     program: ProgramParams = NO_PROGRAM
+    dropout: DropoutParams = packed(DropoutParams())
+    max_scores: int = 0
 
 
 class Gate(NamedTuple):

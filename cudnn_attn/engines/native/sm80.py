@@ -65,7 +65,12 @@ class Sm80(Architecture):
     decode_sequences = 512  # so that two CTAs fit on an A100's SM
 
     def head_class(
-        self, d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
+        self,
+        d: int,
+        d_v: int,
+        has_margin: bool = False,
+        is_block_sparse: bool = False,
+        has_wide_table: bool = False,
     ) -> HeadClass | None:
         return smallest_class(HEAD_CLASSES, d, d_v)
 

@@ -47,6 +47,14 @@ _WITH_NO_MARGIN = {
     128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
 }
 
+# The forward's and the dQ kernel's, with smaller blocks, whose fp32 bias fits in registers.
+_WITH_A_WIDE_TABLE = {
+    64: (Tiles(64, 4, 2), Tiles(64, 4, 2)),
+    128: (Tiles(64, 4, 1), Tiles(32, 4, 1)),
+    192: (Tiles(64, 3, 1), Tiles(64, 3, 1)),
+    256: (Tiles(32, 4, 1), Tiles(32, 3, 1)),
+}
+
 # By `CacheClass.d`, the keys in a serving step's KV blocks: with two consumers, and with one.
 _SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0), 576: (32, 0)}
 _MOST_STAGES, _FP8_STAGES = 4, 3
@@ -66,10 +74,19 @@ class Sm90(Architecture):
     decode_sequences = 1024
 
     def head_class(
-        self, d: int, d_v: int, has_margin: bool = False, is_block_sparse: bool = False
+        self,
+        d: int,
+        d_v: int,
+        has_margin: bool = False,
+        is_block_sparse: bool = False,
+        has_wide_table: bool = False,
     ) -> HeadClass | None:
         classes = [x if has_margin else _WITH_NO_MARGIN.get(x.d, x) for x in HEAD_CLASSES]
         found = smallest_class(classes, d, d_v)
+        if found and has_wide_table and found.d in _WITH_A_WIDE_TABLE:
+            forward, dq = _WITH_A_WIDE_TABLE[found.d]
+            short = found.short_forward and _WITH_NO_MARGIN[128].short_forward
+            return found._replace(forward=forward, dq=dq, short_forward=short)
         if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks
             return found._replace(forward=Tiles(128, 3, 2))
         if found and is_block_sparse and found.d == 256:

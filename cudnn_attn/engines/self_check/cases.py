@@ -12,6 +12,7 @@ from cudnn_attn import masks
 from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.engines.args import Args, Tensors
+from cudnn_attn.engines.native.kernels import has_wide_bias
 from cudnn_attn.engines.native.serving.scope import serves
 from cudnn_attn.engines.spec import Bias, PassKind, Spec
 from cudnn_attn.functions.program import Traced, learned
@@ -45,6 +46,7 @@ class Case(NamedTuple):
     alibi: bool = False
     bias: bool = False
     bias_rows: bool = False
+    wide_bias: bool = False
     dbias: bool = False
     mask: bool = False
     score_mod: bool = False
@@ -53,15 +55,21 @@ class Case(NamedTuple):
     tree_window: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
+    dropout: bool = False
+    max_scores: bool = False
 
     @staticmethod
     def of(s: Spec) -> "Case":
-        bias = s.bias, s.bias and not s.bias.one_row, s.dbias
+        bias = s.bias, s.bias and not s.bias.one_row, has_wide_bias(s), s.dbias
         score_mod = s.score_mod, s.score_mod and s.backward and learned(s.score_mod)
         tree = s.tree_drafts, s.tree_drafts and s.band.low is not None
         flags = s.backward, serves(s), s.has_scales, s.softcap, s.slopes_b, *bias, s.mask
-        rest = *score_mod, *tree, s.deterministic, s.batch_invariant
+        rest = *score_mod, *tree, s.deterministic, s.batch_invariant, s.dropout, s.max_scores
         return Case._make((s.d, s.d_v, s.dtype, *map(bool, flags + rest)))
+
+    @property
+    def bias_dtype(self) -> torch.dtype:
+        return torch.float32 if self.wide_bias else self.dtype
 
     def __str__(self) -> str:
         flags = [name for name, value in self._asdict().items() if value is True]
@@ -98,7 +106,7 @@ def specs(engine: str, case: Case) -> Iterator[tuple[Batch, Spec]]:
             layout="thd_thd_thd" if case.serving else "bshd_bshd_bshd",
             page_size=_PAGE if case.serving else None,
         )
-        bias = Bias(1, _HEADS, not case.bias_rows, case.dtype, False)
+        bias = Bias(1, _HEADS, not case.bias_rows, case.bias_dtype, False)
         spec = Spec.of(descriptor, PassKind(case.backward, dbias=case.dbias)).replace(
             kv_dtype=E4M3 if case.fp8_cache else case.dtype,
             softcap=3.0 * case.softcap,
@@ -107,6 +115,8 @@ def specs(engine: str, case: Case) -> Iterator[tuple[Batch, Spec]]:
             score_mod=_score_mod(case).text if case.score_mod else "",
             tree_drafts=_DRAFTS * case.tree,
             batch_invariant=case.batch_invariant,
+            dropout=0.25 * case.dropout,
+            max_scores=case.max_scores,
         )
         yield batch, spec
 
@@ -138,7 +148,11 @@ def arguments(case: Case, batch: Batch, spec: Spec, device: torch.device, v_in_k
     if case.alibi:
         args.alibi_slopes = noise(h, dtype=torch.float32).abs() / 64
     if case.bias:
-        args.bias = noise(1, h, s_q if case.bias_rows else 1, s_kv)
+        args.bias = noise(1, h, s_q if case.bias_rows else 1, s_kv, dtype=case.bias_dtype)
+    if case.dropout:
+        args.rng = torch.tensor([1, 2], device=device)
+    if case.max_scores:
+        args.max_scores = torch.full_like(args.lse, -math.inf)
     if case.tree:
         args.tree = torch.eye(_DRAFTS, dtype=torch.bool, device=device)[None]
     if case.mask:

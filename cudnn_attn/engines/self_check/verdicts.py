@@ -98,6 +98,8 @@ def _run(case: Case, batch: Batch, spec: Spec, built: Pass, target: Target) -> s
 
 
 def _results(args: Args, case: Case) -> dict[str, Tensor]:
-    names: tuple[Name, ...] = (*GRADIENTS, "dbias") if case.backward else ("out", "lse")
+    names: tuple[Name, ...] = (
+        (*GRADIENTS, "dbias") if case.backward else ("out", "lse", "max_scores")
+    )
     found: dict[str, Tensor] = {name: args[name] for name in args.present(names)}
     return found | {f"gradient of captured tensor {i}": x for i, x in args.dcaptured.items()}

@@ -25,7 +25,12 @@ class TorchEngine:
     version = 1
     ignores_declared_sizes = carries_tangents = False
     needs_mask_ranges = True
-    features = frozenset(Feature) - {Feature.FP64, Feature.BATCH_INVARIANT, Feature.SCORE_MOD}
+    features = frozenset(Feature) - {
+        Feature.FP64,
+        Feature.BATCH_INVARIANT,
+        Feature.SCORE_MOD,
+        Feature.MAX_SCORES,
+    }
     rewrites: Sequence[Quirk[Any, Any]] = (TREE_AS_BIAS, WIDEN_FP8, HEADS_OF_EIGHT)
 
     def refusals(self, spec: Spec, target: Target) -> list[str]:

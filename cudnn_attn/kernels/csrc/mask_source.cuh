@@ -26,6 +26,8 @@ struct MaskSource {
   int width;  // toggles in a line, a multiple of 4; or how many patterns there are
   int by_row, causal;
 
+  static constexpr unsigned FIRST_ROW = 0x33333333;  // a lane's bits of the upper of its two rows
+
   // This lane's bits in warp `part`, for N tiles side by side from this query and key on. With TRANSPOSED
   // the rows are keys. The whole warp calls it. Beyond the mask's lengths the bits mean nothing.
   template <bool TRANSPOSED, int N>
@@ -74,6 +76,37 @@ struct MaskSource {
     return (x & 0xc3c3c3c3) | (x >> 2 & 0x0c0c0c0c) | (x << 2 & 0x30303030);
   }
 
+  // This lane's bits of any one row, in the places of FIRST_ROW, for the tile from `key` on.
+  __device__ __forceinline__ unsigned of_row(int plane, int query, int key) const {
+    const int pair = threadIdx.x % 4;
+    if (patterns) {
+      const unsigned number =
+          __ldg(data + (i64(plane) * planes.query_tiles() + query / 64) * planes.key_tiles() + key / 64);
+      const unsigned *const words = patterns + 128ull * min(number, width - 1u);
+      return __ldg(words + query % 64 / 16 * 32 + query % 8 * 4 + pair) >> query % 16 / 8 * 2 & FIRST_ROW;
+    }
+    const int4 *const lines =
+        reinterpret_cast<const int4 *>(data + i64(plane) * (by_row ? planes.rows : planes.keys) * width);
+    unsigned hidden = 0;
+#pragma unroll 1
+    for (int fours = width / 4, n = 0; n < fours; ++n) {
+      if (by_row) {
+        const int4 x = __ldg(lines + i64(query) * fours + n);
+        hidden ^=
+            from_column(x.x - key) ^ from_column(x.y - key) ^ from_column(x.z - key) ^ from_column(x.w - key);
+        if (x.w >= min(key + 64, planes.keys)) break;
+      } else {
+#pragma unroll 4
+        for (int i = 0; i < 16; ++i) {
+          const int4 x =
+              __ldg(lines + i64(min(key + i / 2 * 8 + 2 * pair + i % 2, planes.keys - 1)) * fours + n);
+          hidden ^= unsigned(x.x <= query ^ x.y <= query ^ x.z <= query ^ x.w <= query) << i / 2 * 4 + i % 2;
+        }
+      }
+    }
+    return ~(causal ? hidden | from_column(query + 1 - key) : hidden) & FIRST_ROW;
+  }
+
   // One score, for code that is not laid out as the tensor cores are.
   __device__ bool shows(int plane, int query, int key) const {
     if (patterns) {
@@ -93,7 +126,7 @@ struct MaskSource {
   // The bits of the lane's first row, from a column of the tile on.
   __device__ __forceinline__ static unsigned from_column(int column) {
     const unsigned own = max(min(column - int(threadIdx.x % 4 * 2), 64), 0);
-    return __funnelshift_lc(0, ~0u, own / 8 * 4 + min(own % 8, 2)) & 0x33333333;
+    return __funnelshift_lc(0, ~0u, own / 8 * 4 + min(own % 8, 2)) & FIRST_ROW;
   }
 
   // For each of N lines: the exclusive or of `from(toggle - first)`, over the toggles that matter to its

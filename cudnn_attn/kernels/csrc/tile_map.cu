@@ -9,8 +9,9 @@ struct MaskTiles {
 
 struct BiasTiles {
   TileMap map;
-  Rows bias;   // its rows have an even number of 16-bit elements, and start at multiples of 4 bytes
-  i64 hidden;  // the bits of -inf
+  Rows bias;   // its rows have an even number of elements, and start at multiples of a pair's size
+  i64 hidden;  // the bits of -inf, twice if they are 16
+  i64 is_wide;
 };
 
 // From what each lane has found in its part of the tile.
@@ -51,14 +52,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_bias(const __grid_cons
   const WarpTile tile(planes, WarpTile::own());
   const int key = min(tile.key + threadIdx.x % 32 * 2, (planes.keys - 1) & ~1);
   const char *const column = p.bias.data + tile.plane / planes.heads * p.bias.batch_stride +
-                             tile.plane % planes.heads * p.bias.head_stride + 2 * key;
-  const unsigned hidden = p.hidden * 0x10001;
+                             tile.plane % planes.heads * p.bias.head_stride + (p.is_wide ? 4 : 2) * key;
+  const unsigned hidden = p.hidden;
   unsigned shown = 0, added = 0;
   const auto read = [&](int row) {
-    const unsigned pair = __ldg(reinterpret_cast<const unsigned *>(
-        column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride));
-    shown |= pair ^ hidden;
-    added |= pair;
+    const auto *const pair = reinterpret_cast<const unsigned *>(
+        column + min(tile.query + row, planes.rows - 1) * p.bias.token_stride);
+    const unsigned first = __ldg(pair), second = p.is_wide ? __ldg(pair + 1) : first;
+    shown |= first ^ hidden | second ^ hidden;
+    added |= first | second;
   };
   read(0);
   if (!__any_sync(~0u, shown) || !__any_sync(~0u, added)) {  // one row shows that a learned bias is partial

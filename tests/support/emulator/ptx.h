@@ -43,8 +43,8 @@ inline void fma_rn_f16x2(u32 &sum, u32 a, u32 b) {
 inline void mul_rn_f16x2(u32 &to, u32 a, u32 b) { fma_rn_f16x2(to = 0x80008000, a, b); }
 
 // A selector's highest bit asks for the byte's sign in all eight bits.
-inline void prmt_b32(u32 &to, u32 a, u32 which) {
-  to = __byte_perm(a, 0, which);
+inline void prmt_b32(u32 &to, u32 a, u32 b, u32 which) {
+  to = __byte_perm(a, b, which);
   for (int i = 0; i < 4; ++i) {
     if (which >> 4 * i & 8) to = to >> 8 * i & 0x80 ? to | 0xffu << 8 * i : to & ~(0xffu << 8 * i);
   }

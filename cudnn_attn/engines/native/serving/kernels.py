@@ -8,9 +8,11 @@ import torch
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.native.architecture import CSRC, Architecture
 from cudnn_attn.engines.native.heuristics import Tiles
-from cudnn_attn.engines.native.kernels import ELEMENTS
+from cudnn_attn.engines.native.kernels import ELEMENTS, SCORE_FLAGS, flag_macros, has_wide_bias
 from cudnn_attn.engines.native.params import ServingParams, SplitListing
 from cudnn_attn.engines.spec import Spec
+from cudnn_attn.functions.program import without_gradients
+from cudnn_attn.kernels.programs import defines_of
 from cudnn_attn.runtime.jit import Kernel
 
 SCHEDULE_SPLITS = Kernel(
@@ -37,7 +39,7 @@ def cache_class(d: int, d_v: int) -> CacheClass | None:
 
 
 class Variant(NamedTuple):
-    """All that the kernel is compiled for. The last two are chosen for each call."""
+    """All that the kernel is compiled for. The last three are chosen for each call."""
 
     arch: Architecture
     heads: CacheClass
@@ -48,10 +50,16 @@ class Variant(NamedTuple):
     fp8: bool = False
     depths: bool = False  # the tree meets a window or ALiBi
     invariant: bool = False
+    mask: bool = False
+    table: bool = False  # any bias
+    wide_bias: bool = False
+    max_scores: bool = False
     may_narrow: bool = False
+    score_mod: str = ""
     smem_kib: int = 228  # of an SM
     narrow: bool = False  # one consumer, with two CTAs on an SM
     v_in_k: bool = False
+    checks_indices: bool = False  # of the score_mod
 
     @staticmethod
     def of(spec: Spec, arch: Architecture, sm: int) -> "Variant":
@@ -62,10 +70,10 @@ class Variant(NamedTuple):
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
         may_narrow = arch.is_persistent and heads.d <= 192 and not is_fixed
-        flags = map(bool, (*options, depths, spec.batch_invariant, may_narrow))
-        return Variant._make(
-            (arch, heads, spec.dtype, *flags, _SMEM_KIB.get(sm, 100), False, False)
-        )
+        terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores
+        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow))
+        rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
+        return Variant._make((arch, heads, spec.dtype, *flags, *rest))
 
     @property
     def is_sliced(self) -> bool:
@@ -108,16 +116,20 @@ class Variant(NamedTuple):
 
     @property
     def macros(self) -> dict[str, int | str]:
-        flags = {"SOFTCAP": self.softcap, "ALIBI": self.alibi, "BIAS": False}
-        flags |= {"SCALES": self.fp8, "TREE": self.tree, "DEPTHS": self.depths}
-        macros: dict[str, int | str] = {f"HAS_{n}": int(x) for n, x in flags.items()}
-        macros |= {
+        macros = flag_macros(self, *SCORE_FLAGS, "tree", "depths")
+        macros |= defines_of(self.score_mod, self.checks_indices) if self.score_mod else {}
+        return macros | {
+            "ELEMENT": ELEMENTS[self.dtype],
             "HEAD_DIM": self.heads.d,
             "HEAD_DIM_V": self.heads.d_v,
             "V_IN_K": int(self.v_in_k),
+            "HAS_SCALES": int(self.fp8),
+            "HAS_BIAS": 0,
+            "HAS_DROPOUT": 0,
+            # A row then meets the same blocks in any step, and a block lies in a mask's tiles.
+            "ALIGNS_BLOCKS": int(self.invariant or self.mask or self.table),
+            "FEEDS_BACKWARD": int(self.invariant),  # no other pass may be a training forward
         }
-        # Only a batch-invariant pass may be a training forward.
-        return macros | {"ELEMENT": ELEMENTS[self.dtype], "FEEDS_BACKWARD": int(self.invariant)}
 
 
 class DecodeTiles(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.native import heuristics
-from cudnn_attn.engines.native.extras import score_params
+from cudnn_attn.engines.native.extras import may_stray, score_params
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
 from cudnn_attn.engines.native.params import (
     OPEN,
@@ -49,7 +49,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         if longest * group < variant.rows:  # a partial result then has room for no more rows
             info = info.bounded(longest, info.keys)
         v_in_k = may_share and k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-        own = variant._replace(v_in_k=v_in_k)
+        own = variant._replace(v_in_k=v_in_k, checks_indices=may_stray(spec, args, sizes))
         layout = derived(functools.partial(layout_of, spec, own), sizes, longest, sms)
         own, rule = own._replace(narrow=layout.narrow), layout.rule
         workspace = q.new_empty((layout.starts[-1] // 2,))
@@ -66,7 +66,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         if layout.way != "decode":
             for i, (x, cache) in enumerate(zip((k, v), caches, strict=True), 1):
                 operands[i] = arch.cache_operand(own, cache, x.shape[-1], index)
-        scores = score_params(spec, args, sizes.b, held)
+        scores = score_params(spec, args, sizes.b, held, serving=True)
         common = (
             *(*operands, problem_of(arch.name, spec, sizes)),
             Addresses(args.out.data_ptr(), address(args.lse), *scores.tensors),
@@ -84,7 +84,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         )
         device, grid = q.device, layout.entries * spec.hg
         if layout.way == "decode":
-            return kernels.decode(variant).launch(device, params, grid)
+            return kernels.decode(own).launch(device, params, grid)
         if layout.way == "listed":
             kernels.SCHEDULE_SPLITS.launch(device, SplitListing(schedule, lists, seqs, rule), 1)
             ctas = derived(min, grid, arch.most_ctas(own.tiles.ctas_per_sm, sms))

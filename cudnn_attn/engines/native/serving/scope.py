@@ -9,7 +9,7 @@ _FEW_TILES, _LONG_CACHE = 66, 2048  # of 128 queries, which leave half an H100 i
 
 def serves(spec: Spec) -> bool:
     """A forward over a cache."""
-    if spec.backward or spec.bias or spec.mask or spec.score_mod:
+    if spec.backward or spec.dropout:
         return False
     # Odd heads cost a padded copy of the cache, which pays only where no other kernel would do.
     if not cache_class(spec.d, spec.d_v) or (has_odd_heads(spec) and not spec.batch_invariant):
@@ -20,6 +20,8 @@ def serves(spec: Spec) -> bool:
         return spec.batch_invariant
     if spec.page_size or spec.has_scales or spec.tree_drafts or spec.d > 512:
         return True
+    if spec.bias or spec.mask or spec.score_mod:  # the training kernels skip more empty tiles
+        return is_decode_step(spec.b, spec.s_q, spec.s_kv)
     few_tiles = spec.b * spec.h * -(-spec.s_q // 128) <= _FEW_TILES and spec.s_kv >= _LONG_CACHE
     return few_tiles or may_decode(spec) or spec.band.per_sequence_offset
 

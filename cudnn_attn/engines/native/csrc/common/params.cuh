@@ -2,18 +2,22 @@
 
 #pragma once
 
+#include "../../../../kernels/csrc/draws.cuh"
 #include "../../../../kernels/csrc/mask_source.cuh"
 #include "../../../../kernels/csrc/program.cuh"
 #include "../ptx/copy.cuh"
 #include "../ptx/sync.cuh"
 #include "../ptx/tensor_map.cuh"
+#include "bias_pair.cuh"
 #include "fragment.cuh"
 
-// Only the training kernels are compiled with these.
+// The small kernels around a pass are compiled without these.
 #ifndef HAS_MASK
 #define HAS_MASK 0
 #define HAS_TABLE 0
 #define HAS_SCORE_MOD 0
+#define HAS_DROPOUT 0
+#define ALIGNS_BLOCKS 0
 #endif
 constexpr bool IS_BLOCK_SPARSE = HAS_MASK || HAS_TABLE;  // see schedule/block_sparse.cuh
 
@@ -54,7 +58,7 @@ struct Tensors {
   float *lse;
   const float *sink_logits, *slopes;
   i64 slopes_stride;  // between sequences
-  const Element *bias;
+  const BiasElement *bias;
   Strides bias_strides;    // `token` is between keys in a key bias, and between rows in a full bias
   const int2 *shown_keys;  // see schedule/find_keys.cu
   const Element *dout;
@@ -100,7 +104,7 @@ struct Schedule {
   Sequence *of_tiles;  // an entry for each tile, those of long sequences first
 };
 
-// The params of a mask, a full bias and a score_mod.
+// The params of a mask, a full bias, a score_mod, dropout and `max_scores`.
 struct Extras {
   MaskSource mask;
   TileMap mask_tiles, bias_tiles;
@@ -108,6 +112,8 @@ struct Extras {
   float *dbias;
   Strides dbias_strides;
   Program program;
+  DropoutParams dropout;
+  float *max_scores;  // laid out as the LSE, and -inf at first
 };
 
 // Which backward is faster depends on a mask's density, which only the GPU knows. So both are launched, and a

@@ -15,10 +15,12 @@ struct Softmax {
   float top[2] = {LOWEST, LOWEST}, sum[2] = {0, 0};
   float limit[2] = {FIRST_LIMIT, FIRST_LIMIT};  // a block whose P sums to more takes the slow path
   float rounding[2] = {0, 0};                   // what packing to 16 bits has added to the dominant P
+  float max_score[2] = {-INFINITE, -INFINITE};  // among the thread's own, with HAS_MAX_SCORES
 
   // P = exp2(scores * factors - top), for a row's first block.
   template <int N>
   INLINE void start(u32 (&probs)[N / 2], float (&scores)[N], const float (&factors)[2]) {
+    note_max_scores(scores, factors);
     UNROLL
     for (int half = 0; half < 2; ++half)
       top[half] = fmaxf(LOWEST, quad_max(largest(scores, half)) * factors[half]);
@@ -31,6 +33,7 @@ struct Softmax {
   template <int N, int WIDTH>
   INLINE void step(u32 (&probs)[N / 2], float (&scores)[N], const float (&factors)[2], float (&out)[WIDTH]) {
     float added[2];
+    note_max_scores(scores, factors);
     exponentiate(probs, scores, factors, added);
     if (__builtin_expect(is_over(added), false)) {
       UNROLL
@@ -39,6 +42,24 @@ struct Softmax {
     }
     sum[0] += added[0];
     sum[1] += added[1];
+  }
+
+  template <int N>
+  INLINE void note_max_scores(const float (&scores)[N], const float (&factors)[2]) {
+    UNROLL
+    for (int half = 0; half < 2 * HAS_MAX_SCORES; ++half)
+      max_score[half] = fmaxf(max_score[half], largest(scores, half) * factors[half]);
+  }
+
+  // Raises a row's entry of `max_scores`, which other splits of its keys may raise too.
+  INLINE void report_max_score(int half, float *to, bool is_real) const {
+    if (!HAS_MAX_SCORES) return;
+    const int bits = __float_as_int(quad_max(max_score[half]) * LN_2);
+    if (!is_real || thread_column()) return;
+    if (bits >= 0)
+      atomicMax(reinterpret_cast<int *>(to), bits);
+    else
+      atomicMin(reinterpret_cast<u32 *>(to), u32(bits));
   }
 
   INLINE bool is_over(const float (&added)[2]) const {

@@ -7,6 +7,7 @@
 #include "../common/softmax.cuh"
 #include "../kv/combine.cuh"
 #include "../kv/paged_kv.cuh"
+#include "../score/dots_to_scores.cuh"
 #include "../score/tree_mask.cuh"
 #include "gemm.cuh"
 #include "scheduler.cuh"
@@ -171,6 +172,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
     const PackGqaScores rule(p, tile, rows, queries.scales);
     const TreeMask band(p, tile, rows, rule);
     Softmax softmax;
+    int stray = 0;
     float out[HEAD_DIM_V / 2] = {};
     NO_UNROLL
     for (; step < min(tile.past_step, range.past); ++step) {
@@ -183,21 +185,21 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       const KvBlock block = tile.block(step);
       if (block.first >= block.past) continue;
       auto &cache = smem.stages[warp()][stage].cache;
+      const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(0, block);
       float scores[BLOCK / 2] = {};
       u32 probs[BLOCK / 4];
       queries.gemm_qk(scores, cache.k);
-      rule.cap(scores);
-      UNROLL
-      for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, 0, block.first);
-      band.apply(scores, block);
-      softmax.step(probs, scores, {1, 1}, out);
+      finish_scores<true>(scores, rule, band, block, true, {}, mask_and_bias, stray);
+      softmax.step(probs, scores, {LOG2_E / UNIT, LOG2_E / UNIT}, out);
       gemm_pv(out, probs, cache.v);
       __syncwarp();
     }
+    if constexpr (CHECKS_INDICES) p.common.extras.program.report(stray);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = lane() / 4 + 8 * half;
       if (8 * half >= tile.rows(p.common.problem)) break;
+      rule.report_max_score(softmax, half);
       float factor;
       smem.lses[warp()][row] = softmax.finish(half, sinks[half], factor);
       store_output(out, half, factor * v_scale,

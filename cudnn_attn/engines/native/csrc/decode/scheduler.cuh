@@ -15,6 +15,7 @@ INLINE int warp() { return threadIdx.x / 32; }
 struct DecodeTile : WorkTile {
   KvBlockRange blocks;
   int first_step, past_step;
+  MaskLine line;  // null unless all the rows share it
 
   // A sequence's first tile. Its other tiles have the same KV blocks.
   INLINE DecodeTile(const ServingParams &p, const Sequence &x, int key_head, int first) {
@@ -22,13 +23,22 @@ struct DecodeTile : WorkTile {
     start = 0;
     unit = key_head;
     locate(p.common);
+    narrow_to_mask(p.common, *this, 0, x.q_len);
+    const bool shares_line = HAS_MASK && p.common.extras.group_shares_tiles && x.q_len <= 64;
+    line = shares_line ? MaskLine(p.common, *this, key_head * p.common.problem.group, 0) : MaskLine{};
     blocks = kv_blocks_of(p, *this, 0, x.q_len);
     first_step = first;
     past_step = first + ceil_div(blocks.count, WARPS);
   }
 
   INLINE int rows(const Problem &problem) const { return min(sequence.q_len * problem.group - start, ROWS); }
-  INLINE KvBlock block(int step) const { return blocks[(step - first_step) * WARPS + warp()]; }
+
+  // It is empty in an empty tile of the mask.
+  INLINE KvBlock block(int step) const {
+    KvBlock found = blocks[(step - first_step) * WARPS + warp()];
+    if (HAS_MASK && line.words && found.first < found.past && !line.tile_of(found.first).x) found.past = 0;
+    return found;
+  }
 };
 
 // The whole batch's lengths, which each CTA computes for itself in smem.

@@ -5,7 +5,7 @@
 
 #include "../schedule/q_tile.cuh"
 #include "../score/scores.cuh"
-#include "split_kv.cuh"
+#include "mask_rows.cuh"
 
 // The KV blocks that these queries see. Drafts are not sorted by position, so a tile with a draft starts at
 // the earliest draft's window, and every tile takes all the drafts' keys.
@@ -24,10 +24,13 @@ struct SplitWorkTile : WorkTile {
   int split, splits;
   i64 partial;
 
+  INLINE int first_query(const Params &p) const { return p.problem.over_group(start); }
+  INLINE int past_query(const Params &p) const {
+    return p.problem.over_group(start + p.tiling.tokens - 1) + 1;
+  }
+
   INLINE KvBlockRange kv_blocks(const ServingParams &p) const {
-    const Problem &problem = p.common.problem;
-    KvBlockRange blocks = kv_blocks_of(p, *this, problem.over_group(start),
-                                       problem.over_group(start + p.common.tiling.tokens - 1) + 1);
+    KvBlockRange blocks = kv_blocks_of(p, *this, first_query(p.common), past_query(p.common));
     if (splits > 1) blocks.keep_share(split, splits);
     return blocks;
   }
@@ -47,6 +50,7 @@ INLINE SplitWorkTile split_work_tile(const ServingParams &p, const SplitSequence
   work.split = tile.split;
   work.splits = sequence.splits;
   work.partial = tile.partial;
+  narrow_to_mask(p.common, work, work.first_query(p.common), work.past_query(p.common));
   return work;
 }
 
@@ -69,6 +73,7 @@ struct PackGqaTile {
 
 // Each row has its own head and query, and over an FP8 cache its own scale.
 struct PackGqaScores : Scores<QUERIES> {
+  const PackGqaTile &rows;
   int positions[2];  // of the thread's queries
   float slopes[2];
   float scales[2];  // multiplies q.k to give a score in base 2, or with softcap the argument of its tanh
@@ -76,7 +81,7 @@ struct PackGqaScores : Scores<QUERIES> {
   // `of_queries` are the factors that `QueryScale` has divided the rows by.
   INLINE PackGqaScores(const ServingParams &p, const WorkTile &work, const PackGqaTile &tile,
                        const float (&of_queries)[2])
-      : Scores(p.common, work, tile.own[0].head) {
+      : Scores(p.common, work, tile.own[0].head), rows(tile) {
     if (HAS_ALIBI) {
       slopes[0] = slope;
       slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
@@ -104,6 +109,45 @@ struct PackGqaScores : Scores<QUERIES> {
   INLINE float of(float capped, int i, int, int key) const {
     const float distance = float(key + thread_column() - positions[half_of(i)] - origin) + column_of(i);
     return capped * factor_of(half_of(i)) - (HAS_ALIBI ? slopes[half_of(i)] * fabsf(distance) : 0);
+  }
+
+  INLINE int2 query_and_head(int half, int) const { return {rows.own[half].query, rows.own[half].head}; }
+
+  // Any bias is read as a full one. Both need ALIGNS_BLOCKS.
+  INLINE MaskAndBias<QUERIES> mask_and_bias(int, const Block &block) const {
+    MaskAndBias<QUERIES> found;
+    found.biased = HAS_TABLE;
+    UNROLL
+    for (int n = 0; n < BLOCK / 4 * HAS_TABLE; ++n) {
+      const auto [query, head] = rows.own[n % 2];
+      const int key = block.first + thread_column();
+      const BiasElement *const from =
+          p.tensors.bias + p.tensors.bias_strides.of(work.sequence.number, query, head) + key;
+      const bool is_real = query < work.sequence.q_len && n / 2 * 8 < block.past - key;
+      found.pairs[n] = is_real ? BiasPair::load(from + n / 2 * 8) : BiasPair{};
+    }
+    u32 shown_by_all = ~0u;
+    UNROLL
+    for (int n = 0; n < (BLOCK + 63) / 64 * HAS_MASK; ++n) {
+      const int key = (block.first & ~63) + 64 * n;
+      found.shown[n] = ~0u;
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (rows.own[half].query < work.sequence.q_len && key < block.past)
+          found.shown[n] ^= (MaskSource::FIRST_ROW ^ mask_bits(p, work, rows.own[half], key)) << 2 * half;
+      }
+      shown_by_all &= found.shown[n];
+    }
+    if (HAS_MASK && BLOCK < 64) found.shown[0] >>= block.first % 64 / 2;
+    found.masked = HAS_MASK && __any_sync(~0u, ~shown_by_all);
+    return found;
+  }
+
+  template <class Softmax>
+  INLINE void report_max_score(const Softmax &softmax, int half) const {
+    const auto [query, head] = rows.own[half];
+    float *const to = p.extras.max_scores + p.problem.lse.of(work.entry, work.sequence.q_start + query, head);
+    softmax.report_max_score(half, to, query < work.sequence.q_len);
   }
 };
 

@@ -42,11 +42,11 @@ struct KvLocator {
 
   INLINE KvRow find(const ServingParams &p, KvBlock block) const {
     const int key = block.first + GatherLayout<BLOCK, LANES>::row_to_find(), size = p.seqs.table.size;
-    KvRow place = {key < block.past ? u32(first_token + key & size - 1) : NO_ROW, entry, 0};
+    KvRow place = {block.has(key) ? u32(first_token + key & size - 1) : NO_ROW, entry, 0};
     const int *const words =
         reinterpret_cast<const int *>(entries + u64(u32(key) >> __popc(size - 1) % 32) * entry_bytes);
-    if (size && key < block.past) place.page = __ldg(words);
-    if (int(p.seqs.table.entries.wide) && key < block.past) place.upper_half = __ldg(words + 1);
+    if (size && block.has(key)) place.page = __ldg(words);
+    if (int(p.seqs.table.entries.wide) && block.has(key)) place.upper_half = __ldg(words + 1);
     return place;
   }
 };

@@ -22,6 +22,13 @@ INLINE float fast_tanh(float x) {
   return x;
 }
 
+// Like `__byte_perm`, but a selector's highest bit asks for its byte's sign in all eight bits.
+INLINE u32 prmt(u32 a, u32 b, u32 selectors) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(selectors));
+  return bytes;
+}
+
 template <Format FORMAT = Format::ELEMENT>
 INLINE u32 pack(float low, float high) {
   u32 pair;
@@ -57,9 +64,7 @@ constexpr float WIDENED_UNIT = 256;
 
 INLINE uint4 widen_fp8(uint2 eight) {
   const auto two = [](u32 four, u32 sign_extending) {
-    u32 pair, overflown;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "r"(sign_extending));
-    pair = pair << 7 & 0xbf80bf80;
+    u32 pair = prmt(four, 0, sign_extending) << 7 & 0xbf80bf80, overflown;
     // NaN has become 1.875. It alone overflows when multiplied by 35840, and infinity times 0 is NaN.
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(overflown) : "r"(pair), "r"(0x78607860));
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(overflown), "r"(0));

@@ -5,7 +5,7 @@
 
 struct KeyBias {
   int2 *shown_keys;
-  const Element *bias;
+  const BiasElement *bias;
   Strides strides;
   i64 keys;
 };
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_keys(const __grid_con
   if (threadIdx.x == 0) shown = {first, past};
   __syncthreads();
   for (int key = threadIdx.x; key < p.keys; key += THREADS) {
-    if (widen(p.bias[p.strides.of(blockIdx.x, key, 0)]) != -INFINITE) {
+    if (widen_bias(p.bias[p.strides.of(blockIdx.x, key, 0)]) != -INFINITE) {
       first = min(first, key);
       past = key + 1;
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../common/smem_tile.cuh"
+#include "../score/dropout.cuh"
 #include "block_sparse.cuh"
 
 // With head_dim over 256, the two consumers take the same rows and half of the columns each.
@@ -26,19 +27,38 @@ struct QTile {
     return {offset, strides.token, work.sequence.q_len - row, d - first_column};
   }
 
-  INLINE void store_lse(const Params &p, const WorkTile &work, int half, float lse) const {
+  // Stores a row's LSE and its largest score, and returns the factor of its output.
+  template <class Softmax>
+  INLINE float finish_row(const Params &p, const WorkTile &work, const Softmax &softmax, int half,
+                          float sink) const {
+    float factor;
+    const float lse = softmax.finish(half, sink, factor);
     const int own = of_thread(half);
-    if (p.tensors.lse && own < work.sequence.q_len && thread_column() == 0)
-      p.tensors.lse[p.problem.lse.of(work.entry, work.sequence.q_start + own, head)] = lse;
+    const auto offset = [&] { return p.problem.lse.of(work.entry, work.sequence.q_start + own, head); };
+    if (p.tensors.lse && own < work.sequence.q_len && thread_column() == 0) p.tensors.lse[offset()] = lse;
+    softmax.report_max_score(half, p.extras.max_scores + offset(), own < work.sequence.q_len);
+    return factor * dropout_gain(p);
   }
 };
 
-struct KvBlock : Block {};
+// With ALIGNS_BLOCKS a block starts at a multiple of BLOCK, so it may cover keys that no row sees. Those are
+// not read.
+struct KvBlock : Block {
+  int2 unseen;
+
+  INLINE bool has(int key) const {
+    return key < past && !(ALIGNS_BLOCKS && key >= unseen.x && key < unseen.y);
+  }
+  INLINE bool has_all() const {
+    return first + BLOCK <= past && !(ALIGNS_BLOCKS && first < unseen.y && first + BLOCK > unseen.x);
+  }
+};
 
 // The KV blocks of the sink tokens, and then those of the band. They hold no key that is hidden from every
-// row of the work tile. There is always one block, though it may be empty.
+// row of the work tile, but for up to 15 with dropout. There is always one block, though it may be empty.
 struct KvBlockRange {
   int begin, end, sinks_end, sink_blocks, count;
+  int2 unseen;
 
   KvBlockRange() = default;
   INLINE KvBlockRange(const Params &p, const WorkTile &work)
@@ -47,6 +67,9 @@ struct KvBlockRange {
   INLINE KvBlockRange(const Params &p, const WorkTile &work, int first_query, int past_query) {
     end = max(min(min(past_query, work.sequence.q_len) + work.high, work.past_key), 0);
     begin = min(max(first_query + work.low, work.first_key), end);
+    unseen = {p.problem.sink_tokens, begin};
+    if (ALIGNS_BLOCKS && begin < end) begin -= u32(begin) % BLOCK;
+    if (HAS_DROPOUT) begin &= ~15;
     sinks_end = p.problem.sink_tokens;
     if (begin <= sinks_end) begin = sinks_end = 0;
     sink_blocks = ceil_div(sinks_end, BLOCK);
@@ -63,8 +86,8 @@ struct KvBlockRange {
   }
 
   INLINE KvBlock operator[](int i) const {
-    return i < sink_blocks ? KvBlock{{i * BLOCK, sinks_end}}
-                           : KvBlock{{begin + (i - sink_blocks) * BLOCK, end}};
+    return i < sink_blocks ? KvBlock{{i * BLOCK, sinks_end}, unseen}
+                           : KvBlock{{begin + (i - sink_blocks) * BLOCK, end}, unseen};
   }
 
   INLINE KvBlock at(int i, int) const { return (*this)[i]; }

@@ -8,8 +8,10 @@
 template <Axis AXIS>
 struct MaskAndBias {
   u32 shown[(BLOCK + 63) / 64];
-  u32 pairs[BLOCK / 4];  // of the bias, with a query in each row
+  BiasPair pairs[BLOCK / 4];  // with a query in each row
   bool masked, biased;
+
+  MaskAndBias() = default;
 
   // The fragment has 64 rows from `row` on, and the block's tokens for columns.
   INLINE MaskAndBias(const Params &p, const WorkTile &work, int head, int row, const Block &block)
@@ -48,7 +50,7 @@ struct MaskAndBias {
 
   INLINE void read_bias(const Params &p, const WorkTile &work, int head, int row, int first) {
     for_each_pair(p.tensors.bias_strides, work, head, row, first, [&](int n, i64 offset, bool is_real) {
-      pairs[n] = is_real ? __ldg(reinterpret_cast<const u32 *>(p.tensors.bias + offset)) : 0;
+      pairs[n] = is_real ? BiasPair::load(p.tensors.bias + offset) : BiasPair{};
     });
   }
 
@@ -56,9 +58,9 @@ struct MaskAndBias {
     if (!biased) return;
     UNROLL
     for (int i = 0; i < BLOCK / 2; i += 2) {
-      const u32 pair = AXIS == QUERIES ? pairs[i / 2] : movmatrix(pairs[i / 2]);
-      scores[i] += widen(pair) * unit;
-      scores[i + 1] += widen(pair >> 16) * unit;
+      const BiasPair pair = AXIS == QUERIES ? pairs[i / 2] : pairs[i / 2].transposed();
+      scores[i] += pair[0] * unit;
+      scores[i + 1] += pair[1] * unit;
     }
   }
 

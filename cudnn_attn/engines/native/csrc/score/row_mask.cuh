@@ -33,6 +33,10 @@ struct RowMask {
 
   INLINE int2 inner_blocks(const SparseKvBlocks &) const { return {}; }
 
+  // Only a tree of drafts has tokens whose positions are not their slots.
+  template <int N>
+  INLINE void move_alibi(float (&)[N], KvBlock) const {}
+
   template <int N>
   INLINE void hide_right(float (&scores)[N], KvBlock block) const {
     if (block.first + 2 * N > min(block.past, right)) {

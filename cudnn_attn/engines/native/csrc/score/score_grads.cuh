@@ -1,4 +1,4 @@
-// The gradients of a full bias and of a score_mod's captured tensors. The dQ kernel adds them to fp32 buffers
+// The gradients of a bias and of a score_mod's captured tensors. The dQ kernel adds them to fp32 buffers
 // with atomics, so they are not deterministic.
 
 #pragma once
@@ -7,6 +7,19 @@
 
 INLINE void add_to_dbias(const Params &p, const WorkTile &work, int head, int row, int first,
                          const float (&dscores)[BLOCK / 2]) {
+  if (HAS_BIAS) {  // of one row, so the warp first sums its 16
+    float *const to = p.extras.dbias + p.extras.dbias_strides.of(work.sequence.number, 0, head);
+    UNROLL
+    for (int i = 0; i < BLOCK / 2; ++i) {
+      if (half_of(i)) continue;
+      const int key = first + thread_column() + column_of(i);
+      float sum = dscores[i] + dscores[i + 2];
+      UNROLL
+      for (int lanes = 4; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+      add_if(lane() < 4 && key < work.sequence.kv_len, to + key, sum);
+    }
+    return;
+  }
   MaskAndBias<QUERIES>::for_each_pair(
       p.extras.dbias_strides, work, head, row, first, [&](int n, i64 offset, bool is_real) {
         add_pair_if(is_real, p.extras.dbias + offset, dscores[2 * n], dscores[2 * n + 1]);

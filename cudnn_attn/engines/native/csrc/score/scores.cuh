@@ -12,17 +12,17 @@ constexpr bool HIDES_LATE = HAS_TABLE || HAS_SCORE_MOD;
 
 // A key bias, for a fragment whose columns are keys. Each lane holds two of every 64.
 struct ColumnBias {
-  u32 pairs[(BLOCK + 63) / 64] = {};
+  BiasPair pairs[(BLOCK + 63) / 64] = {};
 
   INLINE void add_to(float (&scores)[BLOCK / 2]) const {
     u32 bits = 0;
-    for (const u32 pair : pairs) bits |= pair;
+    for (const BiasPair pair : pairs) bits |= pair.bits();
     if (!(HAS_BIAS ? __any_sync(~0u, bits) : bits)) return;  // all zeros, as inside a key-padding mask
     UNROLL
     for (int i = 0; i < BLOCK / 2; i += 4) {
-      const u32 pair = __shfl_sync(~0u, pairs[i / 32], i % 32 + threadIdx.x % 4);
+      const BiasPair pair = pairs[i / 32].of_lane(i % 32 + threadIdx.x % 4);
       UNROLL
-      for (int j = 0; j < 4; ++j) scores[i + j] += widen(pair >> j % 2 * 16) * UNIT;
+      for (int j = 0; j < 4; ++j) scores[i + j] += pair[j % 2] * UNIT;
     }
   }
 };
@@ -37,10 +37,10 @@ struct Scores {
   const WorkTile &work;
   int head;
   float factor, over_cap, slope;
-  const Element *bias;
+  const BiasElement *bias;
   i64 bias_stride;
   int origin, keys;
-  Element row_biases[2];
+  BiasElement row_biases[2];
 
   // `first_key` is that of the rows, if those are keys.
   INLINE Scores(const Params &p, const WorkTile &work, int head, int first_key = 0)
@@ -64,15 +64,15 @@ struct Scores {
 
   INLINE float factor_of(int) const { return factor; }
 
-  INLINE Element bias_of(int key) const {
+  INLINE BiasElement bias_of(int key) const {
     return HAS_BIAS && key < keys ? __ldg(bias + key * bias_stride) : 0;
   }
 
   INLINE ColumnBias column_bias(int first_key) const {
     ColumnBias found;
     int key = first_key + 2 * lane();
-    for (u32 &pair : found.pairs) {
-      pair = bias_of(key) | u32(bias_of(key + 1)) << 16;
+    for (BiasPair &pair : found.pairs) {
+      pair = BiasPair::of(bias_of(key), bias_of(key + 1));
       key += 64;
     }
     return found;
@@ -109,7 +109,7 @@ struct Scores {
     if (HAS_ALIBI)
       extra -=
           slope * fabsf(float(key - query - origin) + (AXIS == QUERIES ? across - along : along - across));
-    if (HAS_BIAS && AXIS == KEYS) extra += widen(row_biases[half_of(i)]) * UNIT;
+    if (HAS_BIAS && AXIS == KEYS) extra += widen_bias(row_biases[half_of(i)]) * UNIT;
     return capped * factor + extra;
   }
 
@@ -122,13 +122,8 @@ struct Scores {
     return evaluate(p.extras.program, score, work.sequence.number, head, query, key, add...);
   }
 
-  // Sets `stray` to any index past its tensor that register `i` of a forward depends on, if that is visible.
-  INLINE void find_stray(int &stray, float score, int i, int query, int key) const {
-    query += thread_row() + 8 * half_of(i);
-    key += thread_column() + column_of(i);
-    const int found = stray_of(p.extras.program, score, work.sequence.number, head, query, key);
-    stray = (found != 0) & (score != -INFINITE) & (query < work.sequence.q_len) ? found : stray;
-  }
+  // The query and head of a thread's row, in a fragment whose rows are the queries from `first` on.
+  INLINE int2 query_and_head(int half, int first) const { return {first + (thread_row() + 8 * half), head}; }
 
   // In a backward with a score_mod: P, and P times the score_mod's derivative. `lse` is in base 2. A score of
   // -inf stays masked, as do all those of a row that sees no key.

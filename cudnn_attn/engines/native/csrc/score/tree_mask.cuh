@@ -35,6 +35,7 @@ struct TreeMask : RowMask<PackGqaTile> {
   }
 
   INLINE int2 inner_blocks(const KvBlockRange &blocks) const {
+    if (HAS_MASK) return {};
     const int2 inner = RowMask::inner_blocks(blocks);
     if (!HAS_TREE) return inner;
     const int first = HAS_DEPTHS ? ceil_div(max(last_left() - blocks.begin, 0), BLOCK) : 0;
@@ -53,14 +54,13 @@ struct TreeMask : RowMask<PackGqaTile> {
                      min(rule.positions[half] + work.low, first_draft()) - block.first);
       }
     }
-    if (block.first + 2 * N <= first_draft()) return;
-    if (HAS_DEPTHS && HAS_ALIBI) move_alibi(scores, block);
-    hide_drafts(scores, block);
+    if (block.first + 2 * N > first_draft()) hide_drafts(scores, block);
   }
 
   // ALiBi's term was added by the keys' slots.
   template <int N>
   INLINE void move_alibi(float (&scores)[N], KvBlock block) const {
+    if (!HAS_DEPTHS || !HAS_ALIBI || block.first + 2 * N <= first_draft()) return;
     UNROLL
     for (int i = 0; i < N; ++i) {
       const int key = block.first + thread_column() + column_of(i),

@@ -6,6 +6,9 @@
 using Keys = Resident<0, HEAD_DIM>;
 using Values = Resident<1, HEAD_DIM>;
 
+// After dV, dP takes fewer registers. But P and dP share their dropout draws.
+constexpr bool HAS_LATE_DP = IS_FUSED && !HAS_DROPOUT;
+
 struct SharedStorage : QStages {
 #if IS_FUSED
   FusedDq<WARPGROUPS>::Storage dq;
@@ -20,6 +23,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
   const ColumnMask band(p, work, work.start + 64 * tile);
   auto k = load_keys<Keys>(smem.k[tile], p, work, false, band.key);
   auto v = load_keys<Values>(smem.v[tile], p, work, true, band.key);
+  const Dropout<KEYS> dropout(p, work, band.key);
   float dk[HEAD_DIM / 2] = {}, dv[HEAD_DIM / 2] = {};
 #if IS_FUSED
   FusedDq<WARPGROUPS> dq{smem.dq, smem.k, padded};
@@ -38,10 +42,12 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
       u32 probs[BLOCK / 4];
       gemm_nt(scores, k, smem.q[stage]);
       load_next();
-      if (!IS_FUSED) gemm_nt(dprobs, v, smem.dout[stage]);
+      if (!HAS_LATE_DP) gemm_nt(dprobs, v, smem.dout[stage]);
       exponentiate(scores, probs, rule, mask_and_bias, band, block.first, stats);
+      dropout.zero(probs, block.head, block.first);
+      dropout.scale(dprobs, block.head, block.first);
       gemm_nn(dv, probs, smem.dout[stage]);
-      if (IS_FUSED) gemm_nt(dprobs, v, smem.dout[stage]);  // so late, it takes fewer registers
+      if (HAS_LATE_DP) gemm_nt(dprobs, v, smem.dout[stage]);
       find_dscores(dscores, scores, dprobs, stats);
       gemm_nn(dk, dscores, smem.q[stage]);
     } else {
@@ -52,7 +58,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
     dq.advance(p, block, stage);
 #endif
   });
-  store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, 1);
+  store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, dropout_gain(p));
   store_dkv(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
 #if IS_FUSED
   dq.finish(p);

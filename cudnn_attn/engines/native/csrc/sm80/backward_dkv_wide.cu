@@ -25,6 +25,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
   const ColumnMask band(p, work, work.start);
   auto own = load_keys<KeysOrValues>(smem.none, p, work, has_dk, band.key);
   const int first_column = KvUnit(p, work).slice * WIDTH;
+  const Dropout<KEYS> dropout(p, work, band.key);
   float sums[WIDTH / 2] = {};
 #if IS_FUSED
   if (!has_dk) load_keys<InSmem<HEAD_DIM>>(smem.k, p, work, false, band.key);
@@ -43,8 +44,10 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
       UNROLL
       for (int i = 0; i < BLOCK / 8; ++i) smem.factors[i][thread] = four_of(dots, i);
       named_barrier_arrive(twins, 64);
+      dropout.zero(left, block.head, block.first);
     } else {
       float factors[BLOCK / 2];
+      dropout.scale(dots, block.head, block.first);
       named_barrier_sync(twins, 64);
       UNROLL
       for (int i = 0; i < BLOCK / 8; ++i) set_four(factors, i, smem.factors[i][thread]);
@@ -60,7 +63,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
   });
   const Problem &problem = p.problem;
   store_dkv(p, work, band.key, has_dk ? p.tensors.dk : p.tensors.dv, has_dk ? problem.dk : problem.dv,
-            has_dk ? problem.d : problem.d_v, sums, has_dk ? problem.scale : 1);
+            has_dk ? problem.d : problem.d_v, sums, has_dk ? problem.scale : dropout_gain(p));
 #if IS_FUSED
   dq.finish(p);
 #endif

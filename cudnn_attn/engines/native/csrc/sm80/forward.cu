@@ -3,6 +3,7 @@
 #include "../common/padding.cuh"
 #include "../common/softmax.cuh"
 #include "../score/dots_to_scores.cuh"
+#include "../score/dropout.cuh"
 #include "kv_blocks.cuh"
 
 constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a warpgroup's output
@@ -21,6 +22,7 @@ INLINE void attend(const Params &p, SharedStorage &smem, const WorkTile &work) {
   const RowMask band(p, work, rows);
   const WarpBand of_warp(work, band);
   const Scores<QUERIES> rule(p, work, rows.head);
+  const Dropout<QUERIES> dropout(p, work, rows.row);
   const float factor = rule.IS_PLAIN ? rule.factor : LOG2_E / UNIT;
   float out[WIDTH / 2] = {};
   Softmax softmax;
@@ -36,13 +38,13 @@ INLINE void attend(const Params &p, SharedStorage &smem, const WorkTile &work) {
         gemm_nt(scores, q, stage.k);
         finish_scores(scores, rule, band, block, true, bias, mask_and_bias, stray);
         softmax.step(probs, scores, {factor, factor}, out);
+        dropout.zero(probs, rows.head, block.first);
         gemm_nn(out, probs, stage.v, first_column);
       });
   const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
   float factors[2];
   UNROLL
-  for (int half = 0; half < 2; ++half)
-    rows.store_lse(p, work, half, softmax.finish(half, sink, factors[half]));
+  for (int half = 0; half < 2; ++half) factors[half] = rows.finish_row(p, work, softmax, half, sink);
   rows.in(p.problem.out, work, first_column, p.problem.d_v).store(p.tensors.out, out, factors);
   if constexpr (CHECKS_INDICES) p.extras.program.report(stray);
 }

@@ -9,6 +9,7 @@
 #include "../common/padding.cuh"
 #include "../common/row_stats.cuh"
 #include "../score/column_mask.cuh"
+#include "../score/dropout.cuh"
 #include "../score/scores.cuh"
 #include "dq_accum.cuh"
 #include "mainloop.cuh"

@@ -44,7 +44,7 @@ struct Loader {
   INLINE void load(int n) {
     if (n < 0 || !is_loading()) return;
     const auto [key, value] = place.rows(p);
-    const bool has_all = blocks[n].first + BLOCK <= blocks[n].past;
+    const bool has_all = blocks[n].has_all();
     const Problem &problem = p.common.problem;
     if (n > 0) place = finder.find(p, blocks[n - 1]);
 #if HAS_SCALES
@@ -123,22 +123,27 @@ INLINE void attend(const ServingParams &p, SharedStorage &smem, const SplitWorkT
   const Queries q = load_queries(p, work, rows, share, scales);
   const PackGqaScores rule(p, work, rows, scales);
   const TreeMask band(p, work, rows, rule);
-  const float factors[] = {rule.IS_PLAIN ? rule.factor_of(0) : 1, rule.IS_PLAIN ? rule.factor_of(1) : 1};
+  const float factors[] = {rule.IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
+                           rule.IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
   Softmax softmax;
+  int stray = 0;
   NO_UNROLL
-  for (int n = blocks.count - 1, stray; n >= 0; --n) {
+  for (int n = blocks.count - 1; n >= 0; --n) {
     loader.advance(n);
     if (!has_rows) continue;
+    const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(0, blocks[n]);
     float scores[BLOCK / 2];
     u32 probs[BLOCK / 4];
     gemm_nt<SHARES>(scores, q, smem.k[n % STAGES], share);
     if (SHARES > 1) add_shares(scores, smem);
-    finish_scores(scores, rule, band, blocks[n], true, {}, rule.mask_and_bias(0, blocks[n]), stray);
+    finish_scores(scores, rule, band, blocks[n], true, {}, mask_and_bias, stray);
     softmax.step(probs, scores, factors, out);
     gemm_nn(out, probs, smem.values(n % STAGES), share * WIDTH);
   }
+  if constexpr (CHECKS_INDICES) p.common.extras.program.report(stray);
   UNROLL
   for (int half = 0; half < 2; ++half) {
+    rule.report_max_score(softmax, half);
     float factor;
     const float lse = softmax.finish(half, sink_of(p, work, rows.own[half]), factor);
     if (HAS_SCALES) factor *= p.v_scale.of(work.unit);

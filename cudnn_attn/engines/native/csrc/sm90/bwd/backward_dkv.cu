@@ -37,6 +37,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
     if (!work.own().task) return;
 #endif
     const ColumnMask band(p, work, work.start + 64 * number);
+    const Dropout<KEYS> dropout(p, work, band.key);
     auto &k = bwd.k[keys.stage()];
     auto &v = bwd.v[keys.stage()];
     QBlockIterator q_block(p, work);
@@ -77,7 +78,8 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
       exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);
       if (BLOCK == 128) finish_before_next_wait(rows, scores, probs);
       wgmma_wait<0>(dprobs);
-      stats.release();
+      dropout.zero(probs, q_block.head, q_block.first);
+      stats.finish_dp(dprobs, dropout, q_block);
       ping_pong.pass();
       UNROLL
       for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dprobs[i];
@@ -121,7 +123,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
 #endif
     keys.release();
     store_dkv(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
-    store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, 1);
+    store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, dropout_gain(p));
 #if IS_FUSED
     dq_writer.announce(&work.own().progress(p).done);
 #endif

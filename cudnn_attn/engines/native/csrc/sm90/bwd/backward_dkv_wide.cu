@@ -23,6 +23,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, AddStep add_step) {
   bwd.queue.consume_each([&](const WorkTile &work) {
     const int first_column = SLICES > 1 ? KvUnit(p, work).slice * WIDTH : 0;
     const ColumnMask band(p, work, work.start);
+    const Dropout<KEYS> dropout(p, work, work.start);
     QBlockIterator q_block(p, work);
     keys.wait_full();
     if (FOR_DK) clear_unseen_keys(p, work, work.start, 1, bwd.v[keys.stage()][0]);
@@ -33,12 +34,13 @@ INLINE void consume(const Params &p, SharedStorage &smem, AddStep add_step) {
       rows.wait_full();
       q_block.read(bwd.steps, rows.stage());
       stats.wait_full();
-      add_step(gradient, work, band, q_block, stats, keys.stage(), rows.stage(), first_column);
+      add_step(gradient, work, band, dropout, q_block, stats, keys.stage(), rows.stage(), first_column);
     }
     keys.release();
     const Problem &problem = p.problem;
     if (FOR_DK) store_dkv(p, work, work.start, p.tensors.dk, problem.dk, problem.d, gradient, problem.scale);
-    if (!FOR_DK) store_dkv(p, work, work.start, p.tensors.dv, problem.dv, problem.d_v, gradient, 1);
+    if (!FOR_DK)
+      store_dkv(p, work, work.start, p.tensors.dv, problem.dv, problem.d_v, gradient, dropout_gain(p));
   });
 }
 
@@ -47,8 +49,8 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
   Pipeline<2> handed(bwd.own);
   consume<false, HEAD_DIM_V / SLICES>(
       p, smem,
-      [&](auto &dv, const WorkTile &work, const ColumnMask &band, const QBlockIterator &q_block,
-          StatsReader &stats, int keys, int rows, int first_column) {
+      [&](auto &dv, const WorkTile &work, const ColumnMask &band, const Dropout<KEYS> &dropout,
+          const QBlockIterator &q_block, StatsReader &stats, int keys, int rows, int first_column) {
         float scores[BLOCK / 2];
         u32 probs[BLOCK / 4];
         stats.gemm_s(scores, bwd.k[keys][0], bwd.q[rows]);
@@ -57,6 +59,7 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
         wgmma_wait<0>(scores);
         exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);
         stats.release();
+        dropout.zero(probs, q_block.head, q_block.first);
         gemm_nn(dv, probs, bwd.dout[rows], first_column);
         Mbarrier &full = handed.wait_empty();
         UNROLL
@@ -73,30 +76,30 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
 INLINE void sum_dk(const Params &p, SharedStorage &smem) {
   auto &bwd = smem.bwd;
   Pipeline<2> handed(bwd.own);
-  consume<true, HEAD_DIM / SLICES>(p, smem,
-                                   [&](auto &dk, const WorkTile &, const ColumnMask &, const QBlockIterator &,
-                                       StatsReader &stats, int keys, int rows, int first_column) {
-                                     float dprobs[BLOCK / 2];
-                                     u32 dscores[BLOCK / 4];
-                                     stats.gemm_dp(dprobs, bwd.v[keys][0], bwd.dout[rows]);
-                                     wgmma_wait<0>(dprobs);
-                                     stats.release();
-                                     handed.wait_full();
-                                     UNROLL
-                                     for (int i = 0; i < BLOCK / 2; i += 4) {
-                                       const float4 four =
-                                           smem.probs[handed.stage()][i / 4][threadIdx.x % 128];
-                                       dprobs[i] *= four.x;
-                                       dprobs[i + 1] *= four.y;
-                                       dprobs[i + 2] *= four.z;
-                                       dprobs[i + 3] *= four.w;
-                                     }
-                                     round_to(dscores, dprobs);
-                                     gemm_nn(dk, dscores, bwd.q[rows], first_column);
-                                     __syncwarp();
-                                     handed.release();
-                                     wgmma_wait<0>(dk, dscores);
-                                   });
+  consume<true, HEAD_DIM / SLICES>(
+      p, smem,
+      [&](auto &dk, const WorkTile &, const ColumnMask &, const Dropout<KEYS> &dropout,
+          const QBlockIterator &q_block, StatsReader &stats, int keys, int rows, int first_column) {
+        float dprobs[BLOCK / 2];
+        u32 dscores[BLOCK / 4];
+        stats.gemm_dp(dprobs, bwd.v[keys][0], bwd.dout[rows]);
+        wgmma_wait<0>(dprobs);
+        stats.finish_dp(dprobs, dropout, q_block);
+        handed.wait_full();
+        UNROLL
+        for (int i = 0; i < BLOCK / 2; i += 4) {
+          const float4 four = smem.probs[handed.stage()][i / 4][threadIdx.x % 128];
+          dprobs[i] *= four.x;
+          dprobs[i + 1] *= four.y;
+          dprobs[i + 2] *= four.z;
+          dprobs[i + 3] *= four.w;
+        }
+        round_to(dscores, dprobs);
+        gemm_nn(dk, dscores, bwd.q[rows], first_column);
+        __syncwarp();
+        handed.release();
+        wgmma_wait<0>(dk, dscores);
+      });
 }
 
 PERSISTENT_KERNEL backward_dkv_wide(const __grid_constant__ Params p) {

@@ -152,6 +152,7 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
     const auto blocks = kv_blocks_of(p, work, smem.steps);
     const RowMask band(p, work, mine);
     const Scores<QUERIES> rule(p, work, mine.head);
+    const Dropout<QUERIES> dropout(p, work, mine.row);
     float dq[WIDTH / 2] = {};
     CapturedGrads captured;
     NO_UNROLL
@@ -167,8 +168,8 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
       gemm_nt(dprobs, dout, v);
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(mine.row, block);
       wgmma_wait<1>(scores);
-      find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, captured, first_column,
-                   [&](bool are_probs_ready) {
+      find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, dropout, captured,
+                   first_column, [&](bool are_probs_ready) {
                      if (are_probs_ready && HEAD_DIM == 128) finish_before_next_wait(keys, scores);
                      wgmma_wait<0>(dprobs);
                    });

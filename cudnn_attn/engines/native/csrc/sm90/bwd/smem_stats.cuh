@@ -6,6 +6,8 @@
 #pragma once
 
 #include "../../common/row_stats.cuh"
+#include "../../schedule/block_sparse.cuh"
+#include "../../score/dropout.cuh"
 #include "../gemm.cuh"
 
 struct SmemStats {
@@ -42,13 +44,30 @@ struct StatsReader : Pipeline<2> {
     });
   }
 
-  // The LSE of register `i`'s column, divided by `Problem::factor`.
-  INLINE float lse(int i) const { return smem.rows[stage()][thread_column() + column_of(i)].lse.sum(); }
+  INLINE const PackedStats &of_column(int i) const {
+    return smem.rows[stage()][thread_column() + column_of(i)];
+  }
 
-  // dP - delta, transposed.
+  // The LSE of register `i`'s column, divided by `Problem::factor`.
+  INLINE float lse(int i) const { return of_column(i).lse.sum(); }
+
+  // dP - delta, transposed. Dropout must come first, so with it `finish_dp` subtracts delta.
   INLINE void gemm_dp(float (&dprobs)[BLOCK / 2], const SmemTile<64, HEAD_DIM_V> &v,
                       const SmemTile<BLOCK, HEAD_DIM_V> &dout) const {
-    gemm_nt(dprobs, v, dout, [&] { subtract(dprobs, smem.picks_delta); });
+    gemm_nt(dprobs, v, dout, [&] {
+      if (!HAS_DROPOUT) subtract(dprobs, smem.picks_delta);
+    });
+  }
+
+  // Comes after that GEMM, and releases the stage.
+  INLINE void finish_dp(float (&dprobs)[BLOCK / 2], const Dropout<KEYS> &dropout, const Block &block) {
+    if (HAS_DROPOUT) {
+      dropout.scale(dprobs, block.head, block.first);
+      UNROLL
+      for (int i = 0; i < BLOCK / 2; ++i) dprobs[i] -= of_column(i).delta.sum();
+      __syncwarp();
+    }
+    release();
   }
 
   INLINE void subtract(float (&x)[BLOCK / 2], const PackedStats (&picks)[8]) const {

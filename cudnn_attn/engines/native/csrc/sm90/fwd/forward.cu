@@ -61,7 +61,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
                             p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
                         UNROLL
                         for (int half = 0; half < 2; ++half)
-                          rows.store_lse(p, work, half, softmax.finish(half, sink, factors[half]));
+                          factors[half] = rows.finish_row(p, work, softmax, half, sink);
                         to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);
                       });
     to.store(p.tensors.out, out, factors);

@@ -4,6 +4,7 @@
 
 #include "../../common/softmax.cuh"
 #include "../../score/dots_to_scores.cuh"
+#include "../../score/dropout.cuh"
 #include "../gemm.cuh"
 #include "../warp_roles.cuh"
 
@@ -55,6 +56,7 @@ struct Consumer {
     const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
                              Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
     const int row = band.rows.row;
+    const Dropout<QUERIES> dropout(rule.p, rule.work, row);
     float scores[BLOCK / 2];
     u32 probs[BLOCK / 4];
     Softmax softmax;
@@ -67,8 +69,8 @@ struct Consumer {
       if (at_edge && n == 0) q.release();
       finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);
     };
-    // Issues block n's QK GEMM and the previous block's PV GEMM together.
-    const auto multiply = [&](int n, bool at_edge) {
+    // Issues block n's QK GEMM and the previous block's PV GEMM together, and then computes its P.
+    const auto step = [&](int n, bool at_edge) {
       k.wait_full();
       const KvBlock block = blocks.at(n, k.stage());
       const ColumnBias bias = rule.column_bias(block.first);
@@ -89,6 +91,8 @@ struct Consumer {
       if (OVERLAPS_MOST) finish_before_next_wait(v, scores);
       wgmma_wait<0>(out, probs);
       v.release();
+      softmax.step(probs, scores, factors, out);
+      dropout.zero(probs, rule.head, block.first);
     };
 
     int n = blocks.count - 1;
@@ -103,15 +107,12 @@ struct Consumer {
     wgmma_wait<0>(scores);
     finish_block(n, last, true, bias, mask_and_bias);
     softmax.start(probs, scores, factors);
+    dropout.zero(probs, rule.head, last.first);
     NO_UNROLL
     while (n-- > 0) {
       NO_UNROLL
-      for (; n >= inner.x && n < inner.y; --n) {
-        multiply(n, false);
-        softmax.step(probs, scores, factors, out);
-      }
-      multiply(n, true);
-      softmax.step(probs, scores, factors, out);
+      for (; n >= inner.x && n < inner.y; --n) step(n, false);
+      step(n, true);
     }
     v.wait_full();
     SharedStorage::fence_tiles();

@@ -28,6 +28,7 @@ struct MlaConsumer : Consumer<SharedStorage> {
     auto &q = this->q;
     auto &k = this->k;
     Softmax softmax;
+    int stray = 0;
     q.wait_full();
     NO_UNROLL
     for (int n = blocks.count - 1; n >= 0; --n) {
@@ -37,12 +38,10 @@ struct MlaConsumer : Consumer<SharedStorage> {
       if (this->first_column == 0) {
         float scores[BLOCK / 2];
         gemm_nt(scores, this->queries(), smem.k[k.stage()]);
+        const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(0, blocks[n]);
         wgmma_wait<0>(scores);
-        rule.cap(scores);
-        UNROLL
-        for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.of(scores[i], i, band.rows.row, blocks[n].first);
-        band.apply(scores, blocks[n]);
-        softmax.step(probs, scores, {1, 1}, out);
+        finish_scores<true>(scores, rule, band, blocks[n], true, {}, mask_and_bias, stray);
+        softmax.step(probs, scores, {LOG2_E / UNIT, LOG2_E / UNIT}, out);
         hand_over(probs, softmax);
         softmax.rounding[0] = softmax.rounding[1] = 0;  // both consumers must divide by the same sum
       } else {
@@ -54,6 +53,7 @@ struct MlaConsumer : Consumer<SharedStorage> {
       k.release();
     }
     finish(softmax);
+    if constexpr (CHECKS_INDICES) rule.p.extras.program.report(stray);
   }
 
   INLINE void hand_over(const u32 (&probs)[BLOCK / 4], const Softmax &softmax) {

@@ -33,13 +33,13 @@ INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, Numbe
 
 // How a KV block is loaded.
 struct BlockExtent {
-  bool has_all;   // no row is past the end
+  bool has_all;   // every row is read
   bool in_boxes;  // it is loaded by TMA
 
   BlockExtent() = default;
 
   // No box may span two pages. TMA leaves wgmma more of the smem bandwidth than cp.async does.
-  INLINE BlockExtent(const ServingParams &p, KvBlock block) : has_all(block.first + BLOCK <= block.past) {
+  INLINE BlockExtent(const ServingParams &p, KvBlock block) : has_all(block.has_all()) {
     const int page = p.seqs.table.size;
     in_boxes = has_all && (!page || (page | block.first) % BOX == 0);
   }

@@ -66,14 +66,15 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
       convert_queries(consumer.queries(), number, p.k_scale.of(work.unit), scales);
     }
     float out[WIDTH / 2] = {}, factors[2], lses[2];
+    const PackGqaScores rule(p, work, rows, scales);
     const auto finish = [&](const Softmax &softmax) {
       UNROLL
       for (int half = 0; half < 2; ++half) {
+        rule.report_max_score(softmax, half);
         lses[half] = softmax.finish(half, sink_of(p, work, rows.own[half]), factors[half]);
         if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
       }
     };
-    const PackGqaScores rule(p, work, rows, scales);
     consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, finish);
     const int column = consumer.first_column;
     UNROLL
