@@ -14,7 +14,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 Name = Literal[
     "q", "k", "v", "out", "lse", "dout", "dlse", "dq", "dk", "dv",
-    "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree", "max_scores",
+    "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree", "max_scores", "dslopes",
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
@@ -32,6 +32,9 @@ class Args:
 
     Only q, k, v, the bias and the tree may be strided or misaligned. A rewrite never changes the
     `Args` that it gets: it hands on `args | {"q": other}`, or a `copy()`.
+
+    In a tangent pass, the names of gradients hold tangents, and may be strided. Those of the inputs
+    are given, and `dout` and `dlse` are the results, which start as zeros.
     """
 
     q: Tensor
@@ -51,6 +54,7 @@ class Args:
     sink_logits: Tensor | None = None
     tree: Tensor | None = None
     max_scores: Tensor | None = None
+    dslopes: Tensor | None = None  # only a tangent pass has it
     seqlens: SeqlenInfo | None = None  # None for a dense batch
     mask: MaskInfo | None = None
     scales: Scales | None = None

@@ -72,7 +72,6 @@ class Engine(Protocol):
     version: int  # keys its stored plans and tunings: raise it when what they describe changes
     ignores_declared_sizes: bool  # so that a call gives the same bits on any plan that it fits
     needs_mask_ranges: bool  # a bound on them in the descriptor, which takes a read of the device
-    carries_tangents: bool  # it runs on PyTorch's operators, which have forward-mode derivatives
     features: frozenset[Feature]  # dispatch refuses any other, so a new option is never ignored
     rewrites: "Sequence[Quirk[Any, Any]]"  # shared rows, and its own
 

@@ -30,10 +30,10 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
                 args.seqlens = info = info.bounded(desc.s_q, desc.s_kv)
             if not (info.shared if is_empty else built.checks_lengths):
                 check_lengths(info)
-        if is_empty:
-            step(write_empty, args, no_sequence)
-        else:
+        if not is_empty:
             step(profiled if assumed(is_profiling) else built.run, args)
+        elif not spec.tangent:
+            step(write_empty, args, no_sequence)
         if args.mask is not None and args.q.is_cuda:
             step(MaskInfo.keep_while_read, args.mask)
 

@@ -88,7 +88,7 @@ def check(engine: Engine, spec: Spec, target: Target) -> None:
 def _tied_passes(spec: Spec) -> list[Spec]:
     """The passes that must run on the same engine as this one.
 
-    Each engine draws its own dropout mask. That ties an inference forward to a backward too, since
+    cuDNN draws a dropout mask of its own. That ties an inference forward to a backward too, since
     a checkpointed layer runs first as inference and then as training.
     """
     desc = resolve(spec.descriptor)
@@ -177,6 +177,16 @@ def ignores_declared_sizes(descriptor: FADescriptor, target: Target) -> bool:
     return all(name and ENGINES[name].ignores_declared_sizes for name in engines)
 
 
+def draws_on_any_plan(descriptor: FADescriptor, target: Target) -> bool:
+    """Whether dropout runs on the first of the default engines, and that ignores declared sizes.
+
+    After a refusal, an exact plan and a flexible one may land on different engines.
+    """
+    first = next(iter(defaults(Spec.of(descriptor, PassKind(False)), target))).engine
+    engines = _first_willing(descriptor, target, settings.engines())
+    return engines == {first} and ENGINES[first].ignores_declared_sizes
+
+
 def needs_mask_ranges(descriptor: FADescriptor, target: Target) -> bool:
     """Whether some pass runs only if the descriptor bounds its mask's ranges."""
     engines = _first_willing(descriptor, target, settings.engines())
@@ -186,10 +196,6 @@ def needs_mask_ranges(descriptor: FADescriptor, target: Target) -> bool:
 def needs_maxima(target: Target) -> bool:
     """Whether a packed backward may take memory for all the lengths that its plan declares."""
     return any(engine.needs_maxima(target) for engine in ENGINES.values())
-
-
-def carriers_of_tangents() -> list[str]:
-    return [name for name, engine in ENGINES.items() if engine.carries_tangents]
 
 
 def self_checks(target: Target) -> dict[str, str]:

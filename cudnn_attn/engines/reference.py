@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.checks.ranges import Fault
-from cudnn_attn.engines.args import Args
+from cudnn_attn.engines.args import KEY_SIDE, Args, Name
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.filled_rows import has_lost_its_sum
@@ -30,7 +30,7 @@ class ReferenceEngine:
     name = "reference"
     version = 1
     ignores_declared_sizes = False
-    needs_mask_ranges = carries_tangents = True
+    needs_mask_ranges = True
     features = frozenset(Feature) - {Feature.BATCH_INVARIANT}
     rewrites: Sequence[Quirk[Any, Any]] = (
         TREE_AS_BIAS,
@@ -52,7 +52,8 @@ class ReferenceEngine:
 
 
 def _launch(spec: Spec, number: int) -> Launch[Args]:
-    return Launch(spec, "tiled PyTorch", tiled(spec, _backward if spec.backward else _forward))
+    compute = _backward if spec.backward else _tangent if spec.tangent else _forward
+    return Launch(spec, "tiled PyTorch", tiled(spec, compute))
 
 
 def _forward(call: Tiles) -> None:
@@ -66,7 +67,7 @@ def _forward(call: Tiles) -> None:
             scores = _scores(call, capped, rows, keys, checks_indices=True)[0]
             best = scores.amax(-1, keepdim=True)
             if spec.max_scores:
-                call.statistic("max_scores")[:, :, rows].clamp_(min=best.detach().float())
+                call.statistic("max_scores")[:, :, rows].clamp_(min=best.float())
             before, top = top, torch.maximum(top, best)
             base = top.where(top != -math.inf, 0)
             weights, decay = (scores - base).exp(), (before - base).exp()
@@ -81,10 +82,7 @@ def _backward(call: Tiles) -> None:
     spec, sums = call.spec, Sums(call)
     for rows, key_tiles in _tiles(call):
         q, dout = _rows(call, call.q, rows), _rows(call, call.view("dout"), rows)
-        lse = _rows(call, call.statistic("lse"), rows)
-        total: Tensor | float = 1.0
-        if call.dtype is torch.float64 or spec.bias or spec.score_mod:
-            lse, total = _refined(call, lse, q, rows, key_tiles)
+        lse, total = _refined(call, q, rows, key_tiles)
         delta = (dout * _rows(call, call.view("out"), rows)).sum(-1, keepdim=True)
         if spec.dlse:
             delta -= _rows(call, call.statistic("dlse"), rows).where(lse != -math.inf, 0)
@@ -109,11 +107,40 @@ def _backward(call: Tiles) -> None:
     sums.write()
 
 
+def _tangent(call: Tiles) -> None:
+    """With `T` the weights times the scores' tangents, the LSE's is the sum of `T` over a row."""
+    spec, args = call.spec, call.args
+    linear: dict[Name, Name] = {"bias": "dbias", "alibi_slopes": "dslopes"}
+    terms = Tiles(spec, args | {name: args[linear[name]] for name in args.present(linear)})
+    for rows, key_tiles in _tiles(call):
+        q, dq, out = (_rows(call, call.view(name), rows) for name in ("q", "dq", "out"))
+        lse, total = _refined(call, q, rows, key_tiles)
+        mixed, dlse = torch.zeros_like(out), torch.zeros_like(lse)
+        for keys in key_tiles:
+            k, v, dk, dv = (_keys(call, call.view(name), keys) for name in KEY_SIDE)
+            capped, kept = _capped(spec, q, k), _kept(call, rows, keys)
+            scores, modified = _scores(call, capped, rows, keys)
+            weights = (scores - lse.where(lse != -math.inf, 0)).exp() / total
+            dscores = (dq @ k.mT + q @ dk.mT) * spec.scale
+            if spec.softcap:
+                dscores = dscores * (1 - (capped / spec.softcap) ** 2)
+            dscores = dscores if (added := terms.added(rows, keys)) is None else dscores + added
+            dscores = dscores if modified is None else _after_score_mod(call, modified, dscores)
+            moved = (weights * dscores).where(weights != 0, 0)
+            mixed += (moved * kept) @ v + (weights * kept) @ dv
+            dlse += moved.sum(-1, keepdim=True)
+        call.view("dout")[:, :, rows] = mixed - dlse * out
+        call.statistic("dlse")[:, :, rows] = dlse
+
+
 def _refined(
-    call: Tiles, lse: Tensor, q: Tensor, rows: slice, key_tiles: list[slice]
-) -> tuple[Tensor, Tensor]:
+    call: Tiles, q: Tensor, rows: slice, key_tiles: list[slice]
+) -> tuple[Tensor, Tensor | float]:
     """The LSE is stored in fp32. Where it is this call's own and has lost digits that matter, the
     row's largest score takes its place, with the sum that the weights must be divided by."""
+    lse = _rows(call, call.statistic("lse"), rows)
+    if not (call.dtype is torch.float64 or call.spec.bias or call.spec.score_mod):
+        return lse, 1.0
     top = call.lse_before_keys(rows)
     total = (top != -math.inf).to(call.dtype)
     for keys in key_tiles:
@@ -174,6 +201,16 @@ def _before_score_mod(call: Tiles, values: Evaluation, dscores: Tensor) -> Tenso
             terms = terms.sum_to_size(offsets.shape).to(gradient.dtype)
             gradient.view(-1).index_put_((offsets.flatten(),), terms.flatten(), accumulate=True)
     return (dscores * values[found.slope]).where(dscores != 0, 0)
+
+
+def _after_score_mod(call: Tiles, values: Evaluation, dscores: Tensor) -> Tensor:
+    """The tangent of its result, from those of its score and of the captured tensors."""
+    found = derivative(call.spec.score_mod)
+    dscores = dscores * values[found.slope]
+    for load, by in found.by_loads:
+        if (tangent := call.args.dcaptured.get(load.args[0])) is not None:
+            dscores = dscores + values[by] * tangent.take(values.offsets(load))
+    return dscores
 
 
 def _kept(call: Tiles, rows: slice, keys: slice) -> Tensor | float:

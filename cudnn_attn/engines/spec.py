@@ -26,6 +26,7 @@ class PassKind(NamedTuple):
     dbias: bool = False
     dlse: bool = False
     same_lengths: bool = False  # each sequence has as many keys as queries
+    tangent: bool = False  # a forward-mode derivative, which comes after a forward
 
     @staticmethod
     def usual(desc: Resolved, backward: bool) -> "PassKind":
@@ -36,7 +37,7 @@ class PassKind(NamedTuple):
 
     @property
     def direction(self) -> str:
-        return "backward" if self.backward else "forward"
+        return "backward" if self.backward else "tangent" if self.tangent else "forward"
 
 
 class Feature(StrEnum):
@@ -62,6 +63,7 @@ class Feature(StrEnum):
     DETERMINISTIC = "deterministic backward"
     BATCH_INVARIANT = "batch_invariant"
     MAX_SCORES = "max_scores"
+    TANGENT = "forward-mode derivative"
     LSE_GRADIENT = "gradient for the LSE"
 
 
@@ -88,6 +90,7 @@ class Bias(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     backward: bool
+    tangent: bool
     order: str
     b: int
     h: int
@@ -141,6 +144,7 @@ class Spec:
             band = dataclasses.replace(band, high=min(band.high or 0, 0))
         spec = Spec(
             backward=kind.backward,
+            tangent=kind.tangent,
             order=desc.order,
             b=desc.b,
             h=desc.h,
@@ -170,7 +174,7 @@ class Spec:
             b_kv=desc.b_kv,
             page_size=desc.page_size,
             lse=kind.lse,
-            max_scores=desc.has_max_scores and not kind.backward,
+            max_scores=desc.has_max_scores and kind.direction == "forward",
             dbias=kind.dbias,
             dlse=kind.dlse,
             descriptor=descriptor,
@@ -198,6 +202,7 @@ class Spec:
             Feature.DETERMINISTIC: self.deterministic,
             Feature.BATCH_INVARIANT: self.batch_invariant,
             Feature.MAX_SCORES: self.max_scores,
+            Feature.TANGENT: self.tangent,
             Feature.LSE_GRADIENT: self.dlse,
         }
         arithmetic = [] if self.fp8 else [Feature(str(self.dtype).removeprefix("torch."))]
@@ -251,11 +256,11 @@ class Spec:
     @property
     def operands(self) -> Names:
         """The names of the tensors that have a token axis and a head axis."""
-        return QUERY_SIDE + KEY_SIDE if self.backward else ("q", "out", "k", "v")
+        return QUERY_SIDE + KEY_SIDE if self.backward or self.tangent else ("q", "out", "k", "v")
 
     @property
     def results(self) -> Names:
-        return GRADIENTS if self.backward else ("out",)
+        return GRADIENTS if self.backward else ("dout",) if self.tangent else ("out",)
 
     def dims(self, name: Name) -> tuple[int, int, int, int]:
         """An operand's sizes, in cuDNN's order: batch, heads, tokens, head size."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import Int32
-from cudnn_attn.runtime.torch_private import is_transformed
 
 _LEVELS, _WORD = 2**15, 2**32 - 1
 
@@ -45,7 +44,7 @@ def kept_weights(p: float, rng: Tensor, rows: Tensor, heads: int, keys: int) -> 
     `rows` is int64 `(3, batch, rows)`: each one's sequence, its position and its first key's.
     """
     _, batch, count = rows.shape
-    if rng.is_cuda and not is_transformed():
+    if rng.is_cuda:
         kept = rng.new_empty((batch, heads, count, keys), dtype=torch.bool)
         rng, rows = rng.contiguous(), rows.contiguous()
         addresses = (x.data_ptr() for x in (kept, *rows))

@@ -10,7 +10,7 @@ from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.enums import BiasType, MaskType, TensorType, with_padding
 from cudnn_attn.descriptor.layouts import Layout, Shape
 from cudnn_attn.descriptor.resolved import Table
-from cudnn_attn.engines.dispatch import ignores_declared_sizes
+from cudnn_attn.engines.dispatch import draws_on_any_plan, ignores_declared_sizes
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.plans.options import Options
 from cudnn_attn.runtime.launches import actual, derived, fixed
@@ -56,13 +56,17 @@ class CallKey(NamedTuple):
 
     @property
     def must_be_exact(self) -> bool:
-        """Dropout masks and exact bits follow the plan, so earlier calls must not affect it."""
+        """Exact bits and cuDNN's dropout follow the plan, so earlier calls must not affect it."""
         options = self.layer.options
-        if options.dropout_p > 0 or not all(self.sizes[:3]):
+        if not all(self.sizes[:3]):
+            return True
+        if not (options.deterministic or options.dropout_p):
+            return False
+        target = Target.of(self.layer.device)
+        if options.dropout_p and not (target.sm and draws_on_any_plan(self.flexible(), target)):
             return True
         if not options.deterministic:
             return False
-        target = Target.of(self.layer.device)
         return not (target.sm and self.training and ignores_declared_sizes(self.flexible(), target))
 
     def exact(self) -> FADescriptor:

@@ -105,6 +105,29 @@ class Executor:
         self._run(kind, args)
         return args
 
+    def tangent(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        inputs: Inputs,
+        given: Tensors,
+        of_captured: dict[int, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """Those of the output and the LSE. `given` has those two, and the inputs' tangents."""
+        if (stream := stand_in(self.device)) is not None:
+            with forked(stream):
+                return self.tangent(q, k, v, inputs, given, of_captured)
+        raise_earlier(self.device)
+        out, lse = _plain(given["out"]), _plain(given["lse"])
+        args = self._args(q, k, v, out, inputs) | {
+            n: x.detach().resolve_neg() for n, x in given.items()
+        }
+        args.out, args.lse, args.dcaptured = out, lse, of_captured
+        args.dout, args.dlse = out.new_zeros(out.shape), lse.new_zeros(lse.shape)
+        self._run(PassKind(False, same_lengths=self._has_same_lengths(args), tangent=True), args)
+        return args.dout, args.dlse
+
     def gradient_dtype(self, x: Tensor) -> torch.dtype:
         return self.desc.bwd_tensor_type.dtype if x.dtype is E4M3 else x.dtype
 

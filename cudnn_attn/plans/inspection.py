@@ -17,7 +17,7 @@ class PlanRecord:
     """One built pass of a cached plan."""
 
     descriptor: FADescriptor
-    direction: str  # "forward" or "backward"
+    direction: str  # "forward", "backward", or "tangent" for a forward-mode derivative
     engine: str
     kernel: str
     hits: int  # for a forward, the lookups that found its plan; for a backward, its later runs
@@ -78,7 +78,7 @@ def cached_plans(all_threads: bool = False) -> list[PlanRecord]:
                 )
                 for kind, built in plan.passes.copy().items()
             )
-    records.sort(key=lambda r: (r.descriptor, str(r.device), r.thread, r.direction == "backward"))
+    records.sort(key=lambda r: (r.descriptor, str(r.device), r.thread, r.direction != "forward"))
     return records
 
 

@@ -43,13 +43,14 @@ class CudnnEngine:
 
     name = "cudnn"
     version = cache.VERSION
-    ignores_declared_sizes = carries_tangents = False
+    ignores_declared_sizes = False
     needs_mask_ranges = True
     features = frozenset(Feature) - {
         Feature.FP32,
         Feature.FP64,
         Feature.BATCH_INVARIANT,
         Feature.MAX_SCORES,
+        Feature.TANGENT,
     }
     rewrites = QUIRKS
 

@@ -48,7 +48,7 @@ _HEAD_SIZES: Quirk[Spec, Args] = Quirk(
 class FlexEngine:
     name = NAME
     version = 1
-    ignores_declared_sizes = carries_tangents = False
+    ignores_declared_sizes = False
     needs_mask_ranges = True
     features = frozenset(
         {Feature.BF16, Feature.FP16, Feature.FP8, Feature.MASK, Feature.VARLEN}

@@ -10,6 +10,7 @@ from torch import Tensor
 from cudnn_attn.engines.native.heuristics import HeadClass, Tiles
 from cudnn_attn.engines.native.params import Cache, Operand, Params, ServingParams
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.params import P
 
 if TYPE_CHECKING:
     from cudnn_attn.engines.native.serving.kernels import Variant as ServingVariant
@@ -48,9 +49,9 @@ class Architecture(ABC):
 
     @abstractmethod
     def training_kernel(
-        self, entry: str, heads: HeadClass, tiles: Tiles, macros: Macros
-    ) -> Kernel[Params]:
-        """The "forward", "backward_dq", "backward_dkv" or "backward_dkv_wide"."""
+        self, entry: str, params: type[P], heads: HeadClass, tiles: Tiles, macros: Macros
+    ) -> Kernel[P]:
+        """The "forward", "tangent", "backward_dq", "backward_dkv" or "backward_dkv_wide"."""
 
     @abstractmethod
     def around_fused(

@@ -16,6 +16,7 @@ from cudnn_attn.engines.native.serving import kernels as serving_kernels
 from cudnn_attn.engines.native.serving import launch as serving
 from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.native.serving.scope import has_odd_heads, serves
+from cudnn_attn.engines.native.tangent import tangent
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.filled_rows import filled_rows
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
@@ -56,6 +57,10 @@ _ODD_CACHE = dataclasses.replace(
 )
 _OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, _ODD_CACHE, SCALE_SIGN)
 
+_NOT_FOR_TANGENTS = frozenset(
+    {Feature.MASK, Feature.BIAS, Feature.SOFTCAP, Feature.ALIBI, Feature.SCORE_MOD, Feature.DROPOUT}
+)
+
 
 class _Gpu(NamedTuple):
     arch: Architecture
@@ -75,7 +80,7 @@ class _Gpu(NamedTuple):
 class NativeEngine:
     version = 1
     ignores_declared_sizes = True
-    needs_mask_ranges = carries_tangents = False
+    needs_mask_ranges = False
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
     rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
 
@@ -88,9 +93,10 @@ class NativeEngine:
         repeats = spec.deterministic or spec.batch_invariant
         counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
         counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
-        invariant = spec.batch_invariant and not spec.backward
+        invariant = spec.batch_invariant and not (spec.backward or spec.tangent)
         needs_serving = spec.page_size or spec.tree_drafts or invariant
-        fits = serves(spec) or self.arch.head_class(spec.d, spec.d_v)
+        heads = self.arch.head_class(spec.d, spec.d_v)
+        fits, is_plain = serves(spec) or heads, _NOT_FOR_TANGENTS.isdisjoint(spec.features)
         faults = {
             "takes no head size over 512, but for 576 in inference": not fits,
             "takes pages, trees and batch_invariant only with no dropout or FP8 arithmetic, and"
@@ -99,6 +105,9 @@ class NativeEngine:
             "takes only a post-scale bias": spec.bias and spec.bias.pre_scale,
             "sums the gradients of a bias and of captured tensors in no fixed order": repeats
             and _learns(spec),
+            "takes a forward-mode derivative only up to head size 256, and with no mask, bias,"
+            " softcap, ALiBi, score_mod or dropout": spec.tangent
+            and not (is_plain and heads and heads.tangent),
             "takes no softcap under 2**-40": 0 < spec.softcap < SMALLEST_SCALE,
             "takes no length, offset or b * h of 2**29": max(counts) >= LONGEST,
         }
@@ -169,7 +178,10 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     needed: list[Kernel[Any]] = [kernels.SCHEDULE] if spec.ragged else []
     needed += [*_before_scores(spec), *[MAP_BIAS] * variant.table]
     fused = {FUSED: True, SPLIT: False}.get(config) if _may_fuse(arch, spec) else False
-    if not spec.backward:
+    if spec.tangent:
+        name = "tangent"
+        needed += [kernels.tangent(variant)]
+    elif not spec.backward:
         name = "forward"
         needed += [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
     else:
@@ -189,7 +201,11 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
     shared, common = gpu.load(needed), (spec, variant, sms, index)
-    run = backward(*common, fused) if spec.backward else forward(*common)
+    run = (
+        backward(*common, fused)
+        if spec.backward
+        else (tangent if spec.tangent else forward)(*common)
+    )
     return Launch(spec, name, run, workspace, shared)
 
 

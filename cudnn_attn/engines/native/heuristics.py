@@ -30,6 +30,7 @@ class HeadClass(NamedTuple):
     fused_from: int = 0  # keys that a query sees on average
     masked_fused_from: int = 0  # keys in the tiles that it sees; with 0, the GPU does not choose
     short_forward: Tiles | None = None  # with a smaller Q tile
+    tangent: Tiles | None = None  # of the forward-mode derivative
     used_columns: int | None = None  # the GEMMs skip the others, which are zero
 
     @property

@@ -9,12 +9,13 @@ import torch
 
 from cudnn_attn.engines.native.architecture import CSRC, Architecture
 from cudnn_attn.engines.native.heuristics import HeadClass, Tiles
-from cudnn_attn.engines.native.params import KeyBias, Listings, Params, Sums
+from cudnn_attn.engines.native.params import KeyBias, Listings, Params, Sums, TangentParams
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import without_gradients
 from cudnn_attn.kernels.programs import defines_of
 from cudnn_attn.runtime.jit import Kernel
+from cudnn_attn.runtime.params import P
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 SCORE_FLAGS = "softcap", "alibi", "mask", "table", "wide_bias", "score_mod", "max_scores"
@@ -79,14 +80,21 @@ class BackwardKernels(NamedTuple):
 
 @functools.cache
 def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
-    return _training("forward", variant, tiles, FEEDS_BACKWARD=1)
+    return _training("forward", Params, variant, tiles, FEEDS_BACKWARD=1)
+
+
+@functools.cache
+def tangent(variant: Variant) -> Kernel[TangentParams]:
+    tiles = variant.heads.tangent
+    assert tiles is not None
+    return _training("tangent", TangentParams, variant, tiles, STATS_ROWS=64)
 
 
 @functools.cache
 def split_backward(variant: Variant) -> BackwardKernels:
     heads, own = variant.heads, {"STATS_ROWS": stats_rows(variant.heads.dkv), "IS_FUSED": 0}
-    dq = _training("backward_dq", variant, heads.dq, **own)
-    dkv = _training("backward_dkv", variant, heads.dkv, **own)
+    dq = _training("backward_dq", Params, variant, heads.dq, **own)
+    dkv = _training("backward_dkv", Params, variant, heads.dkv, **own)
     return BackwardKernels(dq, dkv)
 
 
@@ -94,7 +102,9 @@ def split_backward(variant: Variant) -> BackwardKernels:
 def fused(variant: Variant) -> BackwardKernels:
     tiles = variant.heads.fused
     assert tiles is not None
-    dkv = _training("backward_dkv", variant, tiles, STATS_ROWS=stats_rows(tiles), IS_FUSED=1)
+    dkv = _training(
+        "backward_dkv", Params, variant, tiles, STATS_ROWS=stats_rows(tiles), IS_FUSED=1
+    )
     first, last = _around_fused(variant.arch, variant.heads, variant.dtype)
     return BackwardKernels(first, dkv, last)
 
@@ -138,7 +148,7 @@ def flag_macros(variant: object, *flags: str) -> dict[str, int | str]:
     return {f"HAS_{flag.upper()}": int(bool(getattr(variant, flag))) for flag in flags}
 
 
-def _training(entry: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[Params]:
+def _training(entry: str, params: type[P], variant: Variant, tiles: Tiles, **own: int) -> Kernel[P]:
     defines = flag_macros(variant, *SCORE_FLAGS, "bias", "dropout") | variant.heads.macros
     defines |= {"ELEMENT": ELEMENTS[variant.dtype], "ALIGNS_BLOCKS": 0, **own}
     program = variant.score_mod
@@ -149,4 +159,4 @@ def _training(entry: str, variant: Variant, tiles: Tiles, **own: int) -> Kernel[
         program = without_gradients(program)
     defines |= defines_of(program, variant.checks_indices) if program else {}
     entry += "_wide" * (entry == "backward_dkv" and variant.heads.is_wide)
-    return variant.arch.training_kernel(entry, variant.heads, tiles, defines)
+    return variant.arch.training_kernel(entry, params, variant.heads, tiles, defines)

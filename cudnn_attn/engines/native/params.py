@@ -119,6 +119,15 @@ class Params(NamedTuple):
     extras: Extras
 
 
+class TangentParams(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    common: Params
+    out: int
+    lse: int
+
+
 class Listing(NamedTuple):
     schedule: Schedule
     by_keys: bool

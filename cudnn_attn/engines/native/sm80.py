@@ -23,6 +23,7 @@ HEAD_CLASSES = (
         dkv=Tiles(64, 2, 0, warpgroups=1, ctas_per_sm=2),
         fused=Tiles(64, 2, 1),
         fused_from=384,
+        tangent=Tiles(32, 2, 0, warpgroups=1, ctas_per_sm=2),
     ),
     HeadClass(
         128,
@@ -32,6 +33,7 @@ HEAD_CLASSES = (
         dkv=Tiles(32, 2, 1, warpgroups=1, ctas_per_sm=2),
         fused=Tiles(32, 2, 1),
         fused_from=384,
+        tangent=Tiles(32, 2, 0),
     ),
     HeadClass(
         256,
@@ -41,6 +43,7 @@ HEAD_CLASSES = (
         dkv=Tiles(32, 2, 0),
         fused=Tiles(16, 2, 1),
         fused_from=384,
+        tangent=Tiles(16, 2, 1, warpgroups=1),
     ),
     HeadClass(512, 512, forward=Tiles(16, 1, 1), dq=Tiles(16, 1, 1), dkv=Tiles(16, 2, 0)),
 )
@@ -75,15 +78,16 @@ class Sm80(Architecture):
         return smallest_class(HEAD_CLASSES, d, d_v)
 
     def training_kernel(
-        self, entry: str, heads: HeadClass, tiles: Tiles, macros: Macros
-    ) -> Kernel[Params]:
+        self, entry: str, params: type[P], heads: HeadClass, tiles: Tiles, macros: Macros
+    ) -> Kernel[P]:
         is_dkv = entry.startswith("backward_dkv")
         sharers = 2 if entry == "backward_dkv_wide" else heads.slices
         rows = 64 * tiles.warpgroups // sharers  # of a work tile
-        size = 2 * heads.d * (tiles.tile_stages * rows + 2 * tiles.stages * tiles.block) + _SPARE
+        streamed = (4 if entry == "tangent" else 2) * tiles.stages * tiles.block
+        size = 2 * heads.d * (tiles.tile_stages * rows + streamed) + _SPARE
         if is_dkv:  # the row statistics, P in fp32 between the warpgroups, and two stages of dS
             size += tiles.block * (16 + 4 * rows * (heads.is_wide + int(macros["IS_FUSED"])))
-        return _kernel(entry, entry, Params, tiles, size, macros)
+        return _kernel(entry, entry, params, tiles, size, macros)
 
     def around_fused(self, heads: HeadClass, element: str) -> tuple[Kernel[Params], Kernel[Params]]:
         macros: Macros = {**heads.macros, "ELEMENT": element, "STATS_ROWS": 64}

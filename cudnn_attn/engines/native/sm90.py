@@ -20,6 +20,7 @@ HEAD_CLASSES = (
         fused=Tiles(128, 2, 1, registers=240),
         fused_from=500,
         masked_fused_from=500,
+        tangent=Tiles(128, 2, 2),
     ),
     HeadClass(
         128,
@@ -30,9 +31,24 @@ HEAD_CLASSES = (
         fused=Tiles(64, 3, 1, registers=240),
         fused_from=768,
         masked_fused_from=900,
+        tangent=Tiles(64, 2, 1, registers=240),
     ),
-    HeadClass(192, 128, forward=Tiles(128, 2, 1), dq=Tiles(64, 3, 1), dkv=Tiles(64, 3, 1)),
-    HeadClass(256, 256, forward=Tiles(80, 2, 1), dq=Tiles(48, 2, 1), dkv=Tiles(64, 2, 1)),
+    HeadClass(
+        192,
+        128,
+        forward=Tiles(128, 2, 1),
+        dq=Tiles(64, 3, 1),
+        dkv=Tiles(64, 3, 1),
+        tangent=Tiles(32, 3, 1),
+    ),
+    HeadClass(
+        256,
+        256,
+        forward=Tiles(80, 2, 1),
+        dq=Tiles(48, 2, 1),
+        dkv=Tiles(64, 2, 1),
+        tangent=Tiles(16, 3, 1),
+    ),
     HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
 )
 
@@ -94,10 +110,10 @@ class Sm90(Architecture):
         return found
 
     def training_kernel(
-        self, entry: str, heads: HeadClass, tiles: Tiles, macros: Macros
-    ) -> Kernel[Params]:
-        folder = "fwd" if entry == "forward" else "bwd"
-        return _persistent(f"{folder}/{entry}", Params, tiles, macros)
+        self, entry: str, params: type[P], heads: HeadClass, tiles: Tiles, macros: Macros
+    ) -> Kernel[P]:
+        folder = "bwd" if entry.startswith("backward") else "fwd"
+        return _persistent(f"{folder}/{entry}", params, tiles, macros)
 
     def around_fused(self, heads: HeadClass, element: str) -> tuple[Kernel[Params], None]:
         return _INIT_FUSED, None
@@ -115,6 +131,8 @@ class Sm90(Architecture):
             tiles = tiles._replace(block=64)
         if variant.narrow:
             tiles = Tiles(narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
+        if variant.wide_bias:  # it takes as many registers as a block's scores
+            tiles = tiles._replace(block=max(tiles.block // 2, 32))
         if variant.v_in_k and not fp8:  # there is room for blocks twice as large
             tiles = tiles._replace(block=2 * tiles.block)
         rows = 64 if variant.narrow or variant.is_sliced else 128

@@ -77,7 +77,7 @@ class Lowering(Generic[S, A]):
 
     def lower(self, spec: S, rows: Sequence[Quirk[Any, Any]]) -> Runner[A]:
         if spec.is_empty and not spec.sink_logits:
-            return lambda args: args.write_empty(spec.backward)
+            return lambda args: None if spec.tangent else args.write_empty(spec.backward)
         for position, quirk in enumerate(rows):
             if not quirk.holds(spec, self.target):
                 continue

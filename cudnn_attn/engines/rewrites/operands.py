@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch.nn.functional import pad
 
 from cudnn_attn.checks.values import round_up
-from cudnn_attn.engines.args import Args, Name, Tensors
+from cudnn_attn.engines.args import Args, Name, Names, Tensors
 from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.spec import Spec
@@ -48,7 +48,8 @@ def move_scale_into_queries(spec: S, lower: Lower[S, A]) -> Runner[A]:
     factor, inner = spec.scale / scale, lower(spec.replace(scale=scale).copied("q"))
 
     def run(args: A) -> None:
-        inner(args | {"q": (args.q * factor).contiguous()})
+        names: Names = ("q", "dq") if spec.tangent else ("q",)
+        inner(args | {name: (args[name] * factor).contiguous() for name in names})
         if spec.backward:
             args["dq"].mul_(factor)
 

@@ -15,7 +15,6 @@ from cudnn_attn.engines.base import A, Runner
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk, S
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.ranges import check_lengths
-from cudnn_attn.runtime.torch_private import is_transformed
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.spans import KeyRanges, Spans, seen_keys
 
@@ -57,10 +56,10 @@ def isolated(spec: Spec, inner: Runner[A]) -> Runner[A]:
     It gets finite numbers alone, and then the results that a NaN or an infinity reaches become NaN.
     """
     names: Names = (*INPUTS, "out", "dout") if spec.backward else CACHES
-    names = (*names, "dlse") if spec.dlse else names
+    names = (*names, "dlse") if spec.dlse else KEY_SIDE if spec.tangent else names
 
     def run(args: A) -> None:
-        if not (is_capturing(args.q.device) or is_transformed()):
+        if not is_capturing(args.q.device):
             wide = torch.promote_types(args.q.dtype, torch.float32)
             if torch.stack([args[name].sum(dtype=wide) for name in names]).isfinite().all():
                 return inner(args)
@@ -92,9 +91,10 @@ def _spoil_rows(spec: Spec, args: Args, names: Names) -> None:
         rows = _any_between(bad, ranges.first[0], ranges.past[0])
         rows |= _any_between(bad, ranges.origin[0], ranges.past_sinks[0])
         rows = rows.repeat_interleave(spec.h // spec.hg, 1)
-        args.out.masked_fill_(rows[..., None], math.nan)
-        if name == "k" and args.lse is not None:
-            args.lse.masked_fill_(rows.T, math.nan)
+        out, lse = (args["dout"], args.dlse) if spec.tangent else (args.out, args.lse)
+        out.masked_fill_(rows[..., None], math.nan)
+        if name in ("k", "dk") and lse is not None:
+            lse.masked_fill_(rows.T, math.nan)
 
 
 def _spoil_sequences(spec: Spec, args: Args, names: Names) -> None:

@@ -40,6 +40,7 @@ class Case(NamedTuple):
     d_v: int
     dtype: torch.dtype = torch.bfloat16
     backward: bool = False
+    tangent: bool = False
     serving: bool = False
     fp8_cache: bool = False
     softcap: bool = False
@@ -63,7 +64,7 @@ class Case(NamedTuple):
         bias = s.bias, s.bias and not s.bias.one_row, has_wide_bias(s), s.dbias
         score_mod = s.score_mod, s.score_mod and s.backward and learned(s.score_mod)
         tree = s.tree_drafts, s.tree_drafts and s.band.low is not None
-        flags = s.backward, serves(s), s.has_scales, s.softcap, s.slopes_b, *bias, s.mask
+        flags = s.backward, s.tangent, serves(s), s.has_scales, s.softcap, s.slopes_b, *bias, s.mask
         rest = *score_mod, *tree, s.deterministic, s.batch_invariant, s.dropout, s.max_scores
         return Case._make((s.d, s.d_v, s.dtype, *map(bool, flags + rest)))
 
@@ -107,7 +108,9 @@ def specs(engine: str, case: Case) -> Iterator[tuple[Batch, Spec]]:
             page_size=_PAGE if case.serving else None,
         )
         bias = Bias(1, _HEADS, not case.bias_rows, case.bias_dtype, False)
-        spec = Spec.of(descriptor, PassKind(case.backward, dbias=case.dbias)).replace(
+        spec = Spec.of(
+            descriptor, PassKind(case.backward, dbias=case.dbias, tangent=case.tangent)
+        ).replace(
             kv_dtype=E4M3 if case.fp8_cache else case.dtype,
             softcap=3.0 * case.softcap,
             bias=bias if case.bias else None,
@@ -163,6 +166,9 @@ def arguments(case: Case, batch: Batch, spec: Spec, device: torch.device, v_in_k
         traced = _score_mod(case)
         args.score_mod = traced._replace(tensors=(table := traced.tensors[0].detach().to(device),))
         args.dcaptured = {0: torch.zeros_like(table)} if case.learns else {}
+    if case.tangent:
+        args.dq, args.dk, args.dv = (noise(*x.shape) for x in (q, k, v))
+        args.dout, args.dlse = torch.zeros_like(dout), torch.zeros_like(args.lse)
     if not case.backward:
         return args
     of: Tensors = {"dq": q, "dk": k, "dv": v}

@@ -14,7 +14,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from cudnn_attn.engines.args import GRADIENTS, Args, Name
+from cudnn_attn.engines.args import GRADIENTS, Args, Names
 from cudnn_attn.engines.base import DEFAULT, Engine, Pass
 from cudnn_attn.engines.registry import ENGINES, REFERENCE
 from cudnn_attn.engines.self_check.cases import CPU, Batch, Case, arguments, specs
@@ -80,10 +80,11 @@ def _run(case: Case, batch: Batch, spec: Spec, built: Pass, target: Target) -> s
     may_share = case.serving and case.d >= max(case.d_v, 257)  # as in MLA
     for v_in_k in {False, may_share}:
         wanted, got = (arguments(case, batch, spec, on, v_in_k) for on in (CPU, device))
-        forward = spec.replace(backward=False, dbias=False)
-        for each in (forward, spec)[: 1 + case.backward]:
+        forward = spec.replace(backward=False, tangent=False, dbias=False)
+        follows = case.backward or case.tangent
+        for each in (forward, spec)[: 1 + follows]:
             REFERENCE.build(each, Target("cpu"), DEFAULT, dry=False).run(wanted)
-        for name in ("out", "lse") * case.backward:
+        for name in ("out", "lse") * follows:
             got[name].copy_(wanted[name])
         try:
             built.run(got)
@@ -98,8 +99,7 @@ def _run(case: Case, batch: Batch, spec: Spec, built: Pass, target: Target) -> s
 
 
 def _results(args: Args, case: Case) -> dict[str, Tensor]:
-    names: tuple[Name, ...] = (
-        (*GRADIENTS, "dbias") if case.backward else ("out", "lse", "max_scores")
-    )
+    results: Names = ("dout", "dlse") if case.tangent else ("out", "lse", "max_scores")
+    names: Names = (*GRADIENTS, "dbias") if case.backward else results
     found: dict[str, Tensor] = {name: args[name] for name in args.present(names)}
     return found | {f"gradient of captured tensor {i}": x for i, x in args.dcaptured.items()}

@@ -23,13 +23,14 @@ from cudnn_attn.runtime.target import Target
 class TorchEngine:
     name = "torch"
     version = 1
-    ignores_declared_sizes = carries_tangents = False
+    ignores_declared_sizes = False
     needs_mask_ranges = True
     features = frozenset(Feature) - {
         Feature.FP64,
         Feature.BATCH_INVARIANT,
         Feature.SCORE_MOD,
         Feature.MAX_SCORES,
+        Feature.TANGENT,
     }
     rewrites: Sequence[Quirk[Any, Any]] = (TREE_AS_BIAS, WIDEN_FP8, HEADS_OF_EIGHT)
 

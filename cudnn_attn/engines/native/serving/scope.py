@@ -9,7 +9,7 @@ _FEW_TILES, _LONG_CACHE = 66, 2048  # of 128 queries, which leave half an H100 i
 
 def serves(spec: Spec) -> bool:
     """A forward over a cache."""
-    if spec.backward or spec.dropout:
+    if spec.backward or spec.tangent or spec.dropout:
         return False
     # Odd heads cost a padded copy of the cache, which pays only where no other kernel would do.
     if not cache_class(spec.d, spec.d_v) or (has_odd_heads(spec) and not spec.batch_invariant):

@@ -170,12 +170,11 @@ template <int NUMBER, int DEPTH>
 using Resident =
     Either<(NUMBER < TILE_STAGES), InSmem<DEPTH>, Either<(DEPTH <= 256), InRegisters<DEPTH>, InGmem>>;
 
-// dots = A B^T, over the columns that A has.
+// dots += A B^T, over the columns that A has.
 template <int PARTS = 1, class A, int DEPTH>
-INLINE void gemm_nt(float (&dots)[BLOCK / 2], const A &left, const SmemTile<BLOCK, DEPTH> &right,
-                    int share = 0) {
+INLINE void add_gemm_nt(float (&dots)[BLOCK / 2], const A &left, const SmemTile<BLOCK, DEPTH> &right,
+                        int share = 0) {
   static_assert(PARTS <= 4);
-  for (float &x : dots) x = 0;
   UNROLL
   for (int step = 0; step < used(DEPTH) / 16 / PARTS; ++step) {
     u32 a[4], b[4];
@@ -188,6 +187,13 @@ INLINE void gemm_nt(float (&dots)[BLOCK / 2], const A &left, const SmemTile<BLOC
       mma(dots + n / 2 + 4, a, b[2], b[3]);
     }
   }
+}
+
+template <int PARTS = 1, class A, int DEPTH>
+INLINE void gemm_nt(float (&dots)[BLOCK / 2], const A &left, const SmemTile<BLOCK, DEPTH> &right,
+                    int share = 0) {
+  for (float &x : dots) x = 0;
+  add_gemm_nt<PARTS>(dots, left, right, share);
 }
 
 // The order along head_dim is free, so a thread takes whole 16-byte chunks of both operands.

@@ -21,17 +21,30 @@ struct BandBlocks {
   }
 };
 
+struct KvLoader {
+  RowLoader<THREADS> k, v;
+
+  INLINE KvLoader(const Params &p, const WorkTile &work, const Operand &keys, const Operand &values)
+      : k(rows_of(p, work, keys, p.problem.d)), v(rows_of(p, work, values, p.problem.d_v)) {}
+
+  INLINE static GmemRows rows_of(const Params &p, const WorkTile &work, const Operand &x, int d) {
+    return {x, work.sequence.kv_entry, work.sequence.kv_start,
+            int(p.problem.over_group(QTile(p, work, 0).head)), d};
+  }
+
+  INLINE void load(KvStage &to, const Block &block, bool wanted) const {
+    k.load_block(to.k, block.first, wanted ? block.past : block.first);
+    v.load_block(to.v, block.first, wanted ? block.past : block.first);
+  }
+};
+
 // Calls `compute(block, stage)` on each KV block.
 template <class Prologue, class Compute>
 INLINE void over_kv_blocks(const Params &p, const WorkTile &work, KvStage (&stages)[STAGES],
                            Prologue prologue, Compute compute) {
-  const Sequence &x = work.sequence;
-  const int head = p.problem.over_group(QTile(p, work, 0).head);
-  const RowLoader<THREADS> k({p.k, x.kv_entry, x.kv_start, head, p.problem.d});
-  const RowLoader<THREADS> v({p.v, x.kv_entry, x.kv_start, head, p.problem.d_v});
+  const KvLoader loader(p, work, p.k, p.v);
   const auto load = [&](const Block &block, int stage, bool wanted) {
-    k.load_block(stages[stage].k, block.first, wanted ? block.past : block.first);
-    v.load_block(stages[stage].v, block.first, wanted ? block.past : block.first);
+    loader.load(stages[stage], block, wanted);
   };
   const auto visit = [&](const Block &block, int stage, auto load_next) {
     load_next();

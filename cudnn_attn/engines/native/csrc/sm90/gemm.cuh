@@ -8,8 +8,9 @@
 #include "../ptx/sm90/wgmma.cuh"
 #include "pipeline.cuh"
 
-// result = A B^T, with both in smem. `add_more` may issue more k steps in the same commit group.
-template <int ROWS, int DEPTH, class... AddMore>
+// result = A B^T, or with ADDS +=, with both in smem. `add_more` may issue more k steps in the same commit
+// group.
+template <bool ADDS = false, int ROWS, int DEPTH, class... AddMore>
 INLINE void gemm_nt(float (&result)[ROWS / 2], const SmemTile<64, DEPTH> &a, const SmemTile<ROWS, DEPTH> &b,
                     AddMore... add_more) {
   const SmemDescriptor left(&a, 16), right(&b, 16);
@@ -18,7 +19,7 @@ INLINE void gemm_nt(float (&result)[ROWS / 2], const SmemTile<64, DEPTH> &a, con
   for (int k = 0; k < used(DEPTH) / 16; ++k) {
     const u32 slab = k / 4, within = k % 4 * 32;
     wgmma<0>(result, left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within),
-             k > 0);
+             ADDS || k > 0);
   }
   (add_more(), ...);
   wgmma_commit();
@@ -36,16 +37,28 @@ struct RegisterOperand {
   }
 };
 
-template <int ROWS, int DEPTH>
+template <bool ADDS = false, int ROWS, int DEPTH>
 INLINE void gemm_nt(float (&result)[ROWS / 2], RegisterOperand<DEPTH> &a, const SmemTile<ROWS, DEPTH> &b) {
   const SmemDescriptor right(&b, 16);
   fence_registers(a.pairs);
   wgmma_fence();
   UNROLL
   for (int k = 0; k < used(DEPTH) / 16; ++k) {
-    wgmma<0>(result, a.pairs + 4 * k, right.after(k / 4 * b.SLAB_BYTES + k % 4 * 32), k > 0);
+    wgmma<0>(result, a.pairs + 4 * k, right.after(k / 4 * b.SLAB_BYTES + k % 4 * 32), ADDS || k > 0);
   }
   wgmma_commit();
+}
+
+// Q and dO, or Q and its tangent, are held in registers where they fit, and where their GEMMs would otherwise
+// be bound by smem bandwidth.
+constexpr bool HOLDS_ROWS = HEAD_DIM == 128;
+
+template <int DEPTH>
+INLINE decltype(auto) left_operand(SmemTile<64, DEPTH> &tile) {
+  if constexpr (HOLDS_ROWS)
+    return RegisterOperand(tile);
+  else
+    return tile;
 }
 
 // sum += P B, for as many columns of B as `sum` has, from `first_column` on.

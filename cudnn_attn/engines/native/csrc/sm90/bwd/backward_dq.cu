@@ -70,18 +70,6 @@ INLINE void produce(const Params &p, SharedStorage<ROOM> &smem) {
   });
 }
 
-// Q and dO are held in registers where they fit, and where their GEMMs would otherwise be bound by smem
-// bandwidth.
-constexpr bool HOLDS_ROWS = HEAD_DIM == 128;
-
-template <int DEPTH>
-INLINE decltype(auto) left_operand(SmemTile<64, DEPTH> &tile) {
-  if constexpr (HOLDS_ROWS)
-    return RegisterOperand(tile);
-  else
-    return tile;
-}
-
 INLINE void add_dots(RowStats (&stats)[2], const RegisterOperand<HEAD_DIM_V> &a,
                      const RegisterOperand<HEAD_DIM_V> &b) {
   float sums[2] = {};
