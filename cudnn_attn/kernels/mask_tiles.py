@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
-from cudnn_attn.kernels.structs import CSRC, Rows
+from cudnn_attn.kernels.structs import CSRC, Rows, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.launches import empty, step
 from cudnn_attn.runtime.params import Int32
@@ -67,6 +67,7 @@ class _Patterns(NamedTuple):
     index: int  # type: ignore[assignment]
     patterns: int
     owners: int
+    known: int
     table_size: int
     planes: Planes
     either: Int32
@@ -129,17 +130,19 @@ def find_patterns(
     *,
     program: tuple[str | None, ProgramParams] = (None, NO_PROGRAM),
     masks: tuple[bool, MaskSource, MaskSource] = (False, MaskSource(), MaskSource()),
+    known: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The index and the patterns of a function, or of two masks: of either if the flag is set.
 
     For a large mask the number of patterns is read back, if it may be. Else each tile gets room.
+    `known` is int8, and shaped like the index. A tile is not looked at if it has 0 or 1 there.
     """
     index = torch.empty(tiles_of(shape), dtype=torch.int32, device=device)
     size = min(2 * index.numel(), _LARGEST_TABLE)
     owners, (number, store) = index.new_zeros(size + 1), pattern_kernels(program[0])
-    params = _Patterns(
-        index.data_ptr(), 0, owners.data_ptr(), size, Planes.of(shape), *masks, program[1]
-    )
+    known = None if known is None else known.contiguous()
+    addresses = index.data_ptr(), 0, owners.data_ptr(), address(known)
+    params = _Patterns(*addresses, size, Planes.of(shape), *masks, program[1])
     number.launch(device, params, _blocks(shape))
     count = int(owners[size]) if may_read_back and index.numel() > _SMALL else index.numel()
     patterns = index.new_empty((2 + count, WORDS))

@@ -10,6 +10,7 @@ struct Patterns {
   unsigned *patterns;
   int *owners;  // a hash table of tiles, each plus 1, which starts as zeros. Its last entry counts the
                 // patterns
+  const signed char *known;  // for each tile 0 if it is empty, 1 if it is full, and else more. It may be null
   i64 table_size;
   Planes planes;
   int either;  // or both of `a` and `b`
@@ -59,6 +60,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
   const i64 number = WarpTile::own();
   if (number >= WarpTile::count(p.planes)) return;
   const bool is_first_lane = threadIdx.x % 32 == 0;
+  if (p.known && p.known[number] < 2) {
+    if (is_first_lane) p.index[number] = p.known[number] == 1;
+    return;
+  }
   constexpr int PROBES = 4;
   uint4 own;
   unsigned hash;
