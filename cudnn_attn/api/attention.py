@@ -17,7 +17,8 @@ from cudnn_attn.checks.tensors import has_memory
 from cudnn_attn.checks.values import Window
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions.tracing import trace_score_mod
+from cudnn_attn.functions.program import Pending
+from cudnn_attn.functions.tracing import trace_score_mod, with_trace
 from cudnn_attn.plans.inputs import AnyMask, Inputs, ScoreMod
 from cudnn_attn.plans.options import Options
 from cudnn_attn.plans.plan import Plan
@@ -189,6 +190,14 @@ def _whole(call: Call, draws: bool) -> Call:
 
 
 def _traced(operands: Operands, given: Call, views: Views, return_lse: bool, out: Any) -> Any:
+    if calls.has_function(given.inputs):
+
+        def with_program(traced: Any) -> Any:
+            call = given._replace(inputs=given.inputs._replace(score_mod=traced))
+            return _traced(operands, call, views, return_lse, out)
+
+        stop_recording()
+        return with_trace(with_program, given.inputs.score_mod, "score_mod", given.q.device)
     call = _whole(given, draws=True)
     if views != AS_GIVEN and call.k is not given.k:  # it has been copied
         return views.to_output(_traced(call[:3], call, AS_GIVEN, False, None), operands[0])
@@ -197,7 +206,13 @@ def _traced(operands: Operands, given: Call, views: Views, return_lse: bool, out
         return eager.run(call[:3], *call[3:], AS_GIVEN, return_lse, out)
     calls.check_out(out, call)
     named = op_arguments.flatten(call, calls.needs_gradients(call)[0], views)
-    found, lse = operators.attend(*(call[:3] if views == AS_GIVEN else operands), named)
+    operands = call[:3] if views == AS_GIVEN else operands
+    if isinstance(traced := call.inputs.score_mod, Pending):
+        from cudnn_attn.api import dynamo
+
+        found, lse = dynamo.attend(traced.handle, *operands, *op_arguments.encode(named))
+    else:
+        found, lse = operators.attend(*operands, named)
     found = found if out is None else out.copy_(found)
     return (found, lse) if return_lse else found
 

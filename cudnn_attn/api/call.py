@@ -12,10 +12,11 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions.program import Traced
+from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.tracing import trace_score_mod
-from cudnn_attn.masks import TreeMask
+from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.masks.dense import as_dense, has_ranges, hide, unexpanded
+from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
@@ -114,7 +115,7 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
         tree, mask = call_checks.tree_of(mask, q, seqs, order), None
     if mask is not None:
         if not isinstance(mask, Toggles | Tiled):
-            mask = mask._form if has_ranges(mask) else as_dense(mask)
+            mask = _form_of(mask, q, options) if has_ranges(mask) else as_dense(mask)
         call_checks.mask_agrees(mask, bias, q, k, seqs, order)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
@@ -123,10 +124,18 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     return Call(q, k, v, inputs, options)
 
 
+def _form_of(mask: Mask, q: Tensor, options: Options) -> Form:
+    """A transient one only where an engine may take it with no ranges, which are slow to find."""
+    return mask._compiled_form if q.element_size() <= 2 and not options.engine else mask._form
+
+
 def is_incomplete(inputs: Inputs, draws: bool) -> bool:
     """Whether there is a dense mask, a function that is not yet traced, or an `rng` to draw."""
-    is_function = inputs.score_mod is not None and not isinstance(inputs.score_mod, Traced)
-    return isinstance(inputs.mask, Tensor) or is_function or (draws and inputs.rng is None)
+    return isinstance(inputs.mask, Tensor) or has_function(inputs) or (draws and inputs.rng is None)
+
+
+def has_function(inputs: Inputs) -> bool:
+    return inputs.score_mod is not None and not isinstance(inputs.score_mod, (Traced, Pending))
 
 
 def completed(inputs: Inputs, q: Tensor, h: int, draws: bool) -> Inputs:
@@ -134,7 +143,7 @@ def completed(inputs: Inputs, q: Tensor, h: int, draws: bool) -> Inputs:
         inputs = inputs._replace(
             bias=hide(inputs.mask, inputs.bias, h, widened(q.dtype)), mask=None
         )
-    if inputs.score_mod is not None and not isinstance(inputs.score_mod, Traced):
+    if has_function(inputs):
         inputs = inputs._replace(score_mod=trace_score_mod(inputs.score_mod, q.device))
     return inputs._replace(rng=draw_rng(q.device)) if draws and inputs.rng is None else inputs
 
@@ -185,6 +194,6 @@ def needs_gradients(call: Call) -> tuple[bool, bool]:
     (q, k, v), bias, sinks = call[:3], call.inputs.bias, call.inputs.sink_logits
     for_bias = bias is not None and bias.requires_grad
     for_sinks = sinks is not None and sinks.requires_grad
-    if call.inputs.score_mod is not None and "learn:" in call.inputs.score_mod.text:
+    if call.inputs.score_mod is not None and call.inputs.score_mod.learns:
         return True, for_bias
     return for_bias or for_sinks or q.requires_grad or k.requires_grad or v.requires_grad, for_bias

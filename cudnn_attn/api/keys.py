@@ -7,7 +7,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.engines import dispatch
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks.forms import Form
+from cudnn_attn.masks.forms import Form, is_transient
 from cudnn_attn.masks.info import key_of_mask
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.masks.toggles import Toggles
@@ -42,6 +42,9 @@ def _needs_ranges(key: CallKey, mask: Form, asked: bool) -> bool:
     target = Target.of(key.layer.device)
     if asked or not target.sm or not all(key.sizes[:3]):
         return asked or isinstance(mask, Toggles)
+    if is_transient(mask):  # each call would find them again, so any kernel that needs none wins
+        is_slow = dispatch.falls_back(key.flexible(), target)
+        return is_slow and not assumed(is_capturing, key.layer.device)
     is_tuned = has_tuned_sizes(key) and not assumed(is_capturing, key.layer.device)
     return is_tuned or dispatch.needs_mask_ranges(key.flexible(), target)
 

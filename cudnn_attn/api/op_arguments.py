@@ -17,14 +17,17 @@ from cudnn_attn.api.call import Call, checked_call
 from cudnn_attn.api.seqs_schema import SEQS_NAMES, flatten_seqs, unflatten_seqs
 from cudnn_attn.api.views import AS_GIVEN, Operands, Views
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions.program import MOST_TENSORS, Traced
+from cudnn_attn.functions.program import MOST_NUMBERS, MOST_TENSORS, Traced
+from cudnn_attn.functions.symbols import encoded
 from cudnn_attn.masks import TreeMask, forms
+from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.plans.options import DEFAULTS
 from cudnn_attn.scales import SCALED, Scales
 from cudnn_attn.sequences import Paged, Seqs
 
 Named = dict[str, Any]
 CAPTURED = tuple(f"captured_{i}" for i in range(MOST_TENSORS))  # by a score_mod
+_INTEGERS = tuple(f"integer_{i}" for i in range(MOST_NUMBERS))  # its symbolic ones
 _MASK = "mask", "mask_size", "mask_by_row", "mask_causal", "mask_patterns", "mask_rows"
 _TENSORS = "bias", "rng", "alibi_slopes", "sink_logits", "tree"
 
@@ -46,15 +49,22 @@ def flatten(call: Call, training: bool, views: Views = AS_GIVEN) -> Named:
         named["page_table"] = seqs.page_table if isinstance(seqs, Paged) else None
     if inputs.mask is not None:
         named |= dict(zip(_MASK, forms.flatten(inputs.mask), strict=True))
+        named["mask_transient"] = forms.is_transient(inputs.mask)
     if (scales := inputs.scales) is not None:
         if scales.amax is not None:
             expected = "None in traced code, where no input is written"
             raise invalid("scales.amax", "a tensor", expected)
         named |= {"fp8": True} | {f"scale_{name}": getattr(scales, name) for name in SCALED}
-    if (traced := inputs.score_mod) is not None:
-        named |= {"score_mod": traced.text, "numbers": repr(traced.numbers)}
-        named |= dict(zip(CAPTURED, traced.tensors, strict=False))
+    if isinstance(inputs.score_mod, Traced):
+        named |= of_score_mod(inputs.score_mod, q.device)
     return named
+
+
+def of_score_mod(traced: Traced, device: torch.device) -> Named:
+    text, numbers, tensors, integers = encoded(traced, device)
+    named: Named = dict(zip(CAPTURED, tensors, strict=False))
+    named |= dict(zip(_INTEGERS, integers, strict=False))
+    return named | {"score_mod": text, "numbers": numbers}
 
 
 def unflatten(operands: Operands, named: Named) -> Call:
@@ -69,11 +79,15 @@ def unflatten(operands: Operands, named: Named) -> Call:
             raise invalid("tree", "a tensor", "None, since there is a mask")
         given["mask"] = TreeMask(named["tree"])
     elif "mask" in named:
-        given["mask"] = forms.unflatten(*map(named.get, _MASK, (None, 0, False, False, None, 0)))
+        mask = forms.unflatten(*map(named.get, _MASK, (None, 0, False, False, None, 0)))
+        if "mask_transient" in named and isinstance(mask, Tiled):
+            # What is prepared of it goes with this copy.
+            mask = mask._replace(index=mask.index.clone(), transient=True)
+        given["mask"] = mask
     if "score_mod" in named:
-        captured = [named[name] for name in CAPTURED if name in named]
+        captured, integers = ([named[n] for n in x if n in named] for x in (CAPTURED, _INTEGERS))
         program = named["score_mod"], named.get("numbers", "()"), captured
-        given["score_mod"] = Traced.checked("score_mod", *program, q.device)
+        given["score_mod"] = Traced.checked("score_mod", *program, q.device, integers)
     if named.get("fp8"):
         given["scales"] = Scales(**{name: named.get(f"scale_{name}") for name in SCALED})
     call = checked_call(q, k, v, given)

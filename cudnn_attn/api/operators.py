@@ -51,8 +51,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, named: Named) -> Any:
 
 def overload(name: str, named: Named) -> Any:
     packet = getattr(torch.ops.cudnn_attn, name)
-    is_plain = named.get("mask") is None and named.get("score_mod") is None
-    return packet.default if is_plain else packet.uncaptured
+    is_prepared = named.get("mask") is not None and not named.get("mask_transient")
+    return packet.uncaptured if is_prepared else packet.default
 
 
 @recorded

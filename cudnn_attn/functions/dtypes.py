@@ -23,13 +23,14 @@ def default_float() -> torch.dtype:
 
 
 def holds(dtype: torch.dtype, number: int) -> bool:
-    return wrapped(dtype, number) == number
+    return bool(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
 
 
 def wrapped(dtype: torch.dtype, number: int) -> int:
-    count = 1 << 8 * dtype.itemsize
-    lowest = -count // 2 * dtype.is_signed
-    return (number - lowest) % count + lowest
+    if holds(dtype, number):
+        return number
+    limits = torch.iinfo(dtype)
+    return (number - limits.min) % (1 << limits.bits) + limits.min
 
 
 def without_idle_roundings(steps: Sequence[Step]) -> list[Step]:

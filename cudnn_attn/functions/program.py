@@ -91,13 +91,37 @@ class Traced(NamedTuple):
     numbers: tuple[float, ...]
     tensors: tuple[Tensor, ...]
 
+    @property
+    def learns(self) -> bool:
+        return "learn:" in self.text
+
+    @property
+    def device(self) -> torch.device | None:
+        return self.tensors[0].device if self.tensors else None
+
+    @property
+    def varies(self) -> tuple[bool, bool]:
+        """Whether it depends on the batch entry, and on the head."""
+        inputs = dependencies(parse(self.text))[-1]
+        return 1 in inputs, 2 in inputs
+
     @staticmethod
     def checked(
-        name: str, text: str, numbers: str, tensors: Sequence[Tensor], device: torch.device
+        name: str,
+        text: str,
+        numbers: str,
+        tensors: Sequence[Tensor],
+        device: torch.device,
+        integers: Sequence[int] = (),
     ) -> "Traced":
-        """From an operator's arguments, which anyone may give. `numbers` is their `repr`."""
-        words = numbers.strip("(,)").split(", ") if numbers != "()" else []
-        given = tuple(int(x) if x.lstrip("-").isdigit() else float(x) for x in words)
+        """From an operator's arguments, which anyone may give. See symbols.py."""
+        words, rest = numbers.strip("(,)").split(", ") if numbers != "()" else [], iter(integers)
+        if words.count("?") != len(integers):
+            raise invalid(name, f"{len(integers)} integers", "those that its program reads")
+        given = tuple(
+            next(rest) if x == "?" else int(x) if x.lstrip("-").isdigit() else float(x)
+            for x in words
+        )
         for x in tensors:
             check_captured(f"{name}'s captured tensor", x, device)
         forms = [
@@ -110,6 +134,24 @@ class Traced(NamedTuple):
             ):
                 raise invalid(name, "other numbers or tensors", "those that its program reads")
         return Traced(reaching(text, tensors), given, tuple(tensors))
+
+
+class Pending(NamedTuple):
+    """What Dynamo knows of a `Traced`. In its graph, the handle is that. See dynamo.py."""
+
+    handle: Tensor
+
+    @property
+    def learns(self) -> bool:
+        return self.handle.requires_grad
+
+    @property
+    def device(self) -> torch.device | None:
+        return None if self.handle.device.type == "cpu" else self.handle.device
+
+    @property
+    def varies(self) -> tuple[bool, bool]:
+        return self.handle.shape[0] > 1, self.handle.shape[1] > 1
 
 
 def check_captured(name: str, x: Tensor, device: torch.device) -> None:

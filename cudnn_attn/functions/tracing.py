@@ -4,18 +4,23 @@ That takes some tens of microseconds for each operation, and so is done at every
 function reads, from a closure, a global or an attribute, is then that call's own.
 """
 
+import contextlib
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx
 
+from cudnn_attn.checks.tensors import has_memory
 from cudnn_attn.errors import UnsupportedError, invalid
 from cudnn_attn.functions import dtypes, program
 from cudnn_attn.functions.composites import ALIASES, COMPOSITES
 from cudnn_attn.functions.dtypes import DTYPES, KIND_OF_DTYPE, NAMES, NARROW
 from cudnn_attn.functions.program import INPUTS, OPERATIONS, Step, Traced
+from cudnn_attn.functions.symbols import SYMBOLS, specialized
+
+T = TypeVar("T")
 
 _NO_GRAPH = fx.Graph()  # a proxy asks it for names, and no node is added to it
 # Beside a float of 16 bits, PyTorch keeps a number in fp32 for these.
@@ -29,7 +34,7 @@ _CLOSED = ("where", "minimum", "maximum", *program.BITWISE[:3])  # their results
 class Value(fx.Proxy):
     """One number of each score. To the function it looks like a tensor with no axes."""
 
-    shape, ndim = torch.Size(), 0
+    shape, ndim, is_overwritten = torch.Size(), 0, False
 
     def __init__(
         self, recorder: "Recorder", number: int, dtype: torch.dtype, may_grow: bool = False
@@ -101,6 +106,8 @@ class Recorder(fx.proxy.TracerBase):
     def apply(self, op: str, *given: Any) -> Value:
         """With PyTorch's promotion of types."""
         args = [self.scalar(x) for x in given]
+        if op == "pow" and isinstance(args[1], torch.SymInt):  # a small one is written out
+            args[1] = int(args[1])
         condition = [self.cast(args.pop(0), torch.bool)] if op == "where" else []
         dtype = self.promoted(op, args)
         if op in program.ROUNDINGS and not dtype.is_floating_point:
@@ -131,9 +138,9 @@ class Recorder(fx.proxy.TracerBase):
         if dtype.is_floating_point:
             return dtype
         makes_floats = op == "div" or (op in program.OF_FLOATS and op not in program.ROUNDINGS)
-        if makes_floats or any(isinstance(x, float) for x in args):
+        if makes_floats or any(isinstance(x, float | torch.SymFloat) for x in args):
             return dtypes.default_float()
-        integers = [x for x in args if type(x) is int]
+        integers = [x for x in args if type(x) in (int, torch.SymInt)]
         dtype = self.integer if dtype is torch.bool and integers else dtype
         if dtype is torch.int32 and _may_grow(args):
             if not all(dtypes.holds(dtype, x) for x in integers):
@@ -171,15 +178,21 @@ class Recorder(fx.proxy.TracerBase):
         return self.add("pow", kind, *(self.cast(x, dtype).number for x in (base, exponent)))
 
     def scalar(self, x: Any) -> Any:
-        """A `Value` or a Python number."""
-        if isinstance(x, Value | bool | int | float):
+        """A `Value` or a Python number, which a compiler may hold as a symbol."""
+        if isinstance(x, Value) and x.is_overwritten:
+            self.refuse("a value after an in-place operation on it")
+        if isinstance(x, torch.SymBool):
+            return bool(x)
+        if isinstance(x, (Value, bool, int, float, *SYMBOLS)):
             return int(x) if isinstance(x, int) and not isinstance(x, bool) else x
         if isinstance(x, numbers.Real):  # such as NumPy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         if isinstance(x, Tensor) and x.numel() == 1:
             if x.device != self.device and x.device.type == "cpu" and not x.requires_grad:
-                return self.from_host(x)
-            return self.index(x if x.dim() else x.to(self.device or x.device), (0,) * x.dim())
+                if has_memory(x):
+                    return self.from_host(x)
+                x = x.reshape(())
+            return self.index(x, (0,) * x.dim())
         if isinstance(x, Tensor | _Indexed):
             tensor = x if isinstance(x, Tensor) else x.tensor
             self.refuse(f"a tensor of shape {tuple(tensor.shape)} with an axis that has no index")
@@ -207,13 +220,17 @@ class Recorder(fx.proxy.TracerBase):
         return Value(self, value.number, dtype)
 
     def constant(self, x: float, dtype: torch.dtype, bakes: bool) -> Value:
-        if dtype.is_floating_point or dtype is torch.bool:
-            x = float(x) if dtype.is_floating_point else int(bool(x))
-        elif abs(x) < 2**64 and dtypes.holds(dtype, int(x)):
-            x = int(x)
+        bakes = bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS
+        x = specialized(x) if bakes else x
+        if dtype.is_floating_point:
+            x = x if isinstance(x, SYMBOLS) else float(x)
+        elif dtype is torch.bool:
+            x = int(bool(x))
         else:
-            self.refuse(f"{x} as an integer of {dtype}")
-        if bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS:
+            x = x if isinstance(x, torch.SymInt) or not abs(x) < 2**64 else int(x)
+            if not dtypes.holds(dtype, x):
+                self.refuse(f"{x} as an integer of {dtype}")
+        if bakes:
             return self.add("literal", KIND_OF_DTYPE[dtype], x)
         self.numbers.append(x)
         return self.add("number", KIND_OF_DTYPE[dtype], len(self.numbers) - 1)
@@ -239,8 +256,10 @@ class Recorder(fx.proxy.TracerBase):
         for i, known in enumerate(self.tensors):
             if known is tensor:
                 return i
-        name, self.device = f"{self.name}'s captured tensor", self.device or tensor.device
-        program.check_captured(name, tensor, self.device)
+        if tensor.dim() or tensor.device.type != "cpu":
+            self.device = self.device or tensor.device
+        device = self.device if tensor.dim() else None  # `finish` moves one with no axes
+        program.check_captured(f"{self.name}'s captured tensor", tensor, device or tensor.device)
         if len(self.tensors) == self.most_tensors:
             self.refuse(f"more than {program.MOST_TENSORS} captured tensors")
         self.tensors.append(tensor)
@@ -250,7 +269,7 @@ class Recorder(fx.proxy.TracerBase):
 def _dtype_of(x: Any) -> torch.dtype:
     if isinstance(x, Value):
         return x.dtype
-    if isinstance(x, bool | float):
+    if isinstance(x, bool | float | torch.SymFloat):
         return torch.bool if isinstance(x, bool) else torch.float32
     return torch.int32 if dtypes.holds(torch.int32, x) else torch.int64
 
@@ -266,13 +285,11 @@ def _is_small_power(exponent: Any) -> bool:
 
 
 def trace_score_mod(function: object, device: torch.device) -> Traced:
-    return _outside_dynamo(_trace_score_mod)(function, device)
+    return _outside_dynamo(trace)(function, "score_mod", device)
 
 
-def trace_mask_mod(
-    function: object, device: torch.device | None, most_tensors: int = program.MOST_TENSORS
-) -> Traced:
-    return _outside_dynamo(_trace_mask_mod)(function, device, most_tensors)
+def trace_mask_mod(function: object, device: torch.device | None) -> Traced:
+    return _outside_dynamo(trace)(function, "mask_mod", device)
 
 
 def _outside_dynamo(trace: Callable[..., Traced]) -> Callable[..., Traced]:
@@ -280,40 +297,49 @@ def _outside_dynamo(trace: Callable[..., Traced]) -> Callable[..., Traced]:
     return torch.compiler.disable(trace) if torch.compiler.is_dynamo_compiling() else trace
 
 
-def _trace_score_mod(function: object, device: torch.device) -> Traced:
-    recorder = Recorder("score_mod", device)
-    return _finish(recorder, _call(recorder, function, recorder.inputs), torch.float32)
+def with_trace(use: Callable[[Any], T], function: object, name: str, *options: Any) -> T:
+    """`use(trace(...))`, with no graph break. Under Dynamo, `use` gets a `Pending`."""
+    if not torch.compiler.is_dynamo_compiling():
+        return use(trace(function, name, *options))
+    from cudnn_attn.functions import dynamo
+
+    return dynamo.with_trace(use, function, name, *options)
 
 
-def _trace_mask_mod(function: object, device: torch.device | None, most_tensors: int) -> Traced:
-    recorder = Recorder("mask_mod", device)
-    recorder.integer, recorder.most_tensors = torch.int64, most_tensors  # as in `create_mask`
-    indices = [recorder.cast(x, torch.int64) for x in recorder.inputs[1:]]
-    with torch.no_grad():
-        result = _call(recorder, function, indices)
-    if (dtype := _dtype_of(result)) is not torch.bool:
-        raise invalid("mask_mod", f"one that returns a {dtype}", "a result that is bool")
-    return _finish(recorder, result, dtype)
-
-
-def _call(recorder: Recorder, function: Any, inputs: Sequence[Value]) -> Any:
+def trace(function: Any, name: str, *options: Any) -> Traced:
+    """With the arguments of `inputs_of`."""
+    inputs = inputs_of(name, *options)
     names = ", ".join(("score", "b", "h", "q_idx", "kv_idx")[-len(inputs) :])
     if not callable(function):
-        raise invalid(recorder.name, type(function).__name__, f"a function of ({names})")
-    call: Callable[..., Any] = function
-    try:
-        result = call(*inputs)
-    except TypeError as error:  # such as a wrong signature, or `math.exp` of a traced value
-        raise invalid(
-            recorder.name, f"one that raises: {error}", f"a function of ({names})"
-        ) from error
-    return recorder.scalar(result)
+        raise invalid(name, type(function).__name__, f"a function of ({names})")
+    with contextlib.nullcontext() if name == "score_mod" else torch.no_grad():
+        try:
+            result = function(*inputs)
+        except TypeError as error:  # such as a wrong signature, or `math.exp` of a traced value
+            raise invalid(name, f"one that raises: {error}", f"a function of ({names})") from error
+        return finish(inputs[0].tracer, result)
 
 
-def _finish(recorder: Recorder, result: Any, dtype: torch.dtype) -> Traced:
+def inputs_of(
+    name: str, device: torch.device | None, most_tensors: int = program.MOST_TENSORS
+) -> tuple[Any, ...]:
+    """Those of a "score_mod" or a "mask_mod", with a new recorder."""
+    recorder = Recorder(name, device)
+    recorder.most_tensors = most_tensors
+    if name == "score_mod":
+        return tuple(recorder.inputs)
+    recorder.integer = torch.int64  # as in `create_mask`
+    return tuple(recorder.cast(x, torch.int64) for x in recorder.inputs[1:])
+
+
+def finish(recorder: Recorder, result: Any) -> Traced:
+    result, dtype = recorder.scalar(result), torch.float32
+    if recorder.name == "mask_mod" and (dtype := _dtype_of(result)) is not torch.bool:
+        raise invalid("mask_mod", f"one that returns a {dtype}", "a result that is bool")
     last = recorder.cast(result, dtype).number
     recorder.add("cast", KIND_OF_DTYPE[dtype], last)  # so that it is the last value
-    steps, tensors = recorder.steps, tuple(recorder.tensors)
+    steps, device = recorder.steps, recorder.device
+    tensors = tuple(x if device in (None, x.device) else x.to(device) for x in recorder.tensors)
     recorder.tensors.clear()  # it is in a reference cycle with its values
     if any(step.kind in program.HALVES and step.op == "cast" for step in steps):
         steps = dtypes.without_idle_roundings(steps)

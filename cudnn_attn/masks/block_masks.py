@@ -1,6 +1,8 @@
 """A `Mask` from PyTorch's `BlockMask`."""
 
+import operator
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -8,16 +10,17 @@ from torch import Tensor
 
 from cudnn_attn.checks import values
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions import program
-from cudnn_attn.functions.tracing import trace_mask_mod
+from cudnn_attn.functions.program import TENSOR_SLOTS, Pending, Traced
+from cudnn_attn.functions.tracing import trace_mask_mod, with_trace
+from cudnn_attn.kernels.mask_tiles import TILE, tiles_of
 from cudnn_attn.masks.forms import may_read_back
-from cudnn_attn.masks.functions import evaluated, from_blocks
+from cudnn_attn.masks.functions import by_tile, evaluated, from_blocks
 from cudnn_attn.masks.mask import Mask
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-_PARTIAL, _FULL = 1, 2
+_FULL, _PARTIAL = 1, 2
 
 
 class _Converted(NamedTuple):
@@ -35,7 +38,8 @@ def from_block_mask(block_mask: "BlockMask", b: int, h: int) -> Mask:
     """What FlexAttention shows with this `BlockMask` now, to a batch of `b` with `h` query heads.
 
     The result is kept, with a copy of the block lists and of what the `mask_mod` captures. A later
-    call compares them, which waits for the GPU, and converts anew only if they differ.
+    call compares them, which waits for the GPU, and converts anew only if they differ. Compiled
+    code and CUDA graphs convert it each time, on the GPU.
     """
     from torch.nn.attention.flex_attention import BlockMask  # it brings in dynamo
 
@@ -46,14 +50,13 @@ def from_block_mask(block_mask: "BlockMask", b: int, h: int) -> Mask:
         values.integer("h", h, 1),
         block_mask.kv_indices.device,
     )
-    if (planes := _planes(block_mask))[0] not in (1, b) or planes[1] not in (1, h):
+    planes = _planes(block_mask)
+    if any(size != 1 and size != most for size, most in zip(planes, (b, h), strict=True)):
         raise invalid("block_mask", f"sizes {planes}", f"a batch of 1 or {b}, and 1 or {h} heads")
+    if not may_read_back(device):  # a graph must follow its tensors
+        return _convert(block_mask, b, h)
     traced = trace_mask_mod(block_mask.mask_mod, device)
-    # In its partial blocks, a `BlockMask` that broadcasts still gives the function each index.
-    inputs = program.dependencies(program.parse(traced.text))[-1]
-    planes = b if 1 in inputs else planes[0], h if 2 in inputs else planes[1]
-    if not may_read_back(device):  # a CUDA graph must follow its tensors
-        return _convert(block_mask, planes, device)
+    planes = _shared(traced, b, h, planes)
     lists = [x for _, *pair in _lists(block_mask) for x in pair]
     tensors = [(x.shape, _without_repeats(x)) for x in (*traced.tensors, *lists)]
     forms = [(shape, x.shape, x.dtype) for shape, x in tensors]
@@ -64,13 +67,19 @@ def from_block_mask(block_mask: "BlockMask", b: int, h: int) -> Mask:
     contents = torch.cat([_bytes(x) for _, x in tensors])
     known = _converted.get(block_mask)
     if known is None or known.facts != facts or not torch.equal(known.contents, contents):
-        known = _Converted(facts, contents, _convert(block_mask, planes, device))
+        known = _Converted(facts, contents, _convert(block_mask, b, h))
         _converted[block_mask] = known
     return known.mask
 
 
 def _planes(given: "BlockMask") -> tuple[int, ...]:
     return (1, 1, *given.kv_num_blocks.shape[:-1])[-2:]
+
+
+def _shared(traced: Traced | Pending, b: int, h: int, planes: Sequence[int]) -> tuple[int, int]:
+    """In its partial blocks, a `BlockMask` that broadcasts still gives the function each index."""
+    by_entry, by_head = traced.varies
+    return b if by_entry else planes[0], h if by_head else planes[1]
 
 
 def _lists(given: "BlockMask") -> list[tuple[int, Tensor, Tensor]]:
@@ -90,10 +99,11 @@ def _bytes(x: Tensor) -> Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
-def _convert(given: "BlockMask", planes: tuple[int, ...], device: torch.device) -> Mask:
+def _convert(given: "BlockMask", b: int, h: int) -> Mask:
     from torch.nn.attention.flex_attention import noop_mask
 
-    (s_q, s_kv), (rows, keys) = given.seq_lengths, given.BLOCK_SIZE
+    (s_q, s_kv), device = given.seq_lengths, given.kv_indices.device
+    rows, keys = (operator.index(size) for size in given.BLOCK_SIZE)  # never symbols
     over = -(-s_kv // keys)
     kinds = given.kv_indices.new_zeros((*given.kv_num_blocks.shape, over + 1), dtype=torch.int8)
     for kind, counts, indices in _lists(given):
@@ -104,11 +114,16 @@ def _convert(given: "BlockMask", planes: tuple[int, ...], device: torch.device) 
     if given.mask_mod is noop_mask:
         return from_blocks(kinds > 0, (rows, keys), s_q=s_q, s_kv=s_kv)
 
-    kinds = kinds.expand(*planes, -1, -1)
+    def shows(entry: Any, head: Any, q: Any, k: Any) -> Any:
+        plane = entry if kinds.shape[0] > 1 else 0, head if kinds.shape[1] > 1 else 0
+        kind = kinds[plane[0], plane[1], q // rows, k // keys]
+        return (kind == _FULL) | ((kind == _PARTIAL) & given.mask_mod(entry, head, q, k))
 
-    def shows(b: Any, h: Any, q: Any, k: Any) -> Any:
-        kind = kinds[b, h, q // rows, k // keys]
-        return (kind == _FULL) | ((kind == _PARTIAL) & given.mask_mod(b, h, q, k))
+    def made(traced: Traced | Pending) -> Mask:
+        shape = *_shared(traced, b, h, kinds.shape), s_q, s_kv
+        if rows % TILE or keys % TILE:
+            return evaluated(traced, shape, device)
+        known = by_tile(kinds, (rows, keys), (s_q, s_kv)).expand(tiles_of(shape))
+        return evaluated(traced, shape, device, known)
 
-    traced = trace_mask_mod(shows, device, program.TENSOR_SLOTS)
-    return evaluated(traced, (*planes, s_q, s_kv), device)
+    return with_trace(made, shows, "mask_mod", device, TENSOR_SLOTS)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.checks.ranges import Fault
+from cudnn_attn.checks.tensors import tensor
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.evaluation import Evaluation
-from cudnn_attn.functions.program import Traced
+from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.strays import strays_of_program
+from cudnn_attn.functions.symbols import encoded
 from cudnn_attn.kernels.mask_tiles import WORDS, MaskSource, Planes, find_patterns, tiles_of
 from cudnn_attn.kernels.programs import ProgramParams
 from cudnn_attn.kernels.ranges import check_strays
@@ -32,6 +34,10 @@ _SCHEMA = (
 
 def may_read_back(device: torch.device) -> bool:
     return not (is_traced() or is_capturing(device))
+
+
+def is_transient(form: Form | None) -> bool:
+    return isinstance(form, Tiled) and form.transient
 
 
 def flatten(form: Form) -> tuple[Any, ...]:
@@ -76,20 +82,32 @@ def source_of(form: Form, query_heads: int, held: list[Tensor]) -> MaskSource:
     return MaskSource(address(form.at), 0, planes, width, form.by_row, form.causal)
 
 
-def of_function(traced: Traced, shape: Sequence[int], device: torch.device) -> Tiled:
+def of_function(
+    traced: Traced | Pending, shape: Sequence[int], device: torch.device, known: Tensor | None
+) -> Tiled:
+    """`known` spares a kernel work: 0 for tiles that are empty, 1 for full ones, and else 2."""
+    if isinstance(traced, Pending):
+        from cudnn_attn.masks import dynamo
+
+        found = dynamo.tiles_of_function(traced.handle, shape, device, known)
+        return Tiled(*found, shape[2], shape[3])
     if not is_traced():
-        return _of_function(traced, shape, device, may_read_back(device))
-    given = traced.text, repr(traced.numbers), list(traced.tensors), list(shape), device
+        return _of_function(traced, shape, device, known, may_read_back(device))
+    text, numbers, tensors, integers = encoded(traced, device)
+    given = text, numbers, list(tensors), list(shape), device, list(integers) or None, known
     return Tiled(*torch.ops.cudnn_attn.mask_of_function(*given), *shape[2:])
 
 
-def _of_function(traced: Traced, shape: Sequence[int], device: torch.device, reads: bool) -> Tiled:
+def _of_function(
+    traced: Traced, shape: Sequence[int], device: torch.device, known: Tensor | None, reads: bool
+) -> Tiled:
     if device.type == "cuda":
         held: list[Tensor] = []
         program = traced.text, ProgramParams.of(traced, Fault.MASK_MOD, held)
         waits = reads and traced.tensors and settings.checking()
         with checking_now(device) if waits else contextlib.nullcontext():
-            return Tiled(*find_patterns(shape, device, reads, program=program), shape[2], shape[3])
+            found = find_patterns(shape, device, reads, program=program, known=known)
+            return Tiled(*found, shape[2], shape[3])
     steps, strays = strays_of_program(traced.text)
     score = torch.zeros((), dtype=torch.float32, device=device)
 
@@ -140,22 +158,28 @@ def _with_room_for_all(made: Tiled) -> tuple[Tensor, Tensor]:
     ) if spare else made.patterns
 
 
-def _empty(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+def empty_tiles(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
     index = torch.empty(tiles_of(shape), dtype=torch.int32, device=device)
     return index, index.new_empty((2 + index.numel(), WORDS))
 
 
 @torch.library.custom_op("cudnn_attn::mask_of_function", mutates_args=())
 def _mask_of_function(
-    program: str, numbers: str, tensors: list[Tensor], shape: list[int], device: torch.device
+    program: str,
+    numbers: str,
+    tensors: list[Tensor],
+    shape: list[int],
+    device: torch.device,
+    integers: list[int] | None = None,
+    known: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    traced = Traced.checked("mask_mod", program, numbers, tensors, device)
-    return _with_room_for_all(_of_function(traced, shape, device, False))
+    traced = Traced.checked("mask_mod", program, numbers, tensors, device, integers or ())
+    if known is not None:
+        tensor("known", known, tiles_of(shape), torch.int8, device)
+    return _with_room_for_all(_of_function(traced, shape, device, known, False))
 
 
-_mask_of_function.register_fake(
-    lambda program, numbers, tensors, shape, device: _empty(shape, device)
-)
+_mask_of_function.register_fake(lambda *x: empty_tiles(*x[3:5]))
 
 torch.library.custom_op(
     "cudnn_attn::join_masks",
@@ -163,7 +187,7 @@ torch.library.custom_op(
     mutates_args=(),
     schema=f"({_SCHEMA.format('a')}, {_SCHEMA.format('b')}, bool either) -> (Tensor, Tensor)",
 ).register_fake(
-    lambda *x: _empty(_joint_shape(unflatten(*x[:6]), unflatten(*x[6:12])), x[0].device)
+    lambda *x: empty_tiles(_joint_shape(unflatten(*x[:6]), unflatten(*x[6:12])), x[0].device)
 )
 
 

@@ -11,8 +11,8 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.values import Device
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions.program import Traced
-from cudnn_attn.functions.tracing import trace_mask_mod
+from cudnn_attn.functions.program import Pending, Traced
+from cudnn_attn.functions.tracing import trace_mask_mod, with_trace
 from cudnn_attn.kernels.mask_tiles import TILE, tiles_of
 from cudnn_attn.masks import arguments, forms
 from cudnn_attn.masks.builders import positions
@@ -41,9 +41,12 @@ def from_function(
     """
     planes = (1 if n is None else values.integer(name, n, 1) for name, n in (("b", b), ("h", h)))
     shape = (*planes, arguments.length("s_q", s_q), arguments.length("s_kv", s_kv))
-    traced = trace_mask_mod(mask_mod, None if device is None else arguments.device(device))
-    where = traced.tensors[0].device if traced.tensors else arguments.device(device)
-    return evaluated(traced, shape, where)
+    given = None if device is None else arguments.device(device)
+
+    def made(traced: Traced | Pending) -> Mask:
+        return evaluated(traced, shape, given or traced.device or arguments.device(None))
+
+    return with_trace(made, mask_mod, "mask_mod", given)
 
 
 def from_blocks(
@@ -75,11 +78,16 @@ def from_blocks(
     if sizes[0] % TILE or sizes[1] % TILE:
         rows, keys = (positions(n, device) // size for n, size in zip(lengths, sizes, strict=True))
         return evaluated(Traced(_OF_BLOCKS.text, (), (rows, keys, visible)), shape, device)
+    return Mask(Tiled.of_whole_tiles(by_tile(visible, sizes, lengths), *lengths))
+
+
+def by_tile(blocks: Tensor, sizes: Sequence[int], lengths: Sequence[int]) -> Tensor:
+    """From an entry for each block, of these multiples of a tile, to one for each tile."""
     down, over = (
-        positions(n, device) // (size // TILE)
-        for n, size in zip(tiles_of(shape)[2:], sizes, strict=True)
+        positions(-(-n // TILE), blocks.device) // (size // TILE)
+        for n, size in zip(lengths, sizes, strict=True)
     )
-    return Mask(Tiled.of_whole_tiles(visible.index_select(2, down).index_select(3, over), *lengths))
+    return blocks.index_select(2, down).index_select(3, over)
 
 
 def neighborhood(
@@ -111,10 +119,15 @@ def neighborhood(
     return evaluated(traced, (1, 1, length, length), where)
 
 
-def evaluated(traced: Traced, shape: Sequence[int], device: torch.device) -> Mask:
+def evaluated(
+    traced: Traced | Pending,
+    shape: Sequence[int],
+    device: torch.device,
+    known: Tensor | None = None,
+) -> Mask:
     if math.prod(tiles_of(shape)) >= 2**31 - 2:
         raise invalid("s_q", f"a mask of shape {tuple(shape)}", "fewer than 2**31 tiles in all")
-    return Mask(forms.of_function(traced, shape, device))
+    return Mask(forms.of_function(traced, shape, device, known))
 
 
 def _fixed_programs() -> tuple[Traced, Traced]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cudnn_attn.kernels.mask_tiles import MaskSource, TileMap, map_mask
-from cudnn_attn.masks.forms import Form, source_of
+from cudnn_attn.masks.forms import Form, is_transient, source_of
 from cudnn_attn.masks.ranges import UNPREPARED, MaskKey, Ranges
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.runtime.driver import DEFAULT_STREAM, capture_number
@@ -68,7 +68,8 @@ class MaskInfo:
     def keep_while_read(self) -> None:
         """For the launches so far."""
         ranges = self._prepared.ranges
-        keep_while_read(self, self.device, ranges.stream if ranges else stream_of(self.device))
+        if not is_transient(self.form):  # which lives and dies on the stream of its one call
+            keep_while_read(self, self.device, ranges.stream if ranges else stream_of(self.device))
 
     def row_hull(self) -> tuple[Tensor, Tensor] | None:
         """Bounds on each row's visible keys, `(b, h, s_q)`, if they are at hand."""

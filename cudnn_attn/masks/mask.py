@@ -27,6 +27,7 @@ class Mask:
     """
 
     _recorded = ("_form",)
+    _transient: Tiled | None = None  # the same tiles, as compiled code has made them
 
     def __init__(self, toggles: Form) -> None:
         if not isinstance(toggles, Toggles | Tiled):
@@ -34,6 +35,14 @@ class Mask:
         form = toggles.widened(USUAL_WIDTH) if isinstance(toggles, Toggles) else toggles
         self._form = _with_data(form, forms.in_new_storage(form[0])) if is_traced() else form
         self._parts: dict[tuple[int, ...], Mask] = {}
+        if torch.compiler.is_compiling() and isinstance(form, Tiled):
+            self._transient = Tiled(form.index, form.patterns, form.rows, form.keys, True)
+
+    @property
+    def _compiled_form(self) -> Form:
+        """Compiled code that reads only this one drops `in_new_storage`, and so stays whole."""
+        is_compiling = torch.compiler.is_compiling()
+        return self._transient if is_compiling and self._transient is not None else self._form
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1 pickled the form as `_toggles`."""
@@ -86,7 +95,7 @@ class Mask:
         rows, keys = arguments.per_axis("block", block, 2)
         if rows % TILE or keys % TILE:
             raise invalid("block", repr(block), f"multiples of {TILE}")
-        return forms.as_tiled(self._form).blocks(rows // TILE, keys // TILE)
+        return forms.as_tiled(self._compiled_form).blocks(rows // TILE, keys // TILE)
 
     def picture(self, cells: int = 32, *, batch: int = 0, head: int = 0) -> str:
         """One batch entry and head as text, at most `cells` rows tall, with queries downward."""
@@ -137,7 +146,7 @@ def _with_data(form: Form, data: Tensor) -> Form:
 def _joined(first: Mask, second: Mask, either: bool) -> Mask:
     both = _on_one_axis([first, second], broadcast=(0, 1))
     if both is None or not forms.may_read_back(first.device):
-        return Mask(forms.joined(first._form, second._form, either))
+        return Mask(forms.joined(first._compiled_form, second._compiled_form, either))
     a, b = both
     causal = (a.causal and b.causal) if either else (a.causal or b.causal)
     return Mask(combined(a, b, operator.or_ if either else operator.and_, causal))

@@ -24,6 +24,9 @@ class Tiled(NamedTuple):
     patterns: Tensor  # int32 (count, 128)
     rows: int
     keys: int
+    # Compiled code has made it. Each call then prepares it anew and keeps nothing, as Inductor's
+    # CUDA graphs require.
+    transient: bool = False
 
     @staticmethod
     def of_whole_tiles(visible: Tensor, rows: int, keys: int) -> "Tiled":

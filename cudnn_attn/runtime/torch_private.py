@@ -63,6 +63,19 @@ def version_of(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
+def node_in_dynamo() -> Any:
+    """The node whose example value Dynamo is now computing, or None."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node()
+
+
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For Dynamo, which otherwise lets no checkpointed code enter a `TorchFunctionMode`."""
+    utils = torch._dynamo.utils
+    return utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
 def activation_memory_budget() -> float:
     """The share of its activations that the code which dynamo is now tracing may save."""
     region = _budget_of_region()

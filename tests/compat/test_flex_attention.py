@@ -146,7 +146,7 @@ def test_a_function_may_capture_8_tensors(device):
 def test_compiled_and_with_one_batch_of_keys(device):
     q, k, v = small(device, s=100)
     mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 100, 100, device)
-    compiled = torch.compile(flex_attention, backend=backend_for(device))
+    compiled = torch.compile(flex_attention, backend=backend_for(device), fullgraph=True)
     cap = score_mods.softcap(None)
     out = attend(q, k[:1], v[:1], mask, compiled, score_mod=cap)
     check_forward(out, q, k[[0, 0]], v[[0, 0]], causal=True, softcap=1.7)

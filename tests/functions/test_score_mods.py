@@ -125,7 +125,7 @@ def test_through(way, device, all_engines):
         found = torch.func.grad(lambda x: (attend(x)[0] * inputs.dout).sum())(leaves)
         return inputs.compare({f"d{name}": x for name, x in found.items()})
     if way == "compiled":
-        results = compiled(attend, device, fullgraph=False)(leaves)
+        results = compiled(attend, device)(leaves)
     else:
         results = torch.utils.checkpoint.checkpoint(attend, leaves, use_reentrant=False)
     inputs.compare(inputs.differentiate(leaves, *results))

@@ -109,7 +109,6 @@ def test_made_in_compiled_code(name, device, all_engines):
     step = compiled(
         lambda x, y: [ca.attention(q, k, v, mask=make(each)) for each in (x, y)],
         device,
-        fullgraph=name != "function",
     )
     torch.compiler.reset()
     for _ in range(2):

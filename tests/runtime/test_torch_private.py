@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from cudnn_attn.runtime import torch_private as private
@@ -64,6 +65,34 @@ def test_each_kind_of_tracer_is_seen():
         note(x)
     torch.vmap(note)(x), torch.compile(note, backend="eager")(x), note(x)
     assert seen == [True] * 4 + [False]
+
+
+def test_dynamo_names_the_node_that_it_is_computing():
+    seen = []
+
+    @torch.compiler.allow_in_graph
+    def note(x):
+        seen.append(getattr(private.node_in_dynamo(), "target", None))
+        return x + 1
+
+    torch.compile(lambda x: note(x), backend="aot_eager", fullgraph=True)(torch.ones(2))
+    assert seen[0] is note and set(seen[1:]) == {None}
+
+
+def test_checkpointed_code_may_enter_a_mode():
+    class Negating(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return -func(*args)
+
+    def negated(x):
+        with Negating():
+            return x.exp()
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def model(x):
+        return checkpoint(lambda y: private.with_side_effects(negated, y), x, use_reentrant=False)
+
+    assert model(torch.zeros(())) == -1
 
 
 def test_a_backward_and_the_profiler_are_seen():

@@ -12,8 +12,9 @@ import cudnn_attn as ca
 
 from .._arguments import invalid, renaming
 
+_MOST_COMPILED = 2**31  # scores. In compiled code, ours takes a bit for each
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+
 @renaming(b="B", h="H", s_q="Q_LEN", s_kv="KV_LEN")
 def create_block_mask(
     mask_mod: Callable[..., Any],
@@ -28,13 +29,17 @@ def create_block_mask(
 ) -> BlockMask:
     """PyTorch's own `BlockMask`, made with no entry for each score. `_compile` changes nothing.
 
-    With a `BLOCK_SIZE` that is no multiple of 64, or further `options`, PyTorch makes it.
+    PyTorch makes it with a `BLOCK_SIZE` that is no multiple of 64, with further `options`, and in
+    compiled code for over 2**31 scores.
     """
-    sizes = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, tuple | list) else (BLOCK_SIZE,) * 2
+    sizes = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE,) * 2
     if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
         raise invalid("BLOCK_SIZE", repr(BLOCK_SIZE), "a positive integer, or two")
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if options or sizes[0] % 64 or sizes[1] % 64:
+    is_large = (
+        torch.compiler.is_compiling() and (B or 1) * (H or 1) * Q_LEN * KV_LEN > _MOST_COMPILED
+    )
+    if options or is_large or sizes[0] % 64 or sizes[1] % 64:
         return pytorch.create_block_mask(
             mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, **options
         )

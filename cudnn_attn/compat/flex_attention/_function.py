@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
@@ -11,8 +10,6 @@ import cudnn_attn as ca
 from cudnn_attn.runtime.launches import entry_point, stop_recording
 
 from .._arguments import invalid, renaming, tensor
-
-_from_block_mask = torch.compiler.disable(ca.masks.from_block_mask)
 
 
 @entry_point
@@ -43,7 +40,7 @@ def flex_attention(
     b, h = query.shape[:2]
     if not enable_gqa and key.shape[1] != h:
         raise invalid("key", f"{key.shape[1]} heads", f"query's {h}, unless enable_gqa is True")
-    if not isinstance(kernel_options, dict | None):
+    if kernel_options is not None and not isinstance(kernel_options, dict):
         raise invalid("kernel_options", type(kernel_options).__name__, "a dict or None")
     if return_aux is not None and (return_lse or not isinstance(return_aux, AuxRequest)):
         raise invalid("return_aux", repr(return_aux), "an AuxRequest, and then no return_lse")
@@ -51,9 +48,9 @@ def flex_attention(
         raise ca.UnsupportedError({"return_aux": "no engine returns max_scores"})
     key, value = (x.expand(b, -1, -1, -1) if x.shape[0] == 1 != b else x for x in (key, value))
     mask = block_mask
-    if not isinstance(mask, ca.masks.Mask | None):
+    if mask is not None and not isinstance(mask, ca.masks.Mask):
         stop_recording()
-        mask = _from_block_mask(block_mask, max(b, 1), h)
+        mask = ca.masks.from_block_mask(block_mask, max(b, 1), h)
     with_lse = return_lse or bool(return_aux and return_aux.lse)
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
     found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)
