@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.api import call as calls
-from cudnn_attn.api import copies, derivatives, dtensor, eager, op_arguments, operators
+from cudnn_attn.api import copies, dtensor, eager, op_arguments, operators, tangents
 from cudnn_attn.api.call import Call
 from cudnn_attn.api.keys import key_of, plan_of
 from cudnn_attn.api.views import AS_GIVEN, Operands, Views
@@ -59,6 +59,7 @@ def _arguments(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     score_mod: ScoreMod | None = None,
+    max_scores: Tensor | None = None,
 ) -> Any:
     """Scaled dot-product attention, with autograd and autocast.
 
@@ -100,6 +101,8 @@ def _arguments(
         out: A buffer to write the output into, which is then returned. No gradient may be needed.
         score_mod: FlexAttention's `(score, b, h, q_idx, kv_idx) -> score`, which comes after the
             bias. Tensors that it captures are read at each call, and get gradients.
+        max_scores: A buffer shaped like the LSE. It receives each row's largest visible score, or
+            -inf if the row has none, also in training.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
@@ -176,7 +179,7 @@ def _attend_under_autocast(operands: Operands, given: dict[str, Any], views: Vie
 def _complete_and_run(
     h: int, operands: Operands, inputs: Inputs, options: Options, *rest: Any
 ) -> Any:
-    inputs = calls.completed(inputs, operands[0], h, options.dropout_p > 0)
+    inputs = calls.completed(inputs, operands[0], h, options, options.dropout_p > 0)
     return eager.run(operands, inputs, options, *rest)
 
 
@@ -185,7 +188,9 @@ def _whole(call: Call, draws: bool) -> Call:
     draws = draws and call.options.dropout_p > 0
     if calls.is_incomplete(call.inputs, draws):
         stop_recording()
-        call = call._replace(inputs=calls.completed(call.inputs, call.q, call.h, draws))
+        call = call._replace(
+            inputs=calls.completed(call.inputs, call.q, call.h, call.options, draws)
+        )
     return copies.made(call) if copies.are_needed(call) else call
 
 
@@ -201,18 +206,19 @@ def _traced(operands: Operands, given: Call, views: Views, return_lse: bool, out
     call = _whole(given, draws=True)
     if views != AS_GIVEN and call.k is not given.k:  # it has been copied
         return views.to_output(_traced(call[:3], call, AS_GIVEN, False, None), operands[0])
-    if not torch.compiler.is_compiling() and is_in_forward_mode():
-        call = derivatives.carrying_tangents(call)
-        return eager.run(call[:3], *call[3:], AS_GIVEN, return_lse, out)
     calls.check_out(out, call)
     named = op_arguments.flatten(call, calls.needs_gradients(call)[0], views)
     operands = call[:3] if views == AS_GIVEN else operands
     if isinstance(traced := call.inputs.score_mod, Pending):
         from cudnn_attn.api import dynamo
 
-        found, lse = dynamo.attend(traced.handle, *operands, *op_arguments.encode(named))
+        found, lse, *maxima = dynamo.attend(traced.handle, *operands, *op_arguments.encode(named))
+    elif is_in_forward_mode():
+        found, lse, *maxima = tangents.attend(call, named)
     else:
-        found, lse = operators.attend(*operands, named)
+        found, lse, *maxima = operators.attend(*operands, named)
+    if call.inputs.max_scores is not None:
+        call.inputs.max_scores.copy_(maxima[0])
     found = found if out is None else out.copy_(found)
     return (found, lse) if return_lse else found
 

@@ -11,11 +11,12 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
 from cudnn_attn.descriptor import layouts
+from cudnn_attn.engines.dispatch import takes_any_mask
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.masks import Mask, TreeMask
-from cudnn_attn.masks.dense import as_dense, has_ranges, hide, unexpanded
+from cudnn_attn.masks.dense import as_dense, has_ranges, hide, of_keys, unexpanded
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
@@ -24,6 +25,7 @@ from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
 from cudnn_attn.plans.options import Options, checked_options
 from cudnn_attn.runtime.launches import assumed
+from cudnn_attn.runtime.torch_private import is_in_torch_func
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
 
@@ -90,7 +92,7 @@ def _autocast_dtype(operands: tuple[Any, ...]) -> torch.dtype | None:
 def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     """From the other arguments by name. It computes nothing, so its inputs may be incomplete."""
     named: list[Any] = [given.get(name) for name in ARGUMENTS]
-    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = named
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores = named
     layout = given.get("layout", "bshd")
     options = checked_options(given, order := order_of(layout, seqs))
     values.flag("return_lse", given.get("return_lse", False))
@@ -104,6 +106,9 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
         options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
     if rng is not None:
         tensor_checks.tensor("rng", rng, (2,), torch.int64, device)
+    if max_scores is not None:
+        call_checks.max_scores(max_scores, q, order)
+        options = options._replace(has_max_scores=True)
     if sinks is not None:
         call_checks.per_head("sink_logits", sinks, q, order)
     if bias is not None:
@@ -115,12 +120,14 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
         tree, mask = call_checks.tree_of(mask, q, seqs, order), None
     if mask is not None:
         if not isinstance(mask, Toggles | Tiled):
-            mask = _form_of(mask, q, options) if has_ranges(mask) else as_dense(mask)
+            # As a bias, one row of a `Mask` would be rounded unlike the others.
+            stays = has_ranges(mask) or (options.batch_invariant and isinstance(mask, Mask))
+            mask = _form_of(mask, q, options) if stays else as_dense(mask)
         call_checks.mask_agrees(mask, bias, q, k, seqs, order)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     rng = rng if options.dropout_p else None
-    inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, tree)
+    inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree)
     return Call(q, k, v, inputs, options)
 
 
@@ -138,14 +145,25 @@ def has_function(inputs: Inputs) -> bool:
     return inputs.score_mod is not None and not isinstance(inputs.score_mod, (Traced, Pending))
 
 
-def completed(inputs: Inputs, q: Tensor, h: int, draws: bool) -> Inputs:
-    if isinstance(inputs.mask, Tensor):
+def completed(inputs: Inputs, q: Tensor, h: int, options: Options, draws: bool) -> Inputs:
+    mask, bias = inputs.mask, inputs.bias
+    if isinstance(mask, Tensor) and bias is not None and _stays_apart(mask, bias, q, options):
+        inputs = inputs._replace(mask=of_keys(mask, bias.shape[2]))
+    elif isinstance(inputs.mask, Tensor):
         inputs = inputs._replace(
             bias=hide(inputs.mask, inputs.bias, h, widened(q.dtype)), mask=None
         )
     if has_function(inputs):
         inputs = inputs._replace(score_mod=trace_score_mod(inputs.score_mod, q.device))
     return inputs._replace(rng=draw_rng(q.device)) if draws and inputs.rng is None else inputs
+
+
+def _stays_apart(mask: Tensor, bias: Tensor, q: Tensor, options: Options) -> bool:
+    """Whether it is a key mask that would make a bias larger, and our kernels take both."""
+    sizes = zip(unexpanded(mask).shape[:2], bias.shape[:2], strict=True)
+    grows = mask.shape[2] == 1 and min(bias.shape[2:]) > 1 and any(m > n for m, n in sizes)
+    is_fused = q.element_size() == 2 and takes_any_mask(options.engine)
+    return grows and is_fused and not is_in_torch_func()
 
 
 def check_out(out: Any, call: Call) -> None:

@@ -1,4 +1,4 @@
-"""Trees, pages and FP8 caches take no backward or dropout, so PyTorch copies them out first."""
+"""Trees, pages and FP8 caches take no derivative or dropout, so PyTorch copies them out first."""
 
 import dataclasses
 
@@ -13,6 +13,7 @@ from cudnn_attn.kernels.unpage import unpaged
 from cudnn_attn.masks import trees
 from cudnn_attn.plans.options import Options
 from cudnn_attn.runtime.launches import stop_recording
+from cudnn_attn.runtime.torch_private import needs_tangents
 from cudnn_attn.sequences import Padded, Paged
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
@@ -22,7 +23,7 @@ def are_needed(call: Call) -> bool:
     if (training := needs_gradients(call)[0]) and inputs.scales is not None:
         _refuse_fp8_gradients(call)
     serves = inputs.tree is not None or isinstance(inputs.seqs, Paged) or k.dtype != q.dtype
-    return serves and (training or options.dropout_p > 0)
+    return serves and (training or options.dropout_p > 0 or needs_tangents())
 
 
 def made(call: Call) -> Call:

@@ -75,7 +75,7 @@ def _with_backward(
 ) -> Any:
     saved = {name: x for name in _SAVED if (x := getattr(inputs, name)) is not None}
     learned = tuple(name for name, x in saved.items() if x.requires_grad)
-    inputs = inputs._replace(**dict.fromkeys(saved))
+    inputs = inputs._replace(max_scores=None, **dict.fromkeys(saved))
     captured: tuple[Tensor, ...] = ()
     if (traced := inputs.score_mod) is not None:
         inputs, captured = inputs._replace(score_mod=traced._replace(tensors=())), traced.tensors

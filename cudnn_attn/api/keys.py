@@ -57,13 +57,15 @@ def _needs_maxima(key: CallKey) -> bool:
     layer, options = key.layer, key.layer.options
     if options.order != "thd" or not (key.training or options.dropout_p):
         return False
-    grows = key.bias_grad or (layer.bias is not None and options.dropout_p > 0)
+    grows = key.bias_grad or (
+        layer.bias is not None and options.dropout_p > 0 and key.must_be_exact
+    )
     grows = grows or (options.deterministic and key.must_be_exact)
     return grows or dispatch.needs_maxima(Target.of(layer.device))
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, tree), options = call
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, _, tree), options = call
     shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
     info = SeqlenInfo.of(q, k, seqs, options.order)
     b, rows, keys, page_size = info.b, info.rows, info.keys, info.page_size

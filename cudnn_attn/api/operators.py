@@ -12,10 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cudnn_attn.api import eager, flops, vmap
-from cudnn_attn.api.derivatives import (
-    differentiable_once,
-    refuse_forward_mode,
-)
+from cudnn_attn.api.derivatives import differentiable_once
 from cudnn_attn.api.keys import plan_of
 from cudnn_attn.api.op_arguments import (
     CAPTURED,
@@ -29,11 +26,11 @@ from cudnn_attn.api.op_arguments import (
 )
 from cudnn_attn.checks.tensors import E4M3, E5M2
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.errors import invalid
+from cudnn_attn.errors import UnsupportedError, invalid
 from cudnn_attn.functions.program import learned
 from cudnn_attn.plans.plan import executor_of
 from cudnn_attn.runtime.launches import entry_point, is_recording, recorded, step, stop_recording
-from cudnn_attn.runtime.torch_private import below_autograd, is_in_forward_mode, is_in_torch_func
+from cudnn_attn.runtime.torch_private import below_autograd, is_in_torch_func, needs_tangents
 
 library = torch.library.Library("cudnn_attn", "FRAGMENT")
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] integers, str options"
@@ -42,25 +39,31 @@ _GRADIENTS = f"Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {_CALL}, str l
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, named: Named) -> Any:
-    """The output and the LSE."""
+    """The output and the LSE, and any largest scores."""
     operator, (tensors, integers, options) = overload("attend", named), encode(named)
     if is_in_torch_func():
-        return _Attend.apply(operator, integers, options, q, k, v, *tensors)
+        return Attend.apply(operator, integers, options, q, k, v, *tensors)
     return operator(q, k, v, tensors, integers, options)
 
 
 def overload(name: str, named: Named) -> Any:
+    name += "_with_max_scores" if name == "attend" and named.get("has_max_scores") else ""
     packet = getattr(torch.ops.cudnn_attn, name)
     is_prepared = named.get("mask") is not None and not named.get("mask_transient")
     return packet.uncaptured if is_prepared else packet.default
 
 
 @recorded
-def _forward(q: Tensor, k: Tensor, v: Tensor, *encoded: Any) -> tuple[Tensor, Tensor | None]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, *encoded: Any) -> tuple[Any, ...]:
     call = unflatten((q, k, v), named := decode(*encoded))
     plan = plan_of(call, "training" in named, "bias_grad" in named, True)
-    out, lse = executor_of(plan).forward(*call[:4], True)
-    return views_of(named).to_result(out, q), lse
+    maxima = None
+    if call.options.has_max_scores:
+        maxima = q.new_empty(
+            layouts.lse_shape(call.options.order, call.q.shape), dtype=torch.float32
+        )
+    out, lse = executor_of(plan).forward(*call[:3], call.inputs._replace(max_scores=maxima), True)
+    return (views_of(named).to_result(out, q), lse, maxima)[: 2 + call.options.has_max_scores]
 
 
 @recorded
@@ -75,12 +78,13 @@ def _backward(dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, *rest: Any) -> 
     return [found[name] for name in ("q", "k", "v", *names)]
 
 
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     named = decode(*arguments[3:])
     q, _, v = (views := views_of(named)).of_inputs(arguments[:3])
     lse = q.new_empty(layouts.lse_shape(order_of(q, named), q.shape), dtype=torch.float32)
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=named.get("out_dtype"))
-    return views.to_result(out, arguments[0]), lse
+    maxima = [torch.empty_like(lse)] if "has_max_scores" in named else []
+    return views.to_result(out, arguments[0]), lse, *maxima
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -91,7 +95,7 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [*map(views.to_gradient, found, operands), *others]
 
 
-class _Attend(torch.autograd.Function):
+class Attend(torch.autograd.Function):
     """In the form that `torch.func` takes too."""
 
     generate_vmap_rule = True
@@ -101,13 +105,14 @@ class _Attend(torch.autograd.Function):
         return operator(*tensors[:3], [*tensors[3:]], integers, options)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.integers, ctx.options = inputs[1:3]
-        ctx.save_for_backward(*output, *inputs[3:])
+        ctx.save_for_backward(*output[:2], *inputs[3:])
+        ctx.mark_non_differentiable(*output[2:])
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> Any:
         return differentiable_once(
             functools.partial(_differentiate, ctx), dout, dlse, *ctx.saved_tensors
         )
@@ -132,7 +137,7 @@ def _differentiate(ctx: Any, dout: Any, dlse: Any, out: Tensor, lse: Tensor, *te
 def _differentiable(operator: Any, *arguments: Any) -> Any:
     if isinstance(arguments[3], list):
         q, k, v, tensors, integers, options = arguments
-        return _Attend.apply(operator, integers, options, q, k, v, *tensors)
+        return Attend.apply(operator, integers, options, q, k, v, *tensors)
     return [
         *differentiable_once(lambda *_: (*operator(*arguments),), *arguments[:7], *arguments[7])
     ]
@@ -144,8 +149,10 @@ def _autograd_kernel(operator: Any, kernel: Callable[..., Any], count: int) -> A
 
     @entry_point
     def run(*arguments: Any) -> Any:
-        if is_in_forward_mode():  # an operator sees no tangents, and would pass on zeros
-            refuse_forward_mode()
+        if needs_tangents():  # an operator sees none, and would pass on zeros
+            raise UnsupportedError(
+                {"attention": "has a forward-mode derivative only in eager code"}
+            )
         tensors = *arguments[:count], *arguments[count]
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
             stop_recording()
@@ -171,7 +178,8 @@ def _define(name: str, schema: str, kernel: Any, shapes: Any, count: int) -> Non
         torch.library.register_vmap(operator, rule, lib=library)
 
 
-_define("attend", f"({_CALL}) -> (Tensor, Tensor)", _forward, _forward_shapes, 3)
+for _name, _more in (("attend", ""), ("attend_with_max_scores", ", Tensor")):
+    _define(_name, f"({_CALL}) -> (Tensor, Tensor{_more})", _forward, _forward_shapes, 3)
+    register_flop_formula(getattr(torch.ops.cudnn_attn, _name), get_raw=True)(flops.forward)
 _define("attend_backward", f"({_GRADIENTS}) -> Tensor[]", _backward, _backward_shapes, 7)
-register_flop_formula(torch.ops.cudnn_attn.attend, get_raw=True)(flops.forward)
 register_flop_formula(torch.ops.cudnn_attn.attend_backward, get_raw=True)(flops.backward)

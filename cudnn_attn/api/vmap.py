@@ -20,8 +20,12 @@ def attention(operator: Operator, first: int, info: Any, axes: Any, *arguments: 
     named = decode(*rest[:3])
     # Sink logits have no batch, but a backward would sum their gradient over the mapped axis.
     are_shared = not first and "sink_logits" in named and axes[3] == [None]
-    if (rest[0] and not are_shared) or named.keys() & {"score_mod", "fp8"} or sequences(named):
-        return _one_by_one(operator, count, axes, arguments)
+    if (
+        (rest[0] and not are_shared)
+        or named.keys() & {"score_mod", "fp8", "has_max_scores"}
+        or sequences(named)
+    ):
+        return one_by_one(operator, count, axes, arguments)
     at = named.get("layout", "bshd").index("b")
 
     def joined(x: Tensor | None, axis: int | None, batch_axis: int) -> Tensor | None:
@@ -40,7 +44,7 @@ def attention(operator: Operator, first: int, info: Any, axes: Any, *arguments: 
     return type(mapped)(split), mapped
 
 
-def _one_by_one(operator: Operator, count: int, axes: Any, arguments: Any) -> Any:
+def one_by_one(operator: Operator, count: int, axes: Any, arguments: Any) -> Any:
     def picked(x: Any, axis: Any, i: int) -> Any:
         if isinstance(axis, list | tuple):
             return [picked(*pair, i) for pair in zip(x, axis, strict=True)]

@@ -36,6 +36,7 @@ def summary(desc: Resolved) -> str:
         desc.bias_type: desc.has_bias,
         "alibi": desc.alibi_b,
         "sink_logits": desc.has_sink_logits,
+        "max_scores": desc.has_max_scores,
         f"sm_margin={desc.sm_margin}": desc.sm_margin,
         "deterministic": desc.deterministic,
         "batch_invariant": desc.batch_invariant,

@@ -24,6 +24,7 @@ from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.errors import FallbackWarning, UnsupportedError, invalid
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.target import Target
+from cudnn_attn.runtime.torch_private import constant_when_compiled
 
 if TYPE_CHECKING:
     import cudnn
@@ -191,6 +192,12 @@ def needs_mask_ranges(descriptor: FADescriptor, target: Target) -> bool:
     """Whether some pass runs only if the descriptor bounds its mask's ranges."""
     engines = _first_willing(descriptor, target, settings.engines())
     return any(not name or ENGINES[name].needs_mask_ranges for name in engines)
+
+
+@constant_when_compiled
+def takes_any_mask(named: str | None) -> bool:
+    """Whether that engine, or some permitted one, takes a mask with no read of the device."""
+    return not all(ENGINES[x].needs_mask_ranges for x in ([named] if named else settings.engines()))
 
 
 def needs_maxima(target: Target) -> bool:

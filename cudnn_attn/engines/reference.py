@@ -1,6 +1,7 @@
 """The `reference` engine: tiled PyTorch on any device, with memory linear in length."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,8 @@ class ReferenceEngine:
 
 
 def _launch(spec: Spec, number: int) -> Launch[Args]:
+    if spec.tangent:  # any captured float may have one
+        spec = spec.replace(score_mod=re.sub(r"load(?=:b?float)", "learn", spec.score_mod))
     compute = _backward if spec.backward else _tangent if spec.tangent else _forward
     return Launch(spec, "tiled PyTorch", tiled(spec, compute))
 

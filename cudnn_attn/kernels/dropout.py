@@ -59,7 +59,8 @@ def kept_weights(p: float, rng: Tensor, rows: Tensor, heads: int, keys: int) -> 
     for _ in range(5):
         product = (x & _WORD) * 0xD256D193
         x, y = product >> 32 ^ y ^ philox_key, product
-    return (x.where(query & 8 == 0, y) >> 2 * (key & 8)) % _LEVELS >= round(p * _LEVELS)
+    draws: Tensor = (x.where(query & 8 == 0, y) >> 2 * (key & 8)) % _LEVELS
+    return draws >= round(p * _LEVELS)
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""How a mask that has no ranges becomes a bias."""
+"""How a mask that has no ranges becomes a bias, or stays apart from one."""
 
 import math
 
@@ -8,7 +8,9 @@ from torch import Tensor
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.bits import PackedMask
+from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.mask import Mask
+from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.runtime.launches import stop_recording
 from cudnn_attn.runtime.torch_private import is_traced
 
@@ -40,6 +42,12 @@ def unexpanded(x: Tensor) -> Tensor:
         if x.stride(axis) == 0 and x.shape[axis] > 1:
             x = x.narrow(axis, 0, 1)
     return x
+
+
+def of_keys(visible: Tensor, rows: int) -> Form:
+    """A mask of one row, for this many. A hidden key's column flips at the first."""
+    flips = unexpanded(visible).mT.int() * rows
+    return Mask(Toggles(flips, rows, by_row=False))._form
 
 
 def hide(visible: Tensor, bias: Tensor | None, h: int, dtype: torch.dtype) -> Tensor:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from cudnn_attn.checks.tensors import E4M3, floats, on_device
+from cudnn_attn.checks.tensors import E4M3, floats, on_device, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.errors import invalid
@@ -134,6 +135,15 @@ def per_head(name: str, value: object, q: Tensor, order: str, b: int | None = No
         expected = f"shape (h = {h},)" + ("" if b is None else f" or (b = {b}, h = {h})")
         raise invalid(name, f"shape {tuple(value.shape)}", expected)
     return value
+
+
+def max_scores(buffer: object, q: Tensor, order: str) -> None:
+    buffer = tensor(
+        "max_scores", buffer, layouts.lse_shape(order, q.shape), torch.float32, q.device
+    )
+    if buffer.requires_grad:
+        raise invalid("max_scores", "one that requires a gradient", "a buffer that does not")
+    writable("max_scores", buffer, ())
 
 
 def batch_of(q: Tensor, seqs: Seqs | None, order: str) -> int:

@@ -1,6 +1,7 @@
 """`Executor`: the inside of a `Plan`. It builds passes, and binds them to arguments that fit."""
 
 import logging
+import math
 import threading
 from collections import Counter
 
@@ -65,7 +66,12 @@ class Executor:
             lse = q.new_empty(layouts.lse_shape(desc.order, q.shape), dtype=torch.float32)
         args = self._args(q, k, v, out, inputs)
         args.lse, args.has_own_results = lse if with_lse else None, is_own
+        if desc.has_max_scores:
+            shape = layouts.lse_shape(desc.order, q.shape)
+            args.max_scores = q.new_full(shape, -math.inf, dtype=torch.float32)
         self._run(PassKind(False, with_lse, same_lengths=self._has_same_lengths(args)), args)
+        if inputs.max_scores is not None:
+            step(Tensor.copy_, inputs.max_scores, args["max_scores"])
         return out, lse
 
     def backward(

@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     sink_logits: Tensor | None = None
     scales: Scales | None = None
     score_mod: Traced | None = None
+    max_scores: Tensor | None = None  # the one that a forward writes
     tree: Tensor | None = None
 
 

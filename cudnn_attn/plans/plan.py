@@ -64,12 +64,13 @@ class Plan:
         scales: Scales | None = None,
         rng: Tensor | None = None,
         score_mod: ScoreMod | None = None,
+        max_scores: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns `(out, lse)`; `lse` is None unless the plan is for training or it was passed.
 
-        `out` and `lse` are optional buffers to write into. The other inputs are required just when
-        the descriptor has their feature. `alibi_slopes` has a default, and a dense `mask` can stand
-        in for a bias or join it.
+        `out`, `lse` and, with `has_max_scores`, `max_scores` are optional buffers to write into.
+        The other inputs are required just when the descriptor has their feature. `alibi_slopes` has
+        a default, and a dense `mask` can stand in for a bias or join it.
         """
         self = fixed(self)
         inputs = fit_plan(self._desc, self._device, locals())

@@ -21,6 +21,7 @@ from cudnn_attn.plans.call_checks import (
     agree,
     batch_of,
     mask_agrees,
+    max_scores,
     per_head,
     table_agrees,
     tree_of,
@@ -34,7 +35,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
 def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> Inputs:
     """From arguments by name. Each must be there just when the plan takes it."""
-    seqs, bias, rng, mask, slopes, sinks, scales, score_mod = map(given.get, ARGUMENTS)
+    seqs, bias, rng, mask, slopes, sinks, scales, score_mod, maxima = map(given.get, ARGUMENTS)
     q, k, v = (_operand(desc, name, given[name], device) for name in "qkv")
     batch = _seqs(desc, seqs) if _wanted("seqs", seqs, desc.has_lengths, "padding") else None
     agree(q, k, v, batch, desc.order)
@@ -55,6 +56,8 @@ def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> 
         score_mod = trace_score_mod(score_mod, device)
         if without_gradients(score_mod.text) != without_gradients(desc.score_mod):
             raise invalid("score_mod", "other operations", "those of the descriptor's score_mod")
+    if maxima is not None and _wanted("max_scores", maxima, desc.has_max_scores, "has_max_scores"):
+        max_scores(maxima, q, desc.order)
     tree = None
     if desc.tree_drafts or isinstance(mask, TreeMask):
         tree, mask = _tree(desc, mask, q, batch), None
@@ -77,7 +80,7 @@ def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> 
         mask = mask._form
         mask_agrees(mask, bias, q, k, batch, desc.order)
         _mask_fits(desc, mask)
-    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, score_mod, tree)
+    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, score_mod, maxima, tree)
 
 
 def _tree(desc: Resolved, mask: object, q: Tensor, seqs: Seqs | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
+F = TypeVar("F", bound=Callable[..., Any])
 Sizes = list[list[int | None]]
 
 
@@ -47,6 +48,17 @@ def is_traced() -> bool:
 def is_in_forward_mode() -> bool:
     """Whether tensors may carry tangents, from `torch.autograd.forward_ad` or `torch.func`."""
     return forward_ad._current_level >= 0
+
+
+def needs_tangents() -> bool:
+    """The same, but not inside an `autograd.Function`, whose `jvp` sees to them."""
+    return is_in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
+def constant_when_compiled(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_transformed() -> bool:
@@ -82,11 +94,8 @@ def activation_memory_budget() -> float:
     return torch._functorch.config.activation_memory_budget if region is None else region
 
 
+@constant_when_compiled
 def _budget_of_region() -> float | None:
     """That of `torch.autograd.graph.region_activation_memory_budget`, where PyTorch has it."""
     notes: dict[str, float] = torch.fx.traceback.get_current_meta().get("custom", {})
     return notes.get("_region_activation_memory_budget")
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler.
-_budget_of_region._dynamo_marked_constant = True  # type: ignore[attr-defined]

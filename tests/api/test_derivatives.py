@@ -1,4 +1,4 @@
-"""Second and forward-mode derivatives are right or raise, and `torch.func` works."""
+"""Second derivatives raise, and `torch.func` works."""
 
 import pytest
 import torch
@@ -80,29 +80,11 @@ def test_create_graph_alone_still_works(device):
     assert torch.equal(recorded, usual)
 
 
-@pytest.mark.parametrize("requires_grad", [False, True])
-def test_forward_mode_is_right_in_fp32(requires_grad, device, lenient):
-    q, k, v = small(device, s=16, dtype=torch.float32)
-    tangent = torch.randn_like(q)
-    wanted = torch.func.jvp(lambda q: plain(q, k, v, causal=True), (q,), (tangent,))[1]
-    got = torch.func.jvp(lambda q: ca.attention(q, k, v, causal=True), (q,), (tangent,))[1]
-    torch.testing.assert_close(got, wanted)
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(q.requires_grad_(requires_grad), tangent)
-        with torch.no_grad():
-            out = ca.attention(dual, k, v, causal=True)
-        torch.testing.assert_close(forward_ad.unpack_dual(out).tangent, wanted)
-
-
-@pytest.mark.parametrize("way", ["eager", "exported"])
-def test_forward_mode_raises_where_a_kernel_would_drop_it(way, device):
+def test_forward_mode_raises_where_an_operator_would_drop_it(device):
     x = small(device, b=1, s=16, h=2)[0]
-    attend = make(way, x)
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x.requires_grad_(device == "cpu"), torch.ones_like(x))
-        with pytest.raises(ca.UnsupportedError, match="forward-mode"):
-            attend(dual)
-        assert ca.attention(*[x.detach()] * 3).isfinite().all()
+    attend = make("exported", x)
+    with forward_ad.dual_level(), pytest.raises(ca.UnsupportedError, match="forward-mode"):
+        attend(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
 def test_a_tangent_that_enters_the_backward_raises(device):

@@ -80,7 +80,7 @@ def test_cudnn(seed, monkeypatch):
 def training_case(seed):
     """With no pages, and with masks, score functions and dropout more often."""
     rng, case = random.Random(-seed), draw(seed)
-    fields = {"page_size": None, "dropout_p": 0.25 * (seed % 5 == 1)}
+    fields = {"page_size": None, "dropout_p": 0.25 * (seed % 5 == 1), "max_scores": seed % 9 == 4}
     if case.bias and seed % 3 == 2:
         fields["bias_dtype"] = torch.float32
     if seed % 4 == 3:
@@ -116,7 +116,7 @@ def test_native_in_inference(seed, native):
 def serving_case_with_terms(seed):
     """With a mask, a bias or a score function. A table has as many keys as the page table."""
     rng, case = random.Random(seed), serving_case(seed)
-    fields = {"batch_invariant": seed % 7 == 3}
+    fields = {"batch_invariant": seed % 7 == 3, "max_scores": seed % 5 == 2}
     if seed % 3 < 2 and not case.tree:
         names = "eviction", "three_ranges", "small_blocks", "dilated", "one_range", "between"
         fields |= {"pattern": rng.choice(names), "pattern_axes": rng.choice(["", "b", "g", "bh"])}

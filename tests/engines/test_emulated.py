@@ -9,6 +9,7 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.native import heuristics
+from tests.api import test_tangents
 from tests.engines import test_native, test_native_masks, test_native_serving
 from tests.engines.test_differential import HARD, training_case
 from tests.engines.test_native_serving import decode
@@ -42,7 +43,7 @@ TRAINING = (
     | chosen(test_native.CASES, "gaps left_padded no_keys fused_packed negative_logits blind_rows")
     | chosen(test_native.CASES, "split_rows one_token hidden_keys odd_strides")
     | chosen(test_native.CASES, "learned_key_bias key_bias_in_fp32 dropout dropout_in_a_window")
-    | chosen(test_native.CASES, "dropout_with_hidden_keys")
+    | chosen(test_native.CASES, "dropout_with_hidden_keys max_scores negative_max_scores")
     | chosen(test_native_masks.CASES, "shared_by_heads swin_in_fp32 bias_in_fp64")
     | {
         "mask": documents(pattern="eviction", mask=CAUSAL),
@@ -79,6 +80,13 @@ def test_both_backwards(name, shared_folder, monkeypatch):
 def test_hard_inputs(kind, shared_folder):
     case = training_case(HARD.index(kind))
     check(hard_inputs.KINDS[kind](case, "cpu"), shared_folder)
+
+
+@pytest.mark.parametrize("name", sample(test_tangents.FUSED, 2))
+def test_a_tangent(name, shared_folder):
+    with emulated(shared_folder) as launched:
+        test_tangents.check(test_tangents.FUSED[name], "sm80", "cpu")
+    assert "tangent" in launched
 
 
 SERVING = chosen(

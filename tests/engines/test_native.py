@@ -110,6 +110,8 @@ CASES = {
     "one_token": Case(s_q=1, s_kv=1),
     "learned_key_bias": Case(s_q=150, bias="h", mask={"window": (33, 0)}),
     "key_bias_in_fp32": Case(bias="b", hidden_rows=True, bias_grad=False, bias_dtype=torch.float32),
+    "max_scores": padded([150, 9], [70, 150], s_q=150, mask=CAUSAL, max_scores=True),
+    "negative_max_scores": Case(s_q=77, logit=-120, max_scores=True, sink_logits=True),
     "dropout": Case(s_q=200, dropout_p=0.3, dlse=True, sink_logits=True),
     "dropout_in_a_window": packed(
         [150, 1, 65], [333, 64, 65], mask={"window": (41, 0)}, stale=True, dropout_p=0.1, d=128

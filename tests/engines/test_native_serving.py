@@ -122,6 +122,8 @@ WITH_TERMS = {
     "score_mod_beside_a_tree": decode(
         [320, 9], 9, tree=7, alibi="h", score_mod="mixed", bias="hq", **TREE_WINDOW
     ),
+    "max_scores_in_decode": decode([3000, 1], 2, logit=-120, max_scores=True, page_size=16),
+    "max_scores_of_splits": decode([3000, 9], 20, max_scores=True, fp8_cache=True, softcap=9.0),
     "mask_at_head_size_512": decode([256, 33], 5, d=512, page_size=16, hg=1, pattern="between"),
 }  # fmt: skip
 CASES |= WITH_TERMS

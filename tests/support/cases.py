@@ -111,6 +111,7 @@ class Case:
     dropout_p: float = 0.0
     deterministic: bool = False
     dlse: bool = False
+    max_scores: bool = False
     logit: float | None = None  # every score lies near this
     engine: str | None = None
     stale: bool = False  # the keys that the band hides from every query hold NaN too
@@ -374,16 +375,22 @@ class Inputs:
                 given[name] = (given[name] / self.cache_scale(name)).to(torch.float8_e4m3fn)
         return given
 
+    def per_row(self, value, dtype=torch.float32):
+        shape = (self.case.h, self.case.s_q)
+        shape = shape if self.is_packed else (self.case.b, *shape)
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
     def run(self):
+        buffers = {"max_scores": self.per_row(math.nan)} if self.case.max_scores else {}
         if self.case.page_size or self.case.fp8_cache or self.case.inference:
             given = self.for_inference()
             with poison():
-                out, lse = ca.attention(**given, return_lse=True)
-            return {"out": out, "lse": lse}
+                out, lse = ca.attention(**given, return_lse=True, **buffers)
+            return {"out": out, "lse": lse} | buffers
         leaves = self.leaves()
         with poison():
-            out, lse = ca.attention(**self.arguments(leaves), return_lse=True)
-            return self.differentiate(leaves, out, lse)
+            out, lse = ca.attention(**self.arguments(leaves), return_lse=True, **buffers)
+            return self.differentiate(leaves, out, lse) | buffers
 
     def dropout_factors(self):
         """Each sequence's mask, read through values that are one-hot over a block of keys."""
@@ -415,9 +422,14 @@ class Inputs:
 
     def expected(self, dtype, factors=None, **extra):
         leaves = self.leaves(dtype)
+        out, lse, maxima = self.formula(leaves, factors, **extra)
+        return self.differentiate(leaves, out, lse) | {"max_scores": maxima}
+
+    def formula(self, leaves, factors=None, **extra):
+        """The output, the LSE and the largest scores."""
+        dtype = leaves["q"].dtype
         out = torch.zeros_like(self.dout, dtype=dtype)
-        shape = (self.case.h, self.case.s_q)
-        lse = out.new_full(shape if self.is_packed else (self.case.b, *shape), -math.inf)
+        lse, maxima = (self.per_row(-math.inf, dtype) for _ in range(2))
         for i, (span_q, span_kv) in enumerate(zip(self.spans_q, self.spans_kv, strict=True)):
             q = self.rows(leaves["q"], i, span_q)
             k, v = (self.rows(leaves[name], self.kv_entries[i], span_kv) for name in "kv")
@@ -432,10 +444,11 @@ class Inputs:
                 entry, function = torch.tensor(i, device=self.device), self.score_mod(leaves)
                 options["score_mod"] = lambda x, *place, b=entry, f=function: f(x, b, *place)
             options["sinks"] = leaves.get("sink_logits")
+            options["maxima"] = self.lse_rows(maxima, i, span_q)
             part = formula.attend(q, k, v, scale=self.case.scale, bias=bias, keep=keep, **options)
             self.rows(out, i, span_q).copy_(part[0])
             self.lse_rows(lse, i, span_q).copy_(part[1])
-        return self.differentiate(leaves, out, lse)
+        return out, lse, maxima
 
     def score_options(self, i, len_q, len_kv):
         case, slopes, shown = self.case, self.slopes, self.shown

@@ -81,12 +81,13 @@ def attend(
     sinks=None,
     shown=None,
     score_mod=None,
+    maxima=None,
     **mask,
 ):
     """One sequence: q, k and v are (tokens, heads, d). Returns its output, and an (h, s_q) LSE.
 
     Everything is computed in q's dtype. `keep` holds dropout's factors, (h, s_q, s_kv), and `shown`
-    is a bool mask with any number of heads that divides h.
+    is a bool mask with any number of heads that divides h. `maxima` gets each row's largest score.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -107,6 +108,8 @@ def attend(
         modified = score_mod(scores.where(seen, 0), *torch.meshgrid(*place, indexing="ij"))
         scores = modified.to(q.dtype).expand_as(scores)
         seen = seen & (scores != -math.inf)
+    if maxima is not None and len(k):
+        maxima.copy_(scores.detach().masked_fill(~seen, -math.inf).amax(-1))
     if sinks is not None:  # one more key, which has no value
         scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(-1, len(q), 1)], -1)
         seen = torch.cat([seen, scores[..., -1:] != -math.inf], -1)

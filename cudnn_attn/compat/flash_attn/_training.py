@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import cudnn_attn as ca
-from cudnn_attn.runtime.launches import entry_point
+from cudnn_attn.runtime.launches import entry_point, stop_recording
 
 from .._arguments import renaming, tensor
 from .._flash_options import NAMES, VARLEN_NAMES, in_pages, number, packed_of, score_options
+from ._weights import engine_for, signed_weights
 
 
 @renaming(**NAMES)
@@ -155,5 +157,12 @@ def _attend(
     return_attn_probs: bool,
 ) -> Any:
     options: dict[str, Any] = scores | {"dropout_p": dropout_p, "deterministic": deterministic}
-    results = ca.attention(q, k, v, seqs=seqs, return_lse=bool(return_attn_probs), **options)
-    return (*results, q.new_empty((0,))) if return_attn_probs else results
+    if not return_attn_probs:
+        return ca.attention(q, k, v, seqs=seqs, **options)
+    if not dropout_p or isinstance(seqs, ca.Paged):
+        return *ca.attention(q, k, v, seqs=seqs, return_lse=True, **options), q.new_empty((0,))
+    stop_recording()
+    rng = torch.randint(2**62, (2,), device=tensor("q", q).device)
+    options |= {"rng": rng, "engine": engine_for(q)}
+    results = ca.attention(q, k, v, seqs=seqs, return_lse=True, **options)
+    return *results, signed_weights(q, k, seqs, options)

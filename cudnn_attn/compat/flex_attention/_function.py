@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
@@ -29,8 +30,7 @@ def flex_attention(
 ) -> Any:
     """As in PyTorch, on `(b, h, s, d)` tensors. `block_mask` may also be one of `ca.masks`.
 
-    `kernel_options` only steer PyTorch's kernels, and change nothing here. `return_aux` may ask
-    for the LSE, but not for `max_scores`.
+    `kernel_options` only steer PyTorch's kernels, and change nothing here.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         tensor(name, x, "batch, heads, tokens, size")
@@ -44,8 +44,6 @@ def flex_attention(
         raise invalid("kernel_options", type(kernel_options).__name__, "a dict or None")
     if return_aux is not None and (return_lse or not isinstance(return_aux, AuxRequest)):
         raise invalid("return_aux", repr(return_aux), "an AuxRequest, and then no return_lse")
-    if return_aux is not None and return_aux.max_scores:
-        raise ca.UnsupportedError({"return_aux": "no engine returns max_scores"})
     key, value = (x.expand(b, -1, -1, -1) if x.shape[0] == 1 != b else x for x in (key, value))
     mask = block_mask
     if mask is not None and not isinstance(mask, ca.masks.Mask):
@@ -53,7 +51,10 @@ def flex_attention(
         mask = ca.masks.from_block_mask(block_mask, max(b, 1), h)
     with_lse = return_lse or bool(return_aux and return_aux.lse)
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
+    if return_aux is not None and return_aux.max_scores:
+        options["max_scores"] = query.new_empty(query.shape[:3], dtype=torch.float32)
     found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)
     if return_aux is None:
         return found
-    return (found[0], AuxOutput(lse=found[1])) if with_lse else (found, AuxOutput())
+    out, lse = found if with_lse else (found, None)
+    return out, AuxOutput(lse=lse, max_scores=options.get("max_scores"))

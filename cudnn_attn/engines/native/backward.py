@@ -73,8 +73,8 @@ def backward(
     def lay_out(sizes: Sizes) -> tuple[BackwardLayout, ...]:
         """The backwards to launch, over one workspace. Under a mask, a gate picks one of two."""
         usual = BackwardLayout.of(spec, heads, sizes, sms, fused)
-        is_gated = spec.mask and heads.masked_fused_from
-        if not (is_gated and fused is None and usual.fused and usual.splits == 1):
+        is_gated = heads.masked_fused_from and fused is None and usual.fused and usual.splits == 1
+        if not (spec.mask and is_gated):
             return (usual,)
         if (other := BackwardLayout.of(spec, heads, sizes, sms, False)).splits > 1:
             return (usual,)
