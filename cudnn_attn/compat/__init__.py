@@ -1,6 +1,6 @@
 """Other libraries' interfaces on cudnn_attn.
 
-Beyond its public interface, they use only `attention_by_head` and the table of launches.
+Beyond its public interface, they use `attention_by_head`, the table of launches, and its checks.
 """
 
 import importlib

@@ -8,7 +8,6 @@ from torch import Tensor
 import cudnn_attn as ca
 
 from ._arguments import renaming
-from ._flash_options import column
 
 _append_kv = renaming(cu_seqlens_q="cu_seqlens_k_new")(ca.append_kv)
 
@@ -72,7 +71,6 @@ def append(
         if starts is None:
             fused, starts = angles, held
         else:
-            starts = column("rotary_seqlens", starts, len(held), q.device)
             k = ca.rotate(k, _positions(k, bounds[1], starts, True), **angles)
         alike = bounds[0] is bounds[1] and q.shape[:-2] == k.shape[:-2]
         if fused and alike and (in_order or (q.dim() == 4 and q.shape[1] == 1)):

@@ -12,7 +12,7 @@ from cudnn_attn.compat import flash_attn_interface as fa
 from tests.compat.test_flash_attn import rotated
 from tests.support import formula
 from tests.support.cases import sample, small
-from tests.support.graphs import compiled
+from tests.support.graphs import capture, compiled
 from tests.support.programs import python
 
 FP8 = torch.float8_e4m3fn
@@ -60,6 +60,7 @@ def random_scores(draw):
     given |= {"scale": draw.choice([None, 0.2]), "softcap": draw.choice([None, None, 5.0])}
     options = {"causal": given["causal"], "softmax_scale": given["scale"]}
     options["window_size"] = tuple(-1 if side is None else side for side in window)
+    options["attention_chunk"] = given["chunk"] = draw.choice([0, 0, 0, 5, 16, 24, 500])
     return options | {"softcap": given["softcap"] or 0.0}, given
 
 
@@ -77,6 +78,10 @@ def wanted(q, k, v, qv, descales, i, given, dtype):
         )
     if qv is not None:
         q, k = torch.cat([q, qv.to(dtype)], -1), torch.cat([k, v], -1)
+    given = dict(given)
+    if chunk := given.pop("chunk"):
+        row, key = (torch.arange(len(k) - len(x), len(k), device=q.device) for x in (q, k))
+        given["shown"] = (row[:, None] // chunk == key // chunk)[None]
     return formula.attend(q, k, v, **given)
 
 
@@ -87,11 +92,12 @@ def compare(got, find, given):
         formula.assert_close(name, *results, torch.bfloat16, softcap=given["softcap"])
 
 
-@pytest.mark.parametrize("seed", sample(range(18), 6))
+@pytest.mark.parametrize("seed", sample(range(48), 18))
 def test_random_training_calls(seed, device):
     draw, varlen, extra = random.Random(seed), seed % 2, ["", "qv", "fp8"][seed % 3]
     options, given = random_scores(draw)
-    sizes = [[draw.randint(20, 70) for _ in range(3)] if varlen else [n] * 3 for n in (37, 90)]
+    dense = draw.choice([(37, 90), (90, 37), (50, 50)])
+    sizes = [[draw.randint(20, 70) for _ in range(3)] if varlen else [n] * 3 for n in dense]
     used = [[n - draw.randint(0, 9) * varlen for n in side] for side in sizes]
     starts = [[0, *itertools.accumulate(side)] for side in sizes]
     q, k, v = (noise(device, starts[i > 0][-1], 2 if i else 4, 64) for i in range(3))
@@ -126,7 +132,7 @@ def test_random_training_calls(seed, device):
         assert not out[rows.stop : starts[0][i + 1]].any()
 
 
-@pytest.mark.parametrize("seed", sample(range(48), 12))
+@pytest.mark.parametrize("seed", sample(range(120), 36))
 def test_random_cache_calls(seed, device):
     draw, b, room = random.Random(seed), 3, 192
     extra, page = ["", "qv", "fp8"][seed % 3], draw.choice([0, 0, 3, 16])
@@ -143,8 +149,8 @@ def test_random_cache_calls(seed, device):
     packs_k, added = (packs_q, lens_q) if alike else (packs_k, lengths(packs_k))
     added = added if draw.random() < 0.8 else [0] * b
     held = [draw.randint(30, room - 9) for _ in range(b)]
-    is_plain = not (page or packs_q or packs_k)
-    pads = [draw.randint(1, 9) * is_plain for _ in range(b)]
+    is_padded = draw.random() < 0.5
+    pads = [draw.randint(0, 29) * is_padded for _ in range(b)]
     entries = draw.sample(range(5), b) if draw.random() < 0.5 else None
     dtype = FP8 if extra == "fp8" else torch.bfloat16
     qs, qvs, ks, vs = (
@@ -158,7 +164,7 @@ def test_random_cache_calls(seed, device):
     stored, cache = cache.clone(), cache.bfloat16()
     descales = random_descales(b, device) if extra == "fp8" else {}
     options |= descales | {"cache_seqlens": ints(held, device)}
-    options["cache_leftpad"] = ints(pads, device) if is_plain else None
+    options["cache_leftpad"] = ints(pads, device) if is_padded else None
     options["cache_batch_idx"] = entries and ints(entries, device)
     options["qv"] = joined(qvs, packs_q) if extra == "qv" else None
     options["scheduler_metadata"] = fa.get_scheduler_metadata(
@@ -177,12 +183,15 @@ def test_random_cache_calls(seed, device):
         if packs_k:
             own = ints([0, *itertools.accumulate(added)], device)
             options["cu_seqlens_k_new"] = options["cu_seqlens_q"] if alike else own
-        if extra != "fp8" and draw.random() < 0.8:
+        if draw.random() < 0.8:
             turns = 6 * torch.rand(room + 20, 16, device=device)
-            angles = turns.cos().bfloat16(), turns.sin().bfloat16(), draw.random() < 0.5
-            options |= zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), angles, strict=True)
-            if draw.random() < 0.3:
-                options["rotary_seqlens"] = ints(firsts := [7, 0, 50], device)
+            if extra == "fp8":  # quarter turns, whose results need no rounding to FP8
+                turns = turns.floor() * torch.pi / 2
+            cos, sin = turns.cos().to(dtype), turns.sin().to(dtype)
+            angles = cos.bfloat16(), sin.bfloat16(), draw.random() < 0.5
+            options |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": angles[2]}
+    if draw.random() < 0.3:
+        options["rotary_seqlens"] = ints(firsts := [7, 0, 50], device)
     halves = [stored[..., 64:], stored[..., :64]]
     halves = halves if seed % 2 else [x.contiguous() for x in halves]
 
@@ -191,7 +200,7 @@ def test_random_cache_calls(seed, device):
     )
 
     outs, lses = (out.split(lens_q), lse.split(lens_q, 1)) if packs_q else (out, lse)
-    in_order = given["causal"] or given["window"] != (None, None)
+    in_order = given["causal"] or given["window"] != (None, None) or given["chunk"] > 0
     for i, entry in enumerate(entries or range(b)):
         q, k, end = qs[i].bfloat16(), ks[i].bfloat16(), held[i] + added[i]
         if angles:
@@ -204,6 +213,131 @@ def test_random_cache_calls(seed, device):
     written = torch.cat([x.bfloat16() for x in halves[::-1]], -1)
     written = written.flip(0).view_as(cache) if page else written
     torch.testing.assert_close(written, cache, equal_nan=True)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 8, 100])
+@pytest.mark.parametrize(
+    ("lens_q", "lens_kv"), [([9, 0, 17, 1], None), ([9, 0, 17, 1], [0, 5, 4, 33])]
+)
+def test_chunks_of_empty_sequences_and_of_rows_ahead_of_every_key(chunk, lens_q, lens_kv, device):
+    bounds_q = ints([0, *itertools.accumulate(lens_q)], device) + 5  # some tokens are in none
+    bounds_kv = ints([0, *itertools.accumulate(lens_kv)], device) if lens_kv else bounds_q
+    q, k, v = (noise(device, n, 2, 64) for n in (40, *[42 if lens_kv else 40] * 2))
+    spans = [[slice(*x) for x in itertools.pairwise(y.tolist())] for y in (bounds_q, bounds_kv)]
+    caches = [x.new_full((4, 33, 2, 64), torch.nan) for x in (k, v)]
+    for i, keys in enumerate(spans[1]):
+        caches[0][i, : len(k[keys])], caches[1][i, : len(k[keys])] = k[keys], v[keys]
+    cache = {"cache_seqlens": bounds_kv.diff(), "cu_seqlens_q": bounds_q}
+    given = {"chunk": chunk, "softcap": None}
+    for out in (
+        fa.flash_attn_varlen_func(q, k, v, bounds_q, bounds_kv, 17, 33, attention_chunk=chunk),
+        fa.flash_attn_with_kvcache(q, *caches, **cache, attention_chunk=chunk),
+    ):
+        assert not out[:5].any() and not out[32:].any()
+        for rows, keys in zip(*spans, strict=True):
+            seen = q[rows], k[keys], v[keys], None, {}, 0, given
+            compare({"out": out[rows]}, lambda x, seen=seen: wanted(*seen, x)[:1], given)
+
+
+POOLS = {
+    "end to end": lambda x: x.flatten().view(2, 6, 16, 2, 64).unbind(),
+    "k and v by turns": lambda x: x.unbind(1),
+    "by head": lambda x: x.view(2, 6, 2, 16, 64).transpose(2, 3).unbind(),
+}
+
+
+@pytest.mark.parametrize("options", [{"cache_leftpad": [19, 3]}, {"attention_chunk": 12}], ids=str)
+@pytest.mark.parametrize("pools", POOLS)
+def test_a_start_inside_a_page_copies_no_pool(pools, options, device, monkeypatch):
+    seen, attention = [], ca.attention
+    monkeypatch.setattr(ca, "attention", lambda *x, **y: seen.extend(x) or attention(*x, **y))
+    q, (k, v) = noise(device, 2, 2, 4, 64), POOLS[pools](noise(device, 6, 2, 16, 2, 64))
+    table, lens = ints([[5, 0, 3], [2, 4, 2**30]], device), [48, 25]
+    pads, chunk = options.get("cache_leftpad"), options.get("attention_chunk", 0)
+    cache = {"page_table": table, "cache_seqlens": ints(lens, device)}
+    cache |= {"cache_leftpad": pads and ints(pads, device), "attention_chunk": chunk}
+    out = fa.flash_attn_with_kvcache(q, k, v, **cache)
+    assert [x.data_ptr() for x in seen[1:]] == [k.data_ptr(), v.data_ptr()]
+    given = {"chunk": chunk, "softcap": None}
+    for i, pad in enumerate(pads or [0, 0]):
+        keys = [x[table[i].clamp(max=5)].flatten(0, 1)[pad : lens[i]] for x in (k, v)]
+        own = q[i], *keys, None, {}, i, given
+        compare({"out": out[i]}, lambda x, own=own: wanted(*own, x)[:1], given)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("cache_seqlens", {"cache_seqlens": [3, 65]}),
+        ("cache_seqlens", {"cache_seqlens": [-1, 4]}),
+        ("cache_seqlens", {"cache_seqlens": [3, 4], "cache_leftpad": [0, 5]}),
+        ("cache_leftpad", {"cache_leftpad": [-1, 0]}),
+        ("cache_batch_idx", {"cache_batch_idx": [0, 2]}),
+        ("page_table", {"page_table": [[0], [2]]}),
+        ("page_table", {"page_table": [[0], [-1]]}),
+        ("page_table", {"page_table": [[0], [2**30]]}),
+    ],
+)
+def test_chunks_hide_no_bad_value_of_a_cache(name, options):
+    (q, _, _), (_, k, v) = small("cpu", s=1), small("cpu")
+    options = {key: ints(x, "cpu") for key, x in options.items()}
+    with pytest.raises(ca.InvalidInputError, match=rf"^{name}:"):
+        fa.flash_attn_with_kvcache(q, k, v, attention_chunk=8, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("cu_seqlens_q", [0, 30, 20]),
+        ("cu_seqlens_k", [0, 30, 65]),
+        ("seqused_q", [31, 4]),
+        ("seqused_k", [3, -4]),
+    ],
+)
+def test_chunks_hide_no_bad_length(name, values):
+    options = {"cu_seqlens_q": [0, 30, 64], "cu_seqlens_k": [0, 20, 64], name: values}
+    options = {key: ints(x, "cpu") for key, x in options.items()}
+    options |= {"max_seqlen_q": 64, "max_seqlen_k": 64, "attention_chunk": 8}
+    with pytest.raises(ca.InvalidInputError, match=rf"^{name}:"):
+        fa.flash_attn_varlen_func(*(x[0] for x in small("cpu")), **options)
+
+
+@pytest.mark.gpu
+def test_chunks_and_left_padding_replay_with_new_lengths():
+    (q, _, _), (_, k, v) = small("cuda", s=3), small("cuda", b=8, s=16)
+    table = torch.randperm(8, device="cuda").int().view(2, 4)
+    lens, pads = ints([40, 9], "cuda"), ints([3, 0], "cuda")
+
+    def step():
+        cache = {"page_table": table, "cache_seqlens": lens, "cache_leftpad": pads}
+        return fa.flash_attn_with_kvcache(q, k, v, **cache, causal=True, attention_chunk=10)
+
+    graph, out = capture(step)
+    lens.copy_(ints([22, 64], "cuda")), pads.copy_(ints([1, 17], "cuda"))
+    graph.replay()
+    torch.testing.assert_close(out, step())
+
+
+@pytest.mark.parametrize("learned", ["qkv", "q", "v"])
+def test_fp8_inputs_get_gradients_in_fp8(learned, device):
+    narrow = [x.to(FP8) for x in small(device)]
+    found = {}
+    for dtype in (FP8, torch.bfloat16):
+        each = zip("qkv", narrow, strict=True)
+        leaves = [x.detach().to(dtype).requires_grad_(name in learned) for name, x in each]
+        twice = torch.full((2, 2), 2.0, device=device)
+        if dtype is FP8:
+            out = fa.flash_attn_func(*leaves, causal=True, k_descale=twice, v_descale=twice)
+        else:
+            out = fa.flash_attn_func(leaves[0], 2 * leaves[1], 2 * leaves[2], causal=True)
+        out.backward(torch.ones_like(out))
+        found[dtype] = [out, *(x.grad for x in leaves if x.requires_grad)]
+    (out, *gradients), (wide_out, *wide) = found.values()
+    torch.testing.assert_close(out, wide_out)
+    assert [x.dtype for x in gradients] == [FP8] * len(learned)
+    half_a_step = {"rtol": torch.finfo(FP8).eps / 2 + 2**-7, "atol": 2**-10 + 1e-5}
+    for got, exact in zip(gradients, wide, strict=True):
+        torch.testing.assert_close(got.bfloat16(), exact, **half_a_step)
 
 
 def test_a_latent_cache_in_one_tensor_is_not_copied(monkeypatch):
@@ -244,7 +378,8 @@ LENS = ints([3, 4], "cpu")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("attention_chunk", {"attention_chunk": 16}),
+        ("attention_chunk", {"attention_chunk": -1}),
+        ("attention_chunk", {"attention_chunk": 1.5}),
         ("num_splits", {"num_splits": -1}),
         ("pack_gqa", {"pack_gqa": "yes"}),
         ("sm_margin", {"sm_margin": -1}),
@@ -259,10 +394,10 @@ LENS = ints([3, 4], "cpu")
         ("cache_seqlens", {"cache_seqlens": None}),
         ("cache_seqlens", {"cache_seqlens": 64}),
         ("cache_batch_idx", {"cache_batch_idx": LENS[:1]}),
-        ("cache_leftpad", {"cache_leftpad": LENS, "page_table": LENS[:, None]}),
+        ("cache_leftpad", {"cache_leftpad": LENS[:1], "page_table": LENS[:, None]}),
         ("page_table", {"page_table": LENS}),
         ("rotary_sin", {"rotary_cos": torch.ones(64, 8)}),
-        ("rotary_seqlens", {"rotary_seqlens": LENS}),
+        ("rotary_seqlens", {"rotary_seqlens": LENS.float()}),
         ("v", {"v": None}),
         ("v", {"v": torch.zeros(2, 1, 2, 64).to(FP8)}),
         ("q", {"k_cache": torch.zeros(2, 64, 2, 64).to(FP8)}),
@@ -288,17 +423,22 @@ def test_an_entry_beyond_the_page_table_writes_nothing():
 
 
 def test_it_compiles_whole(device):
-    def all_three(q, k, v, bounds):
+    def every_kind(q, k, v, bounds):
         dense = fa.flash_attn_func(q, k, v, causal=True, qv=q)
         cached = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=bounds[1:])
         paged = fa.flash_attn_with_kvcache(q, k, v, page_table=bounds[:2, None] // 20)
         new, angles = (k[:, :2], v[:, :2], None), (k[0, :, 0, :8], v[0, :, 0, :8])
         grown = fa.flash_attn_with_kvcache(q, k * 2, v * 2, *new, *angles, bounds[:2])
         packed = fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64)
-        return dense, cached, paged, grown, packed
+        chunked = fa.flash_attn_func(q, k, v, causal=True, attention_chunk=24)
+        cut = fa.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 64, 64, attention_chunk=7)
+        late = {"page_table": bounds[:2, None] // 20, "cache_leftpad": bounds[:2]}
+        padded = fa.flash_attn_with_kvcache(q, k, v, **late)
+        both = fa.flash_attn_with_kvcache(q[:, :3], k, v, **late, attention_chunk=8)
+        return dense, cached, paged, grown, packed, chunked, cut, padded, both
 
     inputs = *small(device), ints([0, 20, 64], device)
-    assert all(map(torch.equal, compiled(all_three, device)(*inputs), all_three(*inputs)))
+    assert all(map(torch.equal, compiled(every_kind, device)(*inputs), every_kind(*inputs)))
 
 
 def test_install_serves_unmodified_imports():

@@ -1,4 +1,4 @@
-"""What FlashAttention-3 adds to a call: descales, `qv`, and options for speed."""
+"""What FlashAttention-3 adds to a call: descales, `qv`, chunks, and options for speed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 import cudnn_attn as ca
+from cudnn_attn.checks import values
 
 from .._arguments import invalid, tensor
 from .._flash_append import sequences_of
 from .._flash_options import score_options
+from ._chunks import attention
 
 FP8 = torch.float8_e4m3fn
 DENSE, PACKED = "batch, tokens, heads, d", "tokens, heads, d"
@@ -21,13 +23,11 @@ Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 def options_of(
     scores: tuple[Any, Any, Any, Any], attention_chunk: object, sm_margin: object, pack_gqa: object
 ) -> dict[str, Any]:
-    """For `attention`. `scores` are `softmax_scale`, `causal`, `window_size` and `softcap`."""
-    if attention_chunk != 0:
-        expected = "0: for chunks, give `attention` a mask from `ca.masks`"
-        raise invalid("attention_chunk", repr(attention_chunk), expected)
+    """For a `Call`. `scores` are `softmax_scale`, `causal`, `window_size` and `softcap`."""
+    chunk = values.integer("attention_chunk", attention_chunk, 0)
     if not isinstance(pack_gqa, bool | None):
         raise invalid("pack_gqa", repr(pack_gqa), "True, False or None")
-    return score_options(*scores, alibi_slopes=None) | {"sm_margin": sm_margin}
+    return score_options(*scores, alibi_slopes=None) | {"sm_margin": sm_margin, "chunk": chunk}
 
 
 def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) -> int:
@@ -42,12 +42,13 @@ def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) 
     return cu_seqlens.shape[0] - 1
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.bfloat16() if x.dtype is FP8 else x
+def widened(x: Any) -> Any:
+    """Anything but an FP8 tensor stays as it is, for a later check to judge."""
+    return x.bfloat16() if getattr(x, "dtype", None) is FP8 else x
 
 
 class Call:
-    """`attention` with descales and `qv`, which are checked when this is made.
+    """`attention` with descales, `qv` and chunks, which are checked when this is made.
 
     A descale has a number for each sequence and key head, and sequences may share a page. So those
     of q and k go onto the queries, that of v onto the output, and k and v stay as they are.
@@ -63,13 +64,19 @@ class Call:
         options: dict[str, Any],
         v_name: str = "v",
     ) -> None:
-        self.k, self.v, self.qv = k, v, qv
+        # An FP8 cache gets no gradient, so then the kernels read wider copies.
+        self.k, self.v = map(widened, (k, v)) if _need_gradients(k, v) else (k, v)
+        self.qv = qv
         self.cu_seqlens: Tensor | None = getattr(options["seqs"], "cu_seqlens_q", None)
         b = batch_of("q", q, "cu_seqlens_q", self.cu_seqlens)
-        self.options: dict[str, Any] = options | {"scales": ca.Scales() if k.dtype is FP8 else None}
+        scales = ca.Scales() if self.k.dtype is FP8 else None
+        self.options: dict[str, Any] = options | {"scales": scales}
+        self.chunk: int = self.options.pop("chunk")
         self.descales = {n: x for n, x in zip(_DESCALES, descales, strict=True) if x is not None}
         if (q.dtype is FP8) != (k.dtype is FP8):
             raise invalid("q", q.dtype, f"the dtype of the keys, {k.dtype}")
+        if (v.dtype is FP8) != (k.dtype is FP8):
+            raise invalid(v_name, v.dtype, f"the dtype of the keys, {k.dtype}")
         for name, x in self.descales.items():
             if k.dtype is not FP8:
                 raise invalid(name, "a value", "None, since the keys are not in FP8")
@@ -85,8 +92,8 @@ class Call:
     def check(self, q: Tensor) -> None:
         ca.describe(*self._operands(q, _like_side_by_side), **self.options)
 
-    def run(self, q: Tensor) -> Any:
-        results = ca.attention(*self._operands(q, _side_by_side), **self.options)
+    def run(self, q: Tensor, pads: Tensor | None = None) -> Any:
+        results = attention(*self._operands(q, _side_by_side), self.chunk, pads, self.options)
         if not self.options["return_lse"]:
             return self._scaled(results, "v_descale")
         return self._scaled(results[0], "v_descale"), results[1]
@@ -116,6 +123,10 @@ def _require(
         raise invalid(name, got, f"{dtype} of shape {shape} on {device}")
 
 
+def _need_gradients(a: Tensor, b: Tensor) -> bool:
+    return torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+
+
 def _like_side_by_side(a: Tensor, b: Tensor) -> Tensor:
     """Only the shape, with no copy of a cache."""
     return a.new_empty(a.shape[-1] + b.shape[-1]).expand(*a.shape[:-1], -1)
@@ -123,8 +134,7 @@ def _like_side_by_side(a: Tensor, b: Tensor) -> Tensor:
 
 def _side_by_side(a: Tensor, b: Tensor) -> Tensor:
     """A view, if they are already so in one tensor. A view would lose `b`'s gradient."""
-    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    if not (needs_gradient or torch.compiler.is_compiling()):
+    if not (_need_gradients(a, b) or torch.compiler.is_compiling()):
         follows = b.storage_offset() == a.storage_offset() + a.shape[-1]
         shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
         if shared and follows and a.stride() == b.stride() and a.stride(-1) == 1:

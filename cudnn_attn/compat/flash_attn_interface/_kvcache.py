@@ -70,15 +70,18 @@ def flash_attn_with_kvcache(
     b, appends = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q), step.appends
     _refuse_unused(step, cache_seqlens, number(max_seqlen_q))
     caches = tensor("k_cache", k_cache, DENSE), tensor("v_cache", v_cache, DENSE)
-    if cache_batch_idx is not None:
-        column("cache_batch_idx", cache_batch_idx, b, q.device)
-    elif page_table is None:
+    for name, given in (
+        ("cache_batch_idx", cache_batch_idx),
+        ("cache_leftpad", cache_leftpad),  # cache_seqlens and rotary positions count that padding
+        ("rotary_seqlens", rotary_seqlens),
+    ):
+        if given is not None:
+            column(name, given, b, q.device)
+    if cache_batch_idx is None and page_table is None:
         caches = k_cache[:b], v_cache[:b]
     table = None
     # Only pages go with packed tokens, so for those each batch entry of a cache is a block.
     if page_table is not None or cu_seqlens_q is not None or cu_seqlens_k_new is not None:
-        if cache_leftpad is not None:
-            raise invalid("cache_leftpad", "a value", "None, with a page_table or packed tokens")
         table = _table(page_table, cache_batch_idx, k_cache.shape[0], b, q.device)
         k_pages, v_pages, table = _in_pages(*caches, table)
         caches = k_pages, v_pages
@@ -98,20 +101,15 @@ def flash_attn_with_kvcache(
         options["seqs"] = ca.Paged(table, ends, cu_seqlens_q=cu_seqlens_q, max_len_q=longest)
     else:
         options["seqs"] = filled = ca.Padded(None, ends, kv_batch_index=cache_batch_idx)
-    if cache_leftpad is not None:  # cache_seqlens and rotary positions both count that padding
-        lens = ends - column("cache_leftpad", cache_leftpad, b, q.device)
-        options["seqs"] = ca.Padded(
-            None, lens, starts_kv=cache_leftpad, kv_batch_index=cache_batch_idx
-        )
     with torch.no_grad():
         call = Call(q, *caches, qv, (q_descale, k_descale, v_descale), options, "v_cache")
         if appends:
             if not torch.compiler.is_compiling():  # a bad argument must leave the caches alone
                 _check(call, q)
-            in_order = causal or options["window"] != (None, None)
+            in_order = causal or options["window"] != (None, None) or call.chunk > 0
             step = _widened(step, caches)
             q = append(step, caches, filled, held, in_order, call.options["scales"])
-        results = _run(call, q)
+        results = _run(call, q, cache_leftpad)
     return (*results, None, None) if return_softmax_lse else results
 
 
@@ -119,8 +117,6 @@ def _refuse_unused(step: NewTokens, cache_seqlens: object, longest: int | None) 
     for name in () if step.appends else ("rotary_cos", "rotary_sin", "cu_seqlens_k_new"):
         if getattr(step, name) is not None:
             raise invalid(name, "a value", "None, unless k and v are given")
-    if step.rotary_seqlens is not None and not step.turns:
-        raise invalid("rotary_seqlens", "a value", "None, unless rotary_cos is given")
     if step.appends and cache_seqlens is None:
         raise invalid("cache_seqlens", None, "the lengths after which k and v go")
     if step.cu_seqlens_q is None and longest is not None and longest < step.q.shape[1]:
@@ -143,11 +139,12 @@ def _table(
 
 
 def _widened(step: NewTokens, caches: tuple[Tensor, Tensor]) -> NewTokens:
-    """With q, k and v as `append_kv` takes them."""
+    """With its tensors as `append_kv` takes them."""
     for name, x, cache in zip("kv", (step.k, step.v), caches, strict=True):
         if tensor(name, x).dtype != cache.dtype:
             raise invalid(name, x.dtype, f"its cache's dtype, {cache.dtype}")
-    return step._replace(q=widened(step.q), k=widened(step.k), v=widened(step.v))
+    names = "q", "k", "v", "rotary_cos", "rotary_sin"
+    return step._replace(**{name: widened(getattr(step, name)) for name in names})
 
 
 def get_scheduler_metadata(
