@@ -65,7 +65,9 @@ class Call:
         v_name: str = "v",
     ) -> None:
         # An FP8 cache gets no gradient, so then the kernels read wider copies.
-        self.k, self.v = map(widened, (k, v)) if _need_gradients(k, v) else (k, v)
+        widens = _need_gradients(k, v)
+        self.k: Tensor = widened(k) if widens else k
+        self.v: Tensor = widened(v) if widens else v
         self.qv = qv
         self.cu_seqlens: Tensor | None = getattr(options["seqs"], "cu_seqlens_q", None)
         b = batch_of("q", q, "cu_seqlens_q", self.cu_seqlens)
