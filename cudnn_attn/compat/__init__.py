@@ -8,7 +8,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import diffusers, flash_attn, flash_attn_interface, flex_attention, sdpa, transformers
+    from . import (
+        diffusers,
+        flash_attn,
+        flash_attn_interface,
+        flex_attention,
+        sdpa,
+        transformers,
+        varlen,
+    )
 
 __all__ = [
     "diffusers",
@@ -17,6 +25,7 @@ __all__ = [
     "flex_attention",
     "sdpa",
     "transformers",
+    "varlen",
 ]
 
 

@@ -65,14 +65,14 @@ def splits_nothing(num_splits: object) -> bool:
     return num_splits == 1
 
 
-def packed_of(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any) -> ca.Packed:
+def packed_of(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any, **used: Any) -> ca.Packed:
     """The core knows self-attention by both sides having the very same objects."""
     max_q, max_k = number(max_q), number(max_k)
-    seqs = ca.Packed(cu_q, tensor("cu_seqlens_k", cu_k), max_len_q=max_q, max_len_kv=max_k)
+    seqs = ca.Packed(cu_q, tensor("cu_seqlens_k", cu_k), max_len_q=max_q, max_len_kv=max_k, **used)
     if cu_q is not cu_k and not _same_memory(cu_q, cu_k):
         return seqs
     longest = None if max_q is None or max_k is None else max(max_q, max_k)
-    return ca.Packed(cu_q, cu_q, max_len_q=longest, max_len_kv=longest)
+    return ca.Packed(cu_q, cu_q, max_len_q=longest, max_len_kv=longest, **used)
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:

@@ -22,6 +22,7 @@ MODULES = (
     *("", ".masks", ".padding", ".distributed"),
     *(".compat", ".compat.flash_attn", ".compat.sdpa", ".compat.transformers"),
     *(".compat.flash_attn_interface", ".compat.flex_attention", ".compat.diffusers"),
+    ".compat.varlen",
 )
 
 
@@ -67,7 +68,8 @@ def names():
 
 def operators():
     prefix = "cudnn_attn::"
-    importlib.import_module("cudnn_attn.compat.transformers")  # it has an operator of its own
+    for adapter in ("transformers", "flash_attn_interface"):  # each has an operator of its own
+        importlib.import_module(f"cudnn_attn.compat.{adapter}")
     return sorted(str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix))
 
 

@@ -102,15 +102,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are `(tokens, heads, d)`. `seqused_q` and `seqused_k` count the real tokens."""
-    bounds = packed_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    seqs = ca.Packed(
-        bounds.cu_seqlens_q,
-        bounds.cu_seqlens_kv,
-        used_q=seqused_q,
-        used_kv=seqused_k,
-        max_len_q=bounds.max_len_q,
-        max_len_kv=bounds.max_len_kv,
-    )
+    used = {"used_q": seqused_q, "used_kv": seqused_k}
+    seqs = packed_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **used)
     splits_nothing(num_splits)
     scores = softmax_scale, causal, window_size, softcap
     options = options_of(scores, attention_chunk, sm_margin, pack_gqa)
