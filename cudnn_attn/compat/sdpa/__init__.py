@@ -2,5 +2,6 @@
 
 from ._function import scaled_dot_product_attention
 from ._patch import patch
+from ._register import register
 
-__all__ = ["patch", "scaled_dot_product_attention"]
+__all__ = ["patch", "register", "scaled_dot_product_attention"]
