@@ -1,6 +1,6 @@
 """Other libraries' interfaces on cudnn_attn.
 
-Beyond its public interface, they use only `attention_by_head` and the table of launches.
+Beyond its public interface, they use `attention_by_head`, the table of launches, and its checks.
 """
 
 import importlib
@@ -8,7 +8,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import diffusers, flash_attn, flash_attn_interface, flex_attention, sdpa, transformers
+    from . import (
+        diffusers,
+        flash_attn,
+        flash_attn_interface,
+        flex_attention,
+        sdpa,
+        transformers,
+        varlen,
+    )
 
 __all__ = [
     "diffusers",
@@ -17,6 +25,7 @@ __all__ = [
     "flex_attention",
     "sdpa",
     "transformers",
+    "varlen",
 ]
 
 
