@@ -22,6 +22,7 @@ from . import (
     mask_costs,
     masks,
     models,
+    options,
     peers,
     portable,
     ranks,
@@ -49,6 +50,7 @@ GROUPS = {
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
     "steps": list(serving.STEPS),
     "decodes": list(serving.DECODES),
+    "options": list(options.ROWS),
     "sm80": list(portable.ROWS),
     "host": list(host.ROWS),
     "models": list(models.ROWS),
@@ -63,6 +65,7 @@ TIMED = (
     | varlen.ROWS
     | mask_costs.ROWS
     | serving.ROWS
+    | options.ROWS
     | portable.ROWS
     | host.ROWS
     | models.ROWS

@@ -113,6 +113,20 @@ def training(sizes, make_batch, first, second, target, repeats):
     return race(model.set_attn_implementation, step, batches, target, rounds)
 
 
+def bert(repeats):
+    """A step with dropout, on a padded batch of 32 x 128."""
+    hf, lens = transformers(), torch.randint(32, 129, (32, 1), device="cuda")
+    with torch.device("cuda"):
+        model = hf.AutoModel.from_config(hf.BertConfig(), dtype=torch.bfloat16).train()
+    batch = {"input_ids": tokens(32, 128) % model.config.vocab_size}
+    batch["attention_mask"] = (torch.arange(128, device="cuda") < lens).long()
+
+    def step(batch):
+        return both_passes(model, **batch)
+
+    return race(model.set_attn_implementation, step, [batch], 0.98, repeats)
+
+
 def both_passes(model, **inputs):
     out = model(**inputs)
     out = out[-1] if isinstance(out, tuple) else out.pooler_output
@@ -183,6 +197,7 @@ ROWS = {
     "llama_padded": functools.partial(training, TINY_LLAMA, padded, 256, 4096, 1.6),
     "llama_padding_free": functools.partial(training, TINY_LLAMA, padding_free, 8, 16384, 3.2),
     "gemma4_layers": functools.partial(training, GEMMA_4, unpadded, 1, 4096, 1.4),
+    "bert_step": bert,
     "vision_tower": vision_tower,
     "generate_b1": functools.partial(generating, [110]),
     "generate_b8": functools.partial(generating, [110, 20, 64, 90, 33, 100, 7, 51]),

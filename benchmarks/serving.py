@@ -58,7 +58,7 @@ def ours(cache, **more):
     return lambda: ca.attention(cache.q, *cache.pools, **options), cache.options
 
 
-def theirs(cache, paged):
+def theirs(cache, paged, **more):
     """It runs plain causal attention for a tree, ALiBi or sink logits, and needs q in FP8 too."""
     step, q, (k, v) = cache.step, cache.q, cache.pools if paged else cache.dense
     kept = {name: x for name, x in step.options.items() if name in ("window", "softcap")}
@@ -72,7 +72,7 @@ def theirs(cache, paged):
     special = step.fp8 or step.mla or "softcap" in kept or step.d_v
     module = importlib.import_module("fa3_fwd_interface" if special else "flash_attn_interface")
     q = q.to(E4M3) if step.fp8 else q
-    return lambda: module.flash_attn_with_kvcache(q, k, v, **given), kept
+    return lambda: module.flash_attn_with_kvcache(q, k, v, **given, **more), kept
 
 
 def checked(cache, call, options, most=0.01):

@@ -43,14 +43,17 @@ def compare(ours, theirs, inputs, repeats, checked=True, is_sdpa=True):
     }
 
 
-def dense(b, s, h, d, repeats, *, keys=None, mask=None, bias=False, dropout_p=0.0):
+def dense(b, s, h, d, repeats, *, keys=None, mask=None, bias=None, dropout_p=0.0):
     """Through the SDPA adapter, on `(b, h, s, d)` views of token-major tensors."""
     inputs = [noise(b, n, h, d).transpose(1, 2) for n in (s, keys or s, keys or s)]
-    inputs += [noise(1, h, s, s)] if bias else []
+    inputs += [noise(1, h, s, s).to(bias)] if bias else []
     mask = mask and mask(b, s)
 
     def through(function):
-        return lambda q, k, v, added=mask: function(q, k, v, added, dropout_p)
+        def attend(q, k, v, added=mask):
+            return function(q, k, v, added, dropout_p)
+
+        return torch.autocast("cuda", torch.bfloat16)(attend) if bias is torch.float32 else attend
 
     functions = sdpa.scaled_dot_product_attention, scaled_dot_product_attention
     return compare(*map(through, functions), inputs, repeats, checked=not dropout_p)
@@ -96,8 +99,8 @@ ROWS = {
     "vit": functools.partial(dense, 256, 197, 12, 64),
     "cross": functools.partial(dense, 4, 4096, 10, 64, keys=77),
     "bert": functools.partial(dense, 32, 512, 12, 64, mask=key_mask, dropout_p=0.1),
-    "t5": functools.partial(dense, 16, 512, 12, 64, bias=True),
-    "swin": functools.partial(dense, 4096, 49, 3, 32, bias=True),
+    "t5": functools.partial(dense, 16, 512, 12, 64, bias=torch.bfloat16),
+    "swin": functools.partial(dense, 4096, 49, 3, 32, bias=torch.bfloat16),
     "bool_documents": functools.partial(dense, 4, 2048, 16, 128, mask=document_mask),
     "packed_small": functools.partial(packed, [700, 300, 548, 500], 32, 8, 64, True),
     "packed_windows": functools.partial(packed, [64] * 128, 16, 16, 80, False),

@@ -12,6 +12,10 @@ from .rows import Problem, Row
 _PEER = "varlen FA2"
 
 
+def lenient():
+    return mock.patch.dict(os.environ, CUDNN_ATTN_STRICT="0")
+
+
 def measure(row, engine, dropouts, repeats):
     problem, result = Problem(row), {}
     operands, cu_seqlens = peers.operands(problem), problem.cu_seqlens
@@ -26,7 +30,7 @@ def measure(row, engine, dropouts, repeats):
         contenders[_PEER] = functools.partial(
             peers.flash_2_call, cu_seqlens=cu_seqlens, longest=problem.longest, dropout_p=dropout_p
         )
-        with mock.patch.dict(os.environ, CUDNN_ATTN_STRICT="0"):
+        with lenient():
             calls = {
                 name: peers.differentiated(attend, operands, problem.dout)
                 for name, attend in contenders.items()

@@ -90,12 +90,17 @@ def _tied_passes(spec: Spec) -> list[Spec]:
     """The passes that must run on the same engine as this one.
 
     cuDNN draws a dropout mask of its own. That ties an inference forward to a backward too, since
-    a checkpointed layer runs first as inference and then as training.
+    a checkpointed layer runs first as inference and then as training, when its bias may need a
+    gradient.
     """
     desc = resolve(spec.descriptor)
     tied = spec.dropout or (desc.engine and desc.is_training)
     kinds = [PassKind.usual(desc, backward) for backward in (False, True)] if tied else []
-    return [Spec.of(spec.descriptor, kind) for kind in kinds]
+    passes = [Spec.of(spec.descriptor, kind) for kind in kinds]
+    if spec.dropout and spec.bias and not desc.engine:
+        learning = dataclasses.replace(spec.descriptor, is_training=True, bias_requires_grad=None)
+        passes += [Spec.of(learning, PassKind(True, dbias=True))]
+    return passes
 
 
 def build(spec: Spec, target: Target, among: Candidates | None = None) -> Pass:
@@ -183,9 +188,19 @@ def draws_on_any_plan(descriptor: FADescriptor, target: Target) -> bool:
 
     After a refusal, an exact plan and a flexible one may land on different engines.
     """
-    first = next(iter(defaults(Spec.of(descriptor, PassKind(False)), target))).engine
-    engines = _first_willing(descriptor, target, settings.engines())
-    return engines == {first} and ENGINES[first].ignores_declared_sizes
+    return _draws_on_any_plan(descriptor, target, settings.engines())
+
+
+@functools.lru_cache(maxsize=256)
+def _draws_on_any_plan(
+    descriptor: FADescriptor, target: Target, permitted: tuple[str, ...]
+) -> bool:
+    spec = Spec.of(descriptor, PassKind(False))
+    first = next(iter(defaults(spec, target)))
+    with contextlib.suppress(UnsupportedError):
+        if ENGINES[first.engine].ignores_declared_sizes:
+            return bool(choose(spec, target, dry=True, among={first: ""}))
+    return False
 
 
 def needs_mask_ranges(descriptor: FADescriptor, target: Target) -> bool:

@@ -50,33 +50,14 @@ def _is_slow_on_cudnn(spec: Spec) -> bool:
     return serves(spec) and bool(spec.has_scales or spec.tree_drafts or is_slow or has_terms)
 
 
-def _may_need_fixed_dbias(spec: Spec) -> bool:
-    """Our kernels would refuse that, and only when the call is repeated with gradients."""
-    return bool(spec.dropout and spec.bias and spec.descriptor.deterministic)
-
-
-# With dropout, cudnn draws a mask of its own. So no rule may give it one pass and not the other,
-# or a checkpointed layer's run with no gradients and not the one with them.
+# cudnn draws a dropout mask of its own. So with dropout, no rule that comes ahead of it may depend
+# on the pass or on the grad mode.
 RULES = (
+    Rule("its dropout is the same on any plan", SM90, lambda s, t: t.sm == 90 and s.dropout),
     Rule(
-        "a bias beside dropout may need a deterministic gradient",
-        CUDNN,
-        lambda s, t: _may_need_fixed_dbias(s) and not (s.ragged or s.mask or s.score_mod),
-    ),
-    Rule(
-        "its dropout is the same on any plan",
-        SM90,
-        lambda s, t: t.sm == 90 and s.dropout,
-    ),
-    Rule(
-        "it takes dropout beside any mask, and beside any gradient",
+        "it draws one dropout mask, whether or not a captured tensor gets a gradient",
         SM80,
-        lambda s, t: t.sm >= 80 and s.dropout and (s.mask or s.score_mod or (s.bias and s.ragged)),
-    ),
-    Rule(
-        "it draws the dropout mask that our own kernels do",
-        TORCH,
-        lambda s, t: t.sm and _may_need_fixed_dbias(s),
+        lambda s, t: t.sm not in (0, 90) and s.dropout and s.score_mod,
     ),
     Rule(
         "it skips a mask's empty tiles, and compiles a score_mod into its kernels",

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import cudnn_attn as ca
 from cudnn_attn.api import op_arguments
 from cudnn_attn.api.call import checked_call
+from tests.engines.test_native_masks import check_a_key_mask_beside_a_bias
 from tests.support.cases import (
     CAUSAL,
     NATIVE,
@@ -228,3 +229,7 @@ def test_a_tensor_subclass_sees_the_operator(device):
     out = ca.attention(*map(TwoTensor, first, second))
     check_forward(out.a, *first)
     check_forward(out.b, *second)
+
+
+def test_a_key_mask_stays_apart_from_a_bias(all_engines, fresh_compiler):
+    check_a_key_mask_beside_a_bias(None, "cpu", torch.compile(ca.attention, fullgraph=True))

@@ -7,7 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
+from cudnn_attn.kernels.dropout import kept_weights
 from tests.support.cases import Case, Inputs, packed, small
+from tests.support.stubs import stubbed_launches
 
 
 @pytest.mark.parametrize("case", [Case(), Case(s_q=100), packed([100, 100])])
@@ -21,6 +23,18 @@ def test_masks_have_the_rate_and_are_independent(case, device):
     draws = masks.shape[1] / 4  # cuDNN shares each random number between four weights
     assert (masks.mean(1) - 0.7).abs().max() < 5 * (0.3 * 0.7 / draws) ** 0.5
     assert masks.corrcoef().fill_diagonal_(0).abs().max() < 5 / draws**0.5
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_no_draw_follows_from_another(p, device):
+    """At any distance along the queries and the keys, in one head or across two."""
+    rows = torch.arange(512, device=device) * torch.tensor([0, 1, 0], device=device)[:, None, None]
+    kept = kept_weights(p, torch.tensor([7, 0], device=device), rows, 2, 512)[0]
+    assert torch.equal(kept.cpu(), kept_weights(p, torch.tensor([7, 0]), rows.cpu(), 2, 512)[0])
+    spectra = torch.fft.rfft2((kept.double() - (1 - p)) / (p * (1 - p)) ** 0.5)
+    scores = torch.fft.irfft2(spectra * spectra[0].conj()) / 512  # standard normal, if so
+    scores[0, 0, 0] = 0
+    assert scores.abs().max() < 6
 
 
 def test_the_default_rng_follows_torchs_generator(device):
@@ -68,3 +82,12 @@ def test_new_lengths_with_dropout_build_nothing():
     for length in range(130, 160):
         ca.attention(*small("cuda", s=length, grad=True), dropout_p=0.1).sum().backward()
     assert ca.cache_info().builds <= 2
+
+
+@pytest.mark.parametrize(("target", "plans"), [("h100", 4), ("a100", 8)])
+def test_new_lengths_share_a_plan_unless_cudnn_may_draw(target, plans, monkeypatch):
+    with stubbed_launches(target):
+        monkeypatch.setenv("CUDNN_ATTN_ENGINES", "sm90,sm80")
+        for length in range(130, 138):
+            ca.attention(*small("cpu", s=length, grad=True), dropout_p=0.1)
+    assert ca.cache_info().size == plans

@@ -1,5 +1,6 @@
 """The flash-attn adapter, beside the dense formula."""
 
+import dataclasses
 import inspect
 import random
 
@@ -88,8 +89,33 @@ def test_random_training_calls(seed, device):
         inputs.rng = torch.randint(2**62, (2,), device=device)
         torch.manual_seed(1)
     out, lse, weights = function(*operands, **options, return_attn_probs=True)
-    assert not weights.numel()
+    assert bool(weights.numel()) == bool(case.dropout_p)
+    if case.dropout_p and device == "cuda":  # the adapter leaves cuDNN out
+        inputs.case = dataclasses.replace(case, engine="sm80")
     inputs.compare(inputs.differentiate(leaves, out, lse))
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_s_dmask_has_the_weights_and_what_dropout_kept(varlen, device):
+    fields = {"mask": {"causal": True}, "dropout_p": 0.3}
+    case = packed([70, 0, 9], [300, 5, 9], maxima=True, **fields) if varlen else Case(**fields)
+    inputs = Inputs(case, device)
+    operands, seqs = (inputs.q, inputs.k, inputs.v), inputs.seqs
+    if varlen:
+        operands += seqs.cu_seqlens_q, seqs.cu_seqlens_kv, seqs.max_len_q, seqs.max_len_kv
+    function = fa.flash_attn_varlen_func if varlen else fa.flash_attn_func
+    out, _, signed = function(*operands, 0.3, causal=True, return_attn_probs=True)
+    assert signed.shape == (case.b, 4, 128, 384 if varlen else 128)
+    factors = []
+    for i, ((_, rows), (_, keys)) in enumerate(zip(inputs.spans_q, inputs.spans_kv, strict=True)):
+        own = signed[i, :, :rows, :keys].float()
+        torch.testing.assert_close(own.abs().sum(-1), own.new_ones(4, rows), atol=0.01, rtol=0)
+        assert not signed[i, :, rows:].any() and not signed[i, :, :, keys:].any()
+        factors.append((~own.signbit()).double() / 0.7)
+    exact, rough = (
+        inputs.formula(inputs.leaves(x), factors)[0] for x in (torch.float64, out.dtype)
+    )
+    formula.assert_close("out", out, exact, rough, out.dtype)
 
 
 @pytest.mark.parametrize("pair", [list, torch.tensor, np.array, lambda x: tuple(torch.tensor(x))])

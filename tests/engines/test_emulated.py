@@ -11,7 +11,7 @@ import cudnn_attn as ca
 from cudnn_attn.engines.native import heuristics
 from tests.api import test_tangents
 from tests.engines import test_native, test_native_masks, test_native_serving
-from tests.engines.test_differential import HARD, training_case
+from tests.engines.test_differential import HARD, serving_case_with_terms, training_case
 from tests.engines.test_native_serving import decode
 from tests.support import hard_inputs
 from tests.support.cases import CAUSAL, Case, Inputs, packed, sample
@@ -87,6 +87,18 @@ def test_a_tangent(name, shared_folder):
     with emulated(shared_folder) as launched:
         test_tangents.check(test_tangents.FUSED[name], "sm80", "cpu")
     assert "tangent" in launched
+
+
+@pytest.mark.exhaustive
+def test_a_key_mask_beside_a_bias(shared_folder):
+    with emulated(shared_folder):
+        test_native_masks.check_a_key_mask_beside_a_bias("sm80", "cpu")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_step_with_terms(seed, shared_folder):
+    check(Inputs(serving_case_with_terms(seed), "cpu"), shared_folder)
 
 
 SERVING = chosen(

@@ -88,6 +88,23 @@ def test_empty_tiles_are_never_read(form, way, native):  # noqa: F811
     inputs.compare(got)
 
 
+def check_a_key_mask_beside_a_bias(engine, device, attend=ca.attention):
+    """As in triangle attention. Neither is written out for every score."""
+    inputs = Inputs(Case(b=3, s_q=150, d=32, bias="hq", bias_dtype=torch.float32), device)
+    visible = torch.rand(3, 1, 1, 150, device=device) < 0.7
+    visible[1, ..., 64:] = visible[2] = False
+    inputs.shown, leaves = visible.expand(-1, -1, 150, -1), inputs.leaves()
+    out, lse = attend(**leaves, mask=visible, return_lse=True, engine=engine)
+    inputs.compare(inputs.differentiate(leaves, out, lse))
+    assert {(x.descriptor.bias_b, x.descriptor.mask_b) for x in ca.cached_plans()} == {(1, 3)}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_key_mask_beside_a_bias(compiled, native, fresh_compiler):
+    attend = torch.compile(ca.attention, fullgraph=True, disable=not compiled)
+    check_a_key_mask_beside_a_bias(native, "cuda", attend)
+
+
 def test_a_new_mask_compiles_nothing_and_reads_nothing_back(native, monkeypatch):
     monkeypatch.setenv("CUDNN_ATTN_ENGINES", native)
 
