@@ -96,7 +96,7 @@ def _arguments(
         engine: "cudnn", "sm90", "sm80", "cudnn_intervals", "torch" or "reference" runs both passes
             on that engine, or raises `UnsupportedError`. By default each gets the fastest that
             takes it.
-        batch_invariant: Makes the bits of a sequence's results the same in any batch. No keys are
+        batch_invariant: Gives a row the same bits in any batch, chunk or decode step. No keys are
             split then, so a small batch over long caches is slow. It needs sm_80 or later.
         out: A buffer to write the output into, which is then returned. No gradient may be needed.
         score_mod: FlexAttention's `(score, b, h, q_idx, kv_idx) -> score`, which comes after the

@@ -47,8 +47,15 @@ def defaults(spec: Spec, target: Target) -> Candidates:
 
 def candidates(spec: Spec, target: Target) -> Candidates:
     tuned = tunings.find(spec.descriptor, spec.backward, target)
-    first = {tuned.choice: "tune chose it"} if tuned else {}
-    return first | defaults(spec, target) | first
+    first, usual = {tuned.choice: "tune chose it"} if tuned else {}, defaults(spec, target)
+    # It may have been tuned among fewer engines, and an untuned call must draw the same mask.
+    if (
+        tuned
+        and spec.dropout
+        and choose(spec, target, dry=True, among=usual).engine != tuned.choice.engine
+    ):
+        return usual
+    return first | usual | first
 
 
 def choose(spec: Spec, target: Target, *, dry: bool, among: Candidates | None = None) -> Pass:

@@ -110,6 +110,16 @@ def test_a_tuning_lasts_as_long_as_its_engines_version(monkeypatch):
     assert tunings.find(DESC, False, target) is None
 
 
+@pytest.mark.parametrize(("p", "engine"), [(0.0, "cudnn"), (0.1, "sm90")])
+def test_a_tuning_moves_no_dropout_to_another_engine(p, engine, all_engines):
+    target = dataclasses.replace(Target.named("h100"), index=0)
+    desc = dataclasses.replace(DESC, dropout_probability=p)
+    timings = (ca.Timing(engine="cudnn", kernel="any", chosen=True),)
+    tunings.keep(desc, False, target, tunings.Tuning(Choice("cudnn"), timings))
+    found = dispatch.candidates(dispatch.Spec.of(desc, dispatch.PassKind(False)), target)
+    assert next(iter(found)).engine == engine
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::cudnn_attn.FallbackWarning")
 def test_the_reference_by_name_on_a_gpu(monkeypatch):

@@ -35,30 +35,27 @@ CALLS = {
         {"softcap": 30.0, "alibi_slopes": True} | SINKS | SINK_LOGITS,
         {"deterministic": True},
     ],
-    "A key-padding mask, or a bias of one row in q's dtype with no gradient": lambda: [
+    "Any bias, bool tensor or `PackedMask`": lambda: [
         {"mask": torch.ones(1, 1, 1, S, dtype=torch.bool)},
-        {"bias": SCORES["bias"].bfloat16()},
-    ],
-    "A bias with every row, in q's dtype; any other bool tensor, or a `PackedMask`": lambda: [
-        {"bias": torch.zeros(1, 1, S, S, dtype=torch.bfloat16, requires_grad=True)},
+        {"bias": SCORES["bias"].bfloat16().requires_grad_()},
+        {"bias": torch.zeros(1, 1, S, S, requires_grad=True)},
         pattern("bool"),
         {"mask": ca.masks.pack([S], [S])},
     ],
-    "Any other bias, or dropout": lambda: [
-        {"bias": torch.zeros(1, 1, S, S)},
+    "Dropout or `max_scores`, beside any of these": lambda: [
         SCORES | SINK_LOGITS | {"seqs": ca.Packed.from_lengths([S])},
+        {"max_scores": torch.empty(1, 4, S), "causal": True},
     ],
     "Any `Mask`, also with a band, `seqs` or the score options above": lambda: [
         FEW | SINKS | SINK_LOGITS | PADDED | {"sm_margin": 8, "softcap": 30.0},
+        pattern("noise") | SCORES,
         *map(pattern, ("eviction", "noise", "dilated")),
     ],
     "A `score_mod`": lambda: [{"score_mod": lambda score, b, h, q, k: score + q % 3}],
-    "A `Mask` of few ranges, with dropout or any other bias": lambda: [
-        FEW | {name: SCORES[name]} for name in ("dropout_p", "bias")
+    "Head size over 256, up to 512": lambda: [{"d": 512}, {"d": 512, "dropout_p": 0.1}],
+    "A bias beside both dropout and `deterministic=True`": lambda: [
+        {"bias": SCORES["bias"].bfloat16(), "dropout_p": 0.1, "deterministic": True}
     ],
-    "The same with a `Mask` that has no structure": lambda: [pattern("noise") | {"dropout_p": 0.1}],
-    "Head size over 256, up to 512": lambda: [{"d": 512}],
-    "The same with dropout": lambda: [{"d": 512, "dropout_p": 0.1}],
     "fp32": lambda: [FEW | {"dtype": torch.float32}],
     "fp64": lambda: [{"dtype": torch.float64}],
 }
@@ -116,7 +113,9 @@ def test_masks_without_our_kernels(name, engine):
             "serving",
         ),
         ({"page_size": 16, "d": 36}, "cudnn", ""),
-        ({"s_q": 1, "bias_type": "post_scale_bias"}, "cudnn", ""),
+        ({"s_q": 1, "bias_type": "post_scale_bias"}, "sm90", "serving"),
+        ({"page_size": 16, "mask_b": 1}, "sm90", "serving"),
+        ({"mask_b": 1}, "sm90", "forward"),
         ({"fwd_tensor_type": "e4m3"}, "cudnn", ""),
     ],
     ids=str,

@@ -60,6 +60,10 @@ DESCRIPTORS = {
         STEP | PAGES | {"bias_type": "alibi"},
         STEP | PAGES | {"d": 576, "d_v": 512},
     ),
+    "A bias, a mask or a `score_mod` over pages": lambda: described(
+        STEP | PAGES | BIAS, STEP | PAGES | {"s_q": 512, "mask_b": 1}
+    ),
+    "Forward with `max_scores`": lambda: described({"has_max_scores": True}),
     "`batch_invariant=True`": lambda: described({"batch_invariant": True}),
     "A [`score_mod`](functions.md#where-a-score_mod-runs)": lambda: called(
         "score_mod", lambda score, b, h, i, j: score - 0.01 * (i - j)
