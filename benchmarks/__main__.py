@@ -24,6 +24,7 @@ from . import (
     models,
     peers,
     portable,
+    pretraining,
     ranks,
     rules,
     serving,
@@ -52,6 +53,7 @@ GROUPS = {
     "sm80": list(portable.ROWS),
     "host": list(host.ROWS),
     "models": list(models.ROWS),
+    "pretraining": list(pretraining.ROWS),
     "ranks": list(ranks.ROWS),
     "rules": list(rules.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
@@ -66,6 +68,7 @@ TIMED = (
     | portable.ROWS
     | host.ROWS
     | models.ROWS
+    | pretraining.ROWS
     | ranks.ROWS
     | rules.ROWS
 )
