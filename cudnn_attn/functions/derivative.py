@@ -15,6 +15,10 @@ def _share_of_larger(g: Any, a: Any, b: Any) -> Any:
     return torch.where(a == b, g * 0.5, torch.where(a > b, g, 0.0))
 
 
+def _unless_left_out(g: Any, term: Any) -> Any:
+    return torch.where(g == 0, 0.0, term)
+
+
 # For each argument: its gradient, from the result's gradient `g`, the result `y` and the arguments.
 _RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "cast": (lambda g, y, a: g,),
@@ -59,6 +63,10 @@ _RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 }
 
 
+# At a finite argument, the derivative of these may be infinite.
+_UNBOUNDED = ("div", "pow", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt")
+
+
 class Derivative(NamedTuple):
     """A program's own steps, followed by those that find its derivatives."""
 
@@ -78,6 +86,7 @@ def derivative(text: str) -> Derivative:
         varies.append(step.op in LEARNS or (passes_on and any(varies[i] for i in step.args)))
     result = len(values) - 1
     gradients, by_loads = {result: recorder.cast(1.0, torch.float32)}, []
+    selected: set[int] = set()  # values that a `where` may leave out, as `elu` does a large `exp`
     for number, step in reversed(list(enumerate(steps, len(INPUTS)))):
         if number not in gradients or not varies[number]:
             continue
@@ -87,6 +96,10 @@ def derivative(text: str) -> Derivative:
         for i, rule in zip(step.args, _RULES[step.op], strict=True):
             if rule and varies[i]:
                 term = rule(gradients[number], values[number], *(values[j] for j in step.args))
+                if number in selected and step.op in _UNBOUNDED:
+                    term = _unless_left_out(gradients[number], term)
+                if number in selected or step.op == "where":
+                    selected.add(i)
                 gradients[i] = gradients[i] + term if i in gradients else term
     slope = recorder.cast(gradients.get(0, 0.0), torch.float32).number
     return Derivative(tuple(recorder.steps), result, slope, tuple(by_loads))

@@ -13,6 +13,11 @@ DTYPES = dict(
 NAMES = {getattr(torch, name): name for name in KIND_OF}
 KIND_OF_DTYPE = {dtype: KIND_OF[name] for dtype, name in NAMES.items()}
 NARROW = frozenset(NAMES) - frozenset(DTYPES.values())
+_LIMITS = {
+    dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for dtype, kind in KIND_OF_DTYPE.items()
+    if kind in ("int", "long")
+}
 
 # Those that a rounding of their arguments can change by a whole step.
 _DISCRETE = {*program.COMPARISONS, *program.DIVISIONS, *program.ROUNDINGS}
@@ -23,14 +28,15 @@ def default_float() -> torch.dtype:
 
 
 def holds(dtype: torch.dtype, number: int) -> bool:
-    return bool(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
+    least, most = _LIMITS[dtype]
+    return bool(least <= number <= most)
 
 
 def wrapped(dtype: torch.dtype, number: int) -> int:
     if holds(dtype, number):
         return number
-    limits = torch.iinfo(dtype)
-    return (number - limits.min) % (1 << limits.bits) + limits.min
+    least, most = _LIMITS[dtype]
+    return (number - least) % (most + 1 - least) + least
 
 
 def without_idle_roundings(steps: Sequence[Step]) -> list[Step]:

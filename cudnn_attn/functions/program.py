@@ -24,7 +24,7 @@ from torch import Tensor
 from cudnn_attn.checks.tensors import on_device, plain_tensor
 from cudnn_attn.errors import invalid
 
-MOST_TENSORS, MOST_AXES, MOST_NUMBERS = 8, 5, 24
+MOST_TENSORS, MOST_AXES, MOST_NUMBERS = 16, 5, 24
 TENSOR_SLOTS = MOST_TENSORS + 1  # the blocks of a `BlockMask` take one
 KINDS = ("bool", "int", "long", "float", "double")
 FLOATS, HALVES = ("float", "double"), ("float16", "bfloat16")
@@ -62,6 +62,7 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     **{name: (2, _by_nonzero(getattr(torch, name))) for name in DIVISIONS},
     "where": (3, torch.where),
     "cast": (1, torch.clone),
+    "detach": (1, torch.detach),
 }
 
 

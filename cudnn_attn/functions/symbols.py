@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
     text: str
     numbers: str  # a tuple's `repr`, with "?" for each of `integers`
     tensors: Sequence[Tensor]
-    integers: Sequence[int] = ()
+    integers: Sequence[Any] = ()
 
 
 def encoded(traced: Traced, device: torch.device) -> Encoded:

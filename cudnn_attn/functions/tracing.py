@@ -6,18 +6,21 @@ function reads, from a closure, a global or an attribute, is then that call's ow
 
 import contextlib
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from cudnn_attn.checks.tensors import has_memory
 from cudnn_attn.errors import UnsupportedError, invalid
 from cudnn_attn.functions import dtypes, program
-from cudnn_attn.functions.composites import ALIASES, COMPOSITES
+from cudnn_attn.functions.composites import ALIASES, COMPOSITES, is_known, is_operation
+from cudnn_attn.functions.decompositions import IrreducibleError, Operand, decomposed
 from cudnn_attn.functions.dtypes import DTYPES, KIND_OF_DTYPE, NAMES, NARROW
-from cudnn_attn.functions.program import INPUTS, OPERATIONS, Step, Traced
+from cudnn_attn.functions.indexing import Indexed, embedding
+from cudnn_attn.functions.program import INPUTS, Step, Traced
 from cudnn_attn.functions.symbols import SYMBOLS, specialized
 
 T = TypeVar("T")
@@ -28,7 +31,13 @@ _KEEP_NUMBERS = {
     "cpu": ("mul", "div", "floor_divide"),
     "cuda": ("add", "sub", "mul", "div", "floor_divide"),
 }
-_CLOSED = ("where", "minimum", "maximum", *program.BITWISE[:3])  # their results need no narrowing
+# Their results need no narrowing.
+_CLOSED = ("where", "minimum", "maximum", "detach", *program.BITWISE[:3])
+_FLOATS = float, torch.SymFloat
+_INTEGERS = int, torch.SymInt
+_NUMBERS = bool, *_FLOATS, *_INTEGERS
+_OF_PARTS = ("detach", "to", "float", "double")  # these may come before a tensor's last index
+_IGNORED = ("device", "inplace")
 
 
 class Value(fx.Proxy):
@@ -46,15 +55,8 @@ class Value(fx.Proxy):
     def __repr__(self) -> str:
         return f"a traced {self.dtype}"
 
-
-class _Indexed(fx.Proxy):
-    """A captured tensor that still lacks some of its indices, as `table[h]` in `table[h][q]`."""
-
-    def __init__(self, recorder: "Recorder", tensor: Tensor, indices: tuple[Any, ...]) -> None:
-        self.tracer, self.tensor, self.indices = recorder, tensor, indices
-
-    def __repr__(self) -> str:
-        return f"a part of a tensor of shape {tuple(self.tensor.shape)}"
+    def copy(self) -> "Value":
+        return Value(self.tracer, self.number, self.dtype, self.may_grow)  # type: ignore[arg-type]
 
 
 class Recorder(fx.proxy.TracerBase):
@@ -87,17 +89,55 @@ class Recorder(fx.proxy.TracerBase):
             self.refuse(f"the in-place operation `{target}`")
         if name == "getitem":
             return self.index(*args)
-        name = ALIASES.get(name, name)
-        if name in OPERATIONS and not kwargs and len(args) == OPERATIONS[name][0]:
-            is_method = name == "where" and kind == "call_method"
-            return self.apply(name, *((args[1], args[0], args[2]) if is_method else args))
+        if target is functional.embedding:
+            return embedding(self, *args, **kwargs)
+        if name in _OF_PARTS and isinstance(args[0], Indexed):
+            rest = [x.dtype if isinstance(x, Value) else x for x in args[1:]]
+            return args[0].pointwise(getattr(Tensor, name), *rest, **kwargs)
+        if name == "where" and kind == "call_method" and len(args) == 3:
+            args, target = (args[1], args[0], args[2]), torch.where
+        if is_known(name := ALIASES.get(name, name), args, kwargs):
+            return self.call(name, args, kwargs)
+        function = getattr(Tensor, target, None) if isinstance(target, str) else target
+        if not callable(function) or function is getattr:
+            self.refuse(f"the operation `{args[1] if function is getattr else name}`")
+        return self.decompose(name, function, args, kwargs)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_operation(name, args, kwargs):
+            return self.apply(name, *args)
         try:
-            if name in COMPOSITES:
-                return COMPOSITES[name](self, *args, **kwargs)
+            return COMPOSITES[name](self, *args, **kwargs)
         except TypeError:
-            pass
-        is_known = name in OPERATIONS or name in COMPOSITES
-        self.refuse(f"the operation `{name}`" + " with these arguments" * is_known)
+            self.refuse(f"the operation `{name}` with these arguments")
+
+    def decompose(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Value:
+        values: list[Any] = []
+
+        def described(x: Any) -> Any:
+            x = self.scalar(x) if isinstance(x, Tensor | fx.Proxy | numbers.Real) else x
+            if isinstance(x, Value):
+                values.append(x)
+                return Operand(len(values) - 1, x.dtype)
+            return tuple(x) if isinstance(x, list) else specialized(x)
+
+        def actual(x: Any) -> Any:
+            return values[x.number] if isinstance(x, Operand) else x
+
+        args = [*map(described, args)]
+        kwargs = {key: described(x) for key, x in kwargs.items() if key not in _IGNORED}
+        try:
+            calls, result = decomposed(function, torch.get_default_dtype(), *args, **kwargs)
+        except IrreducibleError as error:
+            self.refuse(
+                f"the operation `{name}`" + f", which needs `{error}`" * (str(error) != name)
+            )
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            self.refuse(f"the operation `{name}` with these arguments: {error}")
+        for step, given, named in calls:
+            named = {key: actual(x) for key, x in named.items()}
+            values.append(self.call(step, [*map(actual, given)], named))
+        return self.cast(actual(result), result.dtype)
 
     def add(self, op: str, kind: str, *args: float) -> Value:
         self.steps.append(step := Step(op, kind, args))
@@ -110,7 +150,7 @@ class Recorder(fx.proxy.TracerBase):
             args[1] = int(args[1])
         condition = [self.cast(args.pop(0), torch.bool)] if op == "where" else []
         dtype = self.promoted(op, args)
-        if op in program.ROUNDINGS and not dtype.is_floating_point:
+        if (op in program.ROUNDINGS or op == "detach") and not dtype.is_floating_point:
             return self.cast(args[0], dtype)
         if dtype.is_floating_point and op.startswith("bitwise"):
             self.refuse(f"`{op}` on a float")
@@ -138,9 +178,9 @@ class Recorder(fx.proxy.TracerBase):
         if dtype.is_floating_point:
             return dtype
         makes_floats = op == "div" or (op in program.OF_FLOATS and op not in program.ROUNDINGS)
-        if makes_floats or any(isinstance(x, float | torch.SymFloat) for x in args):
+        if makes_floats or any(type(x) in _FLOATS for x in args):
             return dtypes.default_float()
-        integers = [x for x in args if type(x) in (int, torch.SymInt)]
+        integers = [x for x in args if type(x) in _INTEGERS]
         dtype = self.integer if dtype is torch.bool and integers else dtype
         if dtype is torch.int32 and _may_grow(args):
             if not all(dtypes.holds(dtype, x) for x in integers):
@@ -179,12 +219,12 @@ class Recorder(fx.proxy.TracerBase):
 
     def scalar(self, x: Any) -> Any:
         """A `Value` or a Python number, which a compiler may hold as a symbol."""
-        if isinstance(x, Value) and x.is_overwritten:
-            self.refuse("a value after an in-place operation on it")
+        if type(x) is Value:
+            return self.refuse("a value after an in-place operation") if x.is_overwritten else x
+        if type(x) in _NUMBERS:
+            return x
         if isinstance(x, torch.SymBool):
             return bool(x)
-        if isinstance(x, (Value, bool, int, float, *SYMBOLS)):
-            return int(x) if isinstance(x, int) and not isinstance(x, bool) else x
         if isinstance(x, numbers.Real):  # such as NumPy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         if isinstance(x, Tensor) and x.numel() == 1:
@@ -193,7 +233,9 @@ class Recorder(fx.proxy.TracerBase):
                     return self.from_host(x)
                 x = x.reshape(())
             return self.index(x, (0,) * x.dim())
-        if isinstance(x, Tensor | _Indexed):
+        if isinstance(x, Indexed) and x.shape.numel() == 1:
+            return x.squeeze()
+        if isinstance(x, Tensor | Indexed):
             tensor = x if isinstance(x, Tensor) else x.tensor
             self.refuse(f"a tensor of shape {tuple(tensor.shape)} with an axis that has no index")
         self.refuse(f"a value of type {type(x).__name__}")
@@ -219,7 +261,7 @@ class Recorder(fx.proxy.TracerBase):
             value = self.add("cast", NAMES[dtype], value.number)
         return Value(self, value.number, dtype)
 
-    def constant(self, x: float, dtype: torch.dtype, bakes: bool) -> Value:
+    def constant(self, x: Any, dtype: torch.dtype, bakes: bool) -> Value:
         bakes = bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS
         x = specialized(x) if bakes else x
         if dtype.is_floating_point:
@@ -236,14 +278,16 @@ class Recorder(fx.proxy.TracerBase):
         return self.add("number", KIND_OF_DTYPE[dtype], len(self.numbers) - 1)
 
     def index(self, source: Any, indices: Any) -> Any:
-        indices = indices if isinstance(indices, tuple) else (indices,)
-        if isinstance(source, _Indexed):
-            source, indices = source.tensor, (*source.indices, *indices)
-        if not isinstance(source, Tensor) or len(indices) > source.dim():
+        if not isinstance(source, Tensor | Indexed):
             self.refuse("more indices than a tensor has axes")
-        if len(indices) < source.dim():
-            return _Indexed(self, source, indices)
-        places = [self.scalar(x) for x in indices]
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        if isinstance(source, Indexed):
+            return source.at(indices)
+        if len(indices) == source.dim() and all(type(x) in (Value, int) for x in indices):
+            return self.load(source, [*map(self.scalar, indices)])
+        return Indexed(self, source).at(indices)
+
+    def load(self, source: Tensor, places: Sequence[Any]) -> Value:
         kinds = [_dtype_of(x) for x in places]
         if any(x.is_floating_point or x is torch.bool for x in kinds):
             self.refuse("an index that is no integer")

@@ -28,7 +28,7 @@ _INFIX |= {"eq": "==", "ne": "!=", "bitwise_and": "&", "bitwise_or": "|", "bitwi
 _EXACT = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
     **{name: f"{name}({{0}})" for name in program.OF_FLOATS if name != "sigmoid"},
-    **{"cast": "{0}", "where": "{0} ? {1} : {2}", "round": "rint({0})"},
+    **{"cast": "{0}", "detach": "{0}", "where": "{0} ? {1} : {2}", "round": "rint({0})"},
 }
 # For what depends on the score. What comes of positions alone may become an index, so it is exact.
 _QUICK = {"div": "__fdividef({0}, {1})", "exp": "__expf({0})", "log": "__logf({0})"}

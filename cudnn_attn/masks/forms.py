@@ -90,7 +90,7 @@ def of_function(
         from cudnn_attn.masks import dynamo
 
         found = dynamo.tiles_of_function(traced.handle, shape, device, known)
-        return Tiled(*found, shape[2], shape[3])
+        return Tiled(found[0], found[1], shape[2], shape[3])
     if not is_traced():
         return _of_function(traced, shape, device, known, may_read_back(device))
     text, numbers, tensors, integers = encoded(traced, device)

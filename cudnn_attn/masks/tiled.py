@@ -55,7 +55,7 @@ class Tiled(NamedTuple):
             count += len(distinct)
         distinct, numbers = torch.cat(found)[2:].unique(dim=0, return_inverse=True)
         index = torch.cat([torch.arange(2, device=device), numbers + 2]).int()[index]
-        return Tiled(index, torch.cat([found[0], distinct]), *shape[2:])
+        return Tiled(index, torch.cat([found[0], distinct]), shape[2], shape[3])
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

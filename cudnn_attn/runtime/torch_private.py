@@ -6,20 +6,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 _guards: Any = torch._C._dynamo.guards  # it does not import dynamo
 is_profiling = torch._C._autograd._profiler_enabled
 is_in_torch_func = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 empty_on_current_gpu = _guards._empty_strided_cuda  # Inductor's own, which skips the dispatcher
+decomposition_of = decomposition_table.get  # the public table leaves out the core operators
 forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 # The public ways build Python objects, which takes microseconds. A build with no CUDA lacks these.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 Sizes = list[list[int | None]]
+
+
+class DispatchMode(TorchDispatchMode):
+    """For code that Dynamo never sees. PyTorch's own would import that, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def tensor_guard(tensors: Sequence[Tensor], sizes: Sizes, strides: Sizes) -> Callable[..., bool]:

@@ -132,12 +132,12 @@ def test_an_unchanged_block_mask_is_converted_once(device):
         assert ca.masks.from_block_mask(mask, 2, 4) is ca.masks.from_block_mask(mask, 2, 4)
 
 
-def test_a_function_may_capture_8_tensors(device):
+def test_a_function_may_capture_16_tensors(device):
     q, k, v = small(device, s=200)
-    tables = [torch.randint(9, (200,), device=device) for _ in range(8)]
+    tables = [torch.randint(9, (200,), device=device) for _ in range(16)]
 
     def function(b, h, q, k):
-        return (sum(table[k] for table in tables) > 30) | (q == k)
+        return (sum(table[k] for table in tables) > 64) | (q == k)
 
     out = attend(q, k, v, create_block_mask(function, None, None, 200, 200, device))
     check_forward(out, q, k, v, shown=pytorch.create_mask(function, 1, 1, 200, 200, device)[0])

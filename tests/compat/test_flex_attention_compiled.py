@@ -63,6 +63,14 @@ def test_a_new_block_mask_at_each_step_compiles_once(model, backend, device):
     assert ca.cache_info()[:2] == (2, 1)  # no forward has run twice
 
 
+def test_a_selective_checkpoint_with_no_compiler(device):
+    inputs, block_mask = batch(device)
+    policy = functools.partial(create_selective_checkpoint_contexts, [OPERATORS.attend.uncaptured])
+    model = functools.partial(checkpoint, layer, use_reentrant=False, context_fn=policy)
+    inputs.compare(step(model, inputs, block_mask))
+    assert ca.cache_info()[:2] == (0, 1)
+
+
 def test_layers_share_one_conversion_and_cuda_graphs_may_hold_all():
     called = []
 

@@ -113,6 +113,45 @@ def test_a_table_alone_may_need_a_gradient(device, all_engines):
     inputs.compare({"dtable": half.grad / 2})
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("padding", [None, 30])
+def test_an_embedding(padding, is_compiled, device, all_engines, fresh_compiler):
+    inputs = Inputs(Case(score_mod="learned_periods"), device)
+    embedding = torch.nn.Embedding.from_pretrained(inputs.table.T, False, padding)
+
+    def attend(q, k, v):
+        def score_mod(score, b, h, i, j):
+            return score + embedding((j - i) % score_mods.WIDTH)[h]
+
+        return ca.attention(q, k, v, score_mod=score_mod)
+
+    out = (compiled(attend, device) if is_compiled else attend)(inputs.q, inputs.k, inputs.v)
+    (gradient,) = torch.autograd.grad(out, embedding.weight, inputs.dout)
+    assert gradient[30].any() == (padding is None)
+    if padding is not None:
+        embedding.padding_idx = None
+        whole = attend(inputs.q, inputs.k, inputs.v)
+        gradient[30] = torch.autograd.grad(whole, embedding.weight, inputs.dout)[0][30]
+    inputs.compare({"out": out, "dtable": gradient.T})
+
+
+def in_16_parts(table):
+    """`learned_periods`, with a tensor of its own for each sixteenth of the table."""
+    parts = [table / 16 for _ in range(16)]
+    return lambda x, b, h, q, k: x + sum(part[h, (k - q) % score_mods.WIDTH] for part in parts)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_16_captured_tensors_get_gradients(is_compiled, device, all_engines, fresh_compiler):
+    inputs = Inputs(Case(score_mod="learned_periods"), device)
+
+    def attend(q, k, v, table):
+        return ca.attention(q, k, v, score_mod=in_16_parts(table), return_lse=True)
+
+    leaves, layer = inputs.leaves(), compiled(attend, device) if is_compiled else attend
+    inputs.compare(inputs.differentiate(leaves, *layer(**leaves)))
+
+
 @pytest.mark.parametrize("way", ["compiled", "checkpointed", "func"])
 def test_through(way, device, all_engines):
     inputs = Inputs(Case(score_mod="learned_positions", pattern="documents"), device)

@@ -12,6 +12,7 @@ from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.functions.tracing import trace_mask_mod, trace_score_mod
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
 from tests.support.cases import check_forward, small
+from tests.support.graphs import compiled
 
 CPU = torch.device("cpu")
 
@@ -45,6 +46,40 @@ EXPRESSIONS = {
     ),
     "casts": lambda x, w, i, j: (
         (x * 5).int() * x + (i > j).to(x.dtype) + (i.long() * 2**33 // 2**32).float() + j.bool()
+    ),
+    "rectifiers": lambda x, w, i, j: (
+        functional.leaky_relu(x, 0.2)
+        + functional.elu(x * w, 1.5)
+        + functional.selu(x)
+        + functional.celu(x, 0.7)
+        + functional.hardtanh(x)
+        + functional.relu6(x * 4)
+        + functional.hardswish(x * 2)
+        + torch.nn.LeakyReLU(inplace=True)(x * w)
+    ),
+    "more_activations": lambda x, w, i, j: (
+        functional.gelu(x, approximate="tanh")
+        + functional.mish(x)
+        + functional.logsigmoid(x * w)
+        + functional.softsign(x)
+        + functional.softplus(x, 2, 3)
+        + functional.tanhshrink(x)
+    ),
+    "sums": lambda x, w, i, j: (
+        torch.logaddexp(x, w)
+        + torch.logaddexp2(x, -w)
+        + torch.add(x, i, alpha=2)
+        + x.lerp(w, 0.25)
+        + torch.addcmul(x, x, w, value=3)
+        + torch.xlogy(x, w)
+        + (w / 2).logit()
+    ),
+    "detached": lambda x, w, i, j: x * x.detach() + (w * x).detach() * w + i.detach(),
+    "other_names": lambda x, w, i, j: (
+        torch.multiply(x, w).clip(max=1).absolute().type_as(w)
+        + (x.isnan() | x.isinf() | ~x.isfinite() | i.greater(j).logical_not())
+        + torch.zeros_like(x, device=x.device)
+        + torch.full_like(w, 2) * x.new_full((), 3).nan_to_num()
     ),
     "methods": lambda x, w, i, j: x.where(i < j, w).masked_fill(j >= 30, 2.0).add(i).mul(w),
 }
@@ -82,6 +117,42 @@ def test_values_in_a_kernel(name, device):
     assert ca.masks.from_function(is_near, None, None, 40, 40).to_dense().all()
     if device == "cpu":
         assert pattern_kernels(trace_mask_mod(is_near, CPU).text)[0].cubin(80)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [functional.elu, functional.softplus, functional.mish, lambda x: torch.logaddexp(x, -x)],
+)
+def test_the_side_that_is_not_taken_may_overflow(function):
+    scores, zero = torch.tensor([-200.0, -1, 0, 1, 200], requires_grad=True), torch.tensor(0)
+    traced = trace_score_mod(lambda x, b, h, q, k: function(x), CPU)
+    found = derivative(traced.text)
+    values = Evaluation(found.steps, traced, (scores.detach(), *[zero] * 4))
+    torch.testing.assert_close(values[found.result], wanted := function(scores))
+    torch.testing.assert_close(values[found.slope], *torch.autograd.grad(wanted.sum(), scores))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (lambda t, h, i, j: t[i, :][j][h], lambda t, h, i, j: t[i, j, h]),
+        (lambda t, h, i, j: t[:, j][i, h], lambda t, h, i, j: t[i, j, h]),
+        (lambda t, h, i, j: t[..., h][i][..., j], lambda t, h, i, j: t[i, j, h]),
+        (lambda t, h, i, j: t[i, 1:, ::2][j, -1], lambda t, h, i, j: t[i, j + 1, 2]),
+        (lambda t, h, i, j: t[i, j, 1:2].squeeze(-1), lambda t, h, i, j: t[i, j, 1]),
+        (lambda t, h, i, j: 2 * t[i, j, :1], lambda t, h, i, j: 2 * t[i, j, 0]),
+        (lambda t, h, i, j: t[i].detach().double()[j, h], lambda t, h, i, j: t[i, j, h]),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_indices_may_come_in_parts(given, meant, is_compiled, fresh_compiler):
+    table = torch.randn(6, 6, 3)
+    wanted = meant(table, *torch.meshgrid(*map(torch.arange, (3, 5, 5)), indexing="ij"))
+
+    def make():
+        return ca.masks.from_function(lambda b, *x: given(table, *x) == wanted[x], 1, 3, 5, 5)
+
+    assert (compiled(make, "cpu") if is_compiled else make)().to_dense().all()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +195,12 @@ TABLE = torch.zeros(4, 4)
     [
         ("`lgamma`", lambda x, b, h, q, k: torch.lgamma(x)),
         ("`add_`", lambda x, b, h, q, k: x.add_(1)),
-        ("`add` with these", lambda x, b, h, q, k: torch.add(x, q, alpha=2)),
+        ("`add` with these", lambda x, b, h, q, k: x.add(q, beta=2)),
+        ("`dropout`, which needs", lambda x, b, h, q, k: functional.dropout(x)),
+        ("`rand_like`", lambda x, b, h, q, k: torch.rand_like(x)),
+        ("`item`", lambda x, b, h, q, k: x.item()),
+        ("with axes", lambda x, b, h, q, k: x.new_ones(3)),
+        ("`max_norm`", lambda x, b, h, q, k: functional.embedding(q, TABLE, max_norm=1.0)[h]),
         ("`if`", lambda x, b, h, q, k: x if q > k else -x),
         ("`if`", lambda x, b, h, q, k: x * max(q, k)),
         ("`bitwise_and` on a float", lambda x, b, h, q, k: x & q),
@@ -132,9 +208,10 @@ TABLE = torch.zeros(4, 4)
         ("no index", lambda x, b, h, q, k: x + TABLE),
         ("more indices", lambda x, b, h, q, k: TABLE[b, h, q]),
         ("no integer", lambda x, b, h, q, k: TABLE[x, q]),
-        ("slice", lambda x, b, h, q, k: TABLE[:, q]),
+        ("no index", lambda x, b, h, q, k: TABLE[:, q]),
+        ("slice with a traced", lambda x, b, h, q, k: TABLE[h, q:][0]),
         ("NoneType", lambda x, b, h, q, k: None),
-        ("more than 8", lambda x, b, h, q, k: sum((TABLE + n)[q, k] for n in range(9))),
+        ("more than 16", lambda x, b, h, q, k: sum((TABLE + n)[q, k] for n in range(17))),
     ],
 )
 def test_what_it_lacks_is_named(message, function):
@@ -161,7 +238,7 @@ def test_a_bad_function(message, function):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "x", "add:float 0 5", "exit:float 0", "add:void 0 0", "load:float32 9", "neg:float 0;"],
+    ["", "x", "add:float 0 5", "exit:float 0", "add:void 0 0", "load:float32 17", "neg:float 0;"],
 )
 def test_a_descriptor_takes_only_a_program(text):
     with pytest.raises(ca.InvalidInputError, match="score_mod"):

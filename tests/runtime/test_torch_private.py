@@ -95,6 +95,20 @@ def test_checkpointed_code_may_enter_a_mode():
     assert model(torch.zeros(())) == -1
 
 
+def test_a_mode_sees_what_a_core_operator_is_made_of():
+    seen = []
+
+    class Noting(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    x = torch.tensor(-2.0)
+    with Noting():
+        found = private.decomposition_of(torch.ops.aten.leaky_relu.default)(x, 0.25)
+    assert found == -0.5 and "where" in seen
+
+
 def test_a_backward_and_the_profiler_are_seen():
     x, seen = torch.ones((), requires_grad=True), []
     x.register_hook(lambda _: seen.append((private.is_in_backward(), private.is_profiling())))

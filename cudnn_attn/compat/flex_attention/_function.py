@@ -50,7 +50,7 @@ def flex_attention(
     mask = block_mask
     if mask is not None and not isinstance(mask, ca.masks.Mask):
         stop_recording()
-        mask = ca.masks.from_block_mask(block_mask, max(b, 1), h)
+        mask = ca.masks.from_block_mask(mask, max(b, 1), h)
     with_lse = return_lse or bool(return_aux and return_aux.lse)
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
     found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)

@@ -69,7 +69,7 @@ struct Captured {
 };
 
 struct Program {
-  Captured tensors[9];
+  Captured tensors[17];
   struct {
     i64 bits;
   } numbers[24];

@@ -85,6 +85,11 @@ ATOMIC(atomicAdd, old + x)
 ATOMIC(atomicOr, old | x)
 ATOMIC(atomicMin, min(old, x))
 ATOMIC(atomicMax, max(old, x))
+inline int atomicCAS(int *at, int wanted, int x) {
+  const int old = *at;
+  if (old == wanted) *at = x;
+  return old;
+}
 
 inline void __syncthreads() { emulator::barrier(0, 0, true); }
 inline int __syncthreads_or(int vote) { return emulator::barrier(0, 0, true, vote); }
