@@ -29,7 +29,11 @@ def default_float() -> torch.dtype:
 
 def holds(dtype: torch.dtype, number: int) -> bool:
     least, most = _LIMITS[dtype]
-    return bool(least <= number <= most)
+    if isinstance(number, torch.SymInt):  # one from `item` has no value to guard on
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # it is slow to import
+
+        return dtype is torch.int64 or guard_or_false((least <= number) & (number <= most))
+    return least <= number <= most
 
 
 def wrapped(dtype: torch.dtype, number: int) -> int:

@@ -161,6 +161,19 @@ def test_captured_tensors_with_no_axes(device):
         row.add_(2), factor.mul_(3)
 
 
+def test_a_number_from_item(device):
+    (q, k, v), reach = small(device), torch.tensor(5)
+
+    def score_mod(x, b, h, i, j):
+        return x + 2 * (i - j < reach.item())
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        layer = compiled(modified, device)
+        for _ in range(2):
+            check(layer(q, k, v, score_mod), q, k, v, score_mod)
+            reach.add_(20)
+
+
 def test_under_a_selective_checkpoint(device):
     inputs = Inputs(Case(score_mod="learned_positions"), device)
     context_fn = functools.partial(create_selective_checkpoint_contexts, SAVED)
