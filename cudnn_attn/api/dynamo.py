@@ -14,5 +14,5 @@ def attend(traced: Any, q: Tensor, k: Tensor, v: Tensor, *encoded: Any) -> Any:
     if isinstance(traced, Tensor):  # Dynamo asks only for the results' shapes and `requires_grad`
         results = operators.attend(q, k, v, named)
         return tuple(x + traced.sum().to(x) for x in results) if traced.requires_grad else results
-    named |= op_arguments.of_score_mod(traced, q.device)
+    named |= op_arguments.of_score_mod(traced)
     return operators.attend(q, k, v, named | ({"training": True} if traced.learns else {}))

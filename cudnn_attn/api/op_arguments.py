@@ -18,7 +18,6 @@ from cudnn_attn.api.seqs_schema import SEQS_NAMES, flatten_seqs, unflatten_seqs
 from cudnn_attn.api.views import AS_GIVEN, Operands, Views
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import MOST_NUMBERS, MOST_TENSORS, Traced
-from cudnn_attn.functions.symbols import encoded
 from cudnn_attn.masks import TreeMask, forms
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.plans.options import DEFAULTS
@@ -56,15 +55,15 @@ def flatten(call: Call, training: bool, views: Views = AS_GIVEN) -> Named:
             raise invalid("scales.amax", "a tensor", expected)
         named |= {"fp8": True} | {f"scale_{name}": getattr(scales, name) for name in SCALED}
     if isinstance(inputs.score_mod, Traced):
-        named |= of_score_mod(inputs.score_mod, q.device)
+        named |= of_score_mod(inputs.score_mod)
     return named
 
 
-def of_score_mod(traced: Traced, device: torch.device) -> Named:
-    text, numbers, tensors, integers = encoded(traced, device)
-    named: Named = dict(zip(CAPTURED, tensors, strict=False))
+def of_score_mod(traced: Traced) -> Named:
+    numbers, integers = traced.encoded_numbers()
+    named: Named = dict(zip(CAPTURED, traced.tensors, strict=False))
     named |= dict(zip(_INTEGERS, integers, strict=False))
-    return named | {"score_mod": text, "numbers": numbers}
+    return named | {"score_mod": traced.text, "numbers": numbers}
 
 
 def unflatten(operands: Operands, named: Named) -> Call:

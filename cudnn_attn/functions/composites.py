@@ -85,5 +85,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "sign": lambda r, x: r.cast(r.cast(x > 0, torch.int32) - r.cast(x < 0, torch.int32), x.dtype),
     "log10": _log10,
     "isfinite": lambda r, x: x.abs() < math.inf,
-    **{"rdiv": _reflected("div"), "rpow": _reflected("pow")},
+    **{"rsub": _reflected("sub"), "rdiv": _reflected("div"), "rpow": _reflected("pow")},
 }

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
 from cudnn_attn.functions import tracing
-from cudnn_attn.functions.program import Pending, Traced
+from cudnn_attn.functions.program import COMPARISONS, Pending, Traced
 from cudnn_attn.runtime.torch_private import node_in_dynamo, with_side_effects
 
 T = TypeVar("T")
@@ -23,6 +24,13 @@ T = TypeVar("T")
 _AUGMENTED = {f"{name}_": name for name in ("add", "sub", "mul", "pow")}
 _AUGMENTED |= {"div_": "truediv", "floor_divide_": "floordiv", "remainder_": "mod"}
 _AUGMENTED |= {f"__i{name}__": name for name in ("and", "or", "xor", "lshift", "rshift", "pow")}
+# A number that goes to one of these may stay a symbol. Any other is part of the program, and Dynamo
+# must guard on it: the compiler's cache would lose a later guard on a float.
+_ARITHMETIC = frozenset(
+    spelling.format(op)
+    for op in ("add", "sub", "mul", "div", "truediv", *COMPARISONS, "where", "clamp", "getitem")
+    for spelling in ("{}", "{}_", "r{}", "i{}", "__{}__", "__r{}__")
+)
 
 
 def with_trace(use: Callable[[Traced | Pending], T], function: Any, name: str, *options: Any) -> T:
@@ -37,7 +45,12 @@ def with_trace(use: Callable[[Traced | Pending], T], function: Any, name: str, *
 
 def _call(function: Any, inputs: tuple[Any, ...]) -> Any:
     with _AsOnValues():
-        return function(*inputs)
+        result = function(*inputs)
+    return _guarded(result, bool)
+
+
+def _guarded(x: Any, kinds: Any) -> Any:
+    return guard_scalar(x) if isinstance(x, kinds) else x
 
 
 class _Unbroken:
@@ -55,14 +68,18 @@ class _AsOnValues(TorchFunctionMode):
     """PyTorch would read the value of an index with no axes, and run `+=` in place."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_arithmetic = name in _ARITHMETIC and all(x in ("min", "max") for x in kwargs)
+        kinds = bool if is_arithmetic else (bool, int, float)
+        args = [_guarded(x, kinds) for x in args]
+        kwargs = {key: _guarded(x, kinds) for key, x in kwargs.items()}
         if name in _AUGMENTED and len(args) == 2 and not kwargs:
             return _augmented(_AUGMENTED[name], *args)
         if name in ("__getitem__", "getitem"):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(isinstance(x, Tensor) for x in indices):
                 return _index(args[0], *indices)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

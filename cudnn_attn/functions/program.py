@@ -106,6 +106,14 @@ class Traced(NamedTuple):
         inputs = dependencies(parse(self.text))[-1]
         return 1 in inputs, 2 in inputs
 
+    def encoded_numbers(self) -> tuple[str, list[Any]]:
+        """Their `repr`, with "?" for each integer that a compiler holds as a symbol, and those."""
+        integers = [x for x in self.numbers if isinstance(x, torch.SymInt)]
+        if not integers:
+            return repr(self.numbers), []
+        words = ("?" if isinstance(x, torch.SymInt) else repr(x) for x in self.numbers)
+        return f"({', '.join(words)})", integers
+
     @staticmethod
     def checked(
         name: str,
@@ -115,7 +123,7 @@ class Traced(NamedTuple):
         device: torch.device,
         integers: Sequence[int] = (),
     ) -> "Traced":
-        """From an operator's arguments, which anyone may give. See symbols.py."""
+        """From an operator's arguments, which anyone may give. See `encoded_numbers`."""
         words, rest = numbers.strip("(,)").split(", ") if numbers != "()" else [], iter(integers)
         if words.count("?") != len(integers):
             raise invalid(name, f"{len(integers)} integers", "those that its program reads")

@@ -21,7 +21,6 @@ from cudnn_attn.functions.decompositions import IrreducibleError, Operand, decom
 from cudnn_attn.functions.dtypes import DTYPES, KIND_OF_DTYPE, NAMES, NARROW
 from cudnn_attn.functions.indexing import Indexed, embedding
 from cudnn_attn.functions.program import INPUTS, Step, Traced
-from cudnn_attn.functions.symbols import SYMBOLS, specialized
 
 T = TypeVar("T")
 
@@ -71,6 +70,7 @@ class Recorder(fx.proxy.TracerBase):
         self.steps: list[Step] = []
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
+        self.symbols: dict[tuple[str, torch.dtype], Tensor] = {}
 
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError({self.name: f"cannot use {what}"})
@@ -119,7 +119,7 @@ class Recorder(fx.proxy.TracerBase):
             if isinstance(x, Value):
                 values.append(x)
                 return Operand(len(values) - 1, x.dtype)
-            return tuple(x) if isinstance(x, list) else specialized(x)
+            return tuple(x) if isinstance(x, list) else self.settled(x)
 
         def actual(x: Any) -> Any:
             return values[x.number] if isinstance(x, Operand) else x
@@ -263,9 +263,11 @@ class Recorder(fx.proxy.TracerBase):
 
     def constant(self, x: Any, dtype: torch.dtype, bakes: bool) -> Value:
         bakes = bakes or self.bakes_numbers or len(self.numbers) == program.MOST_NUMBERS
-        x = specialized(x) if bakes else x
+        if dtype.is_floating_point and type(x) in (torch.SymFloat, torch.SymInt):
+            return self.load(self.as_tensor(x, DTYPES[KIND_OF_DTYPE[dtype]]), ())
+        x = self.settled(x) if bakes or type(x) is torch.SymFloat else x
         if dtype.is_floating_point:
-            x = x if isinstance(x, SYMBOLS) else float(x)
+            x = float(x)
         elif dtype is torch.bool:
             x = int(bool(x))
         else:
@@ -276,6 +278,18 @@ class Recorder(fx.proxy.TracerBase):
             return self.add("literal", KIND_OF_DTYPE[dtype], x)
         self.numbers.append(x)
         return self.add("number", KIND_OF_DTYPE[dtype], len(self.numbers) - 1)
+
+    def as_tensor(self, symbol: Any, dtype: torch.dtype) -> Tensor:
+        """No operator takes a symbolic float."""
+        if (key := (str(symbol), dtype)) not in self.symbols:
+            self.symbols[key] = torch.zeros((), dtype=dtype, device=self.device) + symbol
+        return self.symbols[key]
+
+    def settled(self, x: Any) -> Any:
+        """A symbol's value, as a guard. The compiler's cache would lose one on a float."""
+        if isinstance(x, torch.SymFloat):
+            self.refuse("a float that the compiler holds as a symbol, except in arithmetic")
+        return int(x) if isinstance(x, torch.SymInt) else x
 
     def index(self, source: Any, indices: Any) -> Any:
         if not isinstance(source, Tensor | Indexed):

@@ -14,7 +14,6 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.strays import strays_of_program
-from cudnn_attn.functions.symbols import encoded
 from cudnn_attn.kernels.mask_tiles import WORDS, MaskSource, Planes, find_patterns, tiles_of
 from cudnn_attn.kernels.programs import ProgramParams
 from cudnn_attn.kernels.ranges import check_strays
@@ -93,8 +92,9 @@ def of_function(
         return Tiled(found[0], found[1], shape[2], shape[3])
     if not is_traced():
         return _of_function(traced, shape, device, known, may_read_back(device))
-    text, numbers, tensors, integers = encoded(traced, device)
-    given = text, numbers, list(tensors), list(shape), device, list(integers) or None, known
+    numbers, integers = traced.encoded_numbers()
+    tensors = [x if x.dim() else x.to(device) for x in traced.tensors]
+    given = traced.text, numbers, tensors, list(shape), device, integers or None, known
     return Tiled(*torch.ops.cudnn_attn.mask_of_function(*given), *shape[2:])
 
 

@@ -59,7 +59,9 @@ def test_new_numbers_and_tensors_count_and_need_no_new_graph(backend, device):
     def function(cap, shift):
         table = torch.randn(4, 33, device=device)
         return lambda x, b, h, i, j: (
-            cap * (x / cap).tanh() + table[h, (j - i + shift).clamp(-16, 16) + 16] + shift / 8
+            cap * (x / cap).tanh()
+            + table[h, (j - i + shift).clamp(-16, 16) + 16]
+            + (cap - x) / shift
         )
 
     for numbers in ((0.5, 2), (0.75, 3), (3.0, 9), (1.25, 30), (0.5, 2)):
@@ -87,6 +89,22 @@ def test_a_number_that_shapes_the_program_is_guarded(backend, device):
         *((5, 2, 0.5, True), (5, 2, -2.0, True), (5, 2, -2.0, False)),
     ):
         check(layer(q, k, v, score_mod := function(*numbers)), q, k, v, score_mod)
+
+
+@pytest.mark.exhaustive
+def test_the_compilers_cache_keeps_no_number_of_a_checkpointed_function(device):
+    q, k, v = small(device, grad=True)
+
+    def model(score_mod):
+        return checkpoint(lambda q: modified(q, k, v, score_mod), q, use_reentrant=False)
+
+    def function(slope):
+        return lambda x, b, h, i, j: torch.nn.functional.leaky_relu(x * 4, slope)
+
+    for slope in (0.1, 0.9):
+        torch.compiler.reset()
+        layer = torch.compile(model, fullgraph=True, dynamic=True)
+        check(layer(score_mod := function(slope)), q, k, v, score_mod)
 
 
 def reflected(x, w, i, j):
