@@ -25,6 +25,7 @@ from . import (
     options,
     peers,
     portable,
+    pretraining,
     ranks,
     rules,
     serving,
@@ -54,6 +55,7 @@ GROUPS = {
     "sm80": list(portable.ROWS),
     "host": list(host.ROWS),
     "models": list(models.ROWS),
+    "pretraining": list(pretraining.ROWS),
     "ranks": list(ranks.ROWS),
     "rules": list(rules.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
@@ -69,6 +71,7 @@ TIMED = (
     | portable.ROWS
     | host.ROWS
     | models.ROWS
+    | pretraining.ROWS
     | ranks.ROWS
     | rules.ROWS
 )

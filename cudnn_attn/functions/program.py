@@ -24,7 +24,7 @@ from torch import Tensor
 from cudnn_attn.checks.tensors import on_device, plain_tensor
 from cudnn_attn.errors import invalid
 
-MOST_TENSORS, MOST_AXES, MOST_NUMBERS = 8, 5, 24
+MOST_TENSORS, MOST_AXES, MOST_NUMBERS = 16, 5, 24
 TENSOR_SLOTS = MOST_TENSORS + 1  # the blocks of a `BlockMask` take one
 KINDS = ("bool", "int", "long", "float", "double")
 FLOATS, HALVES = ("float", "double"), ("float16", "bfloat16")
@@ -62,6 +62,7 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     **{name: (2, _by_nonzero(getattr(torch, name))) for name in DIVISIONS},
     "where": (3, torch.where),
     "cast": (1, torch.clone),
+    "detach": (1, torch.detach),
 }
 
 
@@ -105,6 +106,14 @@ class Traced(NamedTuple):
         inputs = dependencies(parse(self.text))[-1]
         return 1 in inputs, 2 in inputs
 
+    def encoded_numbers(self) -> tuple[str, list[Any]]:
+        """Their `repr`, with "?" for each integer that a compiler holds as a symbol, and those."""
+        integers = [x for x in self.numbers if isinstance(x, torch.SymInt)]
+        if not integers:
+            return repr(self.numbers), []
+        words = ("?" if isinstance(x, torch.SymInt) else repr(x) for x in self.numbers)
+        return f"({', '.join(words)})", integers
+
     @staticmethod
     def checked(
         name: str,
@@ -114,7 +123,7 @@ class Traced(NamedTuple):
         device: torch.device,
         integers: Sequence[int] = (),
     ) -> "Traced":
-        """From an operator's arguments, which anyone may give. See symbols.py."""
+        """From an operator's arguments, which anyone may give. See `encoded_numbers`."""
         words, rest = numbers.strip("(,)").split(", ") if numbers != "()" else [], iter(integers)
         if words.count("?") != len(integers):
             raise invalid(name, f"{len(integers)} integers", "those that its program reads")
