@@ -165,8 +165,7 @@ def test_census(all_engines):
     assert sum(map(len, groups.values())) == 60
     for (of_others, of_b200), descriptors in groups.items():
         for desc, target in itertools.product(descriptors, PROFILES):
-            of_hopper = "cudnn" if desc.dropout_probability else "sm90"
-            wanted = {"h100": of_hopper, "h200": of_hopper, "b200": of_b200}.get(target, of_others)
+            wanted = {"h100": "sm90", "h200": "sm90", "b200": of_b200}.get(target, of_others)
             answer = ca.explain(desc, target=target)
             engines = dict.fromkeys(x.engine for x in (answer.forward, answer.backward) if x)
             assert " ".join(engines) == wanted, (target, desc)

@@ -39,6 +39,8 @@ CALLS = {
     "key_bias": Case(d=80, bias="b", bias_grad=False, softcap=2.0, dtype=torch.float16),
     "table": Case(bias="hq", alibi="h", pattern="eviction"),
     "invariant": Case(batch_invariant=True),
+    "dropout": Case(dropout_p=0.1, max_scores=True, bias="hq", bias_dtype=torch.float32),
+    "mask_over_pages": padded(None, [700, 33], pattern="eviction", bias="b", **STEP),
     "tree": padded(None, [700, 33], tree=3, mask={"window": (64, 0)}, fp8_cache=True, **STEP),
     "mla": padded(None, [700, 33], hg=1, d=576, d_v=512, mask=CAUSAL, **STEP),
 }
@@ -73,6 +75,9 @@ def test_a_case_has_the_kernels_of_its_call(name):
                        score_mod=True, learns=True),
             cases.Case(80, 80, torch.float16, softcap=True, alibi=True, bias=True),
             cases.Case(64, 64, serving=True, fp8_cache=True, tree=True, tree_window=True),
+            cases.Case(64, 64, serving=True, mask=True, bias=True, score_mod=True, max_scores=True),
+            cases.Case(64, 64, backward=True, dropout=True, bias=True, wide_bias=True, dbias=True),
+            cases.Case(64, 64, tangent=True),
             cases.Case(576, 512, serving=True),
         ],
         1,

@@ -12,7 +12,7 @@ from cudnn_attn.engines.native import kernels
 from cudnn_attn.engines.native.serving import kernels as serving
 from cudnn_attn.engines.native.sm80 import HEAD_CLASSES, SM80
 from cudnn_attn.functions.tracing import trace_score_mod
-from tests.engines.test_sm90_builds import ptxas_report
+from tests.engines.test_sm90_builds import TERMS, ptxas_report
 from tests.support import score_mods
 
 MOST_SMEM, SMEM_OF_AN_SM, RESERVED = 99 * 1024, 100 * 1024, 1024  # on sm_86, sm_89 and sm_120
@@ -58,6 +58,7 @@ def test_every_instantiation_fits_an_rtx_card():
     """Each kernel asserts, as it compiles, that its `SharedStorage` fits its launch's smem."""
     every = [training_kernels(d, DTYPES[0], flags) for d in HEAD_SIZES for flags in BIASES]
     every += [serving_kernels(x, DTYPES[0], y, 86) for x in serving.CACHE_CLASSES for y in SERVING]
+    every += [[kernels.tangent(kernels.Variant(SM80, x, DTYPES[0]))] for x in HEAD_CLASSES[:3]]
     for kernel in itertools.chain(*every):
         macros = dict(macro.split("=", 1) for macro in kernel.macros)
         assert kernel.shared_bytes <= MOST_SMEM
@@ -87,6 +88,17 @@ def name_of(flags):
 def test_each_head_class_compiles_with_no_option_and_with_all(d):
     compile_each(training_kernels(d, DTYPES[0], TRAINING[0]), 80)
     compile_each(training_kernels(d, DTYPES[1], TRAINING[-1]), 80)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("heads", HEAD_CLASSES, ids=lambda heads: heads.d)
+def test_dropout_an_fp32_bias_terms_over_pages_and_the_tangent_compile(heads):
+    flags = dict.fromkeys(("dropout", "max_scores", "bias", "wide_bias", "dbias"), True)
+    compile_each(training_kernels(heads.d, DTYPES[0], flags), 80)
+    variant = kernels.Variant(SM80, heads, DTYPES[0])
+    compile_each([kernels.tangent(variant)] if heads.tangent else [], 80)
+    of_cache = serving.cache_class(heads.d, heads.d_v)
+    compile_each(serving.Variant(SM80, of_cache, DTYPES[0], smem_kib=164, **TERMS).kernels, 80)
 
 
 @pytest.mark.exhaustive

@@ -15,14 +15,18 @@ from cudnn_attn.engines.native.serving import kernels as serving
 from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.native.sm90 import HEAD_CLASSES, SM90
 from cudnn_attn.engines.spec import PassKind, Spec
+from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.compiler import compile_cubin
+from tests.api import test_tangents
 from tests.engines import test_native_masks, test_native_serving
 from tests.engines.test_native import CASES
 from tests.support.cases import Case, Inputs, small
 from tests.support.stubs import stubbed_launches
 
 OPTIONS = list(itertools.product([False, True], repeat=3))
+TERMS = dict.fromkeys(("mask", "table", "max_scores"), True)
+TERMS["score_mod"] = trace_score_mod(lambda s, b, h, i, j: s - 0.1 * i, torch.device("cpu")).text
 
 
 @pytest.mark.exhaustive
@@ -72,6 +76,23 @@ def test_no_wgmma_is_serialised_by_a_mask_a_table_or_a_score_mod(name):
         assert "Performance Loss" not in (report := ptxas_report(kernel)), report
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("heads", HEAD_CLASSES, ids=lambda heads: heads.d)
+def test_no_wgmma_is_serialised_by_dropout_an_fp32_bias_or_a_tangent(heads):
+    plain = kernels.Variant(SM90, SM90.head_class(heads.d, heads.d_v), torch.bfloat16)
+    wide = SM90.head_class(heads.d, heads.d_v, False, True, True)
+    every = [kernels.tangent(plain)] if heads.tangent else []
+    for variant in (
+        plain._replace(dropout=True, max_scores=True),
+        plain._replace(heads=wide, table=True, wide_bias=True, dbias=True),
+    ):
+        every += [kernels.forward(variant, variant.heads.forward)]
+        every += kernels.split_backward(variant).all
+        every += [kernels.fused(variant).dkv] if heads.fused and variant.dropout else []
+    for kernel in every:
+        assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+
+
 @pytest.mark.parametrize("name", test_native_masks.CASES)
 def test_a_masked_case_reaches_its_kernels(name):
     inputs = Inputs(dataclasses.replace(test_native_masks.CASES[name], engine="sm90"), "cpu")
@@ -85,12 +106,13 @@ def test_a_masked_case_reaches_its_kernels(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("letters", ["", "f", "cat", "catf"])
+@pytest.mark.parametrize("letters", ["", "f", "cat", "catf", "m"])
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
 def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
     flags["may_narrow"] = heads.d <= 192
+    flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(
         SM90, heads, dtype, *(x in letters for x in "catf"), **flags
     ).kernels:
@@ -118,14 +140,25 @@ def test_a_case_reaches_its_kernels(name, fused, monkeypatch):
     assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
     assert "sum_splits" in launched or not name.startswith("split_rows")
     assert launched.count("find_keys") == 2 * bool(case.bias)
-    narrow = max(case.d, case.d_v or 0) <= 128
-    assert {"forward", "init_fused" if fused and narrow else "backward_dq"} <= set(launched)
+    may_fuse = max(case.d, case.d_v or 0) <= 128 and not (case.bias and case.bias_grad)
+    assert {"forward", "init_fused" if fused and may_fuse else "backward_dq"} <= set(launched)
+
+
+@pytest.mark.parametrize("name", test_tangents.FUSED)
+def test_a_tangent_reaches_its_kernel(name):
+    inputs = Inputs(dataclasses.replace(test_tangents.FUSED[name], engine="sm90"), "cpu")
+    with stubbed_launches() as launched:
+        torch.func.jvp(
+            lambda q: ca.attention(**inputs.for_inference() | {"q": q}), (inputs.q,), (inputs.q,)
+        )
+    assert launched.count("tangent") == 1
 
 
 @pytest.mark.parametrize("name", test_native_serving.CASES)
 def test_a_serving_step_reaches_its_kernels(name):
     with stubbed_launches() as launched:
         Inputs(dataclasses.replace(test_native_serving.CASES[name], engine="sm90"), "cpu").run()
+    launched = [entry for entry in launched if entry not in ("map_mask", "find_keys")]
     assert re.fullmatch("decode|(schedule_splits )?serving( merge_splits)?", " ".join(launched))
     assert ("schedule_splits" in launched) == bool(
         re.match("(too_)?many_seq|more_heads|mixed", name)
