@@ -24,7 +24,8 @@ ALIASES = {
 
 
 def is_known(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return is_operation(name, args, kwargs) or name in COMPOSITES
+    has_options = name in ("gelu", "softplus") and bool(kwargs or args[1:])
+    return is_operation(name, args, kwargs) or (name in COMPOSITES and not has_options)
 
 
 def is_operation(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -62,10 +63,12 @@ def _full_like(r: Any, like: Any, fill_value: Any, *, dtype: Any = None, **place
     return r.cast(fill_value, dtype or like.dtype)
 
 
-def _log10(r: Any, x: Any) -> Any:
-    is_half = x.dtype in NARROW and x.dtype.is_floating_point
-    result = (r.cast(x, torch.float32) if is_half else x).log() / math.log(10)
-    return r.cast(result, x.dtype) if is_half else result
+def _rounded_once(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    def composite(r: Any, x: Any) -> Any:
+        is_half = x.dtype in NARROW and x.dtype.is_floating_point
+        return r.cast(function(r.cast(x, torch.float32)), x.dtype) if is_half else function(x)
+
+    return composite
 
 
 def _reflected(op: str) -> Callable[..., Any]:
@@ -83,7 +86,10 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "square": lambda r, x: x * x,
     "reciprocal": lambda r, x: 1 / x,
     "sign": lambda r, x: r.cast(r.cast(x > 0, torch.int32) - r.cast(x < 0, torch.int32), x.dtype),
-    "log10": _log10,
+    "log10": _rounded_once(lambda x: x.log() / math.log(10)),
+    # Descriptor files hold the steps of these two, and PyTorch's differ.
+    "gelu": _rounded_once(lambda x: x * (1 + (x * math.sqrt(0.5)).erf()) * 0.5),
+    "softplus": _rounded_once(lambda x: torch.where(x > 20, x, x.clamp(max=20).exp().log1p())),
     "isfinite": lambda r, x: x.abs() < math.inf,
     **{"rsub": _reflected("sub"), "rdiv": _reflected("div"), "rpow": _reflected("pow")},
 }

@@ -90,6 +90,12 @@ def test_module_entry_point():
     assert json.loads(python("-m", "cudnn_attn", "plans", "--json"))["plans"] == []
 
 
+REACHES_INSIDE = {
+    "doctor.py": ("engines", "runtime"),  # to run the self-checks anew
+    "_chunks.py": ("checks", "kernels", "sequences"),  # to report the lengths that it rewrites
+}
+
+
 @pytest.mark.parametrize("package", ["cli", "compat", "distributed"])
 def test_the_thin_layers_use_only_the_public_interface(package):
     for file in (ROOT / "cudnn_attn" / package).rglob("*.py"):
@@ -100,7 +106,7 @@ def test_the_thin_layers_use_only_the_public_interface(package):
                 r"runtime.launches import|api.attention import attention_by_head", "compat", source
             )
         beyond = re.findall(rf"from (?:\.{{{depth}}}|cudnn_attn\.)(\w+)", source)
-        assert set(beyond) <= {"compat"}, file
+        assert set(beyond) <= {"compat", *REACHES_INSIDE.get(file.name, ())}, file
 
 
 def test_an_adapter_is_imported_on_first_use():

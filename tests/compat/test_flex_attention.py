@@ -167,7 +167,6 @@ def test_compiled_and_with_one_batch_of_keys(device):
         ),
         ("kernel_options", {"kernel_options": 5}),
         ("return_aux", {"return_aux": pytorch.AuxRequest(lse=True), "return_lse": True}),
-        ("max_scores", {"return_aux": pytorch.AuxRequest(max_scores=True)}),
     ],
 )
 def test_bad_arguments(message, options):

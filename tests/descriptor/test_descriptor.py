@@ -70,6 +70,7 @@ CHANGES = {
     "mask_key_edges": 2,
     "mask_causal": True,
     "batch_invariant": True,
+    "has_max_scores": True,
 }
 
 

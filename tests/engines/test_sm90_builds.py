@@ -139,7 +139,7 @@ def test_a_case_reaches_its_kernels(name, fused, monkeypatch):
     assert {record.engine for record in ca.cached_plans()} == {"sm90"}
     assert launched.count("schedule") == 2 * bool(case.spans_q or case.spans_kv)
     assert "sum_splits" in launched or not name.startswith("split_rows")
-    assert launched.count("find_keys") == 2 * bool(case.bias)
+    assert launched.count("find_keys") == 2 * (case.bias == "b")
     may_fuse = max(case.d, case.d_v or 0) <= 128 and not (case.bias and case.bias_grad)
     assert {"forward", "init_fused" if fused and may_fuse else "backward_dq"} <= set(launched)
 

@@ -423,7 +423,9 @@ class Inputs:
     def expected(self, dtype, factors=None, **extra):
         leaves = self.leaves(dtype)
         out, lse, maxima = self.formula(leaves, factors, **extra)
-        return self.differentiate(leaves, out, lse) | {"max_scores": maxima}
+        return self.differentiate(leaves, out, lse) | (
+            {"max_scores": maxima} if self.case.max_scores else {}
+        )
 
     def formula(self, leaves, factors=None, **extra):
         """The output, the LSE and the largest scores."""

@@ -1,17 +1,17 @@
 """What FlashAttention-3 adds to a call: descales, `qv`, chunks, and options for speed."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import cudnn_attn as ca
-from cudnn_attn.checks import values
 
 from .._arguments import invalid, tensor
 from .._flash_append import sequences_of
-from .._flash_options import score_options
+from .._flash_options import number, score_options
 from ._chunks import attention
 
 FP8 = torch.float8_e4m3fn
@@ -24,10 +24,12 @@ def options_of(
     scores: tuple[Any, Any, Any, Any], attention_chunk: object, sm_margin: object, pack_gqa: object
 ) -> dict[str, Any]:
     """For a `Call`. `scores` are `softmax_scale`, `causal`, `window_size` and `softcap`."""
-    chunk = values.integer("attention_chunk", attention_chunk, 0)
+    chunk = number(attention_chunk)
+    if isinstance(chunk, bool) or not isinstance(chunk, int | Integral) or chunk < 0:
+        raise invalid("attention_chunk", repr(attention_chunk), "an integer of 0 or more")
     if not isinstance(pack_gqa, bool | None):
         raise invalid("pack_gqa", repr(pack_gqa), "True, False or None")
-    return score_options(*scores, alibi_slopes=None) | {"sm_margin": sm_margin, "chunk": chunk}
+    return score_options(*scores, alibi_slopes=None) | {"sm_margin": sm_margin, "chunk": int(chunk)}
 
 
 def batch_of(name: str, x: Tensor, bounds_name: str, cu_seqlens: Tensor | None) -> int:
