@@ -147,10 +147,9 @@ def test_a_case_reaches_its_kernels(name, fused, monkeypatch):
 @pytest.mark.parametrize("name", test_tangents.FUSED)
 def test_a_tangent_reaches_its_kernel(name):
     inputs = Inputs(dataclasses.replace(test_tangents.FUSED[name], engine="sm90"), "cpu")
+    given = inputs.for_inference()
     with stubbed_launches() as launched:
-        torch.func.jvp(
-            lambda q: ca.attention(**inputs.for_inference() | {"q": q}), (inputs.q,), (inputs.q,)
-        )
+        torch.func.jvp(lambda q: ca.attention(**given | {"q": q}), (inputs.q,), (inputs.q,))
     assert launched.count("tangent") == 1
 
 
