@@ -124,6 +124,8 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
             stays = has_ranges(mask) or (options.batch_invariant and isinstance(mask, Mask))
             mask = _form_of(mask, q, options) if stays else as_dense(mask)
         call_checks.mask_agrees(mask, bias, q, k, seqs, order)
+        if options.dropout_p and bias is None and isinstance(mask, Tensor):
+            options = options._replace(bias_never_learns=True)
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     rng = rng if options.dropout_p else None

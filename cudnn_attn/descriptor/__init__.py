@@ -93,6 +93,7 @@ class FADescriptor:
     tree_drafts: int = _field(functools.partial(values.integer, least=0, most=2**24), 0)
     score_mod: str | None = _field(checked_text, None)
     has_max_scores: bool = _field(values.flag, False)
+    bias_never_learns: bool = _field(values.flag, False)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

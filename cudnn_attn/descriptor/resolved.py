@@ -149,7 +149,7 @@ class Resolved:
         if self.bias_tensor_type.dtype.itemsize == 1:
             raise invalid("bias_tensor_type", self.bias_tensor_type, "a type of 16 bits or more")
         self.bias_b = self.bias_h = self.bias_s_q = 0
-        self.bias_requires_grad = False
+        self.bias_requires_grad, self.bias_never_learns = False, desc.bias_never_learns
         if not self.has_bias:
             names = ["bias_b", "bias_h", "bias_s_q", "bias_tensor_type", "bias_requires_grad"]
             self._refuse(desc, names, f"when bias_type is {self.bias_type!r}")

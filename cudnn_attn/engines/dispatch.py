@@ -104,7 +104,7 @@ def _tied_passes(spec: Spec) -> list[Spec]:
     tied = spec.dropout or (desc.engine and desc.is_training)
     kinds = [PassKind.usual(desc, backward) for backward in (False, True)] if tied else []
     passes = [Spec.of(spec.descriptor, kind) for kind in kinds]
-    if spec.dropout and spec.bias and not desc.engine:
+    if spec.dropout and spec.bias and not (desc.engine or desc.bias_never_learns):
         learning = dataclasses.replace(spec.descriptor, is_training=True, bias_requires_grad=None)
         passes += [Spec.of(learning, PassKind(True, dbias=True))]
     return passes

@@ -55,6 +55,7 @@ class Options(NamedTuple):
     engine: Annotated[str | None, _optional(engine_name), "engine"] = None
     batch_invariant: Annotated[bool, values.flag, "batch_invariant"] = False
     has_max_scores: Annotated[bool, values.flag, "has_max_scores"] = False  # by `max_scores`
+    bias_never_learns: Annotated[bool, values.flag, "bias_never_learns"] = False  # by a bool mask
 
     def descriptor_fields(self) -> dict[str, Any]:
         return {row[1]: getattr(self, name) for name, row in _ROWS.items() if len(row) > 1}

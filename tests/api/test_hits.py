@@ -398,7 +398,7 @@ def test_a_subclass_of_tensor_gets_results_of_its_type(device):
 def test_each_option_has_one_default_and_reaches_the_descriptor():
     given = inspect.signature(ca.attention).parameters
     defaults = {name: x.default for name, x in given.items()} | {"window": (None, None)}
-    defaults["has_max_scores"] = defaults["max_scores"] is not None
+    defaults |= {"has_max_scores": False, "bias_never_learns": False}  # these follow from tensors
     assert options.DEFAULTS.items() <= defaults.items()
     fields = {field.name for field in dataclasses.fields(ca.FADescriptor)}
     assert options.Options("bshd").descriptor_fields().keys() <= fields

@@ -71,6 +71,7 @@ CHANGES = {
     "mask_causal": True,
     "batch_invariant": True,
     "has_max_scores": True,
+    "bias_never_learns": True,
 }
 
 
