@@ -132,6 +132,7 @@ print(torch.cuda.is_initialized(), started)
     assert python("-c", script).split() == ["False", "False"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -24,6 +24,7 @@ def test_a_real_model_gives_the_tokens_of_transformers(monkeypatch):
     assert agreement(output)[0] == 1 and "surprising fact" in output
 
 
+@pytest.mark.exhaustive
 def test_with_no_model_it_says_so_and_takes_random_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     output = python(SCRIPT, "--model", tmp_path / "missing", "--requests", "5", "--compare")
@@ -31,6 +32,7 @@ def test_with_no_model_it_says_so_and_takes_random_weights(tmp_path, monkeypatch
     assert agreement(output)[0] == 1
 
 
+@pytest.mark.exhaustive
 def test_drafts_give_the_same_tokens_in_fewer_steps(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     common = SCRIPT, "--model", "random", "--requests", "1", "--new-tokens", "200", "--compare"

@@ -110,6 +110,7 @@ def test_more_on_a_gpu(size, strategy, names):
     ranks.run(size, check_all, names, "cuda", strategy)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mesh", "strategy"), [((2, 2), None), ((2, 2), "all_to_all"), ((3,), None)]
 )
@@ -281,6 +282,7 @@ def loses_a_rank(strategy, fate):
     os._exit(0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("strategy", "fate"), [("ring", "dies"), ("all_to_all", "dies"), ("ring", "stalls")]
 )
@@ -300,6 +302,7 @@ def test_with_no_process_group():
         context_parallel_attention(*small("cpu"))
 
 
+@pytest.mark.exhaustive
 def test_the_example_under_torchrun(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]

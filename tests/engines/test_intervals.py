@@ -99,6 +99,7 @@ def a_captured_graph_outlives_its_mask_and_plan():
     assert not any(x.any() for x in litter)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 def test_the_usual_geometry(device):
     check_each(USUAL, device)

@@ -48,7 +48,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = {name: pytest.param(name, marks=pytest.mark.exhaustive) for name in ("huge_heads", "packed")}
+
+
+@pytest.mark.parametrize("name", [SLOW.get(name, name) for name in CASES])
 def test_operator(name, device, lenient):
     case, operator = CASES[name]
     case = dataclasses.replace(case, engine="torch")

@@ -43,6 +43,7 @@ def test_workaround_around_the_formula(quirk, monkeypatch):
     inputs.compare(inferred), inputs.compare(trained)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_the_reference_engine_needs_no_workaround(name):
     check(CASES[name], "cpu")

@@ -105,6 +105,7 @@ def test_values_and_derivatives(name):
     torch.testing.assert_close(by_table.sum(0), slopes[1])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_values_in_a_kernel(name, device):
     """A mask tells where the function is near what PyTorch finds. With no GPU it only compiles."""

@@ -48,6 +48,7 @@ def test_random_combination_on_a_flexible_plan(seed, device, flexible_only):
     check(base.random_case(seed), device)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["dense", "padded", "packed"])
 def test_changing_batches_take_few_builds(kind, device):
     draw = random.Random(0)
@@ -79,6 +80,7 @@ def test_a_budget_of_tokens_with_a_key_mask_takes_few_builds(device, dropout_p):
     assert builds[-1] - builds[3] <= 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("layout", "window", "concatenated"),
     [("bshd", None, False), ("bhsd", None, True), ("bhsd", (100, 0), False), ("sbhd", None, True)],

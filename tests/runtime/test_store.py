@@ -218,6 +218,7 @@ def test_clearing_beside_a_writer(monkeypatch):
     assert store.load("key").payload == b"code"
 
 
+@pytest.mark.exhaustive
 def test_the_interval_kernels_folder_outlives_a_child_but_not_its_process(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = """
