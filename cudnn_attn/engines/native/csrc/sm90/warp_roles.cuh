@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "../ptx/sm90/tma.cuh"
 #include "../ptx/sm90/warp.cuh"
 #include "../ptx/sync.cuh"
 
@@ -12,6 +13,22 @@ constexpr int PRODUCER_REGISTERS =
 
 // The consumer's number, or -1 in the producer. The shuffle tells the compiler that it is uniform.
 INLINE int consumer() { return __shfl_sync(~0u, threadIdx.x / 128, 0) - 1; }
+
+// A kernel's body. One thread runs `init` on the barriers, and then each warpgroup takes its role.
+template <class Init, class Consume, class Produce>
+INLINE void specialise(Init init, Consume consume, Produce produce) {
+  if (threadIdx.x == 0) {
+    init();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int number = consumer(); number >= 0) {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    consume(number);
+  } else {
+    produce();
+  }
+}
 
 // Runs `load` on one thread of the producer's first warp, and `fill` on its other three warps.
 template <class Load, class Fill>

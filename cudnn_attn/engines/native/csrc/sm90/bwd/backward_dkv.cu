@@ -155,15 +155,7 @@ INLINE void assist(const Params &p, SharedStorage &smem) {
 
 PERSISTENT_KERNEL backward_dkv(const __grid_constant__ Params p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
-  if (threadIdx.x == 0) {
-    smem.bwd.init(p);
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(p, smem, number);
-  } else {
-    as_producer([&] { produce(p, smem); }, [&] { assist(p, smem); });
-  }
+  const auto init = [&] { smem.bwd.init(p); };
+  const auto as_consumer = [&](int number) { consume(p, smem, number); };
+  specialise(init, as_consumer, [&] { as_producer([&] { produce(p, smem); }, [&] { assist(p, smem); }); });
 }

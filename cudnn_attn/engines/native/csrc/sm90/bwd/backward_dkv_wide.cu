@@ -104,15 +104,7 @@ INLINE void sum_dk(const Params &p, SharedStorage &smem) {
 
 PERSISTENT_KERNEL backward_dkv_wide(const __grid_constant__ Params p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
-  if (threadIdx.x == 0) {
-    smem.bwd.init(p);
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    number == 0 ? sum_dv(p, smem) : sum_dk(p, smem);
-  } else {
-    as_producer([&] { smem.bwd.produce(p); }, [&] { fill_padding(p); });
-  }
+  const auto init = [&] { smem.bwd.init(p); };
+  const auto as_consumer = [&](int number) { number == 0 ? sum_dv(p, smem) : sum_dk(p, smem); };
+  specialise(init, as_consumer, [&] { as_producer([&] { smem.bwd.produce(p); }, [&] { fill_padding(p); }); });
 }

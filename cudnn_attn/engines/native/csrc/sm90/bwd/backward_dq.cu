@@ -184,7 +184,7 @@ INLINE void fill_padding(const Params &p) {
 
 PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
   auto &smem = smem_storage<SharedStorage<HAS_ROOM>>();
-  if (threadIdx.x == 0) {
+  const auto init = [&] {
     prefetch(p.q.map);
     prefetch(p.k.map);
     prefetch(p.v.map);
@@ -193,13 +193,7 @@ PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {
     smem.key_barriers.init();
     smem.out_barriers.init();
     smem.queue.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(p, smem, number);
-  } else {
-    as_producer([&] { produce(p, smem); }, [&] { fill_padding(p); });
-  }
+  };
+  const auto as_consumer = [&](int number) { consume(p, smem, number); };
+  specialise(init, as_consumer, [&] { as_producer([&] { produce(p, smem); }, [&] { fill_padding(p); }); });
 }

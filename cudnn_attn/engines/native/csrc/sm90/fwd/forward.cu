@@ -70,7 +70,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
 
 PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
-  if (threadIdx.x == 0) {
+  const auto init = [&] {
     prefetch(p.q.map);
     prefetch(p.k.map);
     prefetch(p.v.map);
@@ -78,17 +78,13 @@ PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
     smem.k_barriers.init();
     smem.v_barriers.init();
     smem.queue.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(p, smem, number);
-  } else {
+  };
+  const auto as_consumer = [&](int number) { consume(p, smem, number); };
+  specialise(init, as_consumer, [&] {
     as_producer([&] { produce(p, smem); },
                 [&] {
                   for_padding_rows(p, p.problem.rows,
                                    [&](int entry, int row) { clear_output(p, entry, row); });
                 });
-  }
+  });
 }

@@ -85,18 +85,12 @@ INLINE void consume(const TangentParams &tangents, SharedStorage &smem, int numb
 
 PERSISTENT_KERNEL tangent(const __grid_constant__ TangentParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
-  if (threadIdx.x == 0) {
+  const auto init = [&] {
     smem.q_barriers.init();
     smem.k_barriers.init();
     smem.v_barriers.init();
     smem.queue.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(p, smem, number);
-  } else {
-    as_producer([&] { produce(p, smem); }, [] {});
-  }
+  };
+  const auto as_consumer = [&](int number) { consume(p, smem, number); };
+  specialise(init, as_consumer, [&] { as_producer([&] { produce(p, smem); }, [] {}); });
 }

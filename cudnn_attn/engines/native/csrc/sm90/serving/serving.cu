@@ -90,7 +90,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
   griddep_launch_dependents();
-  if (threadIdx.x == 0) {
+  const auto init = [&] {
     if (!FP8_STAGES) {
       prefetch(p.common.k.map);
       prefetch(p.common.v.map);
@@ -102,14 +102,10 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
 #if V_IN_K
     smem.handed.barriers.init(128, 4);
 #endif
-    fence_async_proxy();
-  }
-  __syncthreads();
-  if (const int number = consumer(); number >= 0) {
-    setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(p, smem, number);
-  } else {
+  };
+  const auto as_consumer = [&](int number) { consume(p, smem, number); };
+  specialise(init, as_consumer, [&] {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     produce(p, smem);
-  }
+  });
 }
