@@ -16,7 +16,6 @@ from cudnn_attn.engines.native.serving import kernels as serving_kernels
 from cudnn_attn.engines.native.serving import launch as serving
 from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.native.serving.scope import has_odd_heads, serves
-from cudnn_attn.engines.native.tangent import tangent
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.filled_rows import filled_rows
 from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
@@ -201,11 +200,7 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
     shared, common = gpu.load(needed), (spec, variant, sms, index)
-    run = (
-        backward(*common, fused)
-        if spec.backward
-        else (tangent if spec.tangent else forward)(*common)
-    )
+    run = backward(*common, fused) if spec.backward else forward(*common)
     return Launch(spec, name, run, workspace, shared)
 
 
