@@ -1,7 +1,6 @@
 """The `reference` engine: tiled PyTorch on any device, with memory linear in length."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from cudnn_attn.engines.tiles import Sums, Tiles, tiled
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.functions.intervals import stays_in_range
+from cudnn_attn.functions.program import with_gradients
 from cudnn_attn.functions.strays import strays_of_program
 from cudnn_attn.kernels.ranges import check_strays
 from cudnn_attn.runtime.target import Target
@@ -54,7 +54,7 @@ class ReferenceEngine:
 
 def _launch(spec: Spec, number: int) -> Launch[Args]:
     if spec.tangent:  # any captured float may have one
-        spec = spec.replace(score_mod=re.sub(r"load(?=:b?float)", "learn", spec.score_mod))
+        spec = spec.replace(score_mod=with_gradients(spec.score_mod))
     compute = _backward if spec.backward else _tangent if spec.tangent else _forward
     return Launch(spec, "tiled PyTorch", tiled(spec, compute))
 

@@ -15,6 +15,7 @@ next value, and the last one is the result. `score * 0.5` reads "number:float 0;
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -238,6 +239,11 @@ def checked_text(name: str, value: object) -> str:
 def learned(text: str) -> list[int]:
     """The captured tensors that get gradients."""
     return sorted({step.args[0] for step in parse(text) if step.op in LEARNS})
+
+
+def with_gradients(text: str) -> str:
+    """For every captured tensor of floats."""
+    return re.sub(r"load(?=:b?float)", "learn", text)
 
 
 def without_gradients(text: str) -> str:

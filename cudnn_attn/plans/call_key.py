@@ -60,8 +60,6 @@ class CallKey(NamedTuple):
         options = self.layer.options
         if not all(self.sizes[:3]):
             return True
-        if not (options.deterministic or options.dropout_p):
-            return False
         target = Target.of(self.layer.device)
         if options.dropout_p and not (target.sm and draws_on_any_plan(self.flexible(), target)):
             return True
