@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import json
 import os
 import sys
@@ -33,6 +34,8 @@ from . import (
     startup,
     training,
     varlen,
+    vllm_kernels,
+    vllm_serving,
 )
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
@@ -59,6 +62,9 @@ GROUPS = {
     "ranks": list(ranks.ROWS),
     "rules": list(rules.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
+    "vllm_kernels": list(vllm_kernels.ROWS),
+    "vllm_fp8": list(vllm_kernels.FP8_ROWS),
+    "vllm_serving": list(vllm_serving.ROWS),
 }
 TIMED = (
     training.ROWS
@@ -74,12 +80,16 @@ TIMED = (
     | pretraining.ROWS
     | ranks.ROWS
     | rules.ROWS
+    | vllm_kernels.ROWS
+    | vllm_kernels.FP8_ROWS
+    | vllm_serving.ROWS
 )
 TIMED |= {
     name: functools.partial(fastest.deterministic, row)
     for name, row in fastest.DETERMINISTIC_ROWS.items()
 }
 ROWS = [name for group in GROUPS.values() for name in group]
+NEED_VLLM = vllm_kernels.ROWS | vllm_serving.ROWS
 
 
 def main():
@@ -110,6 +120,9 @@ def main():
     print(", ".join(f"{name} {value}" for name, value in results.items()))
     results["rows"] = rows = {}
     names = dict.fromkeys(row for word in arguments.rows for row in GROUPS.get(word, [word]))
+    if not importlib.util.find_spec("vllm") and names.keys() & NEED_VLLM:
+        print("vLLM is not installed, so the rows that need it are left out")
+        names = [name for name in names if name not in NEED_VLLM]
 
     def write():
         results["summary"] = {}
@@ -120,6 +133,7 @@ def main():
             (masks, masks.ROWS),
             (rules, rules.ROWS),
             (serving, serving.STEPS | serving.DECODES),
+            (vllm_kernels, vllm_kernels.ROWS | vllm_kernels.FP8_ROWS),
         ):
             results["summary"] |= module.summarise({n: rows[n] for n in rows if n in own})
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")

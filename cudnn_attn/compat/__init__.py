@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         sdpa,
         transformers,
         varlen,
+        vllm,
     )
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "sdpa",
     "transformers",
     "varlen",
+    "vllm",
 ]
 
 

@@ -22,7 +22,7 @@ MODULES = (
     *("", ".masks", ".padding", ".distributed"),
     *(".compat", ".compat.flash_attn", ".compat.sdpa", ".compat.transformers"),
     *(".compat.flash_attn_interface", ".compat.flex_attention", ".compat.diffusers"),
-    ".compat.varlen",
+    *(".compat.varlen", ".compat.vllm"),
 )
 
 
