@@ -60,7 +60,7 @@ STEPS = {
     "local_prefill": Step("Llama 4's chunks, prefill", [8192, 3808], [4384, 3808], h=40),
     "local_decode": Step("Llama 4's chunks, 64 decodes", _LOCAL, h=40),
     **{
-        f"mla_q{s}_{h}_{b}x{n}": Step(f"MLA, {b} x {s} over {n}, {h} heads", [n] * b, s, h, **MLA)
+        f"mla_q{s}_{h}_{b}x{n}": Step(f"MLA {h}/1, {b} x {s} over {n}", [n] * b, s, h, **MLA)
         for b, n, h, s in [
             (64, 8192, 128, 1), (64, 8192, 128, 2), (64, 8192, 16, 1), (64, 8192, 16, 2),
             (64, 8192, 64, 1), (1, 32768, 16, 1), (4, 4096, 128, 1),

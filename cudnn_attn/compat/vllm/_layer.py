@@ -154,7 +154,7 @@ class Impl(AttentionImpl):
         ):
             expected = f"images that fit this layer's window of {left + 1} tokens"
             raise invalid("mm_req_doc_ranges", f"one of {images.longest}", expected)
-        options = self._options | {"window": (left, None), "scales": pools.scales}
+        options: dict[str, Any] = self._options | {"window": (left, None), "scales": pools.scales}
         found = ca.attention(q[images.rows], pools.k, pools.v, seqs=images.seqs, **options)
         out.index_copy_(0, images.rows, found)
 

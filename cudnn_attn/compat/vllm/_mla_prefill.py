@@ -20,9 +20,10 @@ from . import _start_up
 def select_prefill() -> None:
     """Makes it the model's prefill backend, unless the user has chosen one."""
     attention, custom = get_current_vllm_config().attention_config, MLAPrefillBackendEnum.CUSTOM
+    path = f"{__name__}.{MLAPrefill.__name__}"
     if not custom.is_overridden():
-        register_mla_prefill_backend(custom, f"{__name__}.{MLAPrefill.__name__}")
-    if attention.mla_prefill_backend is None:
+        register_mla_prefill_backend(custom, path)
+    if attention.mla_prefill_backend is None and custom.get_path() == path:
         attention.mla_prefill_backend = custom
 
 
