@@ -9,19 +9,28 @@ from cudnn_attn.kernels.structs import CSRC
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import Int32
 
-_LEVELS, _WORD = 2**15, 2**32 - 1
+_LEVELS, _WORD = 2**16, 2**32 - 1
+_NEGATIVES, _MINUS_INFINITY = 0x7C00, 0xFC00  # how many fp16 numbers are below 0; the least's bits
 
 
 class DropoutParams(NamedTuple):
     rng: int = 0
-    bump: Int32 = 0
+    threshold: Int32 = 0
+    flip: Int32 = 0
     gain: float = 1.0
+    unused: Int32 = 0
 
     @staticmethod
     def of(p: float, rng: Tensor) -> "DropoutParams":
         """`rng` is contiguous."""
-        bump = (_LEVELS - round(p * _LEVELS)) * 0x10001
-        return DropoutParams(rng.data_ptr(), (bump ^ 2**31) - 2**31, 1 / (1 - p))
+        both = _threshold(p) * 0x10001
+        return DropoutParams(rng.data_ptr(), (both ^ 2**31) - 2**31, -(p <= 0.5), 1 / (1 - p))
+
+
+def _threshold(p: float) -> int:
+    """The bits of the fp16 number that the rarer outcome's share of the draws is below."""
+    count = round(min(p, 1 - p) * _LEVELS)
+    return _MINUS_INFINITY - count if count <= _NEGATIVES else count - _NEGATIVES - 1
 
 
 class _Keep(NamedTuple):
@@ -55,12 +64,13 @@ def kept_weights(p: float, rng: Tensor, rows: Tensor, heads: int, keys: int) -> 
     head, key = (torch.arange(n, device=rng.device) for n in (heads, keys))
     seed, key = _mix(_mix(_mix(rng[0]) + rng[1]) + sequence), first_key + key
     philox_key = (seed ^ seed >> 32) + head[:, None, None] * 0x9E3779B9
-    x, y = seed + (query & ~8), (seed >> 32) + (key & ~8)
+    x, y = seed + (query & ~8), (seed >> 32) + (key & ~1)
     for _ in range(5):
         product = (x & _WORD) * 0xD256D193
         x, y = product >> 32 ^ y ^ philox_key, product
-    draws: Tensor = (x.where(query & 8 == 0, y) >> 2 * (key & 8)) % _LEVELS
-    return draws >= round(p * _LEVELS)
+    draws = (x.where(query & 8 == 0, y) >> 16 * (key & 1)).short().view(torch.float16)
+    below: Tensor = draws < torch.tensor(_threshold(p), device="cpu").short().view(torch.float16)
+    return ~below if p <= 0.5 else below
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cudnn_attn as ca
-from cudnn_attn.kernels.dropout import kept_weights
+from cudnn_attn.kernels.dropout import DropoutParams, kept_weights
 from tests.support.cases import Case, Inputs, packed, small
 from tests.support.stubs import stubbed_launches
 
@@ -25,7 +25,7 @@ def test_masks_have_the_rate_and_are_independent(case, device):
     assert masks.corrcoef().fill_diagonal_(0).abs().max() < 5 / draws**0.5
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5])
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.7])
 def test_no_draw_follows_from_another(p, device):
     """At any distance along the queries and the keys, in one head or across two."""
     rows = torch.arange(512, device=device) * torch.tensor([0, 1, 0], device=device)[:, None, None]
@@ -35,6 +35,14 @@ def test_no_draw_follows_from_another(p, device):
     scores = torch.fft.irfft2(spectra * spectra[0].conj()) / 512  # standard normal, if so
     scores[0, 0, 0] = 0
     assert scores.abs().max() < 6
+
+
+@pytest.mark.parametrize("p", [2**-16, 0.1, 0.484375, 0.49, 0.5, 0.51, 0.9, 0.99, 1 - 2**-16])
+def test_the_share_of_all_draws_that_drop_is_p(p):
+    params = DropoutParams.of(p, torch.zeros(2))
+    draws = torch.arange(2**16).short().view(torch.float16)
+    is_kept = (draws < draws[params.threshold & 0xFFFF]) ^ bool(params.flip)
+    assert (~is_kept).sum() == round(p * 2**16)
 
 
 def test_the_default_rng_follows_torchs_generator(device):

@@ -1,8 +1,9 @@
 // Dropout's random numbers, which depend only on `rng` and a weight's place. dropout.py has the same in
 // PyTorch.
 //
-// Five rounds of Philox2x32 give the 15-bit draws of two queries, 8 apart, by two keys, 8 apart. One thread
-// holds all four, whether an accumulator's rows are queries or keys.
+// Five rounds of Philox2x32 give the 16-bit draws of two queries, 8 apart, by two adjacent keys, as one
+// thread holds them. A draw is compared as an fp16 number, since one instruction off the busy integer pipe
+// then takes two.
 
 #pragma once
 
@@ -10,9 +11,20 @@
 
 struct DropoutParams {
   const i64 *rng;
-  unsigned bump;  // in both halves: what takes a draw to 2^15 just when its weight is kept
+  // The rarer outcome is that of the draws below this fp16 number, which is in both halves. It cannot be the
+  // commoner one, since 3% of the draws are NaN.
+  unsigned threshold;
+  unsigned flip;  // all ones if the rarer outcome is to be dropped, and else 0
   float gain;     // 1 / (1 - p)
+  int unused;
 };
+
+// All ones in each such half.
+__device__ __forceinline__ unsigned below_threshold(const DropoutParams &p, unsigned draws) {
+  unsigned below;
+  asm("set.lt.u32.f16x2 %0, %1, %2;" : "=r"(below) : "r"(draws), "r"(p.threshold));
+  return below;
+}
 
 // One step of SplitMix64.
 __device__ __forceinline__ unsigned long long mix(unsigned long long x) {
@@ -34,9 +46,9 @@ struct Draws {
     philox_key = queries ^ keys;
   }
 
-  // Bit 3 of `query` and of `key` is 0. Word x is for that query, and y for the one 8 further on. Bit 15 is
-  // set if the weight of `key` is kept, and bit 31 if that of the key 8 further on is.
-  __device__ __forceinline__ uint2 kept(const DropoutParams &p, unsigned head, int query, int key) const {
+  // Bit 3 of `query` and bit 0 of `key` are 0. Word x is for that query, and y for the one 8 further on. The
+  // lower halves are for `key`.
+  __device__ __forceinline__ uint2 of(unsigned head, int query, int key) const {
     unsigned x = queries + query, y = keys + key;
 #pragma unroll
     for (int round = 0; round < 5; ++round) {
@@ -44,6 +56,6 @@ struct Draws {
       x = unsigned(product >> 32) ^ y ^ (philox_key + head * 0x9E3779B9);
       y = product;
     }
-    return {(x & 0x7fff7fff) + p.bump, (y & 0x7fff7fff) + p.bump};
+    return {x, y};
   }
 };

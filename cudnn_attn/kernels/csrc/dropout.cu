@@ -15,8 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) keep_weights(const Keep p)
   const i64 row = line / p.rows / p.heads * p.rows + line % p.rows;
   const Draws draws(p.dropout, p.sequence[row]);
   for (i64 column = threadIdx.x; column < p.keys; column += THREADS) {
-    const int query = p.position[row], key = p.first_key[row] + column;
-    const uint2 four = draws.kept(p.dropout, head, query & ~8, key & ~8);
-    p.kept[line * p.keys + column] = (query & 8 ? four.y : four.x) >> (key & 8 ? 31 : 15) & 1;
+    const unsigned query = p.position[row], key = p.first_key[row] + column;
+    const uint2 four = draws.of(head, query & ~8, key & ~1);
+    const unsigned kept = below_threshold(p.dropout, query & 8 ? four.y : four.x) ^ p.dropout.flip;
+    p.kept[line * p.keys + column] = kept >> key % 2 * 16 & 1;
   }
 }

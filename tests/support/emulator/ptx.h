@@ -42,6 +42,10 @@ inline void fma_rn_f16x2(u32 &sum, u32 a, u32 b) {
 }
 inline void mul_rn_f16x2(u32 &to, u32 a, u32 b) { fma_rn_f16x2(to = 0x80008000, a, b); }
 
+inline void set_lt_u32_f16x2(u32 &to, u32 a, u32 b) {
+  to = (of_f16(a >> 16) < of_f16(b >> 16)) * 0xffff0000 | (of_f16(a) < of_f16(b)) * 0xffff;
+}
+
 // A selector's highest bit asks for the byte's sign in all eight bits.
 inline void prmt_b32(u32 &to, u32 a, u32 b, u32 which) {
   to = __byte_perm(a, b, which);

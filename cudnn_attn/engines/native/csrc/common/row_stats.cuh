@@ -17,6 +17,14 @@ struct alignas(8) Bf16Triple {
     return {__byte_perm(__float_as_uint(x), __float_as_uint(rest), 0x7632),
             __float_as_uint(rest - leading(rest)) >> 16};
   }
+
+  // For no GEMM but one that multiplies it by 0: `first_two` is the float itself. Its lower half must be
+  // finite as a bf16, which may cost the bit that is worth 2^-16 of it.
+  INLINE static Bf16Triple as_float(float x) {
+    const u32 bits = __float_as_uint(x);
+    return {~bits & 0x7f80 ? bits : bits ^ 0x80, 0};
+  }
+
   INLINE float sum() const {
     return __uint_as_float(first_two << 16) + __uint_as_float(first_two & 0xffff0000) +
            __uint_as_float(third << 16);
@@ -53,6 +61,7 @@ struct RowStats {
   // The stored LSE is finite, since the GEMM that subtracts delta multiplies it by 0.
   INLINE void store(const Params &p, const WorkTile &work, int head, int row) const {
     const float scaled = __fdividef(lse, p.problem.factor), finite = fabsf(scaled) > 1e38f ? 1e38f : scaled;
-    p.tensors.stats[padded_row(p.problem, work, head, row)] = {Bf16Triple::of(finite), Bf16Triple::of(delta)};
+    p.tensors.stats[padded_row(p.problem, work, head, row)] = {
+        Bf16Triple::of(finite), HAS_DROPOUT ? Bf16Triple::as_float(delta) : Bf16Triple::of(delta)};
   }
 };

@@ -55,7 +55,7 @@ struct KvBlock : Block {
 };
 
 // The KV blocks of the sink tokens, and then those of the band. They hold no key that is hidden from every
-// row of the work tile, but for up to 15 with dropout. There is always one block, though it may be empty.
+// row of the work tile, but for one with dropout. There is always one block, though it may be empty.
 struct KvBlockRange {
   int begin, end, sinks_end, sink_blocks, count;
   int2 unseen;
@@ -69,7 +69,7 @@ struct KvBlockRange {
     begin = min(max(first_query + work.low, work.first_key), end);
     unseen = {p.problem.sink_tokens, begin};
     if (ALIGNS_BLOCKS && begin < end) begin -= u32(begin) % BLOCK;
-    if (HAS_DROPOUT) begin &= ~15;
+    if (HAS_DROPOUT) begin &= ~1;
     sinks_end = p.problem.sink_tokens;
     if (begin <= sinks_end) begin = sinks_end = 0;
     sink_blocks = ceil_div(sinks_end, BLOCK);

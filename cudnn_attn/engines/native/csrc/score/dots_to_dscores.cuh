@@ -13,7 +13,7 @@ template <class Await>
 INLINE void find_dscores(float (&scores)[BLOCK / 2], float (&dprobs)[BLOCK / 2], const RowStats (&stats)[2],
                          const Scores<QUERIES> &rule, const RowMask<QTile> &band, KvBlock block,
                          const ColumnBias &bias, const MaskAndBias<QUERIES> &mask_and_bias,
-                         const Dropout<QUERIES> &dropout, CapturedGrads &captured, int first_column,
+                         const KeptBits &kept, CapturedGrads &captured, int first_column,
                          Await await_dprobs) {
   const int row = band.rows.row;
   float powers[BLOCK / 2];
@@ -33,7 +33,7 @@ INLINE void find_dscores(float (&scores)[BLOCK / 2], float (&dprobs)[BLOCK / 2],
   }
   if constexpr (HAS_SCORE_MOD || HAS_DBIAS) {
     await_dprobs(false);
-    dropout.scale(dprobs, rule.head, block.first);
+    kept.scale(dprobs);
     UNROLL
     for (int i = 0; i < BLOCK / 2; ++i) {
       const auto [lse, delta] = stats[half_of(i)];
@@ -51,7 +51,7 @@ INLINE void find_dscores(float (&scores)[BLOCK / 2], float (&dprobs)[BLOCK / 2],
     UNROLL
     for (int i = 0; i < BLOCK / 2; ++i) scores[i] = rule.prob(powers[i]) * rule.cap_slope(scores[i]);
     await_dprobs(true);
-    dropout.scale(dprobs, rule.head, block.first);
+    kept.scale(dprobs);
     UNROLL
     for (int i = 0; i < BLOCK / 2; ++i) scores[i] *= dprobs[i] - stats[half_of(i)].delta;
   }

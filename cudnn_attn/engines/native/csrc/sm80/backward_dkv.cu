@@ -6,8 +6,8 @@
 using Keys = Resident<0, HEAD_DIM>;
 using Values = Resident<1, HEAD_DIM>;
 
-// After dV, dP takes fewer registers. But P and dP share their dropout draws.
-constexpr bool HAS_LATE_DP = IS_FUSED && !HAS_DROPOUT;
+// After dV, dP takes fewer registers.
+constexpr bool HAS_LATE_DP = IS_FUSED;
 
 struct SharedStorage : QStages {
 #if IS_FUSED
@@ -44,10 +44,11 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
       load_next();
       if (!HAS_LATE_DP) gemm_nt(dprobs, v, smem.dout[stage]);
       exponentiate(scores, probs, rule, mask_and_bias, band, block.first, stats);
-      dropout.zero(probs, block.head, block.first);
-      dropout.scale(dprobs, block.head, block.first);
+      const KeptBits kept = dropout.of_block(block.head, block.first);
+      kept.zero(probs);
       gemm_nn(dv, probs, smem.dout[stage]);
       if (HAS_LATE_DP) gemm_nt(dprobs, v, smem.dout[stage]);
+      kept.scale(dprobs);
       find_dscores(dscores, scores, dprobs, stats);
       gemm_nn(dk, dscores, smem.q[stage]);
     } else {

@@ -44,10 +44,10 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
       UNROLL
       for (int i = 0; i < BLOCK / 8; ++i) smem.factors[i][thread] = four_of(dots, i);
       named_barrier_arrive(twins, 64);
-      dropout.zero(left, block.head, block.first);
+      dropout.of_block(block.head, block.first).zero(left);
     } else {
       float factors[BLOCK / 2];
-      dropout.scale(dots, block.head, block.first);
+      dropout.of_block(block.head, block.first).scale(dots);
       named_barrier_sync(twins, 64);
       UNROLL
       for (int i = 0; i < BLOCK / 8; ++i) set_four(factors, i, smem.factors[i][thread]);

@@ -41,8 +41,8 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
     u32 dscores[BLOCK / 4];
     gemm_nt(scores, q, stage.k);
     gemm_nt(dprobs, dout, stage.v);
-    find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, dropout, captured,
-                 first_column, [](bool) {});
+    find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias,
+                 dropout.of_block(rows.head, block.first), captured, first_column, [](bool) {});
     round_to(dscores, scores);
     gemm_nn(dq, dscores, stage.k, first_column);
   });

@@ -56,10 +56,11 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
         stats.gemm_s(scores, bwd.k[keys][0], bwd.q[rows]);
         const Scores<KEYS> rule(p, work, q_block.head, band.key);
         const MaskAndBias<KEYS> mask_and_bias = rule.mask_and_bias(band.key, q_block);
+        const KeptBits kept = dropout.of_block(q_block.head, q_block.first);
         wgmma_wait<0>(scores);
         exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);
         stats.release();
-        dropout.zero(probs, q_block.head, q_block.first);
+        kept.zero(probs);
         gemm_nn(dv, probs, bwd.dout[rows], first_column);
         Mbarrier &full = handed.wait_empty();
         UNROLL
@@ -83,8 +84,9 @@ INLINE void sum_dk(const Params &p, SharedStorage &smem) {
         float dprobs[BLOCK / 2];
         u32 dscores[BLOCK / 4];
         stats.gemm_dp(dprobs, bwd.v[keys][0], bwd.dout[rows]);
+        const KeptBits kept = dropout.of_block(q_block.head, q_block.first);
         wgmma_wait<0>(dprobs);
-        stats.finish_dp(dprobs, dropout, q_block);
+        stats.finish_dp(dprobs, kept);
         handed.wait_full();
         UNROLL
         for (int i = 0; i < BLOCK / 2; i += 4) {

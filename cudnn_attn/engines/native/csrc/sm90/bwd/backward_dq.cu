@@ -155,8 +155,9 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
       gemm_nt(scores, q, k);
       gemm_nt(dprobs, dout, v);
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(mine.row, block);
+      const KeptBits kept = dropout.of_block(mine.head, block.first);
       wgmma_wait<1>(scores);
-      find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, dropout, captured,
+      find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias, kept, captured,
                    first_column, [&](bool are_probs_ready) {
                      if (are_probs_ready && HEAD_DIM == 128) finish_before_next_wait(keys, scores);
                      wgmma_wait<0>(dprobs);

@@ -60,11 +60,11 @@ struct StatsReader : Pipeline<2> {
   }
 
   // Comes after that GEMM, and releases the stage.
-  INLINE void finish_dp(float (&dprobs)[BLOCK / 2], const Dropout<KEYS> &dropout, const Block &block) {
+  INLINE void finish_dp(float (&dprobs)[BLOCK / 2], const KeptBits &kept) {
     if (HAS_DROPOUT) {
-      dropout.scale(dprobs, block.head, block.first);
+      kept.scale(dprobs);
       UNROLL
-      for (int i = 0; i < BLOCK / 2; ++i) dprobs[i] -= of_column(i).delta.sum();
+      for (int i = 0; i < BLOCK / 2; ++i) dprobs[i] -= __uint_as_float(of_column(i).delta.first_two);
       __syncwarp();
     }
     release();
