@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import cudnn_attn as ca
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import MaskInfo, on_gpu
 
 from . import kernels, peers
 from .families import FAMILIES, Documents, indices_of
@@ -74,7 +74,7 @@ def preparing(repeats, s=32768):
     makers["from_blocks"] = make, lambda b, h, i, j: blocks[0, 0, i // 128, j // 128]
 
     def ours(make):
-        return wall_microseconds(lambda: mask_info(make()._form).on_gpu(32), repeats)
+        return wall_microseconds(lambda: on_gpu(MaskInfo(make()._form), 32, []), repeats)
 
     @functools.cache
     def theirs(visible):
@@ -127,7 +127,7 @@ def neighborhood(repeats, shape=(26, 45, 80), box=(13, 23, 41)):
         torch.cuda.memory_allocated(),
         functools.partial(ca.masks.neighborhood, shape, box, device="cuda"),
     )
-    mask_info((mask := make())._form).on_gpu(8)
+    on_gpu(MaskInfo((mask := make())._form), 8, [])
     peak = torch.cuda.max_memory_allocated() - before
     q, k, v, dout = (noise(1, math.prod(shape), 8, 128) for _ in range(4))
     calls = peers.differentiated(functools.partial(ca.attention, mask=mask), (q, k, v), dout)

@@ -167,9 +167,9 @@ def _attend(operands: Operands, given: dict[str, Any], views: Views) -> Any:
     rest = call.options, views, bool(given.get("return_lse")), given.get("out")
     if is_traced() or not all(map(has_memory, operands)):
         return _traced(operands, call, *rest[1:])
-    if calls.is_incomplete(call.inputs, call.options.dropout_p > 0):
+    if calls.is_incomplete(call.inputs, draws=False):  # only a draw can be recorded
         return step(_complete_and_run, call.h, operands, call.inputs, *rest)
-    return eager.run(operands, call.inputs, *rest)
+    return _complete_and_run(call.h, operands, call.inputs, *rest)
 
 
 def _attend_under_autocast(operands: Operands, given: dict[str, Any], views: Views) -> Any:

@@ -15,9 +15,11 @@ from cudnn_attn.engines.dispatch import takes_any_mask
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.tracing import trace_score_mod
+from cudnn_attn.kernels.mask_tiles import TILE
 from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.masks.dense import as_dense, has_ranges, hide, of_keys, unexpanded
 from cudnn_attn.masks.forms import Form
+from cudnn_attn.masks.functions import of_scores
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
@@ -151,6 +153,10 @@ def completed(inputs: Inputs, q: Tensor, h: int, options: Options, draws: bool) 
     mask, bias = inputs.mask, inputs.bias
     if isinstance(mask, Tensor) and bias is not None and _stays_apart(mask, bias, q, options):
         inputs = inputs._replace(mask=of_keys(mask, bias.shape[2]))
+    elif isinstance(mask, Tensor) and _becomes_tiles(mask, inputs.seqs, q, options):
+        bounds = query_bounds(inputs.seqs)
+        queries = None if bounds is None else bounds.diff()
+        inputs = inputs._replace(mask=of_scores(unexpanded(mask), queries))
     elif isinstance(inputs.mask, Tensor):
         inputs = inputs._replace(
             bias=hide(inputs.mask, inputs.bias, h, widened(q.dtype)), mask=None
@@ -164,8 +170,17 @@ def _stays_apart(mask: Tensor, bias: Tensor, q: Tensor, options: Options) -> boo
     """Whether it is a key mask that would make a bias larger, and our kernels take both."""
     sizes = zip(unexpanded(mask).shape[:2], bias.shape[:2], strict=True)
     grows = mask.shape[2] == 1 and min(bias.shape[2:]) > 1 and any(m > n for m, n in sizes)
-    is_fused = q.element_size() == 2 and takes_any_mask(options.engine)
-    return grows and is_fused and not is_in_torch_func()
+    return grows and _takes_any_mask(q, options)
+
+
+def _becomes_tiles(mask: Tensor, seqs: Seqs | None, q: Tensor, options: Options) -> bool:
+    """Whether it is a prefill's over pages. With `batch_invariant` it is a bias, as in a decode."""
+    is_prefill = isinstance(seqs, Paged) and mask.shape[2] >= TILE and mask.numel() > 0
+    return is_prefill and not options.batch_invariant and _takes_any_mask(q, options)
+
+
+def _takes_any_mask(q: Tensor, options: Options) -> bool:
+    return q.element_size() == 2 and takes_any_mask(options.engine) and not is_in_torch_func()
 
 
 def check_out(out: Any, call: Call) -> None:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from cudnn_attn.runtime.launches import empty, is_recording, step
 from cudnn_attn.runtime.torch_private import activation_memory_budget
 from cudnn_attn.sequences.lengths import refuse_capture
 
@@ -42,7 +43,10 @@ def for_share(rng: Tensor, number: int) -> Tensor:
 
 
 def _draw(device: torch.device) -> Tensor:
-    return torch.randint(2**62, (2,), device=device)
+    if not is_recording():
+        return torch.randint(2**62, (2,), device=device)
+    step(Tensor.random_, rng := empty((2,), torch.int64, device), 0, 2**62)
+    return rng
 
 
 def _opaque_draw(device: torch.device) -> Any:

@@ -80,8 +80,7 @@ def unflatten(operands: Operands, named: Named) -> Call:
     elif "mask" in named:
         mask = forms.unflatten(*map(named.get, _MASK, (None, 0, False, False, None, 0)))
         if "mask_transient" in named and isinstance(mask, Tiled):
-            # What is prepared of it goes with this copy.
-            mask = mask._replace(index=mask.index.clone(), transient=True)
+            mask = mask._replace(transient=True)
         given["mask"] = mask
     if "score_mod" in named:
         captured, integers = ([named[n] for n in x if n in named] for x in (CAPTURED, _INTEGERS))

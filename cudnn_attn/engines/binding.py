@@ -9,7 +9,7 @@ from cudnn_attn.engines.base import Pass, Runner
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.ranges import check_lengths
-from cudnn_attn.masks.info import MaskInfo
+from cudnn_attn.masks.info import MaskInfo, outlives_its_call
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now
 from cudnn_attn.runtime.launches import assumed, step
@@ -34,7 +34,7 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
             step(profiled if assumed(is_profiling) else built.run, args)
         elif not spec.tangent:
             step(write_empty, args, no_sequence)
-        if args.mask is not None and args.q.is_cuda:
+        if args.mask is not None and args.q.is_cuda and outlives_its_call(args.mask):
             step(MaskInfo.keep_while_read, args.mask)
 
     def write_empty(args: Args, no_sequence: bool) -> None:

@@ -138,9 +138,9 @@ def find_patterns(
     For a large mask the number of patterns is read back, if it may be. Else each tile gets room.
     `known` is int8, and shaped like the index. A tile is not looked at if it has 0 or 1 there.
     """
-    index = torch.empty(tiles_of(shape), dtype=torch.int32, device=device)
+    index = empty(tiles_of(shape), torch.int32, device)
     size = min(2 * index.numel(), _LARGEST_TABLE)
-    owners, (number, store) = index.new_zeros(size + 1), pattern_kernels(program[0])
+    owners, (number, store) = index.new_zeros((size + 1,)), pattern_kernels(program[0])
     known = None if known is None else known.contiguous()
     addresses = index.data_ptr(), 0, owners.data_ptr(), address(known)
     params = _Patterns(*addresses, size, Planes.of(shape), *masks, program[1])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.tensors import tensor
@@ -21,6 +22,7 @@ from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now
+from cudnn_attn.runtime.launches import recorded, stop_recording
 from cudnn_attn.runtime.torch_private import is_traced
 from cudnn_attn.sequences.lengths import is_capturing
 
@@ -74,7 +76,9 @@ def source_of(form: Form, query_heads: int, held: list[Tensor]) -> MaskSource:
 
     planes = Planes.of(form.shape, query_heads)
     if isinstance(form, Tiled):
-        return MaskSource(address(form.index), address(form.patterns), planes, len(form.patterns))
+        return MaskSource(
+            address(form.index), address(form.patterns), planes, form.patterns.shape[0]
+        )
     width = round_up(form.at.shape[3], 4)
     if width > form.at.shape[3]:
         held.append((form := form.widened(width)).at)
@@ -82,7 +86,11 @@ def source_of(form: Form, query_heads: int, held: list[Tensor]) -> MaskSource:
 
 
 def of_function(
-    traced: Traced | Pending, shape: Sequence[int], device: torch.device, known: Tensor | None
+    traced: Traced | Pending,
+    shape: Sequence[int],
+    device: torch.device,
+    known: Tensor | None,
+    may_wait: bool = True,
 ) -> Tiled:
     """`known` spares a kernel work: 0 for tiles that are empty, 1 for full ones, and else 2."""
     if isinstance(traced, Pending):
@@ -91,7 +99,7 @@ def of_function(
         found = dynamo.tiles_of_function(traced.handle, shape, device, known)
         return Tiled(found[0], found[1], shape[2], shape[3])
     if not is_traced():
-        return _of_function(traced, shape, device, known, may_read_back(device))
+        return _of_function(traced, shape, device, known, may_wait and may_read_back(device))
     numbers, integers = traced.encoded_numbers()
     tensors = [x if x.dim() else x.to(device) for x in traced.tensors]
     given = traced.text, numbers, tensors, list(shape), device, integers or None, known
@@ -108,6 +116,7 @@ def _of_function(
         with checking_now(device) if waits else contextlib.nullcontext():
             found = find_patterns(shape, device, reads, program=program, known=known)
             return Tiled(*found, shape[2], shape[3])
+    stop_recording()
     steps, strays = strays_of_program(traced.text)
     score = torch.zeros((), dtype=torch.float32, device=device)
 
@@ -152,10 +161,8 @@ def _joint_shape(a: Form, b: Form) -> tuple[int, int, int, int]:
 
 def _with_room_for_all(made: Tiled) -> tuple[Tensor, Tensor]:
     """In traced code no size may depend on values."""
-    spare = 2 + made.index.numel() - len(made.patterns)
-    return made.index, torch.nn.functional.pad(
-        made.patterns, (0, 0, 0, spare)
-    ) if spare else made.patterns
+    spare = 2 + made.index.numel() - made.patterns.shape[0]
+    return made.index, pad(made.patterns, (0, 0, 0, spare)) if spare else made.patterns
 
 
 def empty_tiles(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -164,6 +171,7 @@ def empty_tiles(shape: Sequence[int], device: torch.device) -> tuple[Tensor, Ten
 
 
 @torch.library.custom_op("cudnn_attn::mask_of_function", mutates_args=())
+@recorded
 def _mask_of_function(
     program: str,
     numbers: str,

@@ -11,7 +11,7 @@ from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.values import Device
 from cudnn_attn.errors import invalid
-from cudnn_attn.functions.program import Pending, Traced
+from cudnn_attn.functions.program import Pending, Traced, reaching
 from cudnn_attn.functions.tracing import trace_mask_mod, with_trace
 from cudnn_attn.kernels.mask_tiles import TILE, tiles_of
 from cudnn_attn.masks import arguments, forms
@@ -81,6 +81,18 @@ def from_blocks(
     return Mask(Tiled.of_whole_tiles(by_tile(visible, sizes, lengths), *lengths))
 
 
+def of_scores(visible: Tensor, queries: Tensor | None) -> Tiled:
+    """A transient mask from a bool one. Only so many `queries` of each batch entry matter."""
+    shape, known = visible.shape, None
+    if queries is not None and shape[0] > 1:
+        tops = torch.arange(0, shape[2], TILE, device=visible.device)
+        is_read = tops[:, None] < queries[:, None, None, None]
+        known = (is_read.view(torch.int8) * 2).expand(tiles_of(shape))
+    traced = Traced(reaching(_OF_SCORES.text, [visible]), (), (visible,))
+    found = forms.of_function(traced, shape, visible.device, known, may_wait=False)
+    return Tiled(found.index, found.patterns, found.rows, found.keys, True)
+
+
 def by_tile(blocks: Tensor, sizes: Sequence[int], lengths: Sequence[int]) -> Tensor:
     """From an entry for each block, of these multiples of a tile, to one for each tile."""
     down, over = (
@@ -130,7 +142,7 @@ def evaluated(
     return Mask(forms.of_function(traced, shape, device, known))
 
 
-def _fixed_programs() -> tuple[Traced, Traced]:
+def _fixed_programs() -> tuple[Traced, ...]:
     """Tables hold all the sizes, so no new size compiles anything."""
     table, rows, keys = (torch.zeros([1] * n, dtype=torch.int32, device="cpu") for n in (2, 1, 1))
     visible = torch.zeros((1, 1, 1, 1), dtype=torch.bool, device="cpu")
@@ -143,7 +155,8 @@ def _fixed_programs() -> tuple[Traced, Traced]:
         return x & y & z
 
     in_blocks = trace_mask_mod(lambda b, h, q, k: visible[b, h, rows[q], keys[k]], None)
-    return in_blocks, trace_mask_mod(near, None)
+    in_scores = trace_mask_mod(lambda b, h, q, k: visible[b, h, q, k], None)
+    return in_blocks, in_scores, trace_mask_mod(near, None)
 
 
-_OF_BLOCKS, _OF_NEIGHBOURS = _fixed_programs()
+_OF_BLOCKS, _OF_SCORES, _OF_NEIGHBOURS = _fixed_programs()

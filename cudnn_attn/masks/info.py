@@ -1,9 +1,10 @@
 """A mask as the engines get it, with what has been prepared of it, which lives as long."""
 
+import functools
 import threading
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from cudnn_attn.masks.forms import Form, is_transient, source_of
 from cudnn_attn.masks.ranges import UNPREPARED, MaskKey, Ranges
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.runtime.driver import DEFAULT_STREAM, capture_number
+from cudnn_attn.runtime.launches import step
 from cudnn_attn.runtime.params import packed
 from cudnn_attn.runtime.torch_private import current_stream, version_of
 from cudnn_attn.sequences.lengths import refuse_capture
@@ -39,9 +41,26 @@ class _Prepared:
     structs: dict[object, tuple[MaskSource, TileMap]] = field(default_factory=dict)
 
 
+@dataclass(eq=False, repr=False)
 class MaskInfo:
-    def __init__(self, form: Form, prepared: _Prepared) -> None:
-        self.form, self.shape, self.device, self._prepared = form, form.shape, form.device, prepared
+    form: Form
+
+    @staticmethod
+    def of(form: Form) -> "MaskInfo":
+        """It can be recorded. Only a transient one then has its form at hand."""
+        return MaskInfo(form) if is_transient(form) else step(MaskInfo, form)
+
+    @functools.cached_property
+    def _prepared(self) -> _Prepared:
+        return _Prepared(None) if is_transient(self.form) else _prepared_of(self.form)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.form.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.form.device
 
     @property
     def plain_key(self) -> MaskKey:
@@ -68,8 +87,7 @@ class MaskInfo:
     def keep_while_read(self) -> None:
         """For the launches so far."""
         ranges = self._prepared.ranges
-        if not is_transient(self.form):  # which lives and dies on the stream of its one call
-            keep_while_read(self, self.device, ranges.stream if ranges else stream_of(self.device))
+        keep_while_read(self, self.device, ranges.stream if ranges else stream_of(self.device))
 
     def row_hull(self) -> tuple[Tensor, Tensor] | None:
         """Bounds on each row's visible keys, `(b, h, s_q)`, if they are at hand."""
@@ -83,8 +101,8 @@ class MaskInfo:
         ranges = self._prepared.ranges
         return (ranges.narrowest if ranges else self.form).shows(entry, head, query, key)
 
-    def on_gpu(self, query_heads: int) -> tuple[MaskSource, TileMap]:
-        """Packed for a kernel on the current stream. Nothing is read back.
+    def _on_gpu(self, query_heads: int) -> tuple[MaskSource, TileMap]:
+        """Nothing is read back.
 
         What a capture prepares has no values until it is replayed, so it serves only that capture.
         """
@@ -125,7 +143,22 @@ _captured: dict[int, object] = {}
 _in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
 
-def mask_info(form: Form) -> MaskInfo:
+def outlives_its_call(mask: MaskInfo) -> bool:
+    """Of what `MaskInfo.of` has given. A transient mask lives and dies on its one call's stream."""
+    return not (isinstance(mask, MaskInfo) and is_transient(mask.form))
+
+
+def on_gpu(mask: MaskInfo, query_heads: int, held: list[Tensor]) -> tuple[MaskSource, TileMap]:
+    """For a kernel on the current stream. It can be recorded. `held` gets any temporaries."""
+    if outlives_its_call(mask):
+        both = step(MaskInfo._on_gpu, mask, query_heads)
+        return both[0], both[1]
+    source = source_of(mask.form, query_heads, held)
+    held.append(words := map_mask(source, mask.shape, mask.device))
+    return source, TileMap.at(words.data_ptr(), source.planes)
+
+
+def _prepared_of(form: Form) -> _Prepared:
     data = form[0]
     rest = (form.patterns.data_ptr(), *form[2:]) if isinstance(form, Tiled) else form[1:]
     identity = version_of(data), data.data_ptr(), data.shape, rest
@@ -133,11 +166,11 @@ def mask_info(form: Form) -> MaskInfo:
         held = _known.get(data.untyped_storage())
         if held is None or held.identity != identity:
             held = _known[data.untyped_storage()] = _Prepared(identity)
-    return MaskInfo(form, held)
+    return cast(_Prepared, held)
 
 
 def key_of_mask(form: Form, with_ranges: bool = True) -> MaskKey:
-    info = mask_info(form)
+    info = MaskInfo(form)
     return info.key if with_ranges else info.plain_key
 
 

@@ -24,8 +24,8 @@ class Tiled(NamedTuple):
     patterns: Tensor  # int32 (count, 128)
     rows: int
     keys: int
-    # Compiled code has made it. Each call then prepares it anew and keeps nothing, as Inductor's
-    # CUDA graphs require.
+    # Each call prepares it anew and keeps nothing, as Inductor's CUDA graphs require of a mask that
+    # compiled code has made.
     transient: bool = False
 
     @staticmethod

@@ -17,7 +17,7 @@ from cudnn_attn.engines.args import GRADIENTS, INPUTS, Args, Name, Tensors
 from cudnn_attn.engines.base import Pass
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.functions.program import learned
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.plans.inputs import Inputs
 from cudnn_attn.runtime.faults import raise_earlier
 from cudnn_attn.runtime.launches import on_hit, step, unrecorded
@@ -162,7 +162,7 @@ class Executor:
             if (x := getattr(inputs, name)) is not None:
                 setattr(args, name, _detached(x).resolve_neg())
         if inputs.mask is not None:
-            args.mask = step(mask_info, inputs.mask)
+            args.mask = MaskInfo.of(inputs.mask)
         if inputs.seqs is not None:
             args.seqlens = info = SeqlenInfo.of(q, k, inputs.seqs, self.desc.order)
             table = inputs.bias if inputs.mask is None else inputs.mask

@@ -57,6 +57,7 @@ class Kernel(Generic[P]):
             no instruction that an A100 lacks.
         defines: Macros. `THREADS` is always one.
         shared_bytes: Of dynamic shared memory.
+        prefers_smem: Asks for the smallest L1 cache, whatever its CTAs need.
         cluster: How many CTAs along the grid's first axis form a cluster.
     """
 
@@ -71,11 +72,12 @@ class Kernel(Generic[P]):
         defines: Mapping[str, int | str] | None = None,
         threads: int = THREADS,
         shared_bytes: int = 0,
+        prefers_smem: bool = False,
         cluster: int = 1,
     ) -> None:
         self.source, self.entry, self.params, self.arch = source, entry, params, arch
         self.threads, self.shared_bytes, self.cluster = threads, shared_bytes, cluster
-        self.portable = portable
+        self.portable, self.prefers_smem = portable, prefers_smem
         macros = {"THREADS": threads, **(defines or {})}
         self.macros = tuple(f"{name}={value}" for name, value in sorted(macros.items()))
         self._functions: dict[int, Any] = {}
@@ -100,6 +102,9 @@ class Kernel(Generic[P]):
                     kinds, gpu = driver.CUfunction_attribute, checked(driver.cuDeviceGet(index))
                     limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                     checked(driver.cuKernelSetAttribute(limit, self.shared_bytes, kernel, gpu))
+                    if self.prefers_smem:
+                        share = kinds.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                        checked(driver.cuKernelSetAttribute(share, 100, kernel, gpu))
             self._functions[index] = ctypes.c_void_p(int(kernel))
         return self._functions[index]
 

@@ -121,6 +121,13 @@ def test_a_serving_step(name, shared_folder):
     assert ("schedule_splits" in launched) == (name == "mixed")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_bool", [False, True])
+def test_runs_of_full_tiles(is_bool, shared_folder):
+    with emulated(shared_folder):
+        test_native_serving.check_runs_of_full_tiles(is_bool, "sm80", "cpu")
+
+
 @pytest.mark.parametrize("name", sample(test_native_serving.INVARIANT, 1))
 def test_any_chunk_has_the_bits_of_training(name, shared_folder):
     with emulated(shared_folder):

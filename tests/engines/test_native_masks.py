@@ -29,7 +29,7 @@ CASES = {
     "swin": Case(b=300, h=3, hg=3, s_q=49, d=32, bias="hq"),
     "t5": Case(b=5, s_q=300, bias="hq", hidden_rows=True),
     "shared_by_heads": padded([100, 39, 128], [25, 128, 90], bias="bq", mask=CAUSAL),
-    "swin_in_fp32": Case(b=30, h=3, hg=3, s_q=49, d=32, bias="hq", bias_dtype=torch.float32),
+    "swin_in_fp32": Case(b=130, h=3, hg=3, s_q=49, d=32, bias="hq", bias_dtype=torch.float32),
     "bias_in_fp64": Case(s_q=150, bias="bhq", hidden_rows=True, bias_dtype=torch.float64),
     "bias_in_the_other_dtype": Case(s_q=77, bias="hq", bias_dtype=torch.float16, mask=CAUSAL),
 }  # fmt: skip

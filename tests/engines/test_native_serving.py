@@ -134,6 +134,23 @@ def test_case(name, native):
     run(Inputs(CASES[name], "cuda"), native)
 
 
+def check_runs_of_full_tiles(is_bool, engine, device):
+    """The last run spans two words of the map. A bool mask is never written out as a bias."""
+    case = packed([140, 1, 70], [2400, 2300, 200], h=2, hg=1, page_size=16, engine=engine)
+    inputs = Inputs(case, device)
+    i, j = torch.arange(140, device=device)[:, None], torch.arange(2400, device=device)
+    shown = torch.stack([(j < 70) | ((j >= first + i) & (j < 2150 + i)) for first in (900, 0, 99)])
+    inputs.shown = shown[:, None]
+    inputs.mask = inputs.shown if is_bool else ca.masks.from_dense(inputs.shown)
+    inputs.compare(inputs.run())
+    assert [(x.engine, x.descriptor.mask_b) for x in ca.cached_plans()] == [(engine, 3)]
+
+
+@pytest.mark.parametrize("is_bool", [False, True])
+def test_runs_of_full_tiles(is_bool, native):
+    check_runs_of_full_tiles(is_bool, native, "cuda")
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
 def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 
 import cudnn_attn as ca
 from cudnn_attn.descriptor.band import Band
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
 from tests.support import formula, patterns
@@ -103,7 +103,7 @@ def test_band(seed):
 
 def test_from_dense_finds_the_structure(device):
     def form(visible):
-        return mask_info(ca.masks.from_dense(visible)._form).key[2:]
+        return MaskInfo(ca.masks.from_dense(visible)._form).key[2:]
 
     documents = ca.masks.documents([300, 400], causal=True, device=device).to_dense()
     assert form(documents) == (1, 1, True)
@@ -117,7 +117,7 @@ def test_from_dense_finds_the_structure(device):
 @pytest.mark.parametrize("band", [Band(), Band(-200, 30), Band(-200, sinks=9), Band(high=-900)])
 def test_dropped_keys_are_sorted_into_few_ranges(kind, band, device):
     mask, expected = patterns.make(kind, (2, 1, 700, 700), device)
-    structure = mask_info(mask._form).ranges
+    structure = MaskInfo(mask._form).ranges
     assert structure.rows is None and structure.key.row_ranges == 64
     bounds = structure.bounds_within(band)
     assert bounds.shape[3] <= 8
@@ -132,7 +132,7 @@ def test_a_mask_is_prepared_once_and_owns_its_values(device):
     indices = patterns.flashmask_indices("between", (1, 1, 64, 64)).to(device)
     mask, expected = ca.masks.from_flashmask(indices), formula.flashmask_visible(indices, False, 64)
     indices.zero_()
-    assert mask_info(mask._form).ranges is mask_info(mask._form).ranges
+    assert MaskInfo(mask._form).ranges is MaskInfo(mask._form).ranges
     for same in (mask, mask.to("cpu"), copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
         assert_shows(same, expected)
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
@@ -19,7 +20,7 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import address
 from cudnn_attn.runtime.jit import THREADS, Kernel
-from cudnn_attn.runtime.launches import derived, fixed, recorded
+from cudnn_attn.runtime.launches import derived, fixed, recorded, step
 
 
 class BackwardLayout(NamedTuple):
@@ -138,6 +139,9 @@ def backward(
             sum_splits.launch(lse.device, Sums(of_k, of_v, splits), grid)
         if scores.dbias is not None:
             dbias, sums = args["dbias"], scores.dbias
+            if sums.shape[0] != dbias.shape[0]:
+                copies, sums = sums, sums.new_empty((1, *sums.shape[1:]))
+                step(torch.sum, copies, 0, keepdim=True, out=sums)
             dbias.copy_(sums if sums.shape == dbias.shape else sums.narrow(3, 0, dbias.shape[3]))
 
     return run

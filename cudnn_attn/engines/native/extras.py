@@ -1,5 +1,6 @@
 """The kernel params of sink logits, ALiBi slopes, a bias, a mask, a score_mod and the like."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +19,16 @@ from cudnn_attn.kernels.dropout import DropoutParams
 from cudnn_attn.kernels.mask_tiles import Planes, TileMap, map_bias
 from cudnn_attn.kernels.programs import ProgramParams
 from cudnn_attn.kernels.structs import address
-from cudnn_attn.masks.info import MaskInfo
-from cudnn_attn.runtime.launches import assumed, step
+from cudnn_attn.masks.info import on_gpu
+from cudnn_attn.runtime.launches import assumed, derived
+
+_SHARERS, _SPREAD = 64, 2**18  # the fewest sequences for each copy, and the most numbers in all
 
 
 class ScoreParams(NamedTuple):
     tensors: tuple[Any, ...]  # `Addresses` from the sink logits to the shown keys
     extras: Extras
-    dbias: Tensor | None  # the fp32 accumulator, with padded rows
+    dbias: Tensor | None  # the fp32 accumulator, with padded rows. A shared bias may have several
 
 
 def score_params(
@@ -46,8 +49,8 @@ def score_params(
         held.append(rng := args["rng"].contiguous())
         extras = extras._replace(dropout=DropoutParams.of(spec.dropout, rng))
     if args.mask is not None:
-        mask = step(MaskInfo.on_gpu, args.mask, spec.h)
-        extras = extras._replace(mask=mask[0], mask_tiles=mask[1])
+        source, tiles = on_gpu(args.mask, spec.h, held)
+        extras = extras._replace(mask=source, mask_tiles=tiles)
     if bias is not None:
         is_table, is_wide = kernels.has_table(spec), kernels.has_wide_bias(spec)
         bias = bias.float() if is_wide else bias
@@ -63,14 +66,23 @@ def score_params(
             row = KeyBias(shown.data_ptr(), bias.data_ptr(), along, bias.shape[3])
             kernels.find_keys(spec.dtype, is_wide).launch(bias.device, row, b)
         if spec.dbias:  # rows of whole 32-byte sectors take the fewest atomics
-            shape = *bias.shape[:3], round_up(bias.shape[3], 8)
-            sums = bias.new_zeros(shape, dtype=torch.float32)
+            plane = *bias.shape[1:3], round_up(bias.shape[3], 8)
+            is_shared = bias.shape[0] == 1
+            entries = derived(_copies, b, math.prod(plane)) if is_shared else bias.shape[0]
+            sums = bias.new_zeros((entries, *plane), dtype=torch.float32)
             extras = extras._replace(
-                dbias=sums.data_ptr(), dbias_strides=_broadcast_strides(sums, 2)
+                dbias=sums.data_ptr(),
+                dbias_strides=_broadcast_strides(sums, 2),
+                dbias_entries=entries - 1 if is_shared else -1,
             )
     held += [x for x in (sinks, slopes, bias, found, shown) if x is not None]
     tensors = address(sinks), address(slopes), stride, address(bias), strides, address(shown)
     return ScoreParams(tensors, extras, sums)
+
+
+def _copies(b: int, size: int) -> int:
+    """Of a small gradient that many sequences add to, whose few cache lines would hold up L2."""
+    return 1 << max(min(b // _SHARERS, _SPREAD // size), 1).bit_length() - 1
 
 
 def may_stray(spec: Spec, args: Args, sizes: Sizes) -> bool:

@@ -88,7 +88,8 @@ class Extras(NamedTuple):
     mask: MaskSource = packed(MaskSource())
     mask_tiles: TileMap = packed(TileMap())
     bias_tiles: TileMap = packed(TileMap())
-    group_shares_tiles: bool = True
+    group_shares_tiles: Int32 = True
+    dbias_entries: Int32 = -1
     dbias: int = 0
     dbias_strides: Strides = packed(Strides())
     program: ProgramParams = NO_PROGRAM

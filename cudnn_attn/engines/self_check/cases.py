@@ -17,7 +17,7 @@ from cudnn_attn.engines.native.serving.scope import serves
 from cudnn_attn.engines.spec import Bias, PassKind, Spec
 from cudnn_attn.functions.program import Traced, learned
 from cudnn_attn.functions.tracing import trace_score_mod
-from cudnn_attn.masks.info import mask_info
+from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Padded, Paged
@@ -161,7 +161,7 @@ def arguments(case: Case, batch: Batch, spec: Spec, device: torch.device, v_in_k
     if case.mask:
         queries, columns = (torch.arange(n, device=CPU) for n in (s_q, s_kv))
         shown = (queries[:, None] // 70 + columns // 90) % 3 != 1
-        args.mask = mask_info(masks.from_dense(shown[None, None]).to(device)._form)
+        args.mask = MaskInfo(masks.from_dense(shown[None, None]).to(device)._form)
     if case.score_mod:
         traced = _score_mod(case)
         args.score_mod = traced._replace(tensors=(table := traced.tensors[0].detach().to(device),))

@@ -154,8 +154,7 @@ def forward(variant: Variant) -> Kernel[ServingParams]:
 @functools.cache
 def decode(variant: Variant) -> Kernel[ServingParams]:
     tiles = variant.decode_tiles
-    # The CTAs take all of an SM's smem, since a larger L1 cache measured slower. CUDA keeps 1 KiB
-    # for each, and the scans have another.
+    # CUDA keeps 1 KiB for each CTA, and the scans have another.
     size = 1024 * min(variant.smem_kib // tiles.ctas_per_sm - 2, variant.arch.most_smem_kib)
     defines = variant.macros | {"HEAD_DIM": tiles.d, "HEAD_DIM_V": tiles.d_v}
     defines |= {name.upper(): getattr(tiles, name) for name in ("block", "stages", "ctas_per_sm")}
@@ -169,6 +168,7 @@ def decode(variant: Variant) -> Kernel[ServingParams]:
         defines=defines | {"SMEM_BYTES": size},
         threads=32 * tiles.warps,
         shared_bytes=size,
+        prefers_smem=True,  # a larger L1 cache measured slower
     )
 
 

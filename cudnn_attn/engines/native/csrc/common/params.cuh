@@ -108,7 +108,8 @@ struct Schedule {
 struct Extras {
   MaskSource mask;
   TileMap mask_tiles, bias_tiles;
-  i64 group_shares_tiles;  // all heads of a GQA group have the same tile maps
+  int group_shares_tiles;  // all heads of a GQA group have the same tile maps
+  int dbias_entries;       // ANDed with a sequence's number, it gives its batch entry of `dbias`
   float *dbias;
   Strides dbias_strides;
   Program program;

@@ -12,7 +12,7 @@ constexpr int WARPS = THREADS / 32, ROWS = 16;
 
 INLINE int warp() { return threadIdx.x / 32; }
 
-struct DecodeTile : WorkTile {
+struct DecodeTile : PackGqaWork {
   KvBlockRange blocks;
   int first_step, past_step;
   MaskLine line;  // null unless all the rows share it
@@ -23,7 +23,7 @@ struct DecodeTile : WorkTile {
     start = 0;
     unit = key_head;
     locate(p.common);
-    narrow_to_mask(p.common, *this, 0, x.q_len);
+    unmasked = narrow_to_mask(p.common, *this, 0, x.q_len);
     const bool shares_line = HAS_MASK && p.common.extras.group_shares_tiles && x.q_len <= 64;
     line = shares_line ? MaskLine(p.common, *this, key_head * p.common.problem.group, 0) : MaskLine{};
     blocks = kv_blocks_of(p, *this, 0, x.q_len);

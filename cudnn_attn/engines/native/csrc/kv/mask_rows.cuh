@@ -15,28 +15,38 @@ struct MaskLine {
     words = 1 + map.line<false>(map.planes.of(work.sequence.number, head), query);
   }
 
+  INLINE uint2 word_of(u32 key) const { return __ldg(reinterpret_cast<const uint2 *>(words + key / 2048)); }
+
   // In bit 0, whether the key's tile is shown, and whether it is full.
   INLINE uint2 tile_of(u32 key) const {
-    const uint2 word = __ldg(reinterpret_cast<const uint2 *>(words + key / 2048));
+    const uint2 word = word_of(key);
     return {word.x >> key / 64 % 32 & 1, word.y >> key / 64 % 32 & 1};
   }
 };
 
-// Skips the keys before the first tile and after the last that these queries see, if all heads agree.
-INLINE void narrow_to_mask(const Params &p, WorkTile &work, int first_query, int past_query) {
-  if (!HAS_MASK || p.extras.mask_tiles.planes.heads > 1) return;
+// Skips the keys before the first tile and after the last that these queries see, if all heads agree. Returns
+// the keys of the last run of tiles that are full for all of them, which need no masking.
+INLINE int2 narrow_to_mask(const Params &p, WorkTile &work, int first_query, int past_query) {
+  int2 full = {};
+  if (!HAS_MASK || p.extras.mask_tiles.planes.heads > 1) return full;
   int first = work.past_key, past = 0;
   NO_UNROLL
-  for (int query = first_query & ~63; query < min(past_query, work.sequence.q_len); query += 64) {
-    const MaskLine line(p, work, 0, query);
-    for (int key = 0; key < work.past_key; key += 2048) {
-      const u32 shown = __ldg(&line.words[key / 2048].shown);
-      first = shown ? min(first, key + 64 * (__ffs(shown) - 1)) : first;
-      past = shown ? max(past, key + 64 * (32 - __clz(shown))) : past;
+  for (int key = 0; key < work.past_key; key += 2048) {
+    u32 shown = 0, plain = ~0u;
+    for (int query = first_query & ~63; query < min(past_query, work.sequence.q_len); query += 64) {
+      const uint2 word = MaskLine(p, work, 0, query).word_of(key);
+      shown |= word.x;
+      plain &= word.y;
     }
+    first = shown ? min(first, key + 64 * (__ffs(shown) - 1)) : first;
+    past = shown ? key + 64 * (32 - __clz(shown)) : past;
+    if (!plain) continue;
+    const int end = key + 64 * (32 - __clz(plain)), begin = end - 64 * __clz(~(plain << __clz(plain)));
+    full = {begin == full.y ? full.x : begin, end};
   }
   work.first_key = max(work.first_key, first);
   work.past_key = min(work.past_key, past);
+  return full;
 }
 
 // As `MaskSource::of_row`. Only a partial tile reads the mask itself.

@@ -20,7 +20,11 @@ INLINE KvBlockRange kv_blocks_of(const ServingParams &p, const WorkTile &work, i
 }
 
 // `start` is the tile's first row, and `unit` the KV head.
-struct SplitWorkTile : WorkTile {
+struct PackGqaWork : WorkTile {
+  int2 unmasked;  // keys that the mask shows to every row
+};
+
+struct SplitWorkTile : PackGqaWork {
   int split, splits;
   i64 partial;
 
@@ -50,7 +54,7 @@ INLINE SplitWorkTile split_work_tile(const ServingParams &p, const SplitSequence
   work.split = tile.split;
   work.splits = sequence.splits;
   work.partial = tile.partial;
-  narrow_to_mask(p.common, work, work.first_query(p.common), work.past_query(p.common));
+  work.unmasked = narrow_to_mask(p.common, work, work.first_query(p.common), work.past_query(p.common));
   return work;
 }
 
@@ -74,14 +78,15 @@ struct PackGqaTile {
 // Each row has its own head and query, and over an FP8 cache its own scale.
 struct PackGqaScores : Scores<QUERIES> {
   const PackGqaTile &rows;
+  const int2 &unmasked;
   int positions[2];  // of the thread's queries
   float slopes[2];
   float scales[2];  // multiplies q.k to give a score in base 2, or with softcap the argument of its tanh
 
   // `of_queries` are the factors that `QueryScale` has divided the rows by.
-  INLINE PackGqaScores(const ServingParams &p, const WorkTile &work, const PackGqaTile &tile,
+  INLINE PackGqaScores(const ServingParams &p, const PackGqaWork &work, const PackGqaTile &tile,
                        const float (&of_queries)[2])
-      : Scores(p.common, work, tile.own[0].head), rows(tile) {
+      : Scores(p.common, work, tile.own[0].head), rows(tile), unmasked(work.unmasked) {
     if (HAS_ALIBI) {
       slopes[0] = slope;
       slopes[1] = Scores(p.common, work, tile.own[1].head).slope;
@@ -126,9 +131,12 @@ struct PackGqaScores : Scores<QUERIES> {
       const bool is_real = query < work.sequence.q_len && n / 2 * 8 < block.past - key;
       found.pairs[n] = is_real ? BiasPair::load(from + n / 2 * 8) : BiasPair{};
     }
+    found.masked =
+        HAS_MASK && (block.first < unmasked.x || min(block.first + BLOCK, block.past) > unmasked.y);
+    if (!found.masked) return found;
     u32 shown_by_all = ~0u;
     UNROLL
-    for (int n = 0; n < (BLOCK + 63) / 64 * HAS_MASK; ++n) {
+    for (int n = 0; n < (BLOCK + 63) / 64; ++n) {
       const int key = (block.first & ~63) + 64 * n;
       found.shown[n] = ~0u;
       UNROLL
@@ -138,8 +146,8 @@ struct PackGqaScores : Scores<QUERIES> {
       }
       shown_by_all &= found.shown[n];
     }
-    if (HAS_MASK && BLOCK < 64) found.shown[0] >>= block.first % 64 / 2;
-    found.masked = HAS_MASK && __any_sync(~0u, ~shown_by_all);
+    if (BLOCK < 64) found.shown[0] >>= block.first % 64 / 2;
+    found.masked = __any_sync(~0u, ~shown_by_all);
     return found;
   }
 

@@ -7,8 +7,9 @@
 
 INLINE void add_to_dbias(const Params &p, const WorkTile &work, int head, int row, int first,
                          const float (&dscores)[BLOCK / 2]) {
+  const int entry = work.sequence.number & p.extras.dbias_entries;
   if (HAS_BIAS) {  // of one row, so the warp first sums its 16
-    float *const to = p.extras.dbias + p.extras.dbias_strides.of(work.sequence.number, 0, head);
+    float *const to = p.extras.dbias + p.extras.dbias_strides.of(entry, 0, head);
     UNROLL
     for (int i = 0; i < BLOCK / 2; ++i) {
       if (half_of(i)) continue;
@@ -21,7 +22,7 @@ INLINE void add_to_dbias(const Params &p, const WorkTile &work, int head, int ro
     return;
   }
   MaskAndBias<QUERIES>::for_each_pair(
-      p.extras.dbias_strides, work, head, row, first, [&](int n, i64 offset, bool is_real) {
+      p.extras.dbias_strides, work, entry, head, row, first, [&](int n, i64 offset, bool is_real) {
         add_pair_if(is_real, p.extras.dbias + offset, dscores[2 * n], dscores[2 * n + 1]);
       });
 }

@@ -35,12 +35,14 @@ struct TreeMask : RowMask<PackGqaTile> {
   }
 
   INLINE int2 inner_blocks(const KvBlockRange &blocks) const {
-    if (HAS_MASK) return {};
-    const int2 inner = RowMask::inner_blocks(blocks);
-    if (!HAS_TREE) return inner;
-    const int first = HAS_DEPTHS ? ceil_div(max(last_left() - blocks.begin, 0), BLOCK) : 0;
-    const int past = max(first_draft() - blocks.begin, 0) / BLOCK;
-    return {max(inner.x, blocks.sink_blocks + first), min(inner.y, blocks.sink_blocks + past)};
+    int2 inner = RowMask::inner_blocks(blocks);
+    const auto keep_within = [&](int first_key, int past_key) {
+      inner.x = max(inner.x, blocks.sink_blocks + ceil_div(max(first_key - blocks.begin, 0), BLOCK));
+      inner.y = min(inner.y, blocks.sink_blocks + max(past_key - blocks.begin, 0) / BLOCK);
+    };
+    if (HAS_MASK) keep_within(rule.unmasked.x, rule.unmasked.y);
+    if (HAS_TREE) keep_within(HAS_DEPTHS ? last_left() : 0, first_draft());
+    return inner;
   }
 
   template <int N>
