@@ -9,6 +9,7 @@ from torch import Tensor
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, E5M2, FLOATS
+from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
 from cudnn_attn.kernels import casts
 from cudnn_attn.sequences import Padded, Paged, Seqs
@@ -26,7 +27,8 @@ class Scales:
 
     Tensors are read at each call. A scale left at None is 1 for a tensor that comes or goes in FP8,
     and is chosen by the call for one that it quantises itself. `out` defaults to `v`. For an FP8
-    cache, `k` and `v` may also be `(hg,)`, with a number for each key head.
+    cache, `k` and `v` may also be `(hg,)`, with a number for each key head. For a paged one they
+    may be `(pages, page size, hg)`, with a number for each token too, which `append_kv` writes.
 
     Args:
         dp: The scale of the scores' gradient, inside the backward.
@@ -52,12 +54,30 @@ class Scales:
             amax = tensor_checks.plain_tensor("amax", self.amax)
             tensor_checks.tensor("amax", amax, (len(AMAX),), torch.float32, amax.device)
 
+    @property
+    def _are_by_token(self) -> bool:
+        return is_by_token(self.k) or is_by_token(self.v)
+
     def _of_forward(self) -> list[Tensor]:
         return [x for x in (self.q, self.k, self.v, self.out) if isinstance(x, Tensor)]
 
 
-def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None, hg: int) -> Scales:
-    """The scales of a call with this q and k of `hg` heads, with every float made a tensor."""
+def is_by_token(scale: object) -> bool:
+    return isinstance(scale, Tensor) and scale.dim() == 3 and scale.numel() > 1
+
+
+def along_keys(scale: Tensor, order: str) -> Tensor:
+    """A checked scale of k or v, shaped to broadcast over that tensor in this order."""
+    if is_by_token(scale):
+        return scale[..., None].permute(["bshd".index(axis) for axis in order])
+    return layouts.along_heads(scale, order)
+
+
+def check_scales(
+    scales: object, q: Tensor, k: Tensor, seqs: Seqs | None, order: str, is_pool: bool = False
+) -> Scales:
+    """The scales of a call with this q and k, with every float made a tensor."""
+    is_pool, hg = is_pool or isinstance(seqs, Paged), k.shape[layouts.head_axis(order)]
     if not isinstance(scales, Scales):
         expected = "a Scales" + ", since k is in FP8" * (k.dtype is E4M3)
         raise invalid("scales", type(scales).__name__, expected)
@@ -76,13 +96,26 @@ def check_scales(scales: object, q: Tensor, k: Tensor, seqs: Seqs | None, hg: in
             raise invalid(f"scales.{name}", "a value", "None, since only k and v are in FP8")
         if isinstance(scale, Tensor):
             tensor_checks.on_device(f"scales.{name}", scale, q.device)
-            if name in _OF_CACHES and scale.numel() > 1:
-                is_cache = k.dtype is E4M3 and (q.dtype is not E4M3 or isinstance(seqs, Paged))
+            if is_by_token(scale):
+                _check_by_token(f"scales.{name}", scale, k, order, is_pool and k.dtype != q.dtype)
+            elif name in _OF_CACHES and scale.numel() > 1:
+                is_cache = k.dtype is E4M3 and (q.dtype is not E4M3 or is_pool)
                 if len(scale) != hg or not is_cache:
                     expected = f"one number, or for an FP8 cache one for each of {hg} key heads"
                     raise invalid(f"scales.{name}", f"{len(scale)} numbers", expected)
         on_device[name] = scale if name == "amax" else _as_tensor(scale, q)
     return Scales(**on_device)
+
+
+def _check_by_token(name: str, scale: Tensor, k: Tensor, order: str, is_fp8_pool: bool) -> None:
+    got = f"shape {tuple(scale.shape)}"
+    if not is_fp8_pool:
+        raise invalid(name, got, "no number for each token, unless only a paged cache is in FP8")
+    shape = tuple(k.shape[layouts.key_order(order, True).index(axis)] for axis in "bsh")
+    if scale.shape != shape:
+        raise invalid(name, got, f"(pages, page size, hg) = {shape}")
+    if max(scale.stride()[1:]) >= 2**31:
+        raise invalid(name, f"strides {scale.stride()}", "under 2**31 within a page")
 
 
 def quantize(x: Tensor, dtype: torch.dtype = E4M3, *, scale: Scale = None) -> tuple[Tensor, Tensor]:
@@ -105,9 +138,11 @@ def quantize(x: Tensor, dtype: torch.dtype = E4M3, *, scale: Scale = None) -> tu
 
 def _check_scale(name: str, scale: object, by_head: bool = False) -> None:
     if isinstance(scale, Tensor):
-        fits = scale.numel() == 1 or (by_head and scale.dim() == 1 and len(scale) > 1)
+        fits = scale.numel() == 1 or (by_head and scale.dim() in (1, 3) and scale.numel() > 1)
         if scale.dtype is not torch.float32 or not fits:
-            expected = "one float32 number" + ", or one for each key head" * by_head
+            expected = (
+                "one float32 number" + ", or one for each key head, or each token too" * by_head
+            )
             raise invalid(name, f"{scale.dtype} of shape {tuple(scale.shape)}", expected)
     elif scale is not None:
         values.positive(name, scale)
@@ -116,6 +151,8 @@ def _check_scale(name: str, scale: object, by_head: bool = False) -> None:
 def _as_tensor(scale: Any, beside: Tensor) -> Tensor | None:
     if isinstance(scale, Tensor):
         plain = (scale.detach() if scale.requires_grad else scale).resolve_neg()
+        if is_by_token(scale):
+            return plain
         return plain.squeeze() if scale.dim() and scale.numel() == 1 else plain.contiguous()
     return None if scale is None else beside.new_full((), float(scale), dtype=torch.float32)
 

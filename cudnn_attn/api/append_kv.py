@@ -19,7 +19,7 @@ from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now, raise_earlier
 from cudnn_attn.runtime.launches import assumed, entry_point, recorded, step
 from cudnn_attn.runtime.torch_private import is_traced
-from cudnn_attn.scales import Scales, check_scales
+from cudnn_attn.scales import Scales, check_scales, is_by_token
 from cudnn_attn.sequences import Paged, Seqs
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
@@ -32,7 +32,7 @@ def append_kv(
     v_cache: Tensor,
     k: Tensor,
     v: Tensor,
-    seqs: Seqs,
+    seqs: Seqs | None,
     *,
     q: Tensor | None = None,
     rotary_cos: Tensor | None = None,
@@ -53,12 +53,15 @@ def append_kv(
         k: The new keys, laid out like the queries, with `hg` heads.
         v: The new values.
         seqs: What `attention` is about to get, so its key lengths already count the new tokens.
+            With a `slot_mapping` and no RoPE it may be None. The caches are then pools, and k may
+            be `(tokens, hg, d)`, of which the tokens past the last slot are skipped.
         q: Queries that get RoPE at the same positions as the keys.
         rotary_cos: `(positions, pairs)`. The first `2 * pairs` elements of a head are rotated.
         rotary_sin: Likewise.
         rotary_interleaved: Pairs neighbouring elements, as GPT-J does, and not those that are
             `pairs` apart, as Llama does.
-        scales: With an FP8 cache, its `k` and `v`.
+        scales: With an FP8 cache, its `k` and `v`. One with a number for each token is written: the
+            largest finite magnitude of the token's head, over 448.
         layout: As for `attention`.
         slot_mapping: Each new token's slot, `page * page size + place in the page`, which then
             stands in for the page table. A negative one skips it. It is int32 or int64, `(tokens,)`
@@ -67,17 +70,19 @@ def append_kv(
     Returns:
         The rotated queries, if `q` was given.
     """
-    if seqs is None:
-        raise invalid("seqs", None, "a Padded, a Packed or a Paged")
     order = calls.order_of(layout, seqs)
     k_cache = calls.in_key_order(k_cache, layout, seqs)
     v_cache = calls.in_key_order(v_cache, layout, seqs)
     given = Tokens(k_cache, v_cache, k, v, q, rotary_cos, rotary_sin, slot_mapping)
+    if seqs is None and tensor_checks.plain_tensor("k", k).dim() == 3 and slot_mapping is not None:
+        given, order = _as_one_entry(given, order), "bshd"
+        k_cache, v_cache, k, v, *_, slot_mapping = given
     interleaved = values.flag("rotary_interleaved", rotary_interleaved)
     _check(given, interleaved, seqs, order)
     stored = _stored_scales(scales, given, seqs, order)
     if is_traced() or not (has_memory(k) and has_memory(k_cache)):
-        rotated: Tensor = torch.ops.cudnn_attn.append_kv(
+        name = "append_kv_with_scales" if any(map(is_by_token, stored)) else "append_kv"
+        rotated: Tensor = getattr(torch.ops.cudnn_attn, name)(
             *(k_cache, v_cache, *(x if x is None else x.detach() for x in given[2:7])),
             *(*stored, interleaved, order, *flatten_seqs(k, k_cache, seqs, order)),
             *(seqs.page_table if isinstance(seqs, Paged) else None, slot_mapping),
@@ -87,29 +92,55 @@ def append_kv(
     return _run(given, stored, interleaved, seqs, order)
 
 
-def _stored_scales(scales: object, given: Tokens, seqs: Seqs, order: str) -> tuple[Any, Any]:
+def _as_one_entry(given: Tokens, order: str) -> Tokens:
+    """The packed tokens that have slots as a batch of one, with views of the pools in "bshd"."""
+    names = "k_cache", "v_cache", "k", "v", "slot_mapping"
+    k_cache, v_cache, k, v, slots = map(tensor_checks.plain_tensor, names, (*given[:4], given[7]))
+    if slots.dim() != 1 or slots.shape[0] > k.shape[0]:
+        expected = f"shape (tokens,), with at most k's {k.shape[0]}"
+        raise invalid("slot_mapping", f"shape {tuple(slots.shape)}", expected)
+    if v.shape[:-1] != k.shape[:-1]:
+        expected = f"k's shape {tuple(k.shape)} in all but the last axis"
+        raise invalid("v", f"shape {tuple(v.shape)}", expected)
+    axes = [order.index(axis) for axis in "bshd"]
+    pools = (x.permute(axes) if x.dim() == 4 and order != "bshd" else x for x in (k_cache, v_cache))
+    new = (x.detach().narrow(0, 0, slots.shape[0]).unsqueeze(0) for x in (k, v))
+    return Tokens._make((*pools, *new, *given[4:7], slots.unsqueeze(0)))
+
+
+def _stored_scales(scales: object, given: Tokens, seqs: Seqs | None, order: str) -> tuple[Any, Any]:
     if given.k_cache.dtype is E4M3:
-        hg = given.k.shape[layouts.head_axis(order)]
-        checked = check_scales(scales, given.k, given.k_cache, seqs, hg)
+        checked = check_scales(scales, given.k, given.k_cache, seqs, order, is_pool=seqs is None)
+        for name, x in (("scales.k", checked.k), ("scales.v", checked.v)):
+            if is_by_token(x):
+                _check_writable(name, getattr(scales, name[-1]))
         return checked.k, checked.v
     if scales is not None:
         raise invalid("scales", type(scales).__name__, "None, unless the cache is in FP8")
     return None, None
 
 
-def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
+def _check_writable(name: str, x: Tensor) -> None:
+    if any(n > 1 and step == 0 for n, step in zip(x.shape, x.stride(), strict=True)):
+        raise invalid(name, f"strides {x.stride()}", "elements that do not overlap")
+    if not torch.compiler.is_compiling() and x.is_neg():
+        raise invalid(name, "a negated view", "a tensor whose memory holds its values")
+    if x.requires_grad:
+        raise invalid(name, "one that requires a gradient", "a tensor outside autograd")
+
+
+def _check(given: Tokens, interleaved: bool, seqs: Seqs | None, order: str) -> None:
     k_cache, v_cache, k, v, q, cos, sin, slots = given
+    if seqs is None and (slots is None or cos is not None):
+        expected = "a Padded, a Packed or a Paged, unless there is a slot_mapping and no rotary_cos"
+        raise invalid("seqs", None, expected)
     tensor_checks.floats("k", k)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        tensor_checks.plain_tensor(name, cache)
-        steps = zip(cache.shape, cache.stride(), strict=True)
-        if cache.dim() and (cache.stride(-1) != 1 or any(n > 1 and step == 0 for n, step in steps)):
-            raise invalid(name, f"strides {cache.stride()}", "contiguous rows that do not overlap")
-        if not torch.compiler.is_compiling() and cache.is_neg():
-            raise invalid(name, "a negated view", "a tensor whose memory holds its values")
-        if cache.requires_grad:
-            raise invalid(name, "one that requires a gradient", "a tensor outside autograd")
-    call_checks.agree(k, k_cache, v_cache, seqs, order, names=("k", "k_cache", "v_cache"))
+        _check_writable(name, tensor_checks.plain_tensor(name, cache))
+        if cache.dim() and cache.stride(-1) != 1:
+            raise invalid(name, f"strides {cache.stride()}", "contiguous rows")
+    names = "k", "k_cache", "v_cache"
+    call_checks.agree(k, k_cache, v_cache, seqs, order, names=names, is_pool=seqs is None)
     heads = layouts.head_axis(order)
     if k.shape[heads] != k_cache.shape[heads]:
         raise invalid("k", f"{k.shape[heads]} heads", f"{k_cache.shape[heads]}, like k_cache")
@@ -133,7 +164,7 @@ def _check(given: Tokens, interleaved: bool, seqs: Seqs, order: str) -> None:
 
 
 def _run(
-    given: Tokens, scales: tuple[Any, Any], interleaved: bool, seqs: Seqs, order: str
+    given: Tokens, scales: tuple[Any, Any], interleaved: bool, seqs: Seqs | None, order: str
 ) -> Tensor | None:
     raise_earlier(given.k.device)
     info = SeqlenInfo.of(given.k, given.k_cache, seqs, order)
@@ -154,7 +185,6 @@ def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, *rest: Any) -> Tensor:
     """The operator, which can be called directly. The dispatcher may omit its last argument."""
     v, q, cos, sin, k_scale, v_scale, interleaved, order, *flat = rest
     seqs, slots = unflatten_seqs(*flat[:9]), flat[9] if len(flat) > 9 else None
-    assert seqs is not None
     given = Tokens(k_cache, v_cache, k, v, q, cos, sin, slots)
     _check(given, interleaved, seqs, order)
     scales = Scales(k=k_scale, v=v_scale) if k_cache.dtype is E4M3 else None
@@ -169,11 +199,17 @@ def _rotated_shape(
     return k.new_empty(0 if q is None else q.shape)
 
 
-torch.library.custom_op(
-    "cudnn_attn::append_kv",
-    _append,
-    mutates_args=("k_cache", "v_cache"),
-    schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? q, Tensor? cos,"
-    " Tensor? sin, Tensor? k_scale, Tensor? v_scale, bool interleaved, str order,"
-    f" {SEQS}, Tensor? page_table, Tensor? slot_mapping=None) -> Tensor",
-).register_fake(_rotated_shape)
+def _define(name: str, writes_scales: bool) -> None:
+    k, v = ("(c!)", "(d!)") if writes_scales else ("", "")
+    torch.library.custom_op(
+        f"cudnn_attn::{name}",
+        _append,
+        mutates_args=("k_cache", "v_cache", *("k_scale", "v_scale") * writes_scales),
+        schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? q,"
+        f" Tensor? cos, Tensor? sin, Tensor{k}? k_scale, Tensor{v}? v_scale, bool interleaved,"
+        f" str order, {SEQS}, Tensor? page_table, Tensor? slot_mapping=None) -> Tensor",
+    ).register_fake(_rotated_shape)
+
+
+_define("append_kv", writes_scales=False)
+_define("append_kv_with_scales", writes_scales=True)

@@ -60,6 +60,7 @@ def _arguments(
     out: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     max_scores: Tensor | None = None,
+    q_rope: Tensor | None = None,
 ) -> Any:
     """Scaled dot-product attention, with autograd and autocast.
 
@@ -103,6 +104,8 @@ def _arguments(
             bias. Tensors that it captures are read at each call, and get gradients.
         max_scores: A buffer shaped like the LSE. It receives each row's largest visible score, or
             -inf if the row has none, also in training.
+        q_rope: The rest of each query, as if it were concatenated to q along the head size. With
+            MLA's 512 and 64 columns, inference copies neither.
 
     Returns:
         The output, shaped like q with head size `d_v`, or `(out, lse)`. Both are differentiable
@@ -163,6 +166,8 @@ def _attend(operands: Operands, given: dict[str, Any], views: Views) -> Any:
     if calls.needs_autocast(operands):
         return step(_attend_under_autocast, operands, given, views)
     call = calls.checked_call(*views.of_inputs(operands), given)
+    if call.inputs.q_rope is not None and not _is_plain_inference(call, call.inputs.q_rope):
+        return _attend(*calls.joined(operands, given), views)
     operands = call[:3] if views == AS_GIVEN else operands
     rest = call.options, views, bool(given.get("return_lse")), given.get("out")
     if is_traced() or not all(map(has_memory, operands)):
@@ -173,7 +178,20 @@ def _attend(operands: Operands, given: dict[str, Any], views: Views) -> Any:
 
 
 def _attend_under_autocast(operands: Operands, given: dict[str, Any], views: Views) -> Any:
+    operands, given = calls.joined(operands, given)
     return _attend(calls.autocast(operands), given, views)
+
+
+def _is_plain_inference(call: Call, q_rope: Tensor) -> bool:
+    learns = torch.is_grad_enabled() and (q_rope.requires_grad or call.inputs.score_mod is not None)
+    if (
+        learns
+        or is_traced()
+        or call.options.dropout_p
+        or not all(map(has_memory, (*call[:3], q_rope)))
+    ):
+        return False
+    return not calls.needs_gradients(call)[0]
 
 
 def _complete_and_run(
@@ -253,6 +271,7 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor, *, is_training: bool = True, **opt
 
 def _call_of(function: str, operands: Operands, options: dict[str, Any]) -> Call:
     _refuse_unknown(function, options)
+    operands, options = calls.joined(operands, options)
     q, k, v = calls.autocast(operands)
     call = _whole(calls.checked_call(q, k, v, options), draws=False)
     calls.check_out(options.get("out"), call)

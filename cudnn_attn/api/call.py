@@ -10,7 +10,6 @@ from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
-from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.dispatch import takes_any_mask
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
@@ -26,7 +25,7 @@ from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
 from cudnn_attn.plans.options import Options, checked_options
-from cudnn_attn.runtime.launches import assumed
+from cudnn_attn.runtime.launches import assumed, stop_recording
 from cudnn_attn.runtime.torch_private import is_in_torch_func
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
@@ -91,6 +90,17 @@ def _autocast_dtype(operands: tuple[Any, ...]) -> torch.dtype | None:
     return dtype if any(x.dtype in FLOATS[:3] and x.dtype != dtype for x in (q, k, v)) else None
 
 
+def joined(operands: tuple[Any, ...], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With any `q_rope` at the end of a copy of q."""
+    if given.get("q_rope") is None:
+        return operands, given
+    stop_recording()
+    q = torch.cat(
+        [plain_tensor("q", operands[0]), call_checks.rope_of(given["q_rope"], operands[0])], -1
+    )
+    return (q, *operands[1:]), given | {"q_rope": None}
+
+
 def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     """From the other arguments by name. It computes nothing, so its inputs may be incomplete."""
     named: list[Any] = [given.get(name) for name in ARGUMENTS]
@@ -101,9 +111,11 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     k, v, device = in_key_order(k, layout, seqs), in_key_order(v, layout, seqs), q.device
     if q.dtype is not E4M3:
         tensor_checks.floats("q", q)
-    call_checks.agree(q, k, v, seqs, order)
+    if (q_rope := given.get("q_rope")) is not None:
+        call_checks.rope_of(q_rope, q)
+    call_checks.agree(q, k, v, seqs, order, rope=0 if q_rope is None else q_rope.shape[-1])
     if scales is not None or k.dtype is E4M3:
-        scales = check_scales(scales, q, k, seqs, k.shape[layouts.head_axis(order)])
+        scales = check_scales(scales, q, k, seqs, order)
     if scales is not None or options.out_dtype is not None:
         options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
     if rng is not None:
@@ -131,7 +143,9 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     rng = rng if options.dropout_p else None
-    inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree)
+    inputs = Inputs(
+        seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree, q_rope
+    )
     return Call(q, k, v, inputs, options)
 
 

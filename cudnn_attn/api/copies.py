@@ -14,6 +14,7 @@ from cudnn_attn.masks import trees
 from cudnn_attn.plans.options import Options
 from cudnn_attn.runtime.launches import stop_recording
 from cudnn_attn.runtime.torch_private import needs_tangents
+from cudnn_attn.scales import along_keys
 from cudnn_attn.sequences import Padded, Paged
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 
@@ -62,10 +63,9 @@ def _without_cache(call: Call) -> Call:
     q, k, v, inputs, options = call
     seqs, scales = inputs.seqs, inputs.scales
     if scales is not None and k.dtype != q.dtype:
+        keys_in = layouts.key_order(options.order, isinstance(seqs, Paged))
         k, v = (
-            (
-                x.float() * (layouts.along_heads(s, options.order) if isinstance(s, Tensor) else 1)
-            ).to(q.dtype)
+            (x.float() * (along_keys(s, keys_in) if isinstance(s, Tensor) else 1)).to(q.dtype)
             for x, s in ((k, scales.k), (v, scales.v))
         )
         scales = None

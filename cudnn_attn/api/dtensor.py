@@ -33,7 +33,7 @@ def attend_locally(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not is_among(x):
             raise invalid(name, type(x).__name__, "a DTensor, like the others of q, k and v")
-    for name in ("out", "score_mod", "max_scores"):
+    for name in ("out", "score_mod", "max_scores", "q_rope"):
         if options[name] is not None:
             raise invalid(name, type(options[name]).__name__, "None, since q is a DTensor")
     seqs, layout = options["seqs"], options["layout"]

@@ -64,7 +64,9 @@ def _forward_into(
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v, inputs, _ = call
     read: tuple[Tensor | None, ...] = q, k, v, inputs.bias, inputs.alibi_slopes, inputs.sink_logits
-    read += () if inputs.score_mod is None else inputs.score_mod.tensors
+    read += (
+        (inputs.q_rope,) if inputs.score_mod is None else (inputs.q_rope, *inputs.score_mod.tensors)
+    )
     buffers = Buffers({"out": (out, out.shape, out.dtype)}, q.device, read)
     found, lse = executor.forward(q, k, v, inputs, with_lse, **buffers.direct)
     return buffers.deliver("out", found), lse

@@ -5,6 +5,7 @@ from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.buckets import Sizes
+from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.engines import dispatch
 from cudnn_attn.errors import invalid
 from cudnn_attn.masks.forms import Form, is_transient
@@ -65,8 +66,12 @@ def _needs_maxima(key: CallKey) -> bool:
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, _, tree), options = call
-    shapes, heads = (q.shape, k.shape, v.shape), layouts.head_axis(options.order)
+    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, _, tree, rope), options = call
+    q_shape: Shape = q.shape
+    q_strides, heads = q.stride(), layouts.head_axis(options.order)
+    if rope is not None:  # as if the two were joined
+        q_strides = layouts.contiguous_strides(q_shape := (*q_shape[:-1], k.shape[-1]))
+    shapes = q_shape, k.shape, v.shape
     info = SeqlenInfo.of(q, k, seqs, options.order)
     b, rows, keys, page_size = info.b, info.rows, info.keys, info.page_size
     same = rows == keys and info.shared
@@ -89,11 +94,12 @@ def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
         sink_logits=sinks is not None,
         page_size=page_size,
         fp8_cache=k.dtype != q.dtype,
+        token_scales=scales is not None and scales._are_by_token,
         tree_drafts=0 if tree is None else tree.shape[1],
         score_mod=score_mod and score_mod.text,
     )
     return CallKey(
-        fixed(layer), training, bias_grad, sizes, shapes, (q.stride(), k.stride(), v.stride())
+        fixed(layer), training, bias_grad, sizes, shapes, (q_strides, k.stride(), v.stride())
     )
 
 

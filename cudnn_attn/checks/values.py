@@ -29,13 +29,6 @@ def integer(name: str, value: object, least: int | None = None, most: int | None
     return int(value)
 
 
-def power_of_two(name: str, value: object) -> int:
-    number = integer(name, value, 1, 2**40)
-    if number & (number - 1):
-        raise invalid(name, number, "a power of 2")
-    return number
-
-
 def size(name: str, value: object) -> int:
     """A size, which a tracer may hold as a symbol."""
     is_plain = isinstance(value, int) and not isinstance(value, bool) and value >= 0

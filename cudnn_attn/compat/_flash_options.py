@@ -43,16 +43,12 @@ def score_options(
 
 
 def in_pages(k: Tensor, v: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Views whose pages are a power of 2. flash-attn takes any multiple of 256, such as 768."""
+    """Views whose pages are a power of 2, as cuDNN needs, if the blocks lie end to end."""
     size = tensor("k", k, "blocks, block size, heads, d").shape[1]
     tensor("v", v, "blocks, block size, heads, d")
     table, page = tensor("block_table", block_table, "batch, blocks"), size & -size
-    if page == size:
+    if page == size or any(x.shape[1] != size or x.stride(0) != size * x.stride(1) for x in (k, v)):
         return k, v, table
-    for name, x in (("k", k), ("v", v)):
-        if x.shape[1] != size or (len(x) > 1 and x.stride(0) != size * x.stride(1)):
-            expected = f"blocks of {size} that lie end to end, or a block size that is a power of 2"
-            raise invalid(name, f"shape {tuple(x.shape)} and strides {x.stride()}", expected)
     parts = size // page
     k, v = (x.unflatten(1, (parts, page)).flatten(0, 1) for x in (k, v))
     return k, v, (table[..., None] * parts + table.new_ones(parts).cumsum(0) - 1).flatten(1)

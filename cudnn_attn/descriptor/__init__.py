@@ -85,7 +85,7 @@ class FADescriptor:
     mask_row_ranges: int | None = _field(_count, None)
     mask_key_edges: int | None = _field(_count, None)
     mask_causal: bool = _field(values.flag, False)
-    page_size: int | None = _field(values.power_of_two, None)
+    page_size: int | None = _field(_positive, None)
     kv_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
     out_tensor_type: TensorType | str | torch.dtype | None = _field(TensorType._parse, None)
     engine: str | None = _field(engine_name, None)
@@ -94,6 +94,7 @@ class FADescriptor:
     score_mod: str | None = _field(checked_text, None)
     has_max_scores: bool = _field(values.flag, False)
     bias_never_learns: bool = _field(values.flag, False)
+    has_token_scales: bool = _field(values.flag, False)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

@@ -49,14 +49,20 @@ def bucket(
         decodes: A few queries may run as a decode step.
         page: The page size, or 0.
     """
+    b, s_q, s_kv, b_kv = _bucket(sizes, sm, d, table, decodes, page, fp8_cache)
+    return b, s_q, round_up(s_kv, page or 1), b_kv
+
+
+def _bucket(
+    sizes: Sizes, sm: int, d: int, table: Table, decodes: bool, page: int, fp8_cache: bool
+) -> tuple[int, int, int, int]:
     b, s_q, s_kv, b_kv, _, _ = sizes
     if table is Table.KEY_BIAS:
         rows = s_q if s_q == 1 else _round_up_geometric(s_q, 128, 2)
-        keys = _round_up_geometric(s_kv, max(128, page), 2)
+        keys = _round_up_geometric(s_kv, 128, 2)
         return _round_up_batch(b, 1, 2), rows, keys, b_kv
     if table is Table.FULL:  # it is copied out to the declared lengths, so they must stay close
-        s_kv = round_up(round_up_sqrt2(s_kv, 128), page or 1)
-        return b, s_q if s_q == 1 else round_up_sqrt2(s_q, 128), s_kv, b_kv
+        return b, s_q if s_q == 1 else round_up_sqrt2(s_q, 128), round_up_sqrt2(s_kv, 128), b_kv
     b_kv = b_kv if page else b_kv and _round_up_geometric(b_kv, 1024, 4)
     if s_q <= 1 or (decodes and is_decode_step(b, s_q, s_kv)):  # split-KV divides declared sizes
         return (

@@ -76,6 +76,9 @@ class Resolved:
         self.has_scales = self.kv_tensor_type is e4m3
         if self.is_training and self.has_scales and not self.fp8:
             raise invalid("is_training", True, "False with an FP8 cache")
+        self.has_token_scales = desc.has_token_scales
+        if self.has_token_scales and (self.fp8 or not (self.has_scales and desc.page_size)):
+            raise invalid("has_token_scales", True, "False unless only a paged cache is in FP8")
 
     def _resolve_sizes(self, desc: FADescriptor) -> None:
         self.b, self.h, self.s_q, self.s_kv, self.d = desc.b, desc.h, desc.s_q, desc.s_kv, desc.d

@@ -29,6 +29,7 @@ def summary(desc: Resolved) -> str:
         f"{'pages' if desc.page_size else 'b_kv'}={desc.b_kv}": desc.b_kv,
         **dict.fromkeys(_unusual_strides(desc), True),
         f"kv={desc.kv_tensor_type}": desc.has_scales and not desc.fp8,
+        "token_scales": desc.has_token_scales,
         "mask": desc.has_mask,
         "score_mod": desc.score_mod,
         f"tree={desc.tree_drafts}": desc.tree_drafts,

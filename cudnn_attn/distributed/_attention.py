@@ -110,7 +110,7 @@ def _check(
     as_many_values: bool,
 ) -> ca.FADescriptor:
     """Describes the whole call, so that every rank raises the same error, if any."""
-    for name in ("batch_invariant", "out", "score_mod", "max_scores"):
+    for name in ("batch_invariant", "out", "score_mod", "max_scores", "q_rope"):
         if options[name] is not _DEFAULTS[name]:
             raise invalid(name, fact(options[name]), f"{_DEFAULTS[name]}, over several ranks")
     if isinstance(options["seqs"], ca.Paged):

@@ -54,6 +54,7 @@ class Args:
     sink_logits: Tensor | None = None
     tree: Tensor | None = None
     max_scores: Tensor | None = None
+    q_rope: Tensor | None = None  # the rest of q's head size, if the pass has `q_rope_from`
     dslopes: Tensor | None = None  # only a tangent pass has it
     seqlens: SeqlenInfo | None = None  # None for a dense batch
     mask: MaskInfo | None = None

@@ -56,6 +56,7 @@ class Pass:
     needs_bounds: bool = True  # it cannot take a packed sequence longer than its plan's lengths
     untested: tuple[Kernel[Any], ...] = ()  # kernels that no test has run on this kind of GPU
     checks_lengths: bool = False  # its kernels report lengths that are out of range
+    q_rope_from: int = 0  # it reads a `q_rope` in place, after a q of this head size
     can_capture: Callable[[], bool] | None = None  # given if a CUDA graph cannot always hold it
 
     # Dispatch fills in the rest.

@@ -30,6 +30,10 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
                 args.seqlens = info = info.bounded(desc.s_q, desc.s_kv)
             if not (info.shared if is_empty else built.checks_lengths):
                 check_lengths(info)
+        if args.q_rope is not None and args.q.shape[-1] != built.q_rope_from:
+            whole = args.q.new_empty((*args.q.shape[:-1], spec.d))
+            step(torch.cat, (args.q, args.q_rope), -1, out=whole)
+            args.q, args.q_rope = whole, None
         if not is_empty:
             step(profiled if assumed(is_profiling) else built.run, args)
         elif not spec.tangent:

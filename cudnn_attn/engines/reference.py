@@ -1,5 +1,6 @@
 """The `reference` engine: tiled PyTorch on any device, with memory linear in length."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,6 +35,8 @@ class ReferenceEngine:
     needs_mask_ranges = True
     features = frozenset(Feature) - {Feature.BATCH_INVARIANT}
     rewrites: Sequence[Quirk[Any, Any]] = (
+        # A tree's rewrite may copy pages, and would leave their scales behind.
+        dataclasses.replace(WIDEN_FP8, applies=lambda s: s.token_scales),
         TREE_AS_BIAS,
         WIDEN_FP8,
     )

@@ -51,6 +51,8 @@ class Feature(StrEnum):
     VARLEN = "padded or packed batch"
     SHARED_KEYS = "kv_batch_index"
     PAGED = "paged KV cache"
+    ODD_PAGES = "page size that is no power of 2"
+    TOKEN_SCALES = "scale for each token"
     SINK_TOKENS = "sink tokens"
     SINK_LOGITS = "sink logits"
     MASK = "Mask"
@@ -101,6 +103,7 @@ class Spec:
     d_v: int
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    token_scales: bool  # an FP8 pool may have a scale for each token and head
     scale: float
     band: Band
     bias: Bias | None
@@ -155,6 +158,7 @@ class Spec:
             d_v=desc.d_v,
             dtype=desc.dtype,
             kv_dtype=desc.kv_tensor_type.dtype,
+            token_scales=desc.has_token_scales,
             scale=desc.attn_scale,
             band=band.within(desc.s_q, desc.s_kv),
             bias=bias,
@@ -190,6 +194,8 @@ class Spec:
             Feature.VARLEN: self.ragged,
             Feature.SHARED_KEYS: self.b_kv and not self.page_size,
             Feature.PAGED: self.page_size,
+            Feature.ODD_PAGES: self.page_size & self.page_size - 1,
+            Feature.TOKEN_SCALES: self.token_scales,
             Feature.SINK_TOKENS: self.band.sinks,
             Feature.SINK_LOGITS: self.sink_logits,
             Feature.MASK: self.mask,

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.descriptor import layouts
-from cudnn_attn.kernels.casts import DTYPES, has_kernel, recast
+from cudnn_attn.kernels.casts import DTYPES, LEAST_SCALE, has_kernel, recast
 from cudnn_attn.kernels.ranges import check_lengths, checked_indices
 from cudnn_attn.kernels.rope import apply_rope
-from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address
+from cudnn_attn.kernels.structs import CSRC, Column, Rows, SeqlenParams, address, scale_strides
 from cudnn_attn.runtime.faults import reporter
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.launches import step
@@ -61,6 +61,20 @@ class _Faults(NamedTuple):
     position: int
 
 
+class _Scale(NamedTuple):
+    data: int = 0
+    page_stride: int = 0
+    token_stride: int = 0
+    head_stride: int = 0
+    is_by_token: bool = False
+
+    @staticmethod
+    def of(x: Tensor | None) -> "_Scale":
+        return (
+            _Scale() if x is None else _Scale._make((x.data_ptr(), *scale_strides(x), x.dim() == 3))
+        )
+
+
 class _Append(NamedTuple):
     layout: _Layout
     seqs: SeqlenParams
@@ -74,13 +88,11 @@ class _Append(NamedTuple):
     q: int
     cos: int
     sin: int
-    k_scale: int
-    v_scale: int
-    k_scale_stride: int
-    v_scale_stride: int
+    scales: Annotated[tuple[_Scale, ...], 2]
 
 
 APPEND_KV = Kernel(CSRC / "append.cu", "append_kv", _Append)
+SCATTER_KV = Kernel(CSRC / "append.cu", "scatter_kv", _Append)
 
 
 def append(
@@ -112,11 +124,21 @@ def append(
     fields = (
         *(_Layout(operands, angles), SeqlenParams.of(info), Column.of(slots)),
         _Faults(*(reporter(device, kind) for kind in kinds)),
-        *map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin, *scales)),
-        *(0 if x is None else x.dim() for x in scales),
+        *map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin)),
+        tuple(map(_Scale.of, scales)),
     )
-    APPEND_KV.launch(device, _Append._make(fields), *grid)
+    has_only_slots = slots is not None and cos is None and not (info.page_size or info.pads_queries)
+    is_plain = k.element_size() == 2 and not any(x is not None and x.dim() == 3 for x in scales)
+    if has_only_slots and is_plain and all(map(_is_in_eights, (k_cache, v_cache, k, v))):
+        SCATTER_KV.launch(device, _Append._make(fields), grid[0])
+    else:
+        APPEND_KV.launch(device, _Append._make(fields), *grid)
     return rotated
+
+
+def _is_in_eights(x: Tensor) -> bool:
+    sizes = x.shape[-1], *x.stride()[:-1]
+    return not (x.data_ptr() % (8 * x.element_size()) or any(size % 8 for size in sizes))
 
 
 def _plain(given: Tokens) -> Tokens:
@@ -165,9 +187,15 @@ def _in_pytorch(
 
     news = by_token(given.k, order, turns=True), by_token(given.v, order)
     for new, cache, scale in zip(news, (given.k_cache, given.v_cache), scales, strict=True):
-        by_head = None if scale is None else layouts.along_heads(scale, "thd")
-        stored = recast(new[fits], cache.dtype, to_scale=by_head).view(torch.uint8)
-        by_token(cache, keys_in).view(torch.uint8)[entry[fits].long(), slot[fits]] = stored
+        new, places = new[fits], (entry[fits].long(), slot[fits])
+        if scale is not None and scale.dim() == 3:
+            most = new.float().nan_to_num(0, 0, 0).abs().amax(2)
+            scale[places] = most = (most / torch.finfo(cache.dtype).max).clamp(min=LEAST_SCALE)
+            scale = most[..., None]
+        elif scale is not None:
+            scale = layouts.along_heads(scale, "thd")
+        stored = recast(new, cache.dtype, to_scale=scale).view(torch.uint8)
+        by_token(cache, keys_in).view(torch.uint8)[places] = stored
     if given.q is None:
         return None
     rotated = given.q.new_empty(given.q.shape)

@@ -1,6 +1,5 @@
 """Scaled casts to and from FP8, on a GPU in one kernel and elsewhere in PyTorch."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from cudnn_attn.kernels.structs import CSRC, address
 from cudnn_attn.runtime.jit import THREADS, Kernel
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2)  # as in numbers.cuh
+LEAST_SCALE = 2.0**-60
 _PER_BLOCK = THREADS * 16
 
 
@@ -30,14 +30,7 @@ RECAST = Kernel(CSRC / "casts.cu", "recast", _Cast)
 
 
 def has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
-    if device.type != "cuda" or not all(dtype in DTYPES for dtype in dtypes):
-        return False
-    return all(dtype.itemsize > 1 for dtype in dtypes) or _has_fp8(device.index)
-
-
-@functools.cache
-def _has_fp8(index: int) -> bool:
-    return torch.cuda.get_device_capability(index) >= (8, 9)
+    return device.type == "cuda" and all(dtype in DTYPES for dtype in dtypes)
 
 
 def recast(
@@ -76,7 +69,7 @@ def largest(x: Tensor) -> Tensor:
 
 def fitting_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The scale that puts the largest magnitude at the end of an FP8 dtype's range."""
-    return (largest(x) / torch.finfo(dtype).max).clamp_(min=2.0**-60)
+    return (largest(x) / torch.finfo(dtype).max).clamp_(min=LEAST_SCALE)
 
 
 def _launch(

@@ -22,6 +22,11 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
+def scale_strides(scale: Tensor) -> tuple[int, ...]:
+    """Of an FP8 cache's scale, along its pages, their tokens and its heads."""
+    return (0, 0, 0, *scale.stride())[-3:]
+
+
 class Column(NamedTuple):
     data: int = 0
     stride: int = 0

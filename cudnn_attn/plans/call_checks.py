@@ -22,9 +22,14 @@ def agree(
     seqs: Seqs | None,
     order: str,
     names: tuple[str, str, str] = ("q", "k", "v"),
+    rope: int = 0,
+    is_pool: bool = False,
 ) -> None:
-    """Checks that q, k, v and the sequences belong together."""
-    device, heads, paged = q.device, layouts.head_axis(order), isinstance(seqs, Paged)
+    """Checks that q, k, v and the sequences belong together.
+
+    `rope` is the head size of a `q_rope`. `is_pool` says that k is one, though there is no `Paged`.
+    """
+    device, heads, paged = q.device, layouts.head_axis(order), is_pool or isinstance(seqs, Paged)
     of_q, of_k, of_v = names
     keys_in = layouts.key_order(order, paged)
     shapes = q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
@@ -45,8 +50,9 @@ def agree(
     if q_shape[heads] % k_shape[heads] != 0:
         expected = f"a number of heads that divides {of_q}'s {q_shape[heads]}, in {order}"
         raise invalid(of_k, f"{k_shape[heads]} heads", expected)
-    if k_shape[-1] != q_shape[-1]:
-        raise invalid(of_k, f"head size {k_shape[-1]}", f"head size {q_shape[-1]}, like {of_q}")
+    if k_shape[-1] != q_shape[-1] + rope:
+        expected = f"head size {q_shape[-1] + rope}, like {of_q}" + " with q_rope" * bool(rope)
+        raise invalid(of_k, f"head size {k_shape[-1]}", expected)
     if v_shape[:-1] != k_shape[:-1]:
         expected = f"{of_k}'s shape {tuple(k_shape)} in all but the last axis"
         raise invalid(of_v, f"shape {tuple(v_shape)}", expected)
@@ -55,8 +61,8 @@ def agree(
         on_device(f"seqs.{name}", column, device)
     if paged:
         pages, size = (k_shape[keys_in.index(axis)] for axis in "bs")
-        if pages == 0 or not any(size == 2**n for n in range(31)):
-            expected = f"one or more pages, whose size is a power of 2, in {keys_in}"
+        if pages == 0 or size == 0:
+            expected = f"one or more pages of one or more tokens, in {keys_in}"
             raise invalid(of_k, f"{pages} pages of {size}", expected)
     if order == "thd":
         return
@@ -68,6 +74,14 @@ def agree(
         raise invalid(of_k, f"a batch of {b_kv}", f"a batch of {b}, like {of_q}, in {order}")
     if "kv_batch_index" in given and b_kv == 0:
         raise invalid(of_k, "a batch of 0", "some batch entry for kv_batch_index to pick")
+
+
+def rope_of(q_rope: object, q: Tensor) -> Tensor:
+    checked = tensor("q_rope", q_rope, None, q.dtype, q.device)
+    if not checked.dim() or checked.shape[:-1] != q.shape[:-1] or not checked.shape[-1]:
+        expected = f"q's shape {tuple(q.shape)}, but for a head size of 1 or more"
+        raise invalid("q_rope", f"shape {tuple(checked.shape)}", expected)
+    return checked
 
 
 def table_agrees(

@@ -42,6 +42,7 @@ class LayerKey(NamedTuple):
     sink_logits: bool
     page_size: int
     fp8_cache: bool
+    token_scales: bool
     tree_drafts: int
     score_mod: str | None
 
@@ -135,6 +136,7 @@ def _exact(call: CallKey) -> FADescriptor:
         has_sink_logits=layer.sink_logits,
         page_size=layer.page_size or None,
         kv_tensor_type=TensorType.E4M3 if layer.fp8_cache else None,
+        has_token_scales=layer.token_scales,
         tree_drafts=layer.tree_drafts,
         score_mod=layer.score_mod,
         **fields,

@@ -158,7 +158,7 @@ class Executor:
         q, k, v = (layouts.aligned(x) if x.is_neg() else x for x in map(_detached, (q, k, v)))
         args = Args(q, k, v, out, rng=inputs.rng, tree=inputs.tree)
         args.scales, args.score_mod = inputs.scales, inputs.score_mod
-        for name in ("bias", "alibi_slopes", "sink_logits"):
+        for name in ("bias", "alibi_slopes", "sink_logits", "q_rope"):
             if (x := getattr(inputs, name)) is not None:
                 setattr(args, name, _detached(x).resolve_neg())
         if inputs.mask is not None:

@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
     score_mod: Traced | None = None
     max_scores: Tensor | None = None  # the one that a forward writes
     tree: Tensor | None = None
+    q_rope: Tensor | None = None
 
 
-ARGUMENTS = Inputs._fields[:-1]  # by which a caller gives them. A tree comes as the mask
+ARGUMENTS = Inputs._fields[:-2]  # of `attention` and of a `Plan`. A tree comes as the mask

@@ -42,7 +42,9 @@ def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> 
     if batch is not None or desc.flexible:
         _batch_fits(desc, SeqlenInfo.of(q, k, batch, desc.order))
     if _wanted("scales", scales, desc.has_scales, "an FP8 type"):
-        scales = check_scales(scales, q, k, batch, desc.hg)
+        scales = check_scales(scales, q, k, batch, desc.order)
+        if scales._are_by_token and not desc.has_token_scales:
+            raise invalid("scales", "one for each token", "fewer, unless it has_token_scales")
     if _wanted("rng", rng, desc.dropout_probability > 0, "dropout"):
         tensor("rng", rng, (2,), torch.int64, device)
     if _wanted("sink_logits", sinks, desc.has_sink_logits, "has_sink_logits"):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.masks import tree
@@ -28,7 +29,7 @@ class Sample:
             self.s_q, self.s_kv = given["mask"].shape[2:]
         elif desc.flexible and not desc.has_table:
             self.s_q = min(desc.s_q, _USUAL_LENGTH, desc.tokens_q)
-            self.s_kv = min(desc.s_kv, max(_USUAL_LENGTH, desc.page_size), desc.tokens_kv)
+            self.s_kv = min(desc.s_kv, round_up(_USUAL_LENGTH, desc.page_size or 1), desc.tokens_kv)
             self.b = min(desc.b, desc.tokens_q // self.s_q, desc.tokens_kv // self.s_kv)
         elif desc.flexible and not desc.packed:
             self.s_q = min(desc.s_q, desc.tokens_q // desc.b)

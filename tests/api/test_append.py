@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -5,7 +6,8 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from tests.support.cases import poison, reported
+from tests.support import formula
+from tests.support.cases import poison, reported, small
 from tests.support.graphs import capture, compiled
 
 E4M3 = torch.float8_e4m3fn
@@ -93,6 +95,76 @@ def test_every_cache_layout_and_pairing(seed, device):
         )
 
 
+SLOTS_ALONE = [
+    (None, 64, "scatter_kv"),
+    ("head", 64, "scatter_kv"),
+    ("token", 64, "append_kv"),
+    (None, 20, "append_kv"),
+]
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize(("scales", "d", "kernel"), SLOTS_ALONE)
+def test_slots_alone(scales, d, kernel, layout, device):
+    """k and v are views of one projection, with more tokens than there are slots."""
+    shape, axes = (5, 3, 2), ["bshd".index(axis) for axis in layout]
+    for slots in ([14, -1, 0, 7], [3], [], [1, 2, -1, 13, 5, 6]):
+        k, v = torch.randn(6, 2, 2 * d + 8, device=device).bfloat16().split([d + 8, d], -1)
+        k[0, 0] = 0
+        pools = [k.new_zeros(*shape, x.shape[2], dtype=E4M3 if scales else None) for x in (k, v)]
+        given = torch.rand(2, *{"token": shape}.get(scales, (2,)), device=device) / 64 + 0.01
+        wanted, wanted_scales = [x.float().flatten(0, 1) for x in pools], given.clone()
+        for i, (token, slot) in itertools.product((0, 1), enumerate(slots)):
+            new, scale = (k, v)[i][token].float(), given[i]
+            if scales == "token":
+                scale = (new.abs().amax(1) / 448).clamp(min=2**-60)
+            if slot >= 0 and scales == "token":
+                wanted_scales[i].view(-1, 2)[slot] = scale
+            if slot >= 0:
+                wanted[i][slot] = (new / scale[:, None]).clamp(-448, 448) if scales else new
+        options = {"scales": scales and ca.Scales(None, *given), "layout": layout}
+        caches = (x.permute(axes) for x in pools)
+        ca.append_kv(*caches, k, v, None, slot_mapping=column(slots, device), **options)
+        torch.testing.assert_close(given, wanted_scales, rtol=1e-6, atol=0)
+        errors = {"rtol": 2**-4 + 1e-6, "atol": 2**-10} if scales else {"rtol": 0, "atol": 0}
+        for pool, expected in zip(pools, wanted, strict=True):
+            torch.testing.assert_close(pool.float().flatten(0, 1), expected, **errors)
+
+
+@pytest.mark.parametrize("d", [8, 4])
+def test_a_slot_past_the_pool_raises(d, device):
+    on = {"device": device, "dtype": torch.float16}
+    new, guarded = torch.ones(1, 1, d, **on), torch.zeros(2, 3, 4, 1, d, **on)
+    with reported("^slot_mapping.*8", device):
+        ca.append_kv(*guarded[:, :2], new, new, None, slot_mapping=column([8], device))
+    assert not guarded.any()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_attention_reads_the_scales_that_were_appended(
+    is_compiled, device, all_engines, fresh_compiler
+):
+    """The tokens' sizes are too far apart for one scale."""
+    q, k, v = small(device, b=1, s=40)
+    v = v * 2.0 ** torch.arange(-20, 20, device=device).bfloat16()[:, None, None]
+    pools = [torch.full((4, 12, 2, 64), math.nan, device=device).to(E4M3) for _ in "kv"]
+    scales = ca.Scales(None, *(torch.full((4, 12, 2), math.nan, device=device) for _ in "kv"))
+    seqs = ca.Paged(column([[0, 1, 2, 3]], device), column([40], device))
+
+    def layer(q, k, v):
+        ca.append_kv(*pools, k, v, seqs, scales=scales)
+        return ca.attention(q, *pools, causal=True, seqs=seqs, scales=scales)
+
+    out = (compiled(layer, device) if is_compiled else layer)(q, k, v)
+    held = (
+        x.float() * scale[..., None] for x, scale in zip(pools, (scales.k, scales.v), strict=True)
+    )
+    keys, values = (x.flatten(0, 1)[:40].double() for x in held)
+    assert ((values - v[0]).norm(dim=2) < 0.05 * v[0].double().norm(dim=2)).all()
+    wanted = formula.attend(q[0].double(), keys, values, causal=True)[0]
+    assert ((out[0] - wanted).norm(dim=2) < 0.02 * wanted.norm(dim=2)).all()
+
+
 @pytest.mark.gpu
 def test_what_has_no_slot_is_written_nowhere():
     new = torch.arange(1.0, 10, device="cuda").view(3, 3, 1, 1)
@@ -173,12 +245,20 @@ def test_whole_steps_compiled_or_captured(each_engine, fresh_compiler):
 
 
 CACHE, NEW, ANGLES = torch.zeros(2, 8, 2, 4), torch.zeros(2, 1, 2, 4), torch.zeros(8, 2)
+ALONE = {"k": NEW[:, 0], "v": NEW[:, 0], "seqs": None, "slot_mapping": torch.arange(2)}
+FP8 = {"k_cache": CACHE.to(E4M3), "v_cache": CACHE.to(E4M3)}
 
 
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
         ("seqs", {"seqs": None}),
+        ("seqs.*no rotary_cos", ALONE | {"rotary_cos": ANGLES, "rotary_sin": ANGLES}),
+        ("slot_mapping.*at most k's 2", ALONE | {"slot_mapping": torch.arange(3)}),
+        ("v.*shape", ALONE | {"v": NEW[:1, 0]}),
+        ("scales.k.*paged", FP8 | {"scales": ca.Scales(k=torch.ones(2, 8, 2))}),
+        ("scales.v.*page size", FP8 | ALONE | {"scales": ca.Scales(v=torch.ones(2, 2, 8))}),
+        ("scales.k.*overlap", FP8 | ALONE | {"scales": ca.Scales(k=torch.ones(2).expand(2, 8, 2))}),
         ("k_cache.*dtype", {"k_cache": CACHE.half()}),
         ("k_cache.*overlap", {"k_cache": CACHE[:1].expand(2, -1, -1, -1)}),
         ("v_cache.*shape", {"v_cache": CACHE[:, :4]}),
@@ -190,7 +270,7 @@ CACHE, NEW, ANGLES = torch.zeros(2, 8, 2, 4), torch.zeros(2, 1, 2, 4), torch.zer
         ("rotary_cos.*pairs", {"rotary_cos": CACHE[0, :, 0], "rotary_sin": CACHE[0, :, 0]}),
         ("rotary_interleaved", {"rotary_interleaved": True}),
         ("scales.*unless", {"scales": ca.Scales()}),
-        ("scales.*FP8", {"k_cache": CACHE.to(E4M3), "v_cache": CACHE.to(E4M3)}),
+        ("scales.*FP8", FP8),
     ],
 )
 def test_bad_arguments(message, changes):

@@ -22,7 +22,6 @@ from tests.support.cases import (
     small,
 )
 from tests.support.graphs import compiled
-from tests.support.stubs import stubbed_launches
 
 SINKS = {"window": (300, 0), "sink_tokens": 4}
 LENS = [2500, 1, 333, 0, 17]
@@ -94,6 +93,31 @@ CASES = {
 @pytest.mark.parametrize("name", sample(CASES, 11))
 def test_case(name, device):
     check(CASES[name], device)
+
+
+@pytest.mark.parametrize("fields", [{}, {"fp8_cache": True, "token_scales": True}, {"tree": 3}])
+@pytest.mark.parametrize("engine", [None, "reference"])
+def test_pages_of_any_size(fields, engine, device, all_engines, lenient):
+    check(decode(3, lens=[700, 99], page_size=12, engine=engine, **fields), device, "sm90")
+
+
+@pytest.mark.parametrize("mode", ["inference", "training", "autocast", "compiled"])
+def test_q_rope_is_the_rest_of_q(mode, device, fresh_compiler):
+    q, k, v = small(device, dtype=torch.float32 if mode == "autocast" else torch.bfloat16)
+    parts = [x.clone().requires_grad_(mode == "training") for x in q.split([48, 16], -1)]
+    attend = compiled(ca.attention, device) if mode == "compiled" else ca.attention
+    with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
+        out, whole = (
+            attend(parts[0], k, v, q_rope=parts[1]),
+            ca.attention(torch.cat(parts, -1), k, v),
+        )
+        assert torch.equal(out, whole) and ca.cache_info().size <= 1 + (mode == "compiled")
+        assert ca.describe(parts[0], k, v, q_rope=parts[1]) == ca.describe(
+            torch.cat(parts, -1), k, v
+        )
+    if mode == "training":
+        got, wanted = (torch.autograd.grad(x, parts, out.detach()) for x in (out, whole))
+        torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])
@@ -277,9 +301,12 @@ TABLE, TWO = torch.zeros(2, 3, dtype=torch.int32), torch.ones(2, dtype=torch.int
         ("cu_seqlens_q.*2 sequences", lambda q, k: ca.Paged(TABLE, TWO, cu_seqlens_q=TWO)),
         ("max_len_q", lambda q, k: ca.Paged(TABLE, TWO, max_len_q=1)),
         (
-            "k.*power of 2",
-            lambda q, k: ca.attention(q, k[:, :6], k[:, :6], seqs=ca.Paged(TABLE, TWO)),
+            "k.*pages of 0",
+            lambda q, k: ca.attention(q, k[:, :0], k[:, :0], seqs=ca.Paged(TABLE, TWO)),
         ),
+        ("q_rope.*shape", lambda q, k: ca.attention(q[..., :48], k, k, q_rope=q[:1, ..., 48:])),
+        ("q_rope.*dtype", lambda q, k: ca.attention(q[..., :48], k, k, q_rope=q[..., 48:].half())),
+        ("k.*with q_rope", lambda q, k: ca.attention(q, k, k, q_rope=q)),
         ("k.*0 pages", lambda q, k: ca.attention(q, k[:0], k[:0], seqs=ca.Paged(TABLE, TWO))),
         ("k.*4 axes", lambda q, k: ca.attention(q, k[0], k[0], seqs=ca.Paged(TABLE, TWO))),
         (

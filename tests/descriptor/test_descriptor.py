@@ -85,6 +85,7 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
             "kv_tensor_type",
             "out_tensor_type",
             "tree_drafts",
+            "has_token_scales",
         )
     }
     changes = [{}, *({name: value} for name, value in CHANGES.items())]
@@ -93,6 +94,8 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
         {"is_training": False} | change
         for change in ({"page_size": 8}, {"page_size": 16}, {"kv_tensor_type": "e4m3"})
     ]
+    pool = {"is_training": False, "page_size": 12, "kv_tensor_type": "e4m3"}
+    changes += [pool | {"has_token_scales": flag} for flag in (False, True)]
     changes += [{"fwd_tensor_type": "e4m3", "out_tensor_type": name} for name in ("bf16", "e4m3")]
     changes += [{"is_training": False, "mask_b": None, "tree_drafts": n} for n in (0, 4)]
     descs = [ca.FADescriptor(**BIASED | {"mask_b": 1} | change) for change in changes]

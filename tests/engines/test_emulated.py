@@ -9,7 +9,8 @@ import torch
 
 import cudnn_attn as ca
 from cudnn_attn.engines.native import heuristics
-from tests.api import test_tangents
+from cudnn_attn.kernels import append, casts
+from tests.api import test_append, test_tangents
 from tests.engines import test_native, test_native_masks, test_native_serving
 from tests.engines.test_differential import HARD, serving_case_with_terms, training_case
 from tests.engines.test_native_serving import decode
@@ -112,7 +113,7 @@ SERVING = chosen(
     "fp8_prefill": decode([400, 33], 40, page_size=4, fp8_cache=True, head_scales=True),
     "head_size_512": decode([200, 33], 5, d=512, page_size=16, hg=1),
 }
-SERVING |= test_native_serving.WITH_TERMS
+SERVING |= test_native_serving.WITH_TERMS | test_native_serving.POOLS
 
 
 @pytest.mark.parametrize("name", sample(SERVING, 2))
@@ -159,3 +160,38 @@ def test_every_fp8_number_is_widened_exactly(target, shared_folder):
         spoilt = ca.attention(q, k, v, scales=ca.Scales())
     torch.testing.assert_close(out, v.bfloat16(), rtol=0, atol=0, equal_nan=True)
     assert spoilt[0, 0, ::2].isnan().all() and not math.isnan(spoilt[0, 0, 1, 0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("fp8", "columns"), [(False, 512), (True, 512), (False, 448)])
+def test_a_query_in_two_parts(fp8, columns, shared_folder):
+    with emulated(shared_folder):
+        test_native_serving.check_a_query_in_two_parts(fp8, columns, "sm80", "cpu")
+
+
+@pytest.fixture
+def small_kernels(shared_folder, monkeypatch):
+    """As on an A100, which has no instruction for FP8."""
+    for module in (append, casts):
+        monkeypatch.setattr(module, "has_kernel", lambda *_: True)
+    with emulated(shared_folder) as launched:
+        yield launched
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_number_is_cast_to_and_from_fp8_as_by_pytorch(dtype, small_kernels):
+    every, most = torch.arange(2**16).short(), torch.finfo(dtype).max
+    pairs = [(every[:256].byte().view(dtype), torch.float32)]
+    pairs += [(every.view(wide), dtype) for wide in (torch.bfloat16, torch.float16)]
+    for x, to in pairs:
+        wanted = (x.float().clamp(-most, most) if to is dtype else x).to(to).float()
+        got = casts.recast(x, to).float()
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    assert small_kernels == ["recast"] * 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("scales", "d", "kernel"), test_append.SLOTS_ALONE)
+def test_slots_alone(scales, d, kernel, small_kernels):
+    test_append.test_slots_alone(scales, d, kernel, "bhsd", "cpu")
+    assert set(small_kernels) == {kernel}

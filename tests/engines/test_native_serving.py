@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -126,7 +127,20 @@ WITH_TERMS = {
     "max_scores_of_splits": decode([3000, 9], 20, max_scores=True, fp8_cache=True, softcap=9.0),
     "mask_at_head_size_512": decode([256, 33], 5, d=512, page_size=16, hg=1, pattern="between"),
 }  # fmt: skip
-CASES |= WITH_TERMS
+BY_TOKEN = {"fp8_cache": True, "token_scales": True}
+POOLS = {
+    "pages_of_528": decode([1100, 528, 40], 2, page_size=528, stale=True),
+    "prefill_pages_of_48": decode([700, 333], 150, page_size=48, mask={"window": (99, 0)}),
+    "prefill_pages_of_7": packed([150, 1], [700, 300], mask=CAUSAL, page_size=7),
+    "token_scales_in_decode": decode([1300, 41, 0], 2, page_size=12, sink_logits=True, **BY_TOKEN),
+    "token_scales_in_prefill": packed([150, 1], [700, 99], page_size=16, **TREE_WINDOW, **BY_TOKEN),
+    "token_scales_with_terms": decode(
+        [320, 41], 20, page_size=16, layout="bhsd_bhsd_bhsd", bias="hq", hidden_rows=True,
+        softcap=9.0, max_scores=True, **BY_TOKEN,
+    ),
+    "token_scales_at_head_size_512": decode([200, 33], 5, d=512, hg=1, page_size=16, **BY_TOKEN),
+}  # fmt: skip
+CASES |= WITH_TERMS | POOLS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -163,6 +177,26 @@ def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
     with poison():
         out, lse = ca.attention(**given | {"v": given["k"][..., :512]}, return_lse=True)
     inputs.compare({"out": out, "lse": lse})
+
+
+def check_a_query_in_two_parts(fp8, columns, engine, device):
+    """Each has strides of its own. With 512 columns in the first, nothing is copied."""
+    case = packed([2, 1], [300, 70], h=20, hg=1, d=576, d_v=512, fp8_cache=fp8, **STEP)
+    inputs = Inputs(dataclasses.replace(case, engine=engine), device)
+    inputs.v = inputs.k[..., :512]
+    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
+    given = inputs.for_inference()
+    q, given["q_rope"] = given["q"].split([columns, 576 - columns], -1)
+    given |= {"q": q.transpose(0, 1).contiguous().transpose(0, 1), "v": given["k"][..., :512]}
+    with poison(), mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
+        out, lse = ca.attention(**given, return_lse=True)
+    inputs.compare({"out": out, "lse": lse})
+    assert cat.called == (columns != 512)
+
+
+@pytest.mark.parametrize(("fp8", "columns"), [(False, 512), (True, 512), (False, 448)])
+def test_a_query_in_two_parts(fp8, columns, native):
+    check_a_query_in_two_parts(fp8, columns, native, "cuda")
 
 
 @pytest.mark.parametrize("size", [2.0**-38, 2.0**38])

@@ -106,6 +106,7 @@ class Case:
     batch_invariant: bool = False
     fp8_cache: bool = False
     head_scales: bool = False  # the FP8 cache has a scale for each key head
+    token_scales: bool = False  # and for each token of a pool
     fp8: bool = False  # the call quantises q, k and v. api/test_fp8.py has the rule for its results
     scale: float | None = None
     dropout_p: float = 0.0
@@ -166,6 +167,13 @@ class Inputs:
         if case.head_scales:
             steps = 2.0 ** (torch.arange(case.hg, device=device) % 3)
             self.scales = ca.Scales(k=steps / 64, v=1 / steps / 8)
+        if case.token_scales:  # up to 2**14 apart for v, and of either sign
+            self.token_scales = {
+                name: 2.0 ** torch.randint(least, most, x[..., :1].shape, device=device)
+                * torch.randn(x[..., :1].shape, device=device).sign()
+                for name, x, least, most in (("k", self.k, -6, 0), ("v", self.v, -12, 3))
+            }
+            self.v *= self.token_scales["v"].abs() * 2
         self.scales = ca.Scales() if case.fp8 else self.scales
         if case.fp8_cache:  # values that it holds exactly
             for x, scale in ((self.k, self.cache_scale("k")), (self.v, self.cache_scale("v"))):
@@ -189,6 +197,8 @@ class Inputs:
         self.rng = torch.tensor([1234, 56], device=device) if case.dropout_p else None
 
     def cache_scale(self, name):
+        if self.case.token_scales:
+            return self.token_scales[name]
         scale = getattr(self.scales, name)
         after_heads = [1] * (len(self.order) - 1 - self.order.index("h"))
         return scale.view(-1, *after_heads) if self.case.head_scales else scale
@@ -337,13 +347,13 @@ class Inputs:
         gradients = torch.autograd.grad(outputs, list(wanted.values()), seeds)
         return {"out": out, "lse": lse} | dict(zip(wanted, gradients, strict=True))
 
-    def pool(self):
-        """k and v as shuffled pages, and their table. All else in both is NaN or out of range."""
+    def pool(self, *others):
+        """k, v and the like as shuffled pages, and their table. All else is NaN or out of range."""
         case, size = self.case, self.case.page_size
         entries = -(-self.longest_kv // size)
         pages = torch.randperm(case.b * entries + 1, device=self.device)
         table, pools = pages[1:].view(case.b, entries).int(), []
-        for x in (self.k, self.v):
+        for x in (self.k, self.v, *others):
             pool = x.new_full((len(pages), size, case.hg, x.shape[-1]), math.nan)
             for i, span in enumerate(self.spans_kv):
                 key = torch.arange(span[1], device=self.device)
@@ -368,6 +378,16 @@ class Inputs:
     def for_inference(self):
         """Every argument of the call, with no gradient, and the cache as the case wants it."""
         given = self.arguments({name: x.detach() for name, x in self.leaves().items()})
+        if self.case.token_scales:
+            scales = (
+                x.where(~self.k[..., :1].isnan(), math.nan) for x in self.token_scales.values()
+            )
+            k, v, *scales, given["seqs"] = self.pool(*scales)
+            given["k"], given["v"] = (
+                x.to(torch.float8_e4m3fn) for x in (k / scales[0], v / scales[1])
+            )
+            axes = [("bshd" if self.is_packed else self.order).index(axis) for axis in "bshd"]
+            return given | {"scales": ca.Scales(None, *(x.permute(axes)[..., 0] for x in scales))}
         if self.case.page_size:
             given["k"], given["v"], given["seqs"] = self.pool()
         if self.case.fp8_cache:

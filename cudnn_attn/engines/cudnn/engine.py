@@ -48,6 +48,8 @@ class CudnnEngine:
     features = frozenset(Feature) - {
         Feature.FP32,
         Feature.FP64,
+        Feature.ODD_PAGES,
+        Feature.TOKEN_SCALES,
         Feature.BATCH_INVARIANT,
         Feature.MAX_SCORES,
         Feature.TANGENT,

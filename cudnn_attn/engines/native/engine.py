@@ -132,6 +132,8 @@ class NativeEngine:
         run = lowering.lower(spec, rewrites)
         built = lowering.finish(self.name, run, needs_bounds=False, checks_lengths=True)
         untested = () if target.sm in TESTED_ON else tuple(gpu.loaded)
+        if launch is _serve and not built.workarounds:
+            built = dataclasses.replace(built, q_rope_from=serving_kernels.ROPE_FROM)
         return dataclasses.replace(built, keeps_margin=self.arch.is_persistent, untested=untested)
 
 

@@ -178,7 +178,9 @@ class SplitRule(NamedTuple):
 
 class CacheScale(NamedTuple):
     data: int = 0
-    stride: int = 0
+    page_stride: int = 0
+    token_stride: Int32 = 0
+    head_stride: Int32 = 0
 
 
 class Tree(NamedTuple):
@@ -201,6 +203,7 @@ class Cache(NamedTuple):
 class ServingParams(NamedTuple):
     common: Params
     q: Rows
+    q_rope: Rows
     k: Cache
     v: Cache
     seqs: SeqlenParams
@@ -211,7 +214,8 @@ class ServingParams(NamedTuple):
     tree: Tree
     partial_outs: int
     partial_lses: int
-    partial_rows: int
+    partial_rows: Int32
+    page_inverse: Int32
     flags: int
     ready: int
 

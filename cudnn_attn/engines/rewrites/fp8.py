@@ -17,7 +17,7 @@ from cudnn_attn.engines.rewrites.unseen import may_hide_keys
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.casts import RECAST, fitting_scale, largest, recast
 from cudnn_attn.kernels.ranges import checked_pages
-from cudnn_attn.scales import AMAX, Scales
+from cudnn_attn.scales import AMAX, Scales, along_keys
 from cudnn_attn.sequences.spans import Spans, seen_keys
 
 
@@ -78,7 +78,7 @@ def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
         if spec.backward:
             found.stored["out"] = args.out
         for name, x in found.stored.items():
-            scale = layouts.along_heads(found.scale[name], spec.order) if x.itemsize == 1 else None
+            scale = along_keys(found.scale[name], spec.order_of(name)) if x.itemsize == 1 else None
             wide[name] = x if x.dtype == dtype else recast(x, dtype, from_scale=scale)
         for name in spec.results:
             x = args[name]
@@ -100,7 +100,7 @@ def _with_named_pages(spec: Spec, args: A) -> A:
     info = args.seqlens
     if info is None or info.page_table is None or not spec.key_order.startswith("b"):
         return args
-    if (count := info.page_table.numel()) >= info.batch_kv:
+    if (count := info.page_table.numel()) >= info.batch_kv or spec.token_scales:
         return args
     pages = checked_pages(info, spec.band).flatten()
     table = torch.arange(count, dtype=torch.int32, device=info.device).view(info.b, -1)

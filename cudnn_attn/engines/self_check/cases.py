@@ -58,6 +58,7 @@ class Case(NamedTuple):
     batch_invariant: bool = False
     dropout: bool = False
     max_scores: bool = False
+    token_scales: bool = False
 
     @staticmethod
     def of(s: Spec) -> "Case":
@@ -66,7 +67,7 @@ class Case(NamedTuple):
         tree = s.tree_drafts, s.tree_drafts and s.band.low is not None
         flags = s.backward, s.tangent, serves(s), s.has_scales, s.softcap, s.slopes_b, *bias, s.mask
         rest = *score_mod, *tree, s.deterministic, s.batch_invariant, s.dropout, s.max_scores
-        return Case._make((s.d, s.d_v, s.dtype, *map(bool, flags + rest)))
+        return Case._make((s.d, s.d_v, s.dtype, *map(bool, (*flags, *rest, s.token_scales))))
 
     @property
     def bias_dtype(self) -> torch.dtype:
@@ -112,6 +113,7 @@ def specs(engine: str, case: Case) -> Iterator[tuple[Batch, Spec]]:
             descriptor, PassKind(case.backward, dbias=case.dbias, tangent=case.tangent)
         ).replace(
             kv_dtype=E4M3 if case.fp8_cache else case.dtype,
+            token_scales=case.token_scales,
             softcap=3.0 * case.softcap,
             bias=bias if case.bias else None,
             mask=MaskKey(1, 1, 0, 0, False) if case.mask else None,
@@ -148,6 +150,8 @@ def arguments(case: Case, batch: Batch, spec: Spec, device: torch.device, v_in_k
     seqs = Paged(pages, lens_kv, cu_seqlens_q=bounds) if case.serving else Padded(lens_q, lens_kv)
     args.seqlens = SeqlenInfo.of(q, k, seqs, spec.order)
     args.scales = Scales() if case.fp8_cache else None
+    if case.token_scales:
+        args.scales = Scales(None, *(noise(*keys, dtype=torch.float32).tanh() for _ in "kv"))
     if case.alibi:
         args.alibi_slopes = noise(h, dtype=torch.float32).abs() / 64
     if case.bias:

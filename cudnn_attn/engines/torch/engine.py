@@ -27,6 +27,7 @@ class TorchEngine:
     needs_mask_ranges = True
     features = frozenset(Feature) - {
         Feature.FP64,
+        Feature.TOKEN_SCALES,
         Feature.BATCH_INVARIANT,
         Feature.SCORE_MOD,
         Feature.MAX_SCORES,

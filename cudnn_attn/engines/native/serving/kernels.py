@@ -31,6 +31,7 @@ CACHE_CLASSES = tuple(
     map(CacheClass._make, ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512)))
 )
 MERGE_CTAS_PER_SM = 4
+ROPE_FROM = 512  # the kernels read the columns of q from this one on as a tensor of their own
 _SMEM_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}  # of an SM; others have 100
 
 
@@ -54,6 +55,7 @@ class Variant(NamedTuple):
     table: bool = False  # any bias
     wide_bias: bool = False
     max_scores: bool = False
+    token_scales: bool = False
     may_narrow: bool = False
     score_mod: str = ""
     smem_kib: int = 228  # of an SM
@@ -70,7 +72,7 @@ class Variant(NamedTuple):
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
         may_narrow = arch.is_persistent and heads.d <= 192 and not is_fixed
-        terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores
+        terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores, spec.token_scales
         flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow))
         rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
         return Variant._make((arch, heads, spec.dtype, *flags, *rest))
@@ -79,6 +81,10 @@ class Variant(NamedTuple):
     def is_sliced(self) -> bool:
         """Whether several warps take the same rows, and a share of the columns each."""
         return self.heads.d > 256
+
+    @property
+    def may_find_v_in_k(self) -> bool:
+        return self.is_sliced and not self.token_scales
 
     @property
     def columns(self) -> int:
@@ -110,13 +116,13 @@ class Variant(NamedTuple):
     def kernels(self) -> list[Kernel[Any]]:
         """All that some call may launch."""
         forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
-        forms += [self._replace(v_in_k=True)] * self.is_sliced
+        forms += [self._replace(v_in_k=True)] * self.may_find_v_in_k
         few_rows = [] if self.is_sliced or self.invariant else [decode(self)]
         return [SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
     def macros(self) -> dict[str, int | str]:
-        macros = flag_macros(self, *SCORE_FLAGS, "tree", "depths")
+        macros = flag_macros(self, *SCORE_FLAGS, "tree", "depths", "token_scales")
         macros |= defines_of(self.score_mod, self.checks_indices) if self.score_mod else {}
         return macros | {
             "ELEMENT": ELEMENTS[self.dtype],

@@ -28,7 +28,7 @@ from cudnn_attn.engines.native.serving import kernels
 from cudnn_attn.engines.native.serving.caches import cache_of, queries
 from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.kernels.structs import SeqlenParams, address
+from cudnn_attn.kernels.structs import SeqlenParams, address, scale_strides
 from cudnn_attn.masks import trees
 from cudnn_attn.runtime.launches import derived, recorded, step
 
@@ -38,7 +38,8 @@ _READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode/decode.cu
 def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[Args]:
     """`sms` is how many SMs of GPU `index` it may take."""
     arch, order, group = variant.arch, spec.order, spec.h // spec.hg
-    may_share = variant.is_sliced and spec.d_v <= spec.d
+    may_share = variant.may_find_v_in_k and spec.d_v <= spec.d
+    page_inverse = (2**31 - 1) // spec.page_size if spec.page_size else 0
     merges_per_sm = 1 if spec.descriptor.sm_margin else kernels.MERGE_CTAS_PER_SM
 
     @recorded
@@ -73,13 +74,18 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
             Tiling(rule.rows, spec.hg, 1, 1, *heuristics.Order.usual(sms * own.tiles.ctas_per_sm)),
             *(schedule, 0, OPEN, scores.extras),
         )
+        rows = queries(arch.name, q, order)
+        rope = rows._replace(data=rows.data + 2 * kernels.ROPE_FROM)
+        if args.q_rope is not None:
+            held.append(q_rope := loadable(args.q_rope))
+            rope = queries(arch.name, q_rope, order)
         depths = step(trees.depths, args["tree"]) if variant.depths else None
         params = ServingParams._make(
             (
-                *(Params._make(common), queries(arch.name, q, order), *caches, seqs, rule, lists),
+                *(Params._make(common), rows, rope, *caches, seqs, rule, lists),
                 *(_scale(getattr(args.scales, name, None)) for name in "kv"),
                 _tree(args.tree, depths),
-                *(outs, lses, layout.partial_rows, flags, _READY),
+                *(outs, lses, layout.partial_rows, page_inverse, flags, _READY),
             )
         )
         device, grid = q.device, layout.entries * spec.hg
@@ -100,7 +106,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
 
 
 def _scale(x: Any) -> CacheScale:
-    return CacheScale(x.data_ptr(), x.dim()) if isinstance(x, Tensor) else CacheScale()
+    return CacheScale(x.data_ptr(), *scale_strides(x)) if isinstance(x, Tensor) else CacheScale()
 
 
 def _tree(visible: Tensor | None, depths: Tensor | None) -> Tree:

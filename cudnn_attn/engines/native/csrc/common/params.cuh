@@ -19,6 +19,9 @@
 #define HAS_DROPOUT 0
 #define ALIGNS_BLOCKS 0
 #endif
+#ifndef HAS_TOKEN_SCALES
+#define HAS_TOKEN_SCALES 0
+#endif
 constexpr bool IS_BLOCK_SPARSE = HAS_MASK || HAS_TABLE;  // see schedule/block_sparse.cuh
 
 // In elements. A packed tensor has a batch stride of 0.
@@ -35,6 +38,12 @@ struct Operand {
   i64 offset;  // in bytes, from where the map starts
 };
 
+// x / divisor, with no division. `inverse` is (2^31 - 1) / divisor, and `x` is below 2^30.
+INLINE u32 quotient(u32 x, int divisor, int inverse) {
+  const u32 near = __umulhi(2 * x, inverse);
+  return near + (x - near * divisor >= divisor);
+}
+
 // The params that depend only on the shapes and the options.
 struct Problem {
   Strides out, lse, dq, dk, dv;
@@ -45,11 +54,7 @@ struct Problem {
   float factor;       // multiplies q.k, or with softcap its tanh, to give a score in base 2
   int group_inverse;  // (2^31 - 1) / group
 
-  // x / group, with no division. `x` is below 2^30.
-  INLINE u32 over_group(u32 x) const {
-    const u32 near = __umulhi(2 * x, group_inverse);
-    return near + (x - near * group >= group);
-  }
+  INLINE u32 over_group(u32 x) const { return quotient(x, group, group_inverse); }
 };
 
 // Pointers are null for the tensors that a pass lacks.

@@ -17,6 +17,12 @@ struct Softmax {
   float rounding[2] = {0, 0};                   // what packing to 16 bits has added to the dominant P
   float max_score[2] = {-INFINITE, -INFINITE};  // among the thread's own, with HAS_MAX_SCORES
 
+  // See kv/token_scales.cuh.
+  template <class Block>
+  INLINE void load_scales(const Block &) {}
+  template <int N>
+  INLINE void scale_dots(float (&)[N]) const {}
+
   // P = exp2(scores * factors - top), for a row's first block.
   template <int N>
   INLINE void start(u32 (&probs)[N / 2], float (&scores)[N], const float (&factors)[2]) {

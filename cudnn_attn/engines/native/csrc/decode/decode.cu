@@ -4,9 +4,8 @@
 // cache is converted in registers.
 
 #include "../common/padding.cuh"
-#include "../common/softmax.cuh"
 #include "../kv/combine.cuh"
-#include "../kv/paged_kv.cuh"
+#include "../kv/token_scales.cuh"
 #include "../score/dots_to_scores.cuh"
 #include "../score/tree_mask.cuh"
 #include "gemm.cuh"
@@ -51,7 +50,8 @@ struct Loader {
 
   INLINE void prefetch_queries() const {
     const u32 number = threadIdx.x / 4, line = threadIdx.x % 4;
-    const char *const row = find_query(p, tile, PackGqaRow(p.common.problem, tile.unit, tile.start + number));
+    const char *const row =
+        find_query(p.q, tile, PackGqaRow(p.common.problem, tile.unit, tile.start + number));
     if (row && number < ROWS && 64 * line < p.common.problem.d) prefetch_to_l2(row + 128 * line);
   }
 
@@ -171,7 +171,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
     const Queries queries(p, tile, rows, tile.rows(p.common.problem));
     const PackGqaScores rule(p, tile, rows, queries.scales);
     const TreeMask band(p, tile, rows, rule);
-    Softmax softmax;
+    auto softmax = serving_softmax(p, tile);
     int stray = 0;
     float out[HEAD_DIM_V / 2] = {};
     NO_UNROLL
@@ -179,6 +179,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       NO_UNROLL
       while (loader.loaded < STAGES) loader.load_next();
       --loader.loaded;
+      if (HAS_TOKEN_SCALES) softmax.load_scales(tile.block(step));
       cp_async_wait<STAGES - 1>();
       __syncwarp();
       stage = stage == STAGES - 1 ? 0 : stage + 1;
@@ -189,6 +190,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       float scores[BLOCK / 2] = {};
       u32 probs[BLOCK / 4];
       queries.gemm_qk(scores, cache.k);
+      softmax.scale_dots(scores);
       finish_scores<true>(scores, rule, band, block, true, {}, mask_and_bias, stray);
       softmax.step(probs, scores, {LOG2_E / UNIT, LOG2_E / UNIT}, out);
       gemm_pv(out, probs, cache.v);

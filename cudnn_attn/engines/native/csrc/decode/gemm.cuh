@@ -23,7 +23,7 @@ struct Queries {
       for (uint4 &eight : eights[half]) eight = {};
       scales[half] = 1;
       if (8 * half >= count) continue;
-      const uint4 *const row = reinterpret_cast<const uint4 *>(find_query(p, work, rows.own[half]));
+      const uint4 *const row = reinterpret_cast<const uint4 *>(find_query(p.q, work, rows.own[half]));
       UNROLL
       for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
         const int eight = own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;

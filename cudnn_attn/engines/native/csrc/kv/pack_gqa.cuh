@@ -187,9 +187,9 @@ struct QueryScale {
 };
 
 // The address of a row of Q, or null past the sequence's last query.
-INLINE const char *find_query(const ServingParams &p, const WorkTile &work, PackGqaRow row) {
-  const i64 offset = work.entry * p.q.batch_stride + (work.sequence.q_start + row.query) * p.q.token_stride;
-  return row.query < work.sequence.q_len ? p.q.data + offset + row.head * p.q.head_stride : nullptr;
+INLINE const char *find_query(const Rows &q, const WorkTile &work, PackGqaRow row) {
+  const i64 offset = work.entry * q.batch_stride + (work.sequence.q_start + row.query) * q.token_stride;
+  return row.query < work.sequence.q_len ? q.data + offset + row.head * q.head_stride : nullptr;
 }
 
 // The row's sink logit in the first split, and else -inf.

@@ -10,13 +10,17 @@ struct KvRow {
   u32 token;  // or NO_ROW
   int page, upper_half;
 
-  // Its row numbers in K and in V.
-  INLINE uint2 rows(const ServingParams &p) const {
-    const PageTable &table = p.seqs.table;
+  INLINE u32 checked_page(const PageTable &table) const {
     int given = page;
     if (int(table.entries.wide)) given = clamp(i64(upper_half) << 32 | u32(page), -1, 0x7fffffff);
-    const u32 safe = max(min(given, int(table.pages) - 1), 0), missing = int(token) >> 31;
+    const u32 safe = max(min(given, int(table.pages) - 1), 0);
     if (__builtin_expect(safe != given, false)) table.bad_entry.report(given);
+    return safe;
+  }
+
+  // Its row numbers in K and in V.
+  INLINE uint2 rows(const ServingParams &p) const {
+    const u32 safe = checked_page(p.seqs.table), missing = int(token) >> 31;
     return {safe * u32(p.k.page_step) + token * p.k.token_step | missing,
             safe * u32(p.v.page_step) + token * p.v.token_step | missing};
   }
@@ -41,10 +45,13 @@ struct KvLocator {
   }
 
   INLINE KvRow find(const ServingParams &p, KvBlock block) const {
-    const int key = block.first + GatherLayout<BLOCK, LANES>::row_to_find(), size = p.seqs.table.size;
-    KvRow place = {block.has(key) ? u32(first_token + key & size - 1) : NO_ROW, entry, 0};
-    const int *const words =
-        reinterpret_cast<const int *>(entries + u64(u32(key) >> __popc(size - 1) % 32) * entry_bytes);
+    return find(p, block, block.first + GatherLayout<BLOCK, LANES>::row_to_find());
+  }
+
+  INLINE KvRow find(const ServingParams &p, KvBlock block, int key) const {
+    const int size = p.seqs.table.size, number = quotient(key, size, p.page_inverse);
+    KvRow place = {block.has(key) ? u32(first_token + key - number * size) : NO_ROW, entry, 0};
+    const int *const words = reinterpret_cast<const int *>(entries + u64(u32(number)) * entry_bytes);
     if (size && block.has(key)) place.page = __ldg(words);
     if (int(p.seqs.table.entries.wide) && block.has(key)) place.upper_half = __ldg(words + 1);
     return place;

@@ -6,6 +6,8 @@
 
 #include "../schedule/varlen.cuh"
 
+constexpr int ROPE_FROM = 512;  // as in serving/kernels.py
+
 struct SplitSequence : Sequence {
   int splits, first_partial;  // `first_tile` and `first_partial` are its offsets in the two lists
 };
@@ -66,13 +68,22 @@ struct SplitRule {
   }
 };
 
-// An FP8 scale: one number, or one for each KV head. It is 1 when `data` is null.
+// An FP8 scale: one number, or one for each KV head, or with HAS_TOKEN_SCALES for each token too. It is 1
+// when `data` is null.
 struct CacheScale {
   const float *data;
-  i64 stride;
+  i64 page_stride;
+  int token_stride, head_stride;
 
-  // The factor of what `widen_fp8` gives.
-  INLINE float of(int key_head) const { return (data ? data[key_head * stride] : 1) * WIDENED_UNIT; }
+  // The factor of what `widen_fp8` gives, but for a token's own.
+  INLINE float of(int key_head) const {
+    return (data && !HAS_TOKEN_SCALES ? data[key_head * head_stride] : 1) * WIDENED_UNIT;
+  }
+
+  INLINE float of_token(u32 page, u32 token, int key_head) const {
+    return data ? __ldg(data + page * page_stride + i64(token) * token_stride + i64(key_head) * head_stride)
+                : 1;
+  }
 };
 
 // Which of a sequence's last `drafts` keys each of its last `drafts` queries sees.
@@ -108,7 +119,7 @@ struct Cache {
 
 struct ServingParams {
   Params common;
-  Rows q;
+  Rows q, q_rope;  // the second has the columns from ROPE_FROM on
   Cache k, v;
   SeqlenInfo seqs;
   SplitRule rule;
@@ -116,8 +127,9 @@ struct ServingParams {
   CacheScale k_scale, v_scale;
   Tree tree;
   float *partial_outs, *partial_lses;  // indexed by entry of `of_partials`, KV head and row
-  i64 partial_rows;
-  u64 *flags;  // see decode/decode.cu
+  int partial_rows;
+  int page_inverse;  // for `quotient`
+  u64 *flags;        // see decode/decode.cu
   u64 ready;
 };
 

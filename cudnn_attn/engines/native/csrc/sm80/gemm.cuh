@@ -140,7 +140,8 @@ struct InRegisters {
   INLINE InRegisters(Storage &none, const Given &...given) : InRegisters(InGmem(none, given...), 0) {}
 
   // Each lane of a quad loads a whole chunk, and `arrange` then deals its pairs out.
-  INLINE InRegisters(const InGmem &from, int share) {
+  template <class From>
+  INLINE InRegisters(const From &from, int share) {
     UNROLL
     for (int n = 0; n < STEPS; n += 2) {
       UNROLL

@@ -5,8 +5,7 @@
 // through smem, and each accumulates a share of O's columns. With V_IN_K, V is the first columns of K, as in
 // MLA.
 
-#include "../common/softmax.cuh"
-#include "../kv/paged_kv.cuh"
+#include "../kv/token_scales.cuh"
 #include "../score/dots_to_scores.cuh"
 #include "../score/tree_mask.cuh"
 #include "gemm.cuh"
@@ -70,15 +69,29 @@ struct Loader {
   }
 };
 
+struct QueryRows {
+  InGmem first, rope;
+
+  INLINE QueryRows(const ServingParams &p, const WorkTile &work, const PackGqaTile &rows) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      first.rows[half] = find_query(p.q, work, rows.own[half]);
+      first.columns[half] = first.rows[half] ? p.common.problem.d : 0;
+      rope.rows[half] = find_query(p.q_rope, work, rows.own[half]);
+      rope.columns[half] = first.columns[half] - ROPE_FROM;
+    }
+  }
+
+  INLINE uint4 chunk(int half, int number) const {
+    const bool is_rope = HEAD_DIM > ROPE_FROM && 8 * number >= ROPE_FROM;
+    return is_rope ? rope.chunk(half, number - ROPE_FROM / 8) : first.chunk(half, number);
+  }
+};
+
 // Over an FP8 cache it is converted to fp16, and `scales` are as for `PackGqaScores`.
 INLINE Queries load_queries(const ServingParams &p, const WorkTile &work, const PackGqaTile &rows, int share,
                             float (&scales)[2]) {
-  InGmem from;
-  UNROLL
-  for (int half = 0; half < 2; ++half) {
-    from.rows[half] = find_query(p, work, rows.own[half]);
-    from.columns[half] = from.rows[half] ? p.common.problem.d : 0;
-  }
+  const QueryRows from(p, work, rows);
   Queries q(from, share);
   UNROLL
   for (int half = 0; half < 2 * HAS_SCALES; ++half) {
@@ -125,10 +138,11 @@ INLINE void attend(const ServingParams &p, SharedStorage &smem, const SplitWorkT
   const TreeMask band(p, work, rows, rule);
   const float factors[] = {rule.IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
                            rule.IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
-  Softmax softmax;
+  auto softmax = serving_softmax(p, work);
   int stray = 0;
   NO_UNROLL
   for (int n = blocks.count - 1; n >= 0; --n) {
+    softmax.load_scales(blocks[n]);
     loader.advance(n);
     if (!has_rows) continue;
     const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(0, blocks[n]);
@@ -136,6 +150,7 @@ INLINE void attend(const ServingParams &p, SharedStorage &smem, const SplitWorkT
     u32 probs[BLOCK / 4];
     gemm_nt<SHARES>(scores, q, smem.k[n % STAGES], share);
     if (SHARES > 1) add_shares(scores, smem);
+    softmax.scale_dots(scores);
     finish_scores(scores, rule, band, blocks[n], true, {}, mask_and_bias, stray);
     softmax.step(probs, scores, factors, out);
     gemm_nn(out, probs, smem.values(n % STAGES), share * WIDTH);

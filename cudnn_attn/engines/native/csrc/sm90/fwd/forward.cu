@@ -55,7 +55,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
     const QTile rows(p, work, consumer.tile);
     float out[WIDTH / 2] = {}, factors[2];
     GmemTile to;
-    consumer.mainloop(out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head),
+    consumer.mainloop(out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head), Softmax(),
                       [&](const Softmax &softmax) {
                         const float sink =
                             p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;

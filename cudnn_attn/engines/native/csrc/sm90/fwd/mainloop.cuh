@@ -50,16 +50,15 @@ struct Consumer {
   }
 
   // Accumulates P V in `out`. `finish` gets the softmax while the last GEMM runs.
-  template <class Blocks, class Band, class Rule, class Finish>
+  template <class Blocks, class Band, class Rule, class AnySoftmax, class Finish>
   INLINE void mainloop(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule,
-                       Finish finish) {
+                       AnySoftmax softmax, Finish finish) {
     const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
                              Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
     const int row = band.rows.row;
     const Dropout<QUERIES> dropout(rule.p, rule.work, row);
     float scores[BLOCK / 2];
     u32 probs[BLOCK / 4];
-    Softmax softmax;
     int stray = 0;
 
     // The last block releases Q.
@@ -67,6 +66,7 @@ struct Consumer {
                                   const MaskAndBias<QUERIES> &mask_and_bias) {
       k.release();
       if (at_edge && n == 0) q.release();
+      softmax.scale_dots(scores);
       finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);
     };
     // Issues block n's QK GEMM and the previous block's PV GEMM together, and then computes its P.
@@ -74,6 +74,7 @@ struct Consumer {
       k.wait_full();
       const KvBlock block = blocks.at(n, k.stage());
       const ColumnBias bias = rule.column_bias(block.first);
+      softmax.load_scales(block);
       if (STAGES > 2) v.wait_full();
       SharedStorage::fence_tiles();
       ping_pong.wait();
@@ -102,6 +103,7 @@ struct Consumer {
     gemm_nt(scores, queries(), smem.k[k.stage()]);
     const KvBlock last = blocks.at(n, k.stage());
     const ColumnBias bias = rule.column_bias(last.first);
+    softmax.load_scales(last);
     const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, last);
     const int2 inner = band.inner_blocks(blocks);
     wgmma_wait<0>(scores);

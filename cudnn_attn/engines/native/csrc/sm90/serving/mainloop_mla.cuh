@@ -23,11 +23,10 @@ struct MlaConsumer : Consumer<SharedStorage> {
 
   template <class Band, class Rule, class Finish>
   INLINE void mainloop(float (&out)[WIDTH / 2], const KvBlockRange &blocks, const Band &band,
-                       const Rule &rule, Finish finish) {
+                       const Rule &rule, Softmax softmax, Finish finish) {
     SharedStorage &smem = this->smem;
     auto &q = this->q;
     auto &k = this->k;
-    Softmax softmax;
     int stray = 0;
     q.wait_full();
     NO_UNROLL

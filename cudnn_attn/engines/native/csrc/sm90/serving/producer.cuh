@@ -114,10 +114,19 @@ INLINE void load_queries(const ServingParams &p, const WorkTile &work,
                          SmemTile<64, HEAD_DIM> (&to)[QUERY_TILES]) {
   NO_UNROLL
   for (int i = 0; i < QUERY_TILES; ++i) {
-    const char *const row = find_query(
-        p, work,
-        PackGqaRow(p.common.problem, work.unit, work.start + 64 * i + GatherLayout<64, 8>::row_to_find()));
-    gather(to[i], {p.q.data, 16}, row ? u32(row - p.q.data >> 4) : NO_ROW, false, p.common.problem.d);
+    const PackGqaRow own(p.common.problem, work.unit,
+                         work.start + 64 * i + GatherLayout<64, 8>::row_to_find());
+    const auto load = [&](auto &tile, const Rows &from, int columns) {
+      const char *const row = find_query(from, work, own);
+      gather(tile, {from.data, 16}, row ? u32(row - from.data >> 4) : NO_ROW, false, columns);
+    };
+    if constexpr (HEAD_DIM > ROPE_FROM) {
+      load(reinterpret_cast<SmemTile<64, ROPE_FROM> &>(to[i]), p.q, p.common.problem.d);
+      load(reinterpret_cast<SmemTile<64, 64> &>(to[i].slabs[to[i].SLABS - 1]), p.q_rope,
+           p.common.problem.d - ROPE_FROM);
+    } else {
+      load(to[i], p.q, p.common.problem.d);
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 // The serving kernel, for prefill and mixed steps over any KV cache. kv/split_kv.cuh defines its work tiles.
 
+#include "../../kv/token_scales.cuh"
 #include "../../score/tree_mask.cuh"
 #include "mainloop_mla.cuh"
 #include "producer.cuh"
@@ -67,7 +68,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
     }
     float out[WIDTH / 2] = {}, factors[2], lses[2];
     const PackGqaScores rule(p, work, rows, scales);
-    const auto finish = [&](const Softmax &softmax) {
+    const auto finish = [&](const auto &softmax) {
       UNROLL
       for (int half = 0; half < 2; ++half) {
         rule.report_max_score(softmax, half);
@@ -75,7 +76,8 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
         if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
       }
     };
-    consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, finish);
+    consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, serving_softmax(p, work),
+                      finish);
     const int column = consumer.first_column;
     UNROLL
     for (int half = 0; half < 2; ++half) {
