@@ -10,21 +10,22 @@ from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
-from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.dispatch import takes_any_mask
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.tracing import trace_score_mod
+from cudnn_attn.kernels.mask_tiles import TILE
 from cudnn_attn.masks import Mask, TreeMask
 from cudnn_attn.masks.dense import as_dense, has_ranges, hide, of_keys, unexpanded
 from cudnn_attn.masks.forms import Form
+from cudnn_attn.masks.functions import of_scores
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.plans import call_checks
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.inputs import ARGUMENTS, Inputs
 from cudnn_attn.plans.options import Options, checked_options
-from cudnn_attn.runtime.launches import assumed
+from cudnn_attn.runtime.launches import assumed, stop_recording
 from cudnn_attn.runtime.torch_private import is_in_torch_func
 from cudnn_attn.scales import Scales, check_scales
 from cudnn_attn.sequences import Packed, Paged, Seqs, query_bounds
@@ -89,6 +90,17 @@ def _autocast_dtype(operands: tuple[Any, ...]) -> torch.dtype | None:
     return dtype if any(x.dtype in FLOATS[:3] and x.dtype != dtype for x in (q, k, v)) else None
 
 
+def joined(operands: tuple[Any, ...], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With any `q_rope` at the end of a copy of q."""
+    if given.get("q_rope") is None:
+        return operands, given
+    stop_recording()
+    q = torch.cat(
+        [plain_tensor("q", operands[0]), call_checks.rope_of(given["q_rope"], operands[0])], -1
+    )
+    return (q, *operands[1:]), given | {"q_rope": None}
+
+
 def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     """From the other arguments by name. It computes nothing, so its inputs may be incomplete."""
     named: list[Any] = [given.get(name) for name in ARGUMENTS]
@@ -99,9 +111,11 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     k, v, device = in_key_order(k, layout, seqs), in_key_order(v, layout, seqs), q.device
     if q.dtype is not E4M3:
         tensor_checks.floats("q", q)
-    call_checks.agree(q, k, v, seqs, order)
+    if (q_rope := given.get("q_rope")) is not None:
+        call_checks.rope_of(q_rope, q)
+    call_checks.agree(q, k, v, seqs, order, rope=0 if q_rope is None else q_rope.shape[-1])
     if scales is not None or k.dtype is E4M3:
-        scales = check_scales(scales, q, k, seqs, k.shape[layouts.head_axis(order)])
+        scales = check_scales(scales, q, k, seqs, order)
     if scales is not None or options.out_dtype is not None:
         options = options._replace(out_dtype=_out_dtype(options.out_dtype, q, k, scales))
     if rng is not None:
@@ -129,7 +143,9 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
     if slopes is not None:
         slopes = _parse_slopes(slopes, q, seqs, order)
     rng = rng if options.dropout_p else None
-    inputs = Inputs(seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree)
+    inputs = Inputs(
+        seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree, q_rope
+    )
     return Call(q, k, v, inputs, options)
 
 
@@ -151,6 +167,10 @@ def completed(inputs: Inputs, q: Tensor, h: int, options: Options, draws: bool) 
     mask, bias = inputs.mask, inputs.bias
     if isinstance(mask, Tensor) and bias is not None and _stays_apart(mask, bias, q, options):
         inputs = inputs._replace(mask=of_keys(mask, bias.shape[2]))
+    elif isinstance(mask, Tensor) and _becomes_tiles(mask, inputs.seqs, q, options):
+        bounds = query_bounds(inputs.seqs)
+        queries = None if bounds is None else bounds.diff()
+        inputs = inputs._replace(mask=of_scores(unexpanded(mask), queries))
     elif isinstance(inputs.mask, Tensor):
         inputs = inputs._replace(
             bias=hide(inputs.mask, inputs.bias, h, widened(q.dtype)), mask=None
@@ -164,8 +184,17 @@ def _stays_apart(mask: Tensor, bias: Tensor, q: Tensor, options: Options) -> boo
     """Whether it is a key mask that would make a bias larger, and our kernels take both."""
     sizes = zip(unexpanded(mask).shape[:2], bias.shape[:2], strict=True)
     grows = mask.shape[2] == 1 and min(bias.shape[2:]) > 1 and any(m > n for m, n in sizes)
-    is_fused = q.element_size() == 2 and takes_any_mask(options.engine)
-    return grows and is_fused and not is_in_torch_func()
+    return grows and _takes_any_mask(q, options)
+
+
+def _becomes_tiles(mask: Tensor, seqs: Seqs | None, q: Tensor, options: Options) -> bool:
+    """Whether it is a prefill's over pages. With `batch_invariant` it is a bias, as in a decode."""
+    is_prefill = isinstance(seqs, Paged) and mask.shape[2] >= TILE and mask.numel() > 0
+    return is_prefill and not options.batch_invariant and _takes_any_mask(q, options)
+
+
+def _takes_any_mask(q: Tensor, options: Options) -> bool:
+    return q.element_size() == 2 and takes_any_mask(options.engine) and not is_in_torch_func()
 
 
 def check_out(out: Any, call: Call) -> None:

@@ -9,7 +9,7 @@ from cudnn_attn.engines.base import Pass, Runner
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.ranges import check_lengths
-from cudnn_attn.masks.info import MaskInfo
+from cudnn_attn.masks.info import MaskInfo, outlives_its_call
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now
 from cudnn_attn.runtime.launches import assumed, step
@@ -30,11 +30,15 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
                 args.seqlens = info = info.bounded(desc.s_q, desc.s_kv)
             if not (info.shared if is_empty else built.checks_lengths):
                 check_lengths(info)
+        if args.q_rope is not None and args.q.shape[-1] != built.q_rope_from:
+            whole = args.q.new_empty((*args.q.shape[:-1], spec.d))
+            step(torch.cat, (args.q, args.q_rope), -1, out=whole)
+            args.q, args.q_rope = whole, None
         if not is_empty:
             step(profiled if assumed(is_profiling) else built.run, args)
         elif not spec.tangent:
             step(write_empty, args, no_sequence)
-        if args.mask is not None and args.q.is_cuda:
+        if args.mask is not None and args.q.is_cuda and outlives_its_call(args.mask):
             step(MaskInfo.keep_while_read, args.mask)
 
     def write_empty(args: Args, no_sequence: bool) -> None:

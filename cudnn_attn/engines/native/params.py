@@ -88,7 +88,8 @@ class Extras(NamedTuple):
     mask: MaskSource = packed(MaskSource())
     mask_tiles: TileMap = packed(TileMap())
     bias_tiles: TileMap = packed(TileMap())
-    group_shares_tiles: bool = True
+    group_shares_tiles: Int32 = True
+    dbias_entries: Int32 = -1
     dbias: int = 0
     dbias_strides: Strides = packed(Strides())
     program: ProgramParams = NO_PROGRAM
@@ -177,7 +178,9 @@ class SplitRule(NamedTuple):
 
 class CacheScale(NamedTuple):
     data: int = 0
-    stride: int = 0
+    page_stride: int = 0
+    token_stride: Int32 = 0
+    head_stride: Int32 = 0
 
 
 class Tree(NamedTuple):
@@ -200,6 +203,7 @@ class Cache(NamedTuple):
 class ServingParams(NamedTuple):
     common: Params
     q: Rows
+    q_rope: Rows
     k: Cache
     v: Cache
     seqs: SeqlenParams
@@ -210,7 +214,8 @@ class ServingParams(NamedTuple):
     tree: Tree
     partial_outs: int
     partial_lses: int
-    partial_rows: int
+    partial_rows: Int32
+    page_inverse: Int32
     flags: int
     ready: int
 
