@@ -58,6 +58,7 @@ MODELS = {
     "hybrid": _model(
         "lfm2", "Lfm2ForCausalLM", num_attention_heads=16, num_key_value_heads=4,
         num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2, block_dim=1024,
+        conv_dim=1024,
     ),
     "bert": _model("bert", "BertModel", num_attention_heads=16, max_position_embeddings=4096),
 }  # fmt: skip

@@ -105,16 +105,17 @@ def test_any_page_size_layout_and_dtype(flags, heads_first):
 
 @pytest.mark.parametrize("by", ["tensor", "head", "token"])
 def test_an_fp8_cache(by):
+    """K and V are FP8 numbers times their scales, and outside FP8's range without those."""
     with building(kv_cache_dtype="fp8_per_token_head" if by == "token" else "fp8") as config:
         runner = Runner(config, layer := make(config))
-        q, k, v = tokens()
-        scales = torch.tensor([[0.25, 0.02], [2.0, 0.03]], dtype=torch.float32)
-        layer._k_scale, layer._v_scale = scales = scales if by == "head" else scales[:, 0]
-        scales = [x.reshape(-1, 1) for x in scales]
-        if by == "token":
-            scales = [x.float().abs().amax(-1, keepdim=True) / 448 for x in (k, v)]
-        stored = [(x.float() / s).to(E4M3).float() * s for x, s in zip((k, v), scales, strict=True)]
-        check_steps(runner, (q, k, v), {"causal": True}, stored)
+        q, *stored = tokens()
+        shape = {"tensor": (), "head": (HG,), "token": stored[0].shape[:-1]}[by]
+        scales = [2.0 ** torch.randint(n, n + 3, shape).float() for n in (2, -16)]
+        if by != "token":
+            layer._k_scale, layer._v_scale = scales
+        stored = [(448 * x / x.abs().amax(-1, keepdim=True)).to(E4M3).float() for x in stored]
+        k, v = ((x * s[..., None]).to(q.dtype) for x, s in zip(stored, scales, strict=True))
+        check_steps(runner, (q / 2048, k, v), {"causal": True})
 
 
 def test_sinks_follow_a_reload_of_the_weights():

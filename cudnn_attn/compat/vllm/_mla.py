@@ -96,8 +96,7 @@ class MLAImpl(MLACommonImpl):
         self._options |= _start_up.engine_options(device)
         cache, seqs = _start_up.trial_cache(spec, 1, device)[:, 0], _start_up.trial_pages(device)
         q = torch.zeros(1, self.num_heads, self.head_size, dtype=dtype, device=device)
-        for form in (q, q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)):
-            self._attend(form, cache, seqs, True, layer)
+        self._attend(q, cache, seqs, True, layer)
         self._kv_view_cache = None
 
     def forward_mqa(
