@@ -7,10 +7,12 @@ from torch import Tensor
 
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.mask_tiles import TILE
 from cudnn_attn.masks.bits import PackedMask
 from cudnn_attn.masks.forms import Form
+from cudnn_attn.masks.functions import of_scores
 from cudnn_attn.masks.mask import Mask
-from cudnn_attn.masks.toggles import Toggles
+from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.runtime.launches import stop_recording
 from cudnn_attn.runtime.torch_private import is_traced
 
@@ -45,9 +47,10 @@ def unexpanded(x: Tensor) -> Tensor:
 
 
 def of_keys(visible: Tensor, rows: int) -> Form:
-    """A mask of one row, for this many. A hidden key's column flips at the first."""
-    flips = unexpanded(visible).mT.int() * rows
-    return Mask(Toggles(flips, rows, by_row=False))._form
+    """A mask of one row, for this many."""
+    row = of_scores(unexpanded(visible), None)
+    index = row.index.expand(-1, -1, -(-rows // TILE), -1).contiguous()
+    return Tiled(index, row.patterns, rows, row.keys, True)
 
 
 def hide(visible: Tensor, bias: Tensor | None, h: int, dtype: torch.dtype) -> Tensor:

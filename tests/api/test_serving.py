@@ -22,6 +22,7 @@ from tests.support.cases import (
     small,
 )
 from tests.support.graphs import compiled
+from tests.support.stubs import stubbed_launches
 
 SINKS = {"window": (300, 0), "sink_tokens": 4}
 LENS = [2500, 1, 333, 0, 17]
@@ -269,7 +270,7 @@ def test_a_plan_from_a_written_descriptor(device):
     for name, value in (
         ("is_training", True),
         ("s_kv", 2561),
-        ("page_size", 10),
+        ("page_size", 7),
         ("dropout_probability", 0.1),
     ):
         with pytest.raises(ca.InvalidInputError, match=name):

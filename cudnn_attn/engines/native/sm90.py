@@ -101,6 +101,12 @@ class Sm90(Architecture):
         found = smallest_class(classes, d, d_v)
         if found and has_wide_table and found.d in _WITH_A_WIDE_TABLE:
             forward, dq = _WITH_A_WIDE_TABLE[found.d]
+            if (
+                found.dq.warpgroups == 1
+            ):  # small CTAs stay small, and take more registers if need be
+                dq = (
+                    found.dq if found.used_columns else Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2)
+                )
             short = found.short_forward and _WITH_NO_MARGIN[128].short_forward
             return found._replace(forward=forward, dq=dq, short_forward=short)
         if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks

@@ -47,6 +47,18 @@ INLINE void clear_output(const Params &p, int entry, int row) {
   }
 }
 
+INLINE void clear_dq(const Params &p, int entry, int row) {
+  clear_row(p.tensors.dq, p.problem.dq, entry, row, p.problem.heads, p.problem.d);
+}
+
+// With splits there is nothing to clear, since the partials start as zeros.
+INLINE void clear_dkv(const Params &p, int entry, int row) {
+  if (p.tiling.splits > 1) return;
+  const int heads = p.problem.over_group(p.problem.heads);
+  clear_row(p.tensors.dk, p.problem.dk, entry, row, heads, p.problem.d);
+  clear_row(p.tensors.dv, p.problem.dv, entry, row, heads, p.problem.d_v);
+}
+
 // The same as `for_padding_rows`, in a kernel whose warps all take part.
 template <class Fill>
 INLINE void on_every_warp_for_padding_rows(const Params &p, const Schedule &schedule, int length, Fill fill) {

@@ -139,10 +139,6 @@ INLINE void find_dscores(u32 (&dscores)[BLOCK / 4], float (&factors)[BLOCK / 2],
 }
 
 INLINE void clear_dkv_padding(const Params &p) {
-  if (p.tiling.splits > 1) return;  // the partials start as zeros
-  const int heads = p.tiling.units / SLICES;
-  on_every_warp_for_padding_rows(p, p.schedule, p.problem.keys, [&](int entry, int row) {
-    clear_row(p.tensors.dk, p.problem.dk, entry, row, heads, p.problem.d);
-    clear_row(p.tensors.dv, p.problem.dv, entry, row, heads, p.problem.d_v);
-  });
+  on_every_warp_for_padding_rows(p, p.schedule, p.problem.keys,
+                                 [&](int entry, int row) { clear_dkv(p, entry, row); });
 }

@@ -32,7 +32,6 @@ INLINE void find_stats(RowStats (&stats)[2], const Params &p, const WorkTile &wo
 }
 
 INLINE void clear_dq_padding(const Params &p) {
-  on_every_warp_for_padding_rows(p, p.schedule, p.problem.rows, [&](int entry, int row) {
-    clear_row(p.tensors.dq, p.problem.dq, entry, row, p.problem.heads, p.problem.d);
-  });
+  on_every_warp_for_padding_rows(p, p.schedule, p.problem.rows,
+                                 [&](int entry, int row) { clear_dq(p, entry, row); });
 }

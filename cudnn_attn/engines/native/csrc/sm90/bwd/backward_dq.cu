@@ -178,9 +178,7 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
 }
 
 INLINE void fill_padding(const Params &p) {
-  for_padding_rows(p, p.problem.rows, [&](int entry, int row) {
-    clear_row(p.tensors.dq, p.problem.dq, entry, row, p.problem.heads, p.problem.d);
-  });
+  for_padding_rows(p, p.problem.rows, [&](int entry, int row) { clear_dq(p, entry, row); });
 }
 
 PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {

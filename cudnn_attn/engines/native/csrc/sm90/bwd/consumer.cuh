@@ -67,10 +67,5 @@ INLINE void exponentiate(float (&scores)[BLOCK / 2], u32 (&probs)[BLOCK / 4], co
 }
 
 INLINE void fill_padding(const Params &p) {
-  if (p.tiling.splits > 1) return;  // the partials start as zeros
-  const int heads = p.tiling.units / SLICES;
-  for_padding_rows(p, p.problem.keys, [&](int entry, int row) {
-    clear_row(p.tensors.dk, p.problem.dk, entry, row, heads, p.problem.d);
-    clear_row(p.tensors.dv, p.problem.dv, entry, row, heads, p.problem.d_v);
-  });
+  for_padding_rows(p, p.problem.keys, [&](int entry, int row) { clear_dkv(p, entry, row); });
 }
