@@ -137,7 +137,7 @@ def test_the_gpu_chooses_the_backward(chunk, native):
     inputs.mask = ca.masks.chunked(4096, chunk, device="cuda")
     inputs.shown = inputs.mask.to_dense()
     inputs.compare(inputs.run())
-    assert "one pass or two" in ca.cached_plans()[1].kernel
+    assert ("one pass or two" in ca.cached_plans()[1].kernel) == (native == "sm90")
 
 
 def test_lines_of_more_words_than_a_summary_has_bits(way, native):  # noqa: F811

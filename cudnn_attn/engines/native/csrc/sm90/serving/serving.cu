@@ -56,7 +56,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 #endif
   smem.queue.consume_each([&](const SplitWorkTile &work) {
     const int first = 64 * consumer.tile;
-#if WARPGROUPS == 2 && HEAD_DIM <= 256
+#if WARPGROUPS > 1 && HEAD_DIM <= 256
     const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
     if (!has_rows) return consumer.skip(work.kv_blocks(p).count);
 #endif
