@@ -104,7 +104,7 @@ def measure(model, _):
         options = OPTIONS | {"kv_cache_memory_bytes": gib * 2**30}
         pair = [stack.enter_context(Engine(MODELS[model], x, **options)) for x in (OURS, None)]
         (mine, _), (theirs, names) = (engine.run(first_logprobs) for engine in pair)
-        if not (apart := engines.distance(theirs, mine)) < 0.3:
+        if not (apart := engines.distance(theirs, mine)) < 0.15:
             raise ArithmeticError(f"a result is wrong: logprobs differ by {apart:.3g} on average")
         result = {DEFAULT: names, "mean difference of logprobs": round(apart, 4)}
         for title, call in rows.items():

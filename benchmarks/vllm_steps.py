@@ -72,7 +72,7 @@ STEPS = {
 
 
 class Cache(steps.Cache):
-    """Packed queries, and shuffled pages whose rows hold K and then V. The first may be `shared`."""
+    """Packed queries, and shuffled pages whose rows hold K, then V. The first may be `shared`."""
 
     def __init__(self, step, shared=0):
         self.step, b, self.is_mixed = step, len(step.keys), True

@@ -9,6 +9,7 @@ from tests.support.vllm_layers import Runner, building, column, mla_layer
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention, mla_attention
 
 import cudnn_attn as ca
+from cudnn_attn.kernels import append
 from cudnn_attn.runtime.jit import Kernel
 from tests.support.stubs import stubbed_launches
 
@@ -48,6 +49,7 @@ def test_no_step_needs_another_kernel(kind, mode, monkeypatch):
         monkeypatch.context() as patch,
     ):
         patch.setenv("CUDNN_ATTN_ENGINES", "sm80" if mode == "sm80" else "sm90")
+        patch.setattr(append, "has_kernel", lambda *_: True)
         patch.setattr(Kernel, "is_loaded", lambda *_: False)
         patch.setattr(Kernel, "cubin", lambda *_: b"")
         patch.setattr(Kernel, "load", lambda kernel, _: loaded.append(kernel) or kernel)
