@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from benchmarks import vllm_models
 from benchmarks.vllm_engines import OFFLINE
 from cudnn_attn.compat.vllm import register
 
-os.environ |= OFFLINE
 platforms = pytest.importorskip("vllm.platforms", reason="needs vLLM")
 cuda = pytest.importorskip(
     "vllm.platforms.cuda", reason="vLLM needs a libcuda.so.1", exc_type=ImportError
@@ -57,7 +57,7 @@ def building(model="llama", config=None, **flags):
     config = vllm_models.MODELS[model] | (config or {})
     vllm_models.import_class(config)
     flags = {"attention_backend": "CUSTOM", "block_size": 16, "max_model_len": 1024} | flags
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, OFFLINE):
         arguments = EngineArgs(vllm_models.save(config, folder), skip_tokenizer_init=True, **flags)
         made = arguments.create_engine_config()
     dtype = made.model_config.dtype
