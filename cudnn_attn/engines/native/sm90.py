@@ -139,10 +139,10 @@ class Sm90(Architecture):
             tiles = Tiles(narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
         if variant.wide_bias:  # it takes as many registers as a block's scores
             tiles = tiles._replace(block=max(tiles.block // 2, 32))
-        if variant.v_in_k and not fp8:  # there is room for blocks twice as large
+        if variant.v_in_k:  # there is room for blocks twice as large
             tiles = tiles._replace(block=2 * tiles.block)
         rows = 64 if variant.narrow or variant.is_sliced else 128
-        room = _room(variant, rows, tiles) - fp8 * _FP8_STAGES * tiles.block * d
+        room = _room(variant, rows, tiles) - _is_staged(variant) * _FP8_STAGES * tiles.block * d
         stages = room // (2 * tiles.block * variant.columns)
         return rows, tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
 
@@ -151,7 +151,9 @@ class Sm90(Architecture):
         room = (
             _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        fp8_stages = variant.fp8 * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
+        fp8_stages = _is_staged(variant) * min(
+            room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES
+        )
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
@@ -172,6 +174,11 @@ def _shared_bytes(tiles: Tiles) -> int:
 def _room(variant: Variant, rows: int, tiles: Tiles) -> int:
     """The smem that the barriers and Q leave."""
     return _shared_bytes(tiles) - 1024 - 2 * rows * variant.heads.d
+
+
+def _is_staged(variant: Variant) -> bool:
+    """Whether an FP8 block has a buffer of its own. MLA's is converted in place, for want of room."""
+    return variant.fp8 and not variant.v_in_k
 
 
 def _box(tiles: Tiles) -> int:

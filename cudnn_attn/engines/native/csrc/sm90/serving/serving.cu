@@ -93,7 +93,7 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
   griddep_launch_dependents();
   const auto init = [&] {
-    if (!FP8_STAGES) {
+    if (!HAS_SCALES) {
       prefetch(p.common.k.map);
       prefetch(p.common.v.map);
     }
