@@ -99,6 +99,7 @@ def test_dropout_an_fp32_bias_terms_over_pages_and_the_tangent_compile(heads):
     compile_each([kernels.tangent(variant)] if heads.tangent else [], 80)
     of_cache = serving.cache_class(heads.d, heads.d_v)
     compile_each(serving.Variant(SM80, of_cache, DTYPES[0], smem_kib=164, **TERMS).kernels, 80)
+    compile_each(serving_kernels(of_cache, DTYPES[0], {"fp8": True, "token_scales": True}), 80)
 
 
 @pytest.mark.exhaustive

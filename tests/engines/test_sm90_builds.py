@@ -106,12 +106,12 @@ def test_a_masked_case_reaches_its_kernels(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("letters", ["", "f", "cat", "catf", "m"])
+@pytest.mark.parametrize("letters", ["", "f", "cat", "catf", "m", "fs"])
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
 def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
-    flags["may_narrow"] = heads.d <= 192
+    flags |= {"may_narrow": heads.d <= 192, "token_scales": "s" in letters}
     flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(
         SM90, heads, dtype, *(x in letters for x in "catf"), **flags

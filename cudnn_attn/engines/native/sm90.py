@@ -177,7 +177,7 @@ def _room(variant: Variant, rows: int, tiles: Tiles) -> int:
 
 
 def _is_staged(variant: Variant) -> bool:
-    """Whether an FP8 block has a buffer of its own. MLA's is converted in place, for want of room."""
+    """Whether an FP8 block has a buffer of its own. For want of room, MLA's has none."""
     return variant.fp8 and not variant.v_in_k
 
 
