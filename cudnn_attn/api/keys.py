@@ -58,11 +58,13 @@ def _needs_maxima(key: CallKey) -> bool:
     layer, options = key.layer, key.layer.options
     if options.order != "thd" or not (key.training or options.dropout_p):
         return False
-    grows = key.bias_grad or (
-        layer.bias is not None and options.dropout_p > 0 and key.must_be_exact
+    target = Target.of(layer.device)
+    grows = key.bias_grad and not (
+        target.sm and dispatch.ignores_declared_sizes(key.flexible(), target)
     )
+    grows = grows or (layer.bias is not None and options.dropout_p > 0 and key.must_be_exact)
     grows = grows or (options.deterministic and key.must_be_exact)
-    return grows or dispatch.needs_maxima(Target.of(layer.device))
+    return grows or dispatch.needs_maxima(target)
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:

@@ -120,7 +120,7 @@ def pattern_kernels(program: str | None) -> list[Kernel[_Patterns]]:
     defines: dict[str, str] = {}
     if program is not None:  # 32 copies of fp64's long functions take half a minute to compile
         defines = defines_of(program, True) | {"UNROLLED": "1" if ":double" in program else "32"}
-    entries = "number_patterns", "store_patterns"
+    entries = "every_pattern", "number_patterns", "store_patterns"
     return [Kernel(CSRC / "patterns.cu", entry, _Patterns, defines=defines) for entry in entries]
 
 
@@ -139,13 +139,18 @@ def find_patterns(
     `known` is int8, and shaped like the index. A tile is not looked at if it has 0 or 1 there.
     """
     index = empty(tiles_of(shape), torch.int32, device)
-    size = min(2 * index.numel(), _LARGEST_TABLE)
-    owners, (number, store) = index.new_zeros((size + 1,)), pattern_kernels(program[0])
+    every, number, store = pattern_kernels(program[0])
     known = None if known is None else known.contiguous()
-    addresses = index.data_ptr(), 0, owners.data_ptr(), address(known)
-    params = _Patterns(*addresses, size, Planes.of(shape), *masks, program[1])
-    number.launch(device, params, _blocks(shape))
-    count = int(owners[size]) if may_read_back and index.numel() > _SMALL else index.numel()
+    params = _Patterns(
+        index.data_ptr(), 0, 0, address(known), 0, Planes.of(shape), *masks, program[1]
+    )
+    count, last = index.numel(), every
+    if may_read_back:
+        size = min(2 * count, _LARGEST_TABLE)
+        owners, last = index.new_zeros((size + 1,)), store
+        params = params._replace(owners=owners.data_ptr(), table_size=size)
+        number.launch(device, params, _blocks(shape))
+        count = int(owners[size]) if count > _SMALL else count
     patterns = index.new_empty((2 + count, WORDS))
-    store.launch(device, params._replace(patterns=patterns.data_ptr()), _blocks(shape))
+    last.launch(device, params._replace(patterns=patterns.data_ptr()), _blocks(shape))
     return index, patterns

@@ -109,7 +109,8 @@ def _convert(given: "BlockMask", b: int, h: int) -> Mask:
     for kind, counts, indices in _lists(given):
         listed = torch.arange(indices.shape[-1], device=device) < counts[..., None]
         places = indices.long().where(listed & (indices >= 0), over).clamp(max=over)
-        kinds.scatter_(-1, places, kind)
+        # In torch 2.11, Inductor can turn the scatter of a Python int into an int64 tensor.
+        kinds.scatter_(-1, places, kinds.new_full(places.shape, kind))
     kinds = kinds[(None,) * (4 - kinds.dim())][:, :, : -(-s_q // rows), :over]
     if given.mask_mod is noop_mask:
         return from_blocks(kinds > 0, (rows, keys), s_q=s_q, s_kv=s_kv)

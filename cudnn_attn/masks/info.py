@@ -145,7 +145,14 @@ _in_flight: deque[tuple[torch.cuda.Event, object]] = deque()
 
 def outlives_its_call(mask: MaskInfo) -> bool:
     """Of what `MaskInfo.of` has given. A transient mask lives and dies on its one call's stream."""
-    return not (isinstance(mask, MaskInfo) and is_transient(mask.form))
+    return type(mask) is not MaskInfo or not is_transient(mask.form)
+
+
+def source_on_gpu(mask: MaskInfo, query_heads: int, held: list[Tensor]) -> MaskSource:
+    """As `on_gpu`, for a kernel that needs no map of the tiles."""
+    if outlives_its_call(mask):
+        return on_gpu(mask, query_heads, held)[0]
+    return source_of(mask.form, query_heads, held)
 
 
 def on_gpu(mask: MaskInfo, query_heads: int, held: list[Tensor]) -> tuple[MaskSource, TileMap]:

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import inspect
+import logging
 import random
 import weakref
 
@@ -44,7 +45,8 @@ ENGINES = [(x, name) for x in NATIVE for name in CASES] + [("cudnn", name) for n
 
 
 @pytest.mark.parametrize(("engine", "name"), ENGINES)
-def test_any_option_hits(engine, name, monkeypatch):
+def test_any_option_hits(engine, name, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "cudnn_attn.launches")
     first, second = (Inputs(CASES[name], "cpu") for _ in range(2))
     with stubbed_launches() as launched:
         monkeypatch.setenv("CUDNN_ATTN_ENGINES", engine)
@@ -54,6 +56,8 @@ def test_any_option_hits(engine, name, monkeypatch):
         with slow_work() as counts:
             second.run()
     assert not counts and launched == wanted
+    if engine != "cudnn" and name != "score_mod":  # a function is traced in each call
+        assert "runs on real tensors" not in caplog.text
     assert {record.hits for record in ca.cached_plans()} == {1}
 
 

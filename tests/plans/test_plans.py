@@ -178,7 +178,7 @@ def test_fallback_is_an_error_when_strict_and_else_warns_once(monkeypatch):
     q, k, v = small("cuda", dtype=torch.float64)
     with pytest.raises(ca.UnsupportedError, match="float64") as caught:
         ca.attention(q, k, v)
-    assert list(caught.value.reasons)[-3:] == ["cudnn", "torch", "reference"]
+    assert list(caught.value.reasons)[-4:] == ["cudnn", "sm80", "torch", "reference"]
     assert ca.cached_plans() == []  # and the failed build has left the cache usable
 
     monkeypatch.setenv("CUDNN_ATTN_STRICT", "0")

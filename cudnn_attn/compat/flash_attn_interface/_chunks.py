@@ -102,7 +102,7 @@ def _cut(
     b, device = lens_q.shape[0], lens_q.device
     firsts = bounds_q[:-1] // chunk + torch.arange(0, 2 * b, 2, device=device)
     number = torch.arange(rows // chunk + 2 * b + 1, device=device)
-    sequence = torch.searchsorted(firsts[1:].contiguous(), number, right=True)
+    sequence = (torch.searchsorted(firsts, number, right=True) - 1).clamp(min=0)
     shift = lens_kv - lens_q
     first_key = ((shift // chunk - firsts)[sequence] + number) * chunk
     edges = torch.stack([first_key, first_key + chunk])

@@ -42,6 +42,7 @@ class BackwardLayout(NamedTuple):
         group = spec.h // spec.hg
         if fused is None:
             length = sizes.typical(sizes.keys) * (heuristics.SHOWN_BY_A_BIAS if spec.bias else 1)
+            length *= heuristics.WITH_DROPOUT if spec.dropout and heads.d == 64 else 1
             load = sizes.b * sizes.mean(sizes.rows) * spec.h / sms
             fused = heuristics.prefers_fused(heads, spec.band, length, group, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv

@@ -60,6 +60,7 @@ _USED_COLUMNS = {64: (32,), 128: (80, 96), 256: (160, 192)}
 _SECTION, _LAST_SECTION = 0.5, 3.0
 
 SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row often hides padding
+WITH_DROPOUT = 0.6  # at head size 64, what a key then counts for toward the fused backward
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
 _SHORTEST_SPLIT = 512  # queries, over all the heads of a group

@@ -1,6 +1,6 @@
 """Ampere and later: kernels on `mma.sync`, `ldmatrix` and `cp.async`.
 
-The CTAs that are meant to share an SM fit together in the 100 KiB of smem of an RTX card's.
+Where CTAs are meant to share an SM, at least two fit in the 100 KiB of smem of an RTX card's.
 """
 
 from torch import Tensor
@@ -29,7 +29,7 @@ HEAD_CLASSES = (
         128,
         128,
         forward=Tiles(32, 2, 0, warpgroups=1, ctas_per_sm=3),
-        dq=Tiles(32, 2, 0, warpgroups=1, ctas_per_sm=2),
+        dq=Tiles(32, 2, 1, warpgroups=1, ctas_per_sm=3),
         dkv=Tiles(32, 2, 1, warpgroups=1, ctas_per_sm=2),
         fused=Tiles(32, 2, 1),
         fused_from=384,

@@ -71,7 +71,7 @@ _WITH_A_WIDE_TABLE = {
     256: (Tiles(32, 4, 1), Tiles(32, 3, 1)),
 }
 
-# By `CacheClass.d`, the keys in a serving step's KV blocks: with two consumers, and with one.
+# By `CacheClass.d`, the keys in a serving step's KV blocks: with several consumers, and with one.
 _SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0), 576: (32, 0)}
 _MOST_STAGES, _FP8_STAGES = 4, 3
 _LOADING_WARPS = 4  # of the serving kernel's producer
@@ -135,14 +135,17 @@ class Sm90(Architecture):
         tiles = Tiles(wide, 0, 1, registers=224 - fewer)
         if fp8 and d == 192:  # its own stages leave no room for such blocks
             tiles = tiles._replace(block=64)
+        if d == 64 and variant.is_plain:  # its softmax is as slow as its GEMMs
+            block, registers = (64, 152) if variant.short_band else (128, 160)
+            tiles = Tiles(block, 0, 1, warpgroups=3, registers=registers)
         if variant.narrow:
             tiles = Tiles(narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
         if variant.wide_bias:  # it takes as many registers as a block's scores
             tiles = tiles._replace(block=max(tiles.block // 2, 32))
-        if variant.v_in_k:  # there is room for blocks twice as large
+        if variant.v_in_k and not fp8:  # there is room for blocks twice as large
             tiles = tiles._replace(block=2 * tiles.block)
-        rows = 64 if variant.narrow or variant.is_sliced else 128
-        room = _room(variant, rows, tiles) - _is_staged(variant) * _FP8_STAGES * tiles.block * d
+        rows = 64 if variant.is_sliced else 64 * tiles.warpgroups
+        room = _room(variant, rows, tiles) - fp8 * _FP8_STAGES * tiles.block * d
         stages = room // (2 * tiles.block * variant.columns)
         return rows, tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
 
@@ -151,9 +154,7 @@ class Sm90(Architecture):
         room = (
             _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        fp8_stages = _is_staged(variant) * min(
-            room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES
-        )
+        fp8_stages = variant.fp8 * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
@@ -174,11 +175,6 @@ def _shared_bytes(tiles: Tiles) -> int:
 def _room(variant: Variant, rows: int, tiles: Tiles) -> int:
     """The smem that the barriers and Q leave."""
     return _shared_bytes(tiles) - 1024 - 2 * rows * variant.heads.d
-
-
-def _is_staged(variant: Variant) -> bool:
-    """Whether an FP8 block has a buffer of its own. For want of room, MLA's has none."""
-    return variant.fp8 and not variant.v_in_k
 
 
 def _box(tiles: Tiles) -> int:

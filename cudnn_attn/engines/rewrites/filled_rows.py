@@ -21,7 +21,7 @@ from cudnn_attn.kernels.mask_tiles import MaskSource
 from cudnn_attn.kernels.programs import NO_PROGRAM, ProgramParams, defines_of
 from cudnn_attn.kernels.ragged import span_table
 from cudnn_attn.kernels.structs import CSRC, BandParams, Rows, SeqlenParams, address
-from cudnn_attn.masks.info import on_gpu
+from cudnn_attn.masks.info import source_on_gpu
 from cudnn_attn.runtime.jit import THREADS, Kernel
 from cudnn_attn.runtime.launches import recordable, step
 
@@ -119,7 +119,7 @@ def _launch(spec: Spec, args: Args, caps_weights: bool) -> None:
         spec.band.origin or 0,
         *(spec.scale, spec.scale if spec.bias and spec.bias.pre_scale else 1.0, spec.softcap),
         caps_weights,
-        MaskSource() if args.mask is None else on_gpu(args.mask, spec.h, held)[0],
+        MaskSource() if args.mask is None else source_on_gpu(args.mask, spec.h, held),
         program,
     )
     blocks = -(-args["lse"].numel() // THREADS)

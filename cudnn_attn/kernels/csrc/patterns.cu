@@ -1,6 +1,7 @@
 // Makes a tiled mask from a function, which is PROGRAM, or else from two masks.
 //
-// The first kernel numbers the distinct patterns of the partial tiles, and the second stores them.
+// The first kernel numbers the distinct patterns of the partial tiles, and the second stores them. Where no
+// count may be read back, each tile has room for a pattern, and `every_pattern` does it all.
 
 #include "mask_source.cuh"
 #include "program.cuh"
@@ -27,6 +28,10 @@ __device__ __forceinline__ uint4 words_of(const Patterns &p, unsigned number, in
   for (int part = 0; part < 4; ++part) {
     unsigned bits = 0;
 #ifdef PROGRAM
+    if (part && tile.query + 16 * (part - 1) >= p.planes.rows - 1) {  // the last row again
+      words = {words.y, words.z, words.w, words.w};
+      continue;
+    }
     constexpr int AT_ONCE = UNROLLED;
 #pragma unroll AT_ONCE
     for (int i = 0; i < 32; ++i) {  // beyond the lengths, the last row and column repeat
@@ -55,15 +60,49 @@ __device__ unsigned hash_of(uint4 words) {
   return hash;
 }
 
+// Whether this warp has a tile to look at.
+__device__ bool is_unknown(const Patterns &p, i64 number) {
+  if (number >= WarpTile::count(p.planes)) return false;
+  const int known = p.known ? p.known[number] : 2;
+  if (known < 2 && threadIdx.x % 32 == 0) p.index[number] = known == 1;
+  return known >= 2;
+}
+
+// 0 if it is empty, 1 if it is full, and else 2.
+__device__ int kind_of(uint4 x) {
+  if (__all_sync(~0u, (x.x & x.y & x.z & x.w) == ~0u)) return 1;
+  return __any_sync(~0u, x.x | x.y | x.z | x.w) ? 2 : 0;
+}
+
+__device__ void store_empty_and_full(const Patterns &p) {
+  if (blockIdx.x == 0) p.patterns[threadIdx.x] = threadIdx.x < 128 ? 0 : ~0u;
+}
+
+__device__ void store(const Patterns &p, int pattern, uint4 words) {
+  unsigned *const to = p.patterns + 128ull * pattern + threadIdx.x % 32;
+  to[0] = words.x;
+  to[32] = words.y;
+  to[64] = words.z;
+  to[96] = words.w;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) every_pattern(const __grid_constant__ Patterns p) {
+  const i64 number = WarpTile::own();
+  store_empty_and_full(p);
+  if (!is_unknown(p, number)) return;
+  int stray = 0;
+  const uint4 words = words_of(p, number, stray);
+  const int kind = kind_of(words);
+  if (kind == 2) store(p, 2 + number, words);
+  if (threadIdx.x % 32 == 0) p.index[number] = kind == 2 ? 2 + number : kind;
+  p.program.report(stray);
+}
+
 // A tile that is like an earlier one gets -1 less that one's number. A hash only proposes it.
 extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __grid_constant__ Patterns p) {
   const i64 number = WarpTile::own();
-  if (number >= WarpTile::count(p.planes)) return;
+  if (!is_unknown(p, number)) return;
   const bool is_first_lane = threadIdx.x % 32 == 0;
-  if (p.known && p.known[number] < 2) {
-    if (is_first_lane) p.index[number] = p.known[number] == 1;
-    return;
-  }
   constexpr int PROBES = 4;
   uint4 own;
   unsigned hash;
@@ -72,8 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
   for (int probe = 0;; ++probe) {
     const uint4 x = words_of(p, tile, stray);
     if (probe == 0) {
-      found = __all_sync(~0u, (x.x & x.y & x.z & x.w) == ~0u);
-      if (found || !__any_sync(~0u, x.x | x.y | x.z | x.w)) break;
+      if ((found = kind_of(x)) < 2) break;
       own = x;
       hash = hash_of(x);
     } else if (__all_sync(~0u, x.x == own.x && x.y == own.y && x.z == own.z && x.w == own.w)) {
@@ -93,16 +131,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) number_patterns(const __gr
 
 extern "C" __global__ void __launch_bounds__(THREADS) store_patterns(const __grid_constant__ Patterns p) {
   const i64 number = WarpTile::own();
-  if (blockIdx.x == 0) p.patterns[threadIdx.x] = threadIdx.x < 128 ? 0 : ~0u;
+  store_empty_and_full(p);
   if (number >= WarpTile::count(p.planes)) return;
   const int found = __shfl_sync(~0u, threadIdx.x % 32 ? 0 : p.index[number], 0);
   if (found < 0 && threadIdx.x % 32 == 0) p.index[number] = p.index[-1 - found];
   if (found < 2) return;
   int reported_before;
-  const uint4 words = words_of(p, number, reported_before);
-  unsigned *const to = p.patterns + 128ull * found + threadIdx.x % 32;
-  to[0] = words.x;
-  to[32] = words.y;
-  to[64] = words.z;
-  to[96] = words.w;
+  store(p, found, words_of(p, number, reported_before));
 }

@@ -31,6 +31,7 @@ CACHE_CLASSES = tuple(
     map(CacheClass._make, ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512)))
 )
 MERGE_CTAS_PER_SM = 4
+_SHORT_BAND = 256  # keys, of which large blocks would load too many more
 ROPE_FROM = 512  # the kernels read the columns of q from this one on as a tensor of their own
 _SMEM_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}  # of an SM; others have 100
 
@@ -57,6 +58,7 @@ class Variant(NamedTuple):
     max_scores: bool = False
     token_scales: bool = False
     may_narrow: bool = False
+    short_band: bool = False
     score_mod: str = ""
     smem_kib: int = 228  # of an SM
     narrow: bool = False  # one consumer, with two CTAs on an SM
@@ -72,8 +74,11 @@ class Variant(NamedTuple):
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
         may_narrow = arch.is_persistent and heads.d <= 192 and not is_fixed
+        low, high = spec.band.low, spec.band.high
+        short_band = low is not None and high is not None and high - low < _SHORT_BAND
+        short_band = short_band and heads.d == 64 and not spec.batch_invariant
         terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores, spec.token_scales
-        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow))
+        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow, short_band))
         rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
         return Variant._make((arch, heads, spec.dtype, *flags, *rest))
 
@@ -81,6 +86,12 @@ class Variant(NamedTuple):
     def is_sliced(self) -> bool:
         """Whether several warps take the same rows, and a share of the columns each."""
         return self.heads.d > 256
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no option takes registers."""
+        terms = self.softcap, self.alibi, self.tree, self.mask, self.table, self.score_mod
+        return not (self.fp8 or self.max_scores or any(terms))
 
     @property
     def may_find_v_in_k(self) -> bool:

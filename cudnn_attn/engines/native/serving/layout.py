@@ -11,6 +11,7 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
+_MOST_COMBINED = 2**16  # numbers
 
 
 class ServingLayout(NamedTuple):
@@ -48,7 +49,10 @@ def _decode(
     slots = sms * (1 if spec.descriptor.sm_margin else tiles.ctas_per_sm)
     ranges, rows = min(slots // spec.hg, steps), min(tiles.rows, longest * group)
     fits = ranges and sizes.b <= tiles.most_sequences and steps < LONGEST
-    if variant.is_sliced or spec.batch_invariant or not fits:
+    # One CTA combines all of a sequence's partial results, where merge_splits.cu has the whole GPU.
+    is_combine_bound = ranges * rows * spec.d_v >= _MOST_COMBINED * sizes.b
+    splits_faster = is_combine_bound and variant.arch.is_persistent and not variant.fp8
+    if variant.is_sliced or spec.batch_invariant or splits_faster or not fits:
         return None
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
     partials = 2 * ranges * (ranges > 1)

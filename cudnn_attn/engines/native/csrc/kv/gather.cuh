@@ -71,43 +71,32 @@ INLINE void gather(SmemTile<ROWS, COLUMNS> &to, NumberedRows rows, u32 found, bo
   });
 }
 
-// Converts the FP8 chunks that this thread has copied, so no barrier is needed. `place_of` is as for their
-// copy.
-template <int ROWS, int COLUMNS, class Place>
-INLINE void widen_chunks(SmemTile<ROWS, COLUMNS> &to, Place place_of) {
-  using Own = GatherLayout<ROWS, 4>;
-  constexpr int COUNT = Own::ITERATIONS * COLUMNS / 64;
-  constexpr int AHEAD = 4;  // loads in flight before the first store
-  uint4 held[AHEAD];
-  UNROLL
-  for (int n = -AHEAD; n < COUNT; ++n) {
-    uint4 &piece = held[(n + AHEAD) % AHEAD];
-    if (n >= 0) {
-      *Own::in(to, n % Own::ITERATIONS, n / Own::ITERATIONS) = widen_fp8({piece.x, piece.y});
-      *Own::in(to, n % Own::ITERATIONS, n / Own::ITERATIONS, 8) = widen_fp8({piece.z, piece.w});
-    }
-    if (n + AHEAD < COUNT) piece = *place_of((n + AHEAD) % Own::ITERATIONS, (n + AHEAD) / Own::ITERATIONS);
-  }
-}
-
-// The staging buffer of an FP8 tile.
+// The staging buffer of an FP8 tile. Each thread converts the chunks that it copied, so no barrier is needed.
 template <int ROWS, int MOST_COLUMNS>
 struct Fp8Tile {
   using Own = GatherLayout<ROWS, 4>;
   uint4 chunks[Own::ITERATIONS * MOST_COLUMNS / 64][32 * LOADING_WARPS];
 
-  INLINE auto places() {
-    return
-        [this](int iteration, int slab) { return &chunks[slab * Own::ITERATIONS + iteration][threadIdx.x]; };
-  }
-
   template <int COLUMNS>
   INLINE void load(NumberedRows rows, u32 found, bool has_all, int d) {
-    gather_chunks<ROWS, COLUMNS, 4>(rows, found, has_all, d, places());
+    gather_chunks<ROWS, COLUMNS, 4>(rows, found, has_all, d, [&](int iteration, int slab) {
+      return &chunks[slab * Own::ITERATIONS + iteration][threadIdx.x];
+    });
   }
 
   template <int COLUMNS>
-  INLINE void widen_into(SmemTile<ROWS, COLUMNS> &to) {
-    widen_chunks(to, places());
+  INLINE void widen_into(SmemTile<ROWS, COLUMNS> &to) const {
+    constexpr int COUNT = Own::ITERATIONS * COLUMNS / 64,
+                  AHEAD = 4;  // loads in flight before the first store
+    uint4 held[AHEAD];
+    UNROLL
+    for (int n = -AHEAD; n < COUNT; ++n) {
+      uint4 &piece = held[(n + AHEAD) % AHEAD];
+      if (n >= 0) {
+        *Own::in(to, n % Own::ITERATIONS, n / Own::ITERATIONS) = widen_fp8({piece.x, piece.y});
+        *Own::in(to, n % Own::ITERATIONS, n / Own::ITERATIONS, 8) = widen_fp8({piece.z, piece.w});
+      }
+      if (n + AHEAD < COUNT) piece = chunks[n + AHEAD][threadIdx.x];
+    }
   }
 };

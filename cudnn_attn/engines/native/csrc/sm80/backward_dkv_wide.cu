@@ -43,7 +43,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
       exponentiate(dots, left, rule, rule.mask_and_bias(band.key, block), band, block.first, stats);
       UNROLL
       for (int i = 0; i < BLOCK / 8; ++i) smem.factors[i][thread] = four_of(dots, i);
-      named_barrier_arrive(twins, 64);
+      named_barrier_sync(twins, 64);
       dropout.of_block(block.head, block.first).zero(left);
     } else {
       float factors[BLOCK / 2];

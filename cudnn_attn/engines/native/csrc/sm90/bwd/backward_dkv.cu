@@ -10,10 +10,6 @@
 // At head_dim 64 the softmax takes about as long as the GEMMs, and under a mask longer. A consumer holds the
 // ping-pong barrier until it has computed P.
 constexpr bool USES_PING_PONG = IS_FUSED && HEAD_DIM == 64 && !HAS_MASK;
-// Dropout draws under the first two GEMMs, unless those leave no registers.
-#ifndef DRAWS_FIRST
-#define DRAWS_FIRST (BLOCK == 128)
-#endif
 // A lone consumer starts an iteration's first GEMM under the previous one's last.
 constexpr bool OVERLAPS_ITERATIONS = WARPGROUPS == 1;
 
@@ -69,8 +65,6 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
       const auto &dout = bwd.dout[rows.stage()];
       float scores[BLOCK / 2], dprobs[BLOCK / 2];
       u32 probs[BLOCK / 4];
-      KeptBits kept;
-      if (DRAWS_FIRST) kept = dropout.of_block(q_block.head, q_block.first);
       ping_pong.wait();
       stats.gemm_s(scores, k[number], q);
       if (OVERLAPS_ITERATIONS) {
@@ -80,7 +74,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
       stats.gemm_dp(dprobs, v[number], dout);
       const Scores<KEYS> rule(p, work, q_block.head, band.key);
       const MaskAndBias<KEYS> mask_and_bias = rule.mask_and_bias(band.key, q_block);
-      if (!DRAWS_FIRST) kept = dropout.of_block(q_block.head, q_block.first);
+      const KeptBits kept = dropout.of_block(q_block.head, q_block.first);
       wgmma_wait<1>(scores);
       exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);
       kept.zero(probs);

@@ -1,7 +1,7 @@
 // The serving kernel's producer, which takes work tiles and loads them from any KV cache.
 //
-// It converts an FP8 tile to fp16, from one of FP8_STAGES staging buffers or else in place. With V_IN_K, V is
-// the first columns of K, as in MLA, and is not loaded again.
+// With FP8_STAGES, it converts each FP8 tile to fp16. With V_IN_K, V is the first columns of K, as in MLA,
+// and is not loaded again.
 
 #pragma once
 
@@ -97,37 +97,6 @@ struct KvProducer {
     NO_UNROLL
     while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
   }
-#elif HAS_SCALES
-  static_assert(V_IN_K);
-
-  // Each chunk lands where its first half will be.
-  INLINE auto places() const {
-    return [&tile = smem.k[k.stage()]](int iteration, int slab) {
-      return GatherLayout<BLOCK, 4>::in(tile, iteration, slab);
-    };
-  }
-
-  INLINE void load(bool, NumberedRows rows, u32 found, BlockExtent extent) {
-    k.wait_empty();
-    gather_chunks<BLOCK, HEAD_DIM, 4>(rows, found, extent.has_all, p.problem.d, places());
-    cp_async_commit();
-  }
-
-  // Only one block can be in flight, so the next one is brought into L2 meanwhile.
-  INLINE void widen_in_place(NumberedRows rows, u32 next) {
-    using Own = GatherLayout<BLOCK, 4>;
-    NO_UNROLL
-    for (int column = lane() % 4 / Own::ITERATIONS * 128; next != NO_ROW && column < p.problem.d;
-         column += 4 / Own::ITERATIONS * 128)
-      prefetch_to_l2(rows.first + u64(next) * rows.unit + column);
-    cp_async_wait<0>();
-    fill_next(false, [&](auto &tile, Mbarrier &full) {
-      widen_chunks(tile, places());
-      full.arrive();
-    });
-  }
-
-  INLINE void finish_item() {}
 #else
   INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
     fill_next(is_values, [&](auto &tile, Mbarrier &full) {
@@ -198,7 +167,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
       return cp_async_wait<0>();
     }
     const KvBlockRange blocks = work.kv_blocks(p);
-    const KvLocator<HAS_SCALES ? 4 : 8> finder(p, work);
+    const KvLocator<FP8_STAGES ? 4 : 8> finder(p, work);
     KvBlock block = blocks[blocks.count - 1];
     KvRow next = finder.find(p, block);
     // K runs one block ahead of V, as the mainloop needs them.
@@ -218,8 +187,6 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
       } else if (!V_IN_K) {
         cache.load(true, finder.values, values, before);
       }
-      if constexpr (HAS_SCALES && !FP8_STAGES)
-        cache.widen_in_place(finder.keys, n > 0 ? next.rows(p).x : NO_ROW);
       values = next_values;
       before = extent;
     }

@@ -93,7 +93,7 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
   griddep_launch_dependents();
   const auto init = [&] {
-    if (!HAS_SCALES) {
+    if (!FP8_STAGES) {
       prefetch(p.common.k.map);
       prefetch(p.common.v.map);
     }
