@@ -34,6 +34,9 @@ INLINE void find_dscores(float (&scores)[BLOCK / 2], float (&dprobs)[BLOCK / 2],
   if constexpr (HAS_SCORE_MOD || HAS_DBIAS) {
     await_dprobs(false);
     kept.scale(dprobs);
+    // With many sites, an unrolled loop of their atomics takes minutes to compile.
+    constexpr bool DEFERS = SITES > 4;
+    float2 deferred[BLOCK / 2];
     UNROLL
     for (int i = 0; i < BLOCK / 2; ++i) {
       const auto [lse, delta] = stats[half_of(i)];
@@ -41,10 +44,14 @@ INLINE void find_dscores(float (&scores)[BLOCK / 2], float (&dprobs)[BLOCK / 2],
       const float2 prob = HAS_SCORE_MOD
                               ? rule.modified_prob(powers[i], lse, lse == INFINITE, i, row, block.first)
                               : float2{plain, plain};
-      if (SITES) captured.add(rule, powers[i], i, row, block.first, first_column ? 0 : prob.x * dprob);
+      deferred[i] = {powers[i], first_column ? 0 : prob.x * dprob};
+      if (SITES && !DEFERS) captured.add(rule, deferred[i].x, i, row, block.first, deferred[i].y);
       powers[i] = prob.y * dprob;
       scores[i] = powers[i] * rule.cap_slope(scores[i]);
     }
+#pragma unroll 1
+    for (int i = 0; i < BLOCK / 2 * DEFERS; ++i)
+      captured.add(rule, deferred[i].x, i, row, block.first, deferred[i].y);
     if (HAS_DBIAS && first_column == 0)
       add_to_dbias(rule.p, rule.work, band.rows.head, row, block.first, powers);
   } else {
