@@ -113,13 +113,14 @@ SERVING = chosen(
     "fp8_prefill": decode([400, 33], 40, page_size=4, fp8_cache=True, head_scales=True),
     "head_size_512": decode([200, 33], 5, d=512, page_size=16, hg=1),
 }
-SERVING |= test_native_serving.WITH_TERMS | test_native_serving.POOLS
+SERVING |= test_native_serving.WITH_TERMS | test_native_serving.POOLS | test_native_serving.IN_TEAMS
 
 
 @pytest.mark.parametrize("name", sample(SERVING, 2))
 def test_a_serving_step(name, shared_folder):
     launched = check(Inputs(SERVING[name], "cpu"), shared_folder)
     assert ("schedule_splits" in launched) == (name == "mixed")
+    assert "decode" in launched or not name.startswith("teams")
 
 
 @pytest.mark.exhaustive
@@ -136,16 +137,11 @@ def test_any_chunk_has_the_bits_of_training(name, shared_folder):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("fp8", [False, True])
-def test_values_that_are_a_view_of_the_keys(fp8, shared_folder):
-    case = decode([300, 70], 2, h=20, hg=1, d=576, d_v=512, page_size=64, fp8_cache=fp8)
-    inputs = Inputs(case, "cpu")
-    inputs.v = inputs.k[..., :512]
-    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
-    given = inputs.for_inference()
-    with emulated(shared_folder):
-        out = ca.attention(**given | {"v": given["k"][..., :512]})
-    inputs.compare({"out": out})
+@pytest.mark.parametrize(("h", "fp8"), [(20, False), (20, True), (8, True)])
+def test_values_that_are_a_view_of_the_keys(h, fp8, shared_folder):
+    with emulated(shared_folder) as launched:
+        test_native_serving.check_values_that_are_a_view_of_the_keys(h, 2, fp8, "sm80", "cpu")
+    assert ("decode" in launched) == (h == 8)
 
 
 @pytest.mark.exhaustive
@@ -163,10 +159,10 @@ def test_every_fp8_number_is_widened_exactly(target, shared_folder):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("fp8", "columns"), [(False, 512), (True, 512), (False, 448)])
-def test_a_query_in_two_parts(fp8, columns, shared_folder):
+@pytest.mark.parametrize(("h", "fp8", "columns"), test_native_serving.TWO_PARTS)
+def test_a_query_in_two_parts(h, fp8, columns, shared_folder):
     with emulated(shared_folder):
-        test_native_serving.check_a_query_in_two_parts(fp8, columns, "sm80", "cpu")
+        test_native_serving.check_a_query_in_two_parts(h, fp8, columns, "sm80", "cpu")
 
 
 @pytest.fixture

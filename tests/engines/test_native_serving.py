@@ -140,7 +140,23 @@ POOLS = {
     ),
     "token_scales_at_head_size_512": decode([200, 33], 5, d=512, hg=1, page_size=16, **BY_TOKEN),
 }  # fmt: skip
-CASES |= WITH_TERMS | POOLS
+WIDE = {"d": 512, "fp8_cache": True, "page_size": 16, "stale": True}
+IN_TEAMS = {  # of four warps, in the decode kernel
+    "teams": decode([900, 41, 0, 1], 2, h=8, hg=2, sink_logits=True, head_scales=True, **WIDE),
+    "teams_with_fewer_columns": decode([300, 70], h=5, hg=1, d_v=272, **WIDE | {"d": 528}),
+    "teams_with_token_scales": decode([200, 33], 3, hg=1, token_scales=True, **WIDE),
+    "teams_with_terms": decode(
+        [320, 41, 9],
+        2,
+        hg=1,
+        pattern="small_blocks",
+        bias="hq",
+        softcap=9.0,
+        max_scores=True,
+        **WIDE,
+    ),
+}
+CASES |= WITH_TERMS | POOLS | IN_TEAMS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -165,12 +181,19 @@ def test_runs_of_full_tiles(is_bool, native):
     check_runs_of_full_tiles(is_bool, native, "cuda")
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
-def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
+def check_values_that_are_a_view_of_the_keys(h, s_q, fp8, engine, device):
     """As in MLA."""
-    case = decode([1200, 70], s_q, h=h, hg=1, d=576, d_v=512, page_size=64, fp8_cache=fp8)
-    inputs = Inputs(dataclasses.replace(case, engine=native), "cuda")
+    case = decode(
+        [1200, 70, 3, 64, 65, 200, 31, 32, 33],
+        s_q,
+        h=h,
+        hg=1,
+        d=576,
+        d_v=512,
+        page_size=64,
+        fp8_cache=fp8,
+    )
+    inputs = Inputs(dataclasses.replace(case, engine=engine), device)
     inputs.v = inputs.k[..., :512]
     inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
     given = inputs.for_inference()
@@ -179,9 +202,18 @@ def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
     inputs.compare({"out": out, "lse": lse})
 
 
-def check_a_query_in_two_parts(fp8, columns, engine, device):
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
+def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
+    check_values_that_are_a_view_of_the_keys(h, s_q, fp8, native, "cuda")
+
+
+TWO_PARTS = [(20, False, 512), (20, True, 512), (7, True, 512), (20, False, 448)]
+
+
+def check_a_query_in_two_parts(h, fp8, columns, engine, device):
     """Each has strides of its own. With 512 columns in the first, nothing is copied."""
-    case = packed([2, 1], [300, 70], h=20, hg=1, d=576, d_v=512, fp8_cache=fp8, **STEP)
+    case = packed([2, 1], [300, 70], h=h, hg=1, d=576, d_v=512, fp8_cache=fp8, **STEP)
     inputs = Inputs(dataclasses.replace(case, engine=engine), device)
     inputs.v = inputs.k[..., :512]
     inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
@@ -194,9 +226,9 @@ def check_a_query_in_two_parts(fp8, columns, engine, device):
     assert cat.called == (columns != 512)
 
 
-@pytest.mark.parametrize(("fp8", "columns"), [(False, 512), (True, 512), (False, 448)])
-def test_a_query_in_two_parts(fp8, columns, native):
-    check_a_query_in_two_parts(fp8, columns, native, "cuda")
+@pytest.mark.parametrize(("h", "fp8", "columns"), TWO_PARTS)
+def test_a_query_in_two_parts(h, fp8, columns, native):
+    check_a_query_in_two_parts(h, fp8, columns, native, "cuda")
 
 
 @pytest.mark.parametrize("size", [2.0**-38, 2.0**38])

@@ -106,12 +106,13 @@ def test_a_masked_case_reaches_its_kernels(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("letters", ["", "f", "cat", "catf", "m", "fs"])
+@pytest.mark.parametrize("letters", ["", "f", "cat", "catf", "m", "fs", "w"])
 @pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
 def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
     flags |= {"may_narrow": heads.d <= 192, "token_scales": "s" in letters}
+    flags |= {"short_band": "w" in letters and heads.d == 64}
     flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(
         SM90, heads, dtype, *(x in letters for x in "catf"), **flags
@@ -162,7 +163,7 @@ def test_a_serving_step_reaches_its_kernels(name):
     assert ("schedule_splits" in launched) == bool(
         re.match("(too_)?many_seq|more_heads|mixed", name)
     )
-    assert (launched == ["decode"]) >= (name in ("dense", "many_splits", "one_long_among_decodes"))
+    assert launched == ["decode"] or not re.match("dense|many_splits|one_long_among_d|teams", name)
 
 
 def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():

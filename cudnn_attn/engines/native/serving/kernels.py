@@ -114,8 +114,10 @@ class Variant(NamedTuple):
 
     @property
     @functools.cache  # noqa: B019
-    def decode_tiles(self) -> "DecodeTiles":
+    def decode_tiles(self) -> "DecodeTiles | None":
         """A row of an smem tile is a multiple of 128 bytes."""
+        if self.invariant or self.is_sliced:
+            return _in_teams(self) if self.fp8 and not self.invariant else None
         d, d_v = (round_up(n, 128) if self.fp8 else n for n in self.heads)
         key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
         block = 32 if 32 * key_bytes <= most else 16
@@ -128,7 +130,7 @@ class Variant(NamedTuple):
         """All that some call may launch."""
         forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
         forms += [self._replace(v_in_k=True)] * self.may_find_v_in_k
-        few_rows = [] if self.is_sliced or self.invariant else [decode(self)]
+        few_rows = [decode(form) for form in forms if form.decode_tiles and not form.narrow]
         return [SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
@@ -158,9 +160,17 @@ class DecodeTiles(NamedTuple):
     stages: int
     ctas_per_sm: int
     most_sequences: int
-    rows: int = 16
     warps: int = 4
+    teams: int = 4  # see csrc/decode/team.cuh
+    rows: int = 16
     tile_overhead: int = 2
+
+
+def _in_teams(variant: Variant) -> DecodeTiles:
+    """One CTA fills an SM, so that there are few partial results to combine."""
+    teams = 2 if variant.arch.most_smem_kib > 200 else 1
+    block, stages = 32, (3 if variant.v_in_k else 2) - (teams == 1)
+    return DecodeTiles(*variant.heads, block, stages, 1, 512, 4 * teams, teams)
 
 
 @functools.cache
@@ -171,6 +181,7 @@ def forward(variant: Variant) -> Kernel[ServingParams]:
 @functools.cache
 def decode(variant: Variant) -> Kernel[ServingParams]:
     tiles = variant.decode_tiles
+    assert tiles is not None
     # CUDA keeps 1 KiB for each CTA, and the scans have another.
     size = 1024 * min(variant.smem_kib // tiles.ctas_per_sm - 2, variant.arch.most_smem_kib)
     defines = variant.macros | {"HEAD_DIM": tiles.d, "HEAD_DIM_V": tiles.d_v}

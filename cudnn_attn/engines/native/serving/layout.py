@@ -30,9 +30,7 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int
     group = spec.h // spec.hg
     if sizes.rows * group >= LONGEST:
         raise UnsupportedError({variant.arch.name: "takes no 2**29 queries and heads of a group"})
-    mean = min(sizes.mean(sizes.rows), longest)
-    has_few_rows = (longest if mean > 1 else 1) * group <= variant.decode_tiles.rows
-    if has_few_rows and (found := _decode(spec, variant, sizes, longest, sms)):
+    if found := _decode(spec, variant, sizes, longest, sms):
         return found
     narrow = variant.may_narrow and min(sizes.typical(sizes.rows), longest) * group <= 64
     return _split(spec, variant._replace(narrow=narrow), sizes, longest, sms)
@@ -42,17 +40,21 @@ def _decode(
     spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int
 ) -> ServingLayout | None:
     tiles, group = variant.decode_tiles, spec.h // spec.hg
+    if tiles is None or (longest if sizes.mean(sizes.rows) > 1 else 1) * group > tiles.rows:
+        return None
     key_blocks = -(-_widest(spec, sizes, longest) // tiles.block) + bool(spec.band.sinks)
-    each = -(-key_blocks // tiles.warps) + tiles.tile_overhead
+    each = -(-key_blocks // tiles.teams) + tiles.tile_overhead
     steps = sizes.most_tiles(sizes.rows * group, tiles.rows) * each - tiles.tile_overhead
     # Small CTAs would spread over the SMs that a margin keeps free.
     slots = sms * (1 if spec.descriptor.sm_margin else tiles.ctas_per_sm)
     ranges, rows = min(slots // spec.hg, steps), min(tiles.rows, longest * group)
     fits = ranges and sizes.b <= tiles.most_sequences and steps < LONGEST
     # One CTA combines all of a sequence's partial results, where merge_splits.cu has the whole GPU.
-    is_combine_bound = ranges * rows * spec.d_v >= _MOST_COMBINED * sizes.b
-    splits_faster = is_combine_bound and variant.arch.is_persistent and not variant.fp8
-    if variant.is_sliced or spec.batch_invariant or splits_faster or not fits:
+    is_combine_bound = ranges * rows * spec.d_v >= _MOST_COMBINED * sizes.b * (
+        1 + variant.is_sliced
+    )
+    may_split = variant.is_sliced or (variant.arch.is_persistent and not variant.fp8)
+    if (is_combine_bound and may_split) or not fits:
         return None
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
     partials = 2 * ranges * (ranges > 1)

@@ -11,19 +11,48 @@
 #include "gemm.cuh"
 #include "scheduler.cuh"
 
-// In a tile's epilogue, the stage that a warp has just consumed holds its output.
-union Stage {
-  struct {
+struct Stage {
+#if V_IN_K
+  union {
     KeyTile k;
     ValueTile v;
-  } cache;
-  float4 out[ROWS][HEAD_DIM_V / 4];
+  };
+#else
+  KeyTile k;
+  ValueTile v;
+#endif
+#if HEAD_DIM > 256
+  RopeTile rope;
+#endif
+};
 
-  INLINE float4 &four(int row, int number) { return out[row][number ^ row % 8 * 2]; }
+// A warp's result, in a tile's epilogue.
+struct Output {
+  float4 fours[ROWS][WIDTH / 4];
+
+  INLINE float4 &four(int row, int number) { return fours[row][number ^ row % 8 * 2]; }
 };
 
 struct SharedStorage {
-  Stage stages[WARPS][STAGES];
+#if HEAD_DIM > 256
+  struct {
+    Stage cache;
+  } stages[WARPS][STAGES];
+  union {
+    PartialDots dots;
+    Output out;
+  } scratch[WARPS];
+
+  INLINE Output &out(int warp, int) { return scratch[warp].out; }
+#else
+  union {
+    Stage cache;
+    Output out;
+  } stages[WARPS][STAGES];
+
+  // It takes the stage that the warp has just consumed.
+  INLINE Output &out(int warp, int stage) { return stages[warp][stage].out; }
+#endif
   float lses[WARPS][ROWS];
   DecodeList list;
 };
@@ -59,8 +88,18 @@ struct Loader {
     if (step < range.past && __any_sync(~0u, place.token != NO_ROW)) {
       auto &to = smem.stages[warp()][stage].cache;
       const auto [key, value] = place.rows(p);
-      gather(to.k, finder.keys, key, false, p.common.problem.d / IN_A_COLUMN);
-      gather(to.v, finder.values, value, false, p.common.problem.d_v / IN_A_COLUMN);
+      const auto load = [&](auto &tile, NumberedRows rows, u32 found, int d) {
+        const int first = slice() * WIDTH;  // in FP8, if it is not 0
+        gather(tile, {rows.first + first, rows.unit}, found, false, (d - first) / IN_A_COLUMN);
+      };
+      load(to.k, finder.keys, key, p.common.problem.d);
+      if (!V_IN_K) load(to.v, finder.values, value, p.common.problem.d_v);
+#if HEAD_DIM > 256
+      const int column = ROPE_FROM + slice() * ROPE_WIDTH;
+      cp_async(to.rope[GatherLayout<BLOCK, 8>::row_to_find()],
+               finder.keys.first + u64(key) * finder.keys.unit + column,
+               key != NO_ROW && column < p.common.problem.d);
+#endif
     }
     cp_async_commit();
     ++loaded;
@@ -128,18 +167,19 @@ struct Partials {
   }
 };
 
-// The epilogue: combines the warps' results, which are in this stage of their pipelines.
+// The epilogue: combines the teams' results. `stage` is the one that was consumed last.
 INLINE void finish_tile(const ServingParams &p, SharedStorage &smem, const Range &range,
                         const DecodeTile &tile, int stage) {
   const bool goes_on = tile.past_step > range.past, is_whole = tile.first_step >= range.first && !goes_on;
   __syncthreads();
   for_each_four(p.common.problem, tile, [&](int row, int column) {
-    float4 outs[WARPS];
-    float lses[WARPS];
+    float4 outs[TEAMS];
+    float lses[TEAMS];
     UNROLL
-    for (int i = 0; i < WARPS; ++i) {
-      outs[i] = smem.stages[i][stage].four(row, column / 4);
-      lses[i] = smem.lses[i][row];
+    for (int i = 0; i < TEAMS; ++i) {
+      const int owner = i * TEAM_WARPS + IS_SLICED * column / WIDTH;
+      outs[i] = smem.out(owner, stage).four(row, u32(column) % WIDTH / 4);
+      lses[i] = smem.lses[owner][row];
     }
     SplitCombiner merged;
     merged.add(outs, lses);
@@ -162,7 +202,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
   for (int step = loader.step, stage = STAGES - 1;;
        tile = smem.list.tile_at(p, step, tile.unit, tile.sequence.number)) {
     const PackGqaTile rows(p.common.problem, tile, tile.start, ROWS, lane() / 4);
-    const bool has_sink = p.common.tensors.sink_logits && step == tile.first_step && warp() == 0;
+    const bool has_sink = p.common.tensors.sink_logits && step == tile.first_step && team() == 0;
     float sinks[2];
     UNROLL
     for (int half = 0; half < 2; ++half)
@@ -172,8 +212,8 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
     const PackGqaScores rule(p, tile, rows, queries.scales);
     const TreeMask band(p, tile, rows, rule);
     auto softmax = serving_softmax(p, tile);
-    int stray = 0;
-    float out[HEAD_DIM_V / 2] = {};
+    int stray = 0, buffer = 0;
+    float out[WIDTH / 2] = {};
     NO_UNROLL
     for (; step < min(tile.past_step, range.past); ++step) {
       NO_UNROLL
@@ -190,6 +230,10 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       float scores[BLOCK / 2] = {};
       u32 probs[BLOCK / 4];
       queries.gemm_qk(scores, cache.k);
+#if HEAD_DIM > 256
+      queries.gemm_rope(scores, cache.rope);
+      all_reduce(scores, buffer ^= 1, [&](int number) -> PartialDots & { return smem.scratch[number].dots; });
+#endif
       softmax.scale_dots(scores);
       finish_scores<true>(scores, rule, band, block, true, {}, mask_and_bias, stray);
       softmax.step(probs, scores, {LOG2_E / UNIT, LOG2_E / UNIT}, out);
@@ -197,6 +241,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       __syncwarp();
     }
     if constexpr (CHECKS_INDICES) p.common.extras.program.report(stray);
+    if (IS_SLICED) sync_team();  // the output overwrites the partial q.k
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = lane() / 4 + 8 * half;
@@ -205,7 +250,7 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       float factor;
       smem.lses[warp()][row] = softmax.finish(half, sinks[half], factor);
       store_output(out, half, factor * v_scale,
-                   [&](int number) -> float4 & { return smem.stages[warp()][stage].four(row, number); });
+                   [&](int number) -> float4 & { return smem.out(warp(), stage).four(row, number); });
     }
     finish_tile(p, smem, range, tile, stage);
     if ((step += TILE_OVERHEAD) >= range.past) break;

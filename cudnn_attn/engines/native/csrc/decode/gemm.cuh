@@ -2,19 +2,21 @@
 
 #pragma once
 
-#include "../kv/pack_gqa.cuh"
 #include "../ptx/mma.cuh"
+#include "team.cuh"
 
 // An FP8 cache stays in FP8 in smem, with two elements in each 16-bit column.
-constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = HEAD_DIM / IN_A_COLUMN,
-              VALUE_COLUMNS = HEAD_DIM_V / IN_A_COLUMN;
+constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = KEY_WIDTH / IN_A_COLUMN,
+              VALUE_COLUMNS = WIDTH / IN_A_COLUMN;
 using KeyTile = SmemTile<BLOCK, KEY_COLUMNS>;
 using ValueTile = SmemTile<BLOCK, VALUE_COLUMNS>;
+using RopeTile = u32[BLOCK][ROPE_WIDTH / 4];
 
 // Q in registers. A thread takes whole 16-byte chunks of K, and the same columns of Q.
 struct Queries {
   static constexpr int CHUNKS = KEY_COLUMNS / 32;
   uint4 eights[2][CHUNKS * IN_A_COLUMN];
+  uint2 ropes[2] = {};
   float scales[2];
 
   INLINE Queries(const ServingParams &p, const WorkTile &work, const PackGqaTile &rows, int count) {
@@ -26,14 +28,38 @@ struct Queries {
       const uint4 *const row = reinterpret_cast<const uint4 *>(find_query(p.q, work, rows.own[half]));
       UNROLL
       for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
-        const int eight = own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
+        const int eight =
+            slice() * KEY_WIDTH / 8 + own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
         if (row && 8 * eight < p.common.problem.d) eights[half][i] = __ldg(row + eight);
       }
       if (!HAS_SCALES) continue;
       QueryScale scale;
-      for (const uint4 &eight : eights[half]) scale.see(eight);
+      if constexpr (IS_SLICED) {
+        const uint4 *const rope = reinterpret_cast<const uint4 *>(find_query(p.q_rope, work, rows.own[half]));
+        UNROLL
+        for (int i = 0; i < HEAD_DIM / 8; i += 4) {  // the team must agree on the row's scale
+          const uint4 *const from = i < ROPE_FROM / 8 ? row + i : rope + (i - ROPE_FROM / 8);
+          scale.see(row && 8 * (i + lane() % 4) < p.common.problem.d ? __ldg(from + lane() % 4) : uint4{});
+        }
+        const int column = slice() * ROPE_WIDTH + lane() % 4 * 4;
+        if (row && ROPE_FROM + column < p.common.problem.d)
+          ropes[half] = __ldg(reinterpret_cast<const uint2 *>(rope) + column / 4);
+      } else {
+        for (const uint4 &eight : eights[half]) scale.see(eight);
+      }
       scales[half] = scale.settle(p.k_scale.of(work.unit));
       for (uint4 &eight : eights[half]) scale.convert(eight);
+      ropes[half] = {scale.to_f16(ropes[half].x), scale.to_f16(ropes[half].y)};
+    }
+  }
+
+  INLINE void gemm_rope(float (&dots)[BLOCK / 2], const RopeTile &k) const {
+    const u32 pairs[] = {ropes[0].x, ropes[1].x, ropes[0].y, ropes[1].y};
+    UNROLL
+    for (int key = 0; key < BLOCK; key += 16) {
+      const uint4 wide = widen_fp8({k[key + lane() / 4][lane() % 4], k[key + 8 + lane() / 4][lane() % 4]});
+      mma(dots + key / 2, pairs, wide.x, wide.y);
+      mma(dots + key / 2 + 4, pairs, wide.z, wide.w);
     }
   }
 
@@ -55,7 +81,7 @@ struct Queries {
 };
 
 // O += P V. In FP8, the even columns of each 16 go to four accumulators, and the odd ones to the next four.
-INLINE void gemm_pv(float (&out)[HEAD_DIM_V / 2], const u32 (&probs)[BLOCK / 4], ValueTile &v) {
+INLINE void gemm_pv(float (&out)[WIDTH / 2], const u32 (&probs)[BLOCK / 4], ValueTile &v) {
   UNROLL
   for (int key = 0; key < BLOCK; key += 16) {
     UNROLL
@@ -80,7 +106,7 @@ INLINE void gemm_pv(float (&out)[HEAD_DIM_V / 2], const u32 (&probs)[BLOCK / 4],
 
 // Scales and stores the thread's row `half`. `four(n)` is the destination of its n-th float4.
 template <class Four>
-INLINE void store_output(const float (&out)[HEAD_DIM_V / 2], int half, float factor, Four four) {
+INLINE void store_output(const float (&out)[WIDTH / 2], int half, float factor, Four four) {
   UNROLL
   for (int n = 0; n < VALUE_COLUMNS / 8; ++n) {
     const float *const x = out + 4 * IN_A_COLUMN * n + 2 * half;

@@ -1,16 +1,12 @@
 // Decode's stream-K scheduler.
 //
-// A tile is 16 rows of one sequence, and in one step each warp takes one of its KV blocks. The steps of all
+// A tile is 16 rows of one sequence, and in one step each team takes one of its KV blocks. The steps of all
 // tiles are concatenated and cut into equal ranges, and a CTA takes one range of one KV head. TILE_OVERHEAD
 // empty steps between two tiles account for the epilogue and the prologue.
 
 #pragma once
 
-#include "../kv/pack_gqa.cuh"
-
-constexpr int WARPS = THREADS / 32, ROWS = 16;
-
-INLINE int warp() { return threadIdx.x / 32; }
+#include "team.cuh"
 
 struct DecodeTile : PackGqaWork {
   KvBlockRange blocks;
@@ -28,14 +24,14 @@ struct DecodeTile : PackGqaWork {
     line = shares_line ? MaskLine(p.common, *this, key_head * p.common.problem.group, 0) : MaskLine{};
     blocks = kv_blocks_of(p, *this, 0, x.q_len);
     first_step = first;
-    past_step = first + ceil_div(blocks.count, WARPS);
+    past_step = first + ceil_div(blocks.count, TEAMS);
   }
 
   INLINE int rows(const Problem &problem) const { return min(sequence.q_len * problem.group - start, ROWS); }
 
   // It is empty in an empty tile of the mask.
   INLINE KvBlock block(int step) const {
-    KvBlock found = blocks[(step - first_step) * WARPS + warp()];
+    KvBlock found = blocks[(step - first_step) * TEAMS + team()];
     if (HAS_MASK && line.words && found.first < found.past && !line.tile_of(found.first).x) found.past = 0;
     return found;
   }

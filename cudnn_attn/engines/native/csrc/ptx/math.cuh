@@ -51,12 +51,14 @@ INLINE float rounded(float x) {
 constexpr float WIDENED_UNIT = 1;
 
 INLINE uint4 widen_fp8(uint2 eight) {
-  const auto two = [](unsigned short bytes) {
+  const auto two = [](u32 four, int half) {
+    unsigned short halves[2];  // cvt can read either half of a register, which ptxas misses after a shift
     u32 pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
     return pair;
   };
-  return {two(eight.x), two(eight.x >> 16), two(eight.y), two(eight.y >> 16)};
+  return {two(eight.x, 0), two(eight.x, 1), two(eight.y, 0), two(eight.y, 1)};
 }
 #else
 // With no such cvt, the bits are moved to where fp16 has them, whose exponent's bias is larger by 8.
