@@ -54,6 +54,7 @@ _SERVING = {
     128: Tiles(32, 2, 0, warpgroups=1, ctas_per_sm=3),
     192: Tiles(32, 2, 0, warpgroups=1, ctas_per_sm=2),
     256: Tiles(32, 2, 0),
+    512: Tiles(16, 2, 0),
     576: Tiles(16, 2, 0),
 }
 _SHARES = 4  # warps that take the same rows, at head sizes over 256

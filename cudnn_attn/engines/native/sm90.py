@@ -10,6 +10,9 @@ from cudnn_attn.engines.native.serving.kernels import Variant
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import P
 
+# See csrc/sm90/fwd/mainloop_wide.cuh.
+_IN_CHUNKS = Tiles(64, 5, 1)
+
 HEAD_CLASSES = (
     HeadClass(
         64,
@@ -49,7 +52,7 @@ HEAD_CLASSES = (
         dkv=Tiles(64, 2, 1),
         tangent=Tiles(16, 3, 1),
     ),
-    HeadClass(512, 512, forward=Tiles(32, 2, 1), dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
+    HeadClass(512, 512, forward=_IN_CHUNKS, dq=Tiles(16, 3, 1), dkv=Tiles(16, 2, 1)),
 )
 
 # On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
@@ -69,10 +72,11 @@ _WITH_A_WIDE_TABLE = {
     128: (Tiles(64, 4, 1), Tiles(32, 4, 1)),
     192: (Tiles(64, 3, 1), Tiles(64, 3, 1)),
     256: (Tiles(32, 4, 1), Tiles(32, 3, 1)),
+    512: (_IN_CHUNKS._replace(block=32), HEAD_CLASSES[-1].dq),
 }
 
 # By `CacheClass.d`, the keys in a serving step's KV blocks: with several consumers, and with one.
-_SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0), 576: (32, 0)}
+_SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0)}
 _MOST_STAGES, _FP8_STAGES = 4, 3
 _LOADING_WARPS = 4  # of the serving kernel's producer
 _SMEM_KIB = 228  # of an SM. CUDA reserves 1 KiB for each CTA
@@ -129,6 +133,8 @@ class Sm90(Architecture):
 
     def serving_tiles(self, variant: Variant) -> tuple[int, Tiles]:
         """With as many stages as smem holds, less those that an FP8 cache needs."""
+        if variant.is_sliced:
+            return 64, _sliced_tiles(variant)
         d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
         # The FP8 conversion needs more producer registers, where the consumers can spare them.
         fewer = 16 * (fp8 and d <= 192)
@@ -142,9 +148,7 @@ class Sm90(Architecture):
             tiles = Tiles(narrow, 0, 1, 1, registers=200 - fewer, ctas_per_sm=2)
         if variant.wide_bias:  # it takes as many registers as a block's scores
             tiles = tiles._replace(block=max(tiles.block // 2, 32))
-        if variant.v_in_k and not fp8:  # there is room for blocks twice as large
-            tiles = tiles._replace(block=2 * tiles.block)
-        rows = 64 if variant.is_sliced else 64 * tiles.warpgroups
+        rows = 64 * tiles.warpgroups
         room = _room(variant, rows, tiles) - fp8 * _FP8_STAGES * tiles.block * d
         stages = room // (2 * tiles.block * variant.columns)
         return rows, tiles._replace(stages=min(max(stages, 2), _MOST_STAGES))
@@ -154,8 +158,11 @@ class Sm90(Architecture):
         room = (
             _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        fp8_stages = variant.fp8 * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
+        is_staged = variant.fp8 and not variant.v_in_k
+        fp8_stages = is_staged * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
+        if variant.fp8 and not is_staged:  # the producer holds a block in its registers
+            own["SPARED_REGISTERS"] = 32
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
     def cache_operand(self, variant: Variant, cache: Cache, d: int, index: int) -> Operand:
@@ -166,6 +173,15 @@ class Sm90(Architecture):
 
 
 SM90 = Sm90()
+
+
+def _sliced_tiles(variant: Variant) -> Tiles:
+    """Q takes a third of smem."""
+    if variant.v_in_k:
+        return Tiles(64, 2, 1, registers=208 if variant.fp8 else 224)
+    if variant.fp8 or variant.heads.d > 512:
+        return Tiles(32, 2, 1, registers=224)
+    return _IN_CHUNKS._replace(block=32 if variant.wide_bias else 64, registers=224)
 
 
 def _shared_bytes(tiles: Tiles) -> int:

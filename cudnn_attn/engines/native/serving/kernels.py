@@ -28,7 +28,7 @@ class CacheClass(NamedTuple):
 
 
 CACHE_CLASSES = tuple(
-    map(CacheClass._make, ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512)))
+    map(CacheClass._make, ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)))
 )
 MERGE_CTAS_PER_SM = 4
 _SHORT_BAND = 256  # keys, of which large blocks would load too many more
@@ -95,7 +95,8 @@ class Variant(NamedTuple):
 
     @property
     def may_find_v_in_k(self) -> bool:
-        return self.is_sliced and not self.token_scales
+        has_bits_of_training = self.invariant and self.heads.d <= 512
+        return self.is_sliced and not (self.token_scales or has_bits_of_training)
 
     @property
     def columns(self) -> int:

@@ -21,7 +21,7 @@ struct Stage {
   KeyTile k;
   ValueTile v;
 #endif
-#if HEAD_DIM > 256
+#if HEAD_DIM > 512
   RopeTile rope;
 #endif
 };
@@ -94,7 +94,7 @@ struct Loader {
       };
       load(to.k, finder.keys, key, p.common.problem.d);
       if (!V_IN_K) load(to.v, finder.values, value, p.common.problem.d_v);
-#if HEAD_DIM > 256
+#if HEAD_DIM > 512
       const int column = ROPE_FROM + slice() * ROPE_WIDTH;
       cp_async(to.rope[GatherLayout<BLOCK, 8>::row_to_find()],
                finder.keys.first + u64(key) * finder.keys.unit + column,
@@ -230,8 +230,10 @@ INLINE void mainloop(const ServingParams &p, SharedStorage &smem, const Range &r
       float scores[BLOCK / 2] = {};
       u32 probs[BLOCK / 4];
       queries.gemm_qk(scores, cache.k);
-#if HEAD_DIM > 256
+#if HEAD_DIM > 512
       queries.gemm_rope(scores, cache.rope);
+#endif
+#if HEAD_DIM > 256
       all_reduce(scores, buffer ^= 1, [&](int number) -> PartialDots & { return smem.scratch[number].dots; });
 #endif
       softmax.scale_dots(scores);

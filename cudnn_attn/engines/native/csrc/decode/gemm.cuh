@@ -42,7 +42,7 @@ struct Queries {
           scale.see(row && 8 * (i + lane() % 4) < p.common.problem.d ? __ldg(from + lane() % 4) : uint4{});
         }
         const int column = slice() * ROPE_WIDTH + lane() % 4 * 4;
-        if (row && ROPE_FROM + column < p.common.problem.d)
+        if (HAS_ROPE && row && ROPE_FROM + column < p.common.problem.d)
           ropes[half] = __ldg(reinterpret_cast<const uint2 *>(rope) + column / 4);
       } else {
         for (const uint4 &eight : eights[half]) scale.see(eight);

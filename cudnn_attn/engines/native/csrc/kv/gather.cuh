@@ -53,7 +53,7 @@ INLINE void gather_chunks(NumberedRows rows, u32 found, bool has_all, int d, Pla
   UNROLL
   for (int iteration = 0; iteration < Own::ITERATIONS; ++iteration)
     numbers[iteration] = __shfl_sync(~0u, found, iteration, LANES);
-  if (has_all && d == COLUMNS) {
+  if (has_all && d >= COLUMNS) {
     UNROLL
     for (int iteration = 0; iteration < Own::ITERATIONS; ++iteration)
       copy(iteration, numbers[iteration], true);
@@ -97,6 +97,37 @@ struct Fp8Tile {
         *Own::in(to, n % Own::ITERATIONS, n / Own::ITERATIONS, 8) = widen_fp8({piece.z, piece.w});
       }
       if (n + AHEAD < COUNT) piece = chunks[n + AHEAD][threadIdx.x];
+    }
+  }
+};
+
+// The same in registers, whose loads stay in flight until `widen_into`.
+template <int ROWS, int COLUMNS>
+struct Fp8Registers {
+  using Own = GatherLayout<ROWS, 4>;
+  uint4 chunks[Own::ITERATIONS][COLUMNS / 64];
+
+  INLINE void load(NumberedRows rows, u32 found, int d) {
+    UNROLL
+    for (int iteration = 0; iteration < Own::ITERATIONS; ++iteration) {
+      const u32 number = __shfl_sync(~0u, found, iteration, 4);
+      const char *const row = rows.first + u64(number) * rows.unit + Own::first_column();
+      const int columns = number == NO_ROW ? 0 : d - Own::first_column();
+      UNROLL
+      for (int slab = 0; slab < COLUMNS / 64; ++slab)
+        chunks[iteration][slab] = load_16_bytes_if(64 * slab < columns, row + 64 * slab);
+    }
+  }
+
+  INLINE void widen_into(SmemTile<ROWS, COLUMNS> &to) const {
+    UNROLL
+    for (int iteration = 0; iteration < Own::ITERATIONS; ++iteration) {
+      UNROLL
+      for (int slab = 0; slab < COLUMNS / 64; ++slab) {
+        const uint4 &piece = chunks[iteration][slab];
+        *Own::in(to, iteration, slab) = widen_fp8({piece.x, piece.y});
+        *Own::in(to, iteration, slab, 8) = widen_fp8({piece.z, piece.w});
+      }
     }
   }
 };

@@ -201,10 +201,11 @@ INLINE float sink_of(const ServingParams &p, const SplitWorkTile &work, PackGqaR
 // Stores the LSE of the tile's row `number`, and calls `store(address, is_real)` for its output.
 template <class Store>
 INLINE void store_results(const ServingParams &p, const SplitWorkTile &work, PackGqaRow row, int number,
-                          float lse, Store store) {
+                          float lse, Store store, bool has_lse = true) {
   const Problem &problem = p.common.problem;
   const Tensors &tensors = p.common.tensors;
-  const bool is_real = row.query < work.sequence.q_len, writes_lse = is_real && thread_column() == 0;
+  const bool is_real = row.query < work.sequence.q_len,
+             writes_lse = has_lse && is_real && thread_column() == 0;
   if (work.splits > 1) {
     store(p.partial_outs + (work.partial + number) * problem.d_v, is_real);
     if (writes_lse) p.partial_lses[work.partial + number] = lse;

@@ -34,6 +34,17 @@ INLINE void ldmatrix(u32 *x, const void *row) {
     LDMATRIX("");
 }
 
+// It bypasses L1, and gives zeros if not `wanted`.
+INLINE uint4 load_16_bytes_if(bool wanted, const void *from) {
+  uint4 x = {};
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;\n"
+      "@wanted ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+      : "l"(from), "r"(int(wanted)));
+  return x;
+}
+
 // In C++, the compiler would split this into four stores and branch around them.
 INLINE void store_16_bytes_if(bool wanted, void *to, const u32 (&x)[4]) {
   asm volatile(

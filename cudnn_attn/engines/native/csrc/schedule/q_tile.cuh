@@ -29,13 +29,14 @@ struct QTile {
 
   // Stores a row's LSE and its largest score, and returns the factor of its output.
   template <class Softmax>
-  INLINE float finish_row(const Params &p, const WorkTile &work, const Softmax &softmax, int half,
-                          float sink) const {
+  INLINE float finish_row(const Params &p, const WorkTile &work, const Softmax &softmax, int half, float sink,
+                          bool has_lse = true) const {
     float factor;
     const float lse = softmax.finish(half, sink, factor);
     const int own = of_thread(half);
     const auto offset = [&] { return p.problem.lse.of(work.entry, work.sequence.q_start + own, head); };
-    if (p.tensors.lse && own < work.sequence.q_len && thread_column() == 0) p.tensors.lse[offset()] = lse;
+    if (has_lse && p.tensors.lse && own < work.sequence.q_len && thread_column() == 0)
+      p.tensors.lse[offset()] = lse;
     softmax.report_max_score(half, p.extras.max_scores + offset(), own < work.sequence.q_len);
     return factor * dropout_gain(p);
   }

@@ -15,8 +15,8 @@ INLINE void load_q_tile(const QTile &tile, SmemTile<64, COLUMNS> &to, const Oper
 
 template <int COLUMNS>
 INLINE void load_kv_block(const KvBlock &block, SmemTile<BLOCK, COLUMNS> &to, const Operand &from,
-                          const WorkTile &work, int head, Mbarrier &done) {
+                          const WorkTile &work, int head, Mbarrier &done, int first_column = 0) {
   const Sequence &sequence = work.sequence;
   tma_load_tile(to, from, sequence.kv_entry, head, sequence.kv_start + block.first,
-                sequence.kv_start + block.past, done);
+                sequence.kv_start + block.past, done, first_column);
 }

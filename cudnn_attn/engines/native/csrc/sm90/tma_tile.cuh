@@ -9,12 +9,13 @@
 // which wrap around at 2^64 bytes.
 template <int ROWS, int COLUMNS>
 INLINE void tma_load_boxes(SmemTile<ROWS, COLUMNS> &to, int row, const Operand &from, i64 units, int skipped,
-                           Mbarrier &done) {
+                           Mbarrier &done, int first_column = 0) {
   constexpr int BITS = 30, MASK = (1 << BITS) - 1;  // as in operands.py
   const i64 offset = (from.offset >> 4) + units;
   UNROLL
   for (int slab = 0; 64 * slab < used(COLUMNS); ++slab) {
-    tma_load(to.slabs[slab][row], from.map, 64 * slab, skipped, offset & MASK, offset >> BITS & MASK, done);
+    tma_load(to.slabs[slab][row], from.map, first_column + 64 * slab, skipped, offset & MASK,
+             offset >> BITS & MASK, done);
   }
 }
 
@@ -24,7 +25,8 @@ INLINE void tma_load_boxes(SmemTile<ROWS, COLUMNS> &to, int row, const Operand &
 // unwanted rows for out of bounds. So another sequence's tokens, which may be NaN, are never read.
 template <int ROWS, int COLUMNS>
 INLINE void tma_load_tile(SmemTile<ROWS, COLUMNS> &to, const Operand &from, int batch, int head, int first,
-                          int past, Mbarrier &done) {
+                          int past, Mbarrier &done, int first_column = 0) {
   const int count = max(min(past - first, ROWS), 0);
-  tma_load_boxes(to, 0, from, from.strides.of(batch, first + count - ROWS, head), ROWS - count, done);
+  tma_load_boxes(to, 0, from, from.strides.of(batch, first + count - ROWS, head), ROWS - count, done,
+                 first_column);
 }

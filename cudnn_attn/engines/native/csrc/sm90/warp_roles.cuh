@@ -6,8 +6,12 @@
 #include "../ptx/sm90/warp.cuh"
 #include "../ptx/sync.cuh"
 
-constexpr int PRODUCER_REGISTERS =
-    65536 / CTAS_PER_SM / THREADS / 8 * 8 * (WARPGROUPS + 1) - WARPGROUPS * CONSUMER_REGISTERS;
+// A second consumer that only runs the PV GEMM can spare this many registers for the producer.
+#ifndef SPARED_REGISTERS
+#define SPARED_REGISTERS 0
+#endif
+constexpr int PRODUCER_REGISTERS = 65536 / CTAS_PER_SM / THREADS / 8 * 8 * (WARPGROUPS + 1) -
+                                   WARPGROUPS * CONSUMER_REGISTERS + SPARED_REGISTERS;
 
 #define PERSISTENT_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 
@@ -22,9 +26,12 @@ INLINE void specialise(Init init, Consume consume, Produce produce) {
     fence_async_proxy();
   }
   __syncthreads();
-  if (const int number = consumer(); number >= 0) {
+  if (const int number = consumer(); SPARED_REGISTERS && number == 1) {
+    setmaxnreg_inc<CONSUMER_REGISTERS - SPARED_REGISTERS>();
+    consume(1);
+  } else if (number >= 0) {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
-    consume(number);
+    consume(SPARED_REGISTERS ? 0 : number);
   } else {
     produce();
   }

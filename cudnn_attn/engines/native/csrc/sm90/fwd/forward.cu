@@ -3,31 +3,37 @@
 #include "../../common/padding.cuh"
 #include "../tma_blocks.cuh"
 #include "../work_queue.cuh"
-#include "mainloop.cuh"
+#include "mainloop_wide.cuh"
 
 struct SharedStorage {
   SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
-  SmemTile<BLOCK, HEAD_DIM> k[STAGES];
-  SmemTile<BLOCK, HEAD_DIM_V> v[STAGES];
+  SmemTile<BLOCK, K_COLUMNS> k[STAGES];
+  SmemTile<BLOCK, V_COLUMNS> v[V_STAGES];
   PipelineBarriers<TILE_STAGES> q_barriers;
-  PipelineBarriers<STAGES> k_barriers, v_barriers;
+  PipelineBarriers<STAGES> k_barriers;
+  PipelineBarriers<V_STAGES> v_barriers;
   WorkQueue<> queue;
   StageBlocks steps;
+#if IN_CHUNKS
+  SharedProbs handed;
+#endif
 
-  INLINE const SmemTile<BLOCK, HEAD_DIM_V> &values(int stage) const { return v[stage]; }
+  INLINE const auto &values(int stage) const { return v[stage]; }
   INLINE static void fence_tiles() {}
 };
 
 INLINE void produce(const Params &p, SharedStorage &smem) {
   Pipeline q(smem.q_barriers);
-  Pipeline k(smem.k_barriers), v(smem.v_barriers);
+  Pipeline k(smem.k_barriers);
+  Pipeline v(smem.v_barriers);
   const auto count_blocks = [&](const WorkTile &work) { return sparse_kv_blocks(p, work).count(); };
   smem.queue.produce_each<QUERIES>(p, count_blocks, [&](const WorkTile &work) {
     const int head = u32(QTile(p, work, 0).head) / p.problem.group;
     KvBlock before = {{-1}};
     const auto load_values = [&] {
-      load_kv_block(before, smem.v[v.stage()], p.v, work, head, v.expect(smem.v[0].LOADED_BYTES));
-      v.advance();
+      UNROLL
+      for (int column = 0; column < HEAD_DIM_V; column += V_COLUMNS, v.advance())
+        load_kv_block(before, smem.v[v.stage()], p.v, work, head, v.expect(smem.v[0].LOADED_BYTES), column);
     };
     const auto load_queries = [&] {
       Mbarrier &full = q.expect(QUERY_TILES * smem.q[0][0].LOADED_BYTES);
@@ -39,8 +45,9 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
     // K runs one block ahead of V, as the mainloop needs them.
     for_each_kv_block(p, work, [&](KvBlock block) {
       publish_block(smem.steps, k, block);
-      load_kv_block(block, smem.k[k.stage()], p.k, work, head, k.expect(smem.k[0].LOADED_BYTES));
-      k.advance();
+      UNROLL
+      for (int column = 0; column < HEAD_DIM; column += K_COLUMNS, k.advance())
+        load_kv_block(block, smem.k[k.stage()], p.k, work, head, k.expect(smem.k[0].LOADED_BYTES), column);
       before.first < 0 ? load_queries() : load_values();
       before = block;
     });
@@ -49,21 +56,25 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
 }
 
 INLINE void consume(const Params &p, SharedStorage &smem, int number) {
+#if IN_CHUNKS
+  WideConsumer consumer(smem, number);
+#else
   Consumer consumer(smem, number);
+#endif
   smem.queue.consume_each([&](const WorkTile &work) {
     const auto blocks = kv_blocks_of(p, work, smem.steps);
     const QTile rows(p, work, consumer.tile);
     float out[WIDTH / 2] = {}, factors[2];
     GmemTile to;
-    consumer.mainloop(out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head), Softmax(),
-                      [&](const Softmax &softmax) {
-                        const float sink =
-                            p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
-                        UNROLL
-                        for (int half = 0; half < 2; ++half)
-                          factors[half] = rows.finish_row(p, work, softmax, half, sink);
-                        to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);
-                      });
+    consumer.mainloop(
+        out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head), Softmax(),
+        [&](const Softmax &softmax) {
+          const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
+          UNROLL
+          for (int half = 0; half < 2; ++half)
+            factors[half] = rows.finish_row(p, work, softmax, half, sink, consumer.first_column == 0);
+          to = rows.in(p.problem.out, work, consumer.first_column, p.problem.d_v);
+        });
     to.store(p.tensors.out, out, factors);
   });
 }
@@ -75,9 +86,12 @@ PERSISTENT_KERNEL forward(const __grid_constant__ Params p) {
     prefetch(p.k.map);
     prefetch(p.v.map);
     smem.q_barriers.init();
-    smem.k_barriers.init();
-    smem.v_barriers.init();
+    smem.k_barriers.init(1, READING_WARPS);
+    smem.v_barriers.init(1, READING_WARPS);
     smem.queue.init();
+#if IN_CHUNKS
+    smem.handed.init();
+#endif
   };
   const auto as_consumer = [&](int number) { consume(p, smem, number); };
   specialise(init, as_consumer, [&] {

@@ -10,6 +10,14 @@
 
 constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a consumer's output
 
+// A stage of K or V is a whole block, but in mainloop_wide.cuh.
+#define IN_CHUNKS (HEAD_DIM == 512 && !HAS_SCALES && !V_IN_K)
+#if IN_CHUNKS
+constexpr int K_COLUMNS = 128, V_COLUMNS = WIDTH, V_STAGES = SLICES, READING_WARPS = 4;
+#else
+constexpr int K_COLUMNS = HEAD_DIM, V_COLUMNS = HEAD_DIM_V, V_STAGES = STAGES, READING_WARPS = 4 * WARPGROUPS;
+#endif
+
 // ptxas overlaps a few of a block's exponentials with the previous block's PV GEMM. With plain scores,
 // overlapping most of them is faster at head_dim 128, and none at 256 or with three consumers.
 constexpr bool HAS_TERMS = IS_BLOCK_SPARSE || HAS_ALIBI || HAS_BIAS || HAS_SCORE_MOD;
@@ -30,7 +38,7 @@ struct Consumer {
       : smem(smem), tile(number / SLICES), first_column(number % SLICES * WIDTH), ping_pong(number) {}
 
   // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
-  INLINE auto &queries() const { return smem.q[q.stage() + (HEAD_DIM > 512) * (k.steps / 256)][tile]; }
+  INLINE auto &queries() const { return smem.q[q.stage() + (HEAD_DIM > 256) * (k.steps / 256)][tile]; }
 
   // Releases the stages of a work tile in which this consumer has no row.
   INLINE void skip(int count) {

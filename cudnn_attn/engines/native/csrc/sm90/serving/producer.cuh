@@ -1,11 +1,12 @@
 // The serving kernel's producer, which takes work tiles and loads them from any KV cache.
 //
-// With FP8_STAGES, it converts each FP8 tile to fp16. With V_IN_K, V is the first columns of K, as in MLA,
+// With HAS_SCALES, it converts each FP8 tile to fp16. With V_IN_K, V is the first columns of K, as in MLA,
 // and is not loaded again.
 
 #pragma once
 
 #include "../../kv/paged_kv.cuh"
+#include "../fwd/mainloop.cuh"
 #include "../tma_tile.cuh"
 #include "../warp_roles.cuh"
 #include "../work_queue.cuh"
@@ -13,7 +14,7 @@
 // Loads a tile by TMA, when each BOX rows are contiguous in one page. The operand's own address is null.
 template <int ROWS, int COLUMNS>
 INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, NumberedRows rows, u32 found,
-                         Mbarrier &done) {
+                         Mbarrier &done, int first_column) {
   using Own = GatherLayout<ROWS, 8>;
   const int first_row = __shfl_sync(~0u, Own::row(0), 0);
   u32 numbers[Own::WARP_ROWS / BOX];
@@ -26,7 +27,7 @@ INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, Numbe
     UNROLL
     for (int box = 0; box < Own::WARP_ROWS / BOX; ++box) {
       tma_load_boxes(to, first_row + box * BOX, from, u64(rows.first + u64(numbers[box]) * rows.unit) / 16, 0,
-                     done);
+                     done, first_column);
     }
   }
 }
@@ -50,14 +51,15 @@ template <class SharedStorage>
 struct KvProducer {
   const Params &p;
   SharedStorage &smem;
-  Pipeline<STAGES> k{smem.k_barriers}, v{smem.v_barriers};
+  Pipeline<STAGES> k{smem.k_barriers};
+  Pipeline<V_STAGES> v{smem.v_barriers};
 
   // `fill` gets the stage's tile, once that is empty, and its full barrier.
   template <class Fill>
   INLINE void fill_next(bool is_values, Fill fill) {
 #if V_IN_K
     fill(smem.k[k.stage()], k.wait_empty());
-#elif HEAD_DIM == HEAD_DIM_V
+#elif HEAD_DIM == HEAD_DIM_V && !IN_CHUNKS
     fill(is_values ? smem.v[v.stage()] : smem.k[k.stage()], is_values ? v.wait_empty() : k.wait_empty());
 #else
     is_values ? fill(smem.v[v.stage()], v.wait_empty()) : fill(smem.k[k.stage()], k.wait_empty());
@@ -65,7 +67,25 @@ struct KvProducer {
     is_values ? v.advance() : k.advance();
   }
 
-#if FP8_STAGES
+#if HAS_SCALES && V_IN_K
+  Fp8Registers<BLOCK, HEAD_DIM> held;  // smem has no room for a staging buffer
+  bool waiting = false;
+
+  INLINE void load(bool, NumberedRows rows, u32 found, BlockExtent) {
+    finish_item();
+    held.load(rows, found, p.problem.d);
+    waiting = true;
+  }
+
+  INLINE void finish_item() {
+    if (!waiting) return;
+    fill_next(false, [&](auto &tile, Mbarrier &full) {
+      held.widen_into(tile);
+      full.arrive();
+    });
+    waiting = false;
+  }
+#elif FP8_STAGES
   u32 stage = 0, waiting = 0, are_values = 0;  // `are_values` has a bit for each staged tile
 
   INLINE void widen_oldest(int from) {
@@ -99,11 +119,15 @@ struct KvProducer {
   }
 #else
   INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
-    fill_next(is_values, [&](auto &tile, Mbarrier &full) {
-      if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full);
-      gather(tile, rows, found, extent.has_all, is_values ? p.problem.d_v : p.problem.d);
-      cp_async_arrive(full);
-    });
+    const int step = is_values ? V_COLUMNS : K_COLUMNS, d = is_values ? p.problem.d_v : p.problem.d;
+    NO_UNROLL
+    for (int column = 0; column < (is_values ? HEAD_DIM_V : HEAD_DIM); column += step) {
+      fill_next(is_values, [&](auto &tile, Mbarrier &full) {
+        if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full, column);
+        gather(tile, {rows.first + 2 * column, rows.unit}, found, extent.has_all, d - column);
+        cp_async_arrive(full);
+      });
+    }
   }
 
   INLINE void finish_item() {}
@@ -167,7 +191,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
       return cp_async_wait<0>();
     }
     const KvBlockRange blocks = work.kv_blocks(p);
-    const KvLocator<FP8_STAGES ? 4 : 8> finder(p, work);
+    const KvLocator<HAS_SCALES ? 4 : 8> finder(p, work);
     KvBlock block = blocks[blocks.count - 1];
     KvRow next = finder.find(p, block);
     // K runs one block ahead of V, as the mainloop needs them.

@@ -2,25 +2,27 @@
 
 #include "../../kv/token_scales.cuh"
 #include "../../score/tree_mask.cuh"
+#include "../fwd/mainloop_wide.cuh"
 #include "mainloop_mla.cuh"
 #include "producer.cuh"
 
 struct SharedStorage {
   SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
-  SmemTile<BLOCK, HEAD_DIM> k[STAGES];
+  SmemTile<BLOCK, K_COLUMNS> k[STAGES];
 #if V_IN_K
   INLINE const auto &values(int stage) const { return k[stage]; }
 #else
-  SmemTile<BLOCK, HEAD_DIM_V> v[STAGES];
+  SmemTile<BLOCK, V_COLUMNS> v[V_STAGES];
   INLINE const auto &values(int stage) const { return v[stage]; }
 #endif
 #if FP8_STAGES
   Fp8Tile<BLOCK, HEAD_DIM> fp8[FP8_STAGES];
 #endif
   PipelineBarriers<TILE_STAGES> q_barriers;
-  PipelineBarriers<STAGES> k_barriers, v_barriers;
+  PipelineBarriers<STAGES> k_barriers;
+  PipelineBarriers<V_STAGES> v_barriers;
   WorkQueue<SplitWorkTile> queue;
-#if V_IN_K
+#if V_IN_K || IN_CHUNKS
   SharedProbs handed;
 #endif
 
@@ -51,6 +53,8 @@ INLINE void convert_queries(SmemTile<64, HEAD_DIM> &tile, int number, float k_sc
 INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 #if V_IN_K
   MlaConsumer consumer(smem, number);
+#elif IN_CHUNKS
+  WideConsumer consumer(smem, number);
 #else
   Consumer consumer(smem, number);
 #endif
@@ -64,7 +68,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
     float scales[2];
     if (HAS_SCALES) {
       consumer.q.wait_full();
-      convert_queries(consumer.queries(), number, p.k_scale.of(work.unit), scales);
+      convert_queries(smem.q[consumer.q.stage()][consumer.tile], number, p.k_scale.of(work.unit), scales);
     }
     float out[WIDTH / 2] = {}, factors[2], lses[2];
     const PackGqaScores rule(p, work, rows, scales);
@@ -81,10 +85,10 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
     const int column = consumer.first_column;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      store_results(
-          p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], [&](auto *row, bool is_real) {
-            store_row(row + column, out, half, factors[half], is_real, p.common.problem.d_v - column);
-          });
+      const auto store = [&](auto *row, bool is_real) {
+        store_row(row + column, out, half, factors[half], is_real, p.common.problem.d_v - column);
+      };
+      store_results(p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], store, column == 0);
     }
   });
 }
@@ -93,16 +97,16 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
   griddep_launch_dependents();
   const auto init = [&] {
-    if (!FP8_STAGES) {
+    if (!HAS_SCALES) {
       prefetch(p.common.k.map);
       prefetch(p.common.v.map);
     }
     smem.q_barriers.init(128);
-    smem.k_barriers.init(128);
-    smem.v_barriers.init(128);
+    smem.k_barriers.init(128, READING_WARPS);
+    smem.v_barriers.init(128, READING_WARPS);
     smem.queue.init();
-#if V_IN_K
-    smem.handed.barriers.init(128, 4);
+#if V_IN_K || IN_CHUNKS
+    smem.handed.init();
 #endif
   };
   const auto as_consumer = [&](int number) { consume(p, smem, number); };
