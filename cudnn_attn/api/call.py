@@ -15,7 +15,7 @@ from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
 from cudnn_attn.functions.tracing import trace_score_mod
 from cudnn_attn.kernels.mask_tiles import TILE
-from cudnn_attn.masks import Mask, TreeMask
+from cudnn_attn.masks import Mask, TopKMask, TreeMask
 from cudnn_attn.masks.dense import as_dense, has_ranges, hide, of_keys, unexpanded
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.functions import of_scores
@@ -129,7 +129,9 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
         tensor_checks.on_device("bias", tensor_checks.floats("bias", bias), device)
         call_checks.table_agrees("bias", bias.shape, q, k, seqs, order)
         bias = bias if bias.requires_grad else unexpanded(bias)
-    tree = None
+    tree = indices = None
+    if isinstance(mask, TopKMask):
+        indices, mask = call_checks.indices_of(mask, q, k, order), None
     if isinstance(mask, TreeMask):
         tree, mask = call_checks.tree_of(mask, q, seqs, order), None
     if mask is not None:
@@ -144,7 +146,7 @@ def checked_call(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> Call:
         slopes = _parse_slopes(slopes, q, seqs, order)
     rng = rng if options.dropout_p else None
     inputs = Inputs(
-        seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree, q_rope
+        seqs, bias, rng, mask, slopes, sinks, scales, score_mod, max_scores, tree, indices, q_rope
     )
     return Call(q, k, v, inputs, options)
 

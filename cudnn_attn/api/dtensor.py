@@ -13,7 +13,7 @@ from cudnn_attn.api import call as calls
 from cudnn_attn.api.dropout import draw_rng, for_share
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import Mask, PackedMask, TreeMask
+from cudnn_attn.masks import Mask, PackedMask, TopKMask, TreeMask
 from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.sequences import Padded, Paged, columns
 
@@ -68,6 +68,10 @@ def _local_inputs(shares: "_Shares", given: dict[str, Any]) -> dict[str, Any]:
         local["mask"] = shares.part_of_mask(mask)
     elif isinstance(mask, TreeMask):
         local["mask"] = TreeMask(shares.part("mask", mask.visible, "bqk", broadcasts=True))
+    elif isinstance(mask, TopKMask):
+        indices, axes = mask.indices, "bhqk" if mask.indices.dim() == 4 else "thk"
+        indices = shares.enough_heads("indices", indices, axes) if indices.shape[1] > 1 else indices
+        local["mask"] = TopKMask(shares.part("indices", indices, axes, broadcasts=True))
     elif mask is not None:
         mask = mask.to_dense() if isinstance(mask, PackedMask) else mask
         if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] > 1:

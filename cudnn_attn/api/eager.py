@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cudnn_attn.api import copies
+from cudnn_attn.api import copies, shared_values
 from cudnn_attn.api.call import Call, check_out, needs_gradients
 from cudnn_attn.api.derivatives import differentiable_once
 from cudnn_attn.api.keys import plan_of
@@ -24,7 +24,7 @@ from cudnn_attn.runtime.launches import entry_point, fixed, step, stop_recording
 from cudnn_attn.runtime.torch_private import bare_apply
 from cudnn_attn.sequences import columns
 
-_SAVED = "bias", "rng", "alibi_slopes", "sink_logits"
+_SAVED = "bias", "rng", "alibi_slopes", "sink_logits", "indices"
 
 
 class _Forward(NamedTuple):
@@ -35,6 +35,7 @@ class _Forward(NamedTuple):
     saved: tuple[str, ...]  # the names of those. A score_mod's tensors follow them
     captured: int
     learned: tuple[str, ...]  # the saved ones that get a gradient
+    v_in_k: bool = False
 
 
 @entry_point
@@ -103,7 +104,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
-        return _backward(ctx.executor, ctx.call, dout, dlse, *ctx.saved_tensors)
+        forward, saved = ctx.call, ctx.saved_tensors
+        if "indices" in forward.saved and shared_values.is_v_in_k(ctx, saved[3]):
+            found = _backward(ctx.executor, forward._replace(v_in_k=True), dout, dlse, *saved)
+            return shared_values.with_one_gradient(found, 2)
+        return _backward(ctx.executor, forward, dout, dlse, *saved)
 
 
 _attach = bare_apply(_Attention)
@@ -124,7 +129,7 @@ def _differentiate(executor: Executor, forward: _Forward, *tensors: Any) -> Any:
         captured = rest[len(forward.saved) :][: forward.captured]
         inputs = inputs._replace(score_mod=traced._replace(tensors=tuple(captured)))
     given = forward.views, (q, k, v), inputs, (dout, dlse, out, lse), forward.learned
-    found = gradients(executor, *given)
+    found = gradients(executor, *given, forward.v_in_k)
     names = *"qkv", *forward.saved, *(f"captured_{i}" for i in range(forward.captured))
     return None, *map(found.get, names), *[None] * (3 + len(rest) - len(names))
 
@@ -136,6 +141,7 @@ def gradients(
     inputs: Inputs,
     results: tuple[Any, ...],
     learned: tuple[str, ...],
+    v_in_k: bool,
 ) -> dict[str, Any]:
     """From dout, dlse, out and the LSE, by their inputs' names. A score_mod's are not rounded."""
     (dout, dlse, out, lse), desc = results, executor.desc
@@ -144,7 +150,8 @@ def gradients(
         q, k, v = map(_restrided, (q, k, v), (desc.q_strides, desc.k_strides, desc.v_strides))
     out = views.of_output(out.detach())
     dout = out.new_zeros(out.shape) if dout is None else views.of_output(dout.detach())
-    found = executor.backward(q, k, v, inputs, out, lse, dout, dlse, "bias" in learned, None, True)
+    rest = dlse, "bias" in learned, None, True, v_in_k
+    found = executor.backward(q, k, v, inputs, out, lse, dout, *rest)
     each = zip("qkv", GRADIENTS, operands, strict=True)
     named: dict[str, Any] = {name: views.to_gradient(found[of], x) for name, of, x in each}
     if "sink_logits" in learned:

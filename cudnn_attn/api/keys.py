@@ -8,6 +8,7 @@ from cudnn_attn.descriptor.buckets import Sizes
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.engines import dispatch
 from cudnn_attn.errors import invalid
+from cudnn_attn.kernels.top_k import LIST_UNIT
 from cudnn_attn.masks.forms import Form, is_transient
 from cudnn_attn.masks.info import key_of_mask
 from cudnn_attn.masks.ranges import MaskKey
@@ -56,7 +57,7 @@ def _needs_maxima(key: CallKey) -> bool:
     A dropout mask depends on them, so with dropout the answer must not depend on the grad mode.
     """
     layer, options = key.layer, key.layer.options
-    if options.order != "thd" or not (key.training or options.dropout_p):
+    if options.order != "thd" or layer.top_k or not (key.training or options.dropout_p):
         return False
     target = Target.of(layer.device)
     grows = key.bias_grad and not (
@@ -68,7 +69,8 @@ def _needs_maxima(key: CallKey) -> bool:
 
 
 def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
-    q, k, v, (seqs, bias, _, mask, slopes, sinks, scales, score_mod, _, tree, rope), options = call
+    q, k, v, inputs, options = call
+    seqs, bias, _, mask, slopes, sinks, scales, score_mod, _, tree, indices, rope = inputs
     q_shape: Shape = q.shape
     q_strides, heads = q.stride(), layouts.head_axis(options.order)
     if rope is not None:  # as if the two were joined
@@ -98,6 +100,8 @@ def _key(call: Call, training: bool, bias_grad: bool, tight: bool) -> CallKey:
         fp8_cache=k.dtype != q.dtype,
         token_scales=scales is not None and scales._are_by_token,
         tree_drafts=0 if tree is None else tree.shape[1],
+        top_k=0 if indices is None else values.round_up(indices.shape[-1], LIST_UNIT),
+        top_k_h=0 if indices is None else indices.shape[1],
         score_mod=score_mod and score_mod.text,
     )
     return CallKey(

@@ -18,7 +18,7 @@ from cudnn_attn.api.seqs_schema import SEQS_NAMES, flatten_seqs, unflatten_seqs
 from cudnn_attn.api.views import AS_GIVEN, Operands, Views
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import MOST_NUMBERS, MOST_TENSORS, Traced
-from cudnn_attn.masks import TreeMask, forms
+from cudnn_attn.masks import TopKMask, TreeMask, forms
 from cudnn_attn.masks.tiled import Tiled
 from cudnn_attn.plans.options import DEFAULTS
 from cudnn_attn.scales import SCALED, Scales
@@ -28,7 +28,7 @@ Named = dict[str, Any]
 CAPTURED = tuple(f"captured_{i}" for i in range(MOST_TENSORS))  # by a score_mod
 _INTEGERS = tuple(f"integer_{i}" for i in range(MOST_NUMBERS))  # its symbolic ones
 _MASK = "mask", "mask_size", "mask_by_row", "mask_causal", "mask_patterns", "mask_rows"
-_TENSORS = "bias", "rng", "alibi_slopes", "sink_logits", "tree"
+_TENSORS = "bias", "rng", "alibi_slopes", "sink_logits", "tree", "indices"
 
 
 def flatten(call: Call, training: bool, views: Views = AS_GIVEN) -> Named:
@@ -73,9 +73,11 @@ def unflatten(operands: Operands, named: Named) -> Call:
     given["align"] = named.get("offset", "bottom_right")
     if named.get("dropout_p") and "rng" not in named:
         raise invalid("rng", None, "a tensor, since there is dropout")
-    if "tree" in named:
-        if "mask" in named:
-            raise invalid("tree", "a tensor", "None, since there is a mask")
+    if len(kinds := [name for name in ("mask", "tree", "indices") if name in named]) > 1:
+        raise invalid(kinds[1], "a tensor", "None, since there is a mask")
+    if "indices" in named:
+        given["mask"] = TopKMask(named["indices"])
+    elif "tree" in named:
         given["mask"] = TreeMask(named["tree"])
     elif "mask" in named:
         mask = forms.unflatten(*map(named.get, _MASK, (None, 0, False, False, None, 0)))

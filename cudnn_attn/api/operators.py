@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from cudnn_attn.api import eager, flops, vmap
+from cudnn_attn.api import eager, flops, shared_values, vmap
 from cudnn_attn.api.derivatives import differentiable_once
 from cudnn_attn.api.keys import plan_of
 from cudnn_attn.api.op_arguments import (
@@ -72,7 +72,7 @@ def _backward(dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, *rest: Any) -> 
     call, names = unflatten((q, k, v), named := decode(*encoded)), tuple(names.split())
     executor = executor_of(plan_of(call, True, "bias" in names, True, counts=False))
     given = views_of(named), (q, k, v), call.inputs, (dout, dlse, out, lse), names
-    found = eager.gradients(executor, *given)
+    found = eager.gradients(executor, *given, "v_in_k" in named)
     for name in set(names) & set(CAPTURED):
         found[name] = step(Tensor.to, found[name], named[name].dtype)
     return [found[name] for name in ("q", "k", "v", *names)]
@@ -113,14 +113,19 @@ class Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> Any:
-        return differentiable_once(
-            functools.partial(_differentiate, ctx), dout, dlse, *ctx.saved_tensors
-        )
+        saved = ctx.saved_tensors
+        may_share = "indices" in tensor_names(ctx.options) and not is_in_torch_func()
+        v_in_k = may_share and shared_values.is_v_in_k(ctx, saved[3])
+        differentiate = functools.partial(_differentiate, ctx, v_in_k)
+        found = differentiable_once(differentiate, dout, dlse, *saved)
+        return shared_values.with_one_gradient(found, 4) if v_in_k else found
 
 
-def _differentiate(ctx: Any, dout: Any, dlse: Any, out: Tensor, lse: Tensor, *tensors: Any) -> Any:
-    encoded = [*tensors[3:]], ctx.integers, ctx.options
+def _differentiate(ctx: Any, v_in_k: bool, dout: Any, dlse: Any, *saved: Any) -> Any:
+    out, lse, *tensors = saved
+    encoded: Any = tensors[3:], ctx.integers, ctx.options
     named, names = decode(*encoded), tensor_names(ctx.options)
+    encoded = encode(named | {"v_in_k": True}) if v_in_k else encoded
     needs = dict(zip(names, ctx.needs_input_grad[6:], strict=True))
     wanted = [name for name in ("bias", "sink_logits", *CAPTURED) if needs.get(name)]
     # A tensor may have come to require a gradient since the function was traced.

@@ -39,6 +39,8 @@ class Fault(Enum):
     ROW_INDICES = "startend_row_indices", "rows from 0 to s_q"
     SCORE_MOD = "score_mod", "indices within its tensors, for each visible score", "{x}"
     MASK_MOD = "mask_mod", "indices within its tensors", "{x}"
+    TOP_K = "indices", "keys of each query's own sequence, or negative ones", "{x}"
+    TOP_K_TWICE = "indices", "distinct keys for each query", "{x} twice"
 
     def error(self, value: int, index: int = 0, suffix: str = "") -> InvalidInputError:
         name, expected, shown = (*self.value, "{x} at index {i}")[:3]

@@ -95,6 +95,8 @@ class FADescriptor:
     has_max_scores: bool = _field(values.flag, False)
     bias_never_learns: bool = _field(values.flag, False)
     has_token_scales: bool = _field(values.flag, False)
+    top_k: int = _field(functools.partial(values.integer, least=0, most=2**24), 0)
+    top_k_h: int | None = _field(_positive, None)
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

@@ -130,3 +130,14 @@ def as_bhsd(tensor: Tensor, order: str) -> Tensor:
     if order == "thd":
         return tensor.transpose(0, 1)[None]
     return tensor.permute([order.index(axis) for axis in "bhsd"])
+
+
+def by_token(tensor: Tensor, axes: str) -> Tensor:
+    """A view of an operand or an LSE, with its axes in the order of "bshd" or "thd"."""
+    return tensor.permute([axes.index(axis) for axis in "btshd" if axis in axes])
+
+
+def from_by_token(tensor: Tensor, axes: str) -> Tensor:
+    """The inverse of `by_token`."""
+    ordered = [axis for axis in "btshd" if axis in axes]
+    return tensor.permute([ordered.index(axis) for axis in axes])

@@ -50,6 +50,7 @@ class Resolved:
         self._resolve_bias(desc)
         self._resolve_scores(desc)
         self._resolve_ranges(desc)
+        self._resolve_top_k(desc)
         self._resolve_strides(desc)
 
     def _resolve_types(self, desc: FADescriptor) -> None:
@@ -205,6 +206,15 @@ class Resolved:
             raise invalid("mask_h", self.mask_h, f"1, hg = {self.hg} or h = {self.h}")
         if self.mask_key_edges > MOST_KEY_EDGES:
             raise invalid("mask_key_edges", self.mask_key_edges, f"at most {MOST_KEY_EDGES}")
+
+    def _resolve_top_k(self, desc: FADescriptor) -> None:
+        if self.has_mask or self.tree_drafts:
+            self._refuse(desc, ["top_k"], "with mask_b or tree_drafts")
+        if not desc.top_k:
+            self._refuse(desc, ["top_k_h"], "unless top_k is given")
+        self.top_k, self.top_k_h = desc.top_k, desc.top_k and (desc.top_k_h or 1)
+        if self.top_k_h not in (0, 1, self.hg):
+            raise invalid("top_k_h", self.top_k_h, f"1 or hg = {self.hg}")
 
     def _resolve_strides(self, desc: FADescriptor) -> None:
         rows_q, rows_kv = (self.tokens_q, self.tokens_kv) if self.packed else (self.s_q, self.s_kv)

@@ -33,6 +33,7 @@ def summary(desc: Resolved) -> str:
         "mask": desc.has_mask,
         "score_mod": desc.score_mod,
         f"tree={desc.tree_drafts}": desc.tree_drafts,
+        f"top_k={desc.top_k}" + f"x{desc.top_k_h}" * (desc.top_k_h > 1): desc.top_k,
         f"softcap={desc.softcap:g}": desc.softcap,
         desc.bias_type: desc.has_bias,
         "alibi": desc.alibi_b,

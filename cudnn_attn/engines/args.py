@@ -15,6 +15,7 @@ from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 Name = Literal[
     "q", "k", "v", "out", "lse", "dout", "dlse", "dq", "dk", "dv",
     "bias", "dbias", "rng", "alibi_slopes", "sink_logits", "tree", "max_scores", "dslopes",
+    "indices",
 ]  # fmt: skip
 Names = tuple[Name, ...]
 Tensors = dict[Name, Tensor]
@@ -30,8 +31,8 @@ KEY_SIDE: Names = ("k", "v", "dk", "dv")
 class Args:
     """The inputs, and the buffers for the results. There is a sequence, a query and a key.
 
-    Only q, k, v, the bias and the tree may be strided or misaligned. A rewrite never changes the
-    `Args` that it gets: it hands on `args | {"q": other}`, or a `copy()`.
+    Only q, k, v, the bias, the tree and the indices may be strided or misaligned. A rewrite never
+    changes the `Args` that it gets: it hands on `args | {"q": other}`, or a `copy()`.
 
     In a tangent pass, the names of gradients hold tangents, and may be strided. Those of the inputs
     are given, and `dout` and `dlse` are the results, which start as zeros.
@@ -53,6 +54,7 @@ class Args:
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     tree: Tensor | None = None
+    indices: Tensor | None = None  # of the top-k keys
     max_scores: Tensor | None = None
     q_rope: Tensor | None = None  # the rest of q's head size, if the pass has `q_rope_from`
     dslopes: Tensor | None = None  # only a tangent pass has it

@@ -9,6 +9,7 @@ from cudnn_attn.engines.base import Pass, Runner
 from cudnn_attn.engines.rewrites.sinks import hide_padding
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.ranges import check_lengths
+from cudnn_attn.masks.indices import named_keys
 from cudnn_attn.masks.info import MaskInfo, outlives_its_call
 from cudnn_attn.runtime import settings
 from cudnn_attn.runtime.faults import checking_now
@@ -43,6 +44,8 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
 
     def write_empty(args: Args, no_sequence: bool) -> None:
         args.write_empty(spec.backward)
+        if args.indices is not None and args.q.numel() and not no_sequence:
+            named_keys(args.indices, args.batch(desc.order))  # any key is out of range
         if args.sink_logits is not None and spec.lse and not (spec.backward or no_sequence):
             args["lse"].copy_(args.sink_logits[:, None])
             hide_padding(args, desc.order)
@@ -56,7 +59,7 @@ def binder(built: Pass, spec: Spec) -> Runner[Args]:
             launch(args)
 
     def bind(args: Args) -> None:
-        has_values = args.seqlens is not None or args.score_mod is not None
+        has_values = any(x is not None for x in (args.seqlens, args.score_mod, args.indices))
         if has_values and assumed(settings.checking):
             return step(launch_and_wait, args)
         return launch(args)

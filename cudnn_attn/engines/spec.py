@@ -27,12 +27,14 @@ class PassKind(NamedTuple):
     dlse: bool = False
     same_lengths: bool = False  # each sequence has as many keys as queries
     tangent: bool = False  # a forward-mode derivative, which comes after a forward
+    v_in_k: bool = False  # v is k's first columns, so a backward may put dv in dk and zeros in dv
 
     @staticmethod
     def usual(desc: Resolved, backward: bool) -> "PassKind":
         """The pass that a descriptor stands for, when no call says more."""
         if backward:
-            return PassKind(True, dbias=desc.bias_requires_grad)
+            is_mla = desc.top_k > 0 and desc.hg == 1 and desc.d >= desc.d_v == 512
+            return PassKind(True, dbias=desc.bias_requires_grad, v_in_k=is_mla)
         return PassKind(False, lse=desc.is_training)
 
     @property
@@ -57,6 +59,7 @@ class Feature(StrEnum):
     SINK_LOGITS = "sink logits"
     MASK = "Mask"
     TREE = "tree of drafts"
+    TOP_K = "top-k keys"
     BIAS = "bias"
     ALIBI = "ALiBi"
     SOFTCAP = "softcap"
@@ -109,6 +112,8 @@ class Spec:
     bias: Bias | None
     mask: MaskKey | None
     tree_drafts: int  # 0 with no tree
+    top_k: int  # the most indices that a query has, or 0
+    top_k_h: int  # their heads
     softcap: float  # 0 is none
     slopes_b: int  # the batch of ALiBi's slopes, or 0. Distances count from `band.origin`
     score_mod: str  # its program, or nothing
@@ -164,6 +169,8 @@ class Spec:
             bias=bias,
             mask=mask,
             tree_drafts=desc.tree_drafts,
+            top_k=desc.top_k,
+            top_k_h=desc.top_k_h,
             softcap=desc.softcap,
             slopes_b=desc.alibi_b,
             score_mod=desc.score_mod,
@@ -200,6 +207,7 @@ class Spec:
             Feature.SINK_LOGITS: self.sink_logits,
             Feature.MASK: self.mask,
             Feature.TREE: self.tree_drafts,
+            Feature.TOP_K: self.top_k,
             Feature.BIAS: self.bias,
             Feature.ALIBI: self.slopes_b,
             Feature.SOFTCAP: self.softcap,

@@ -14,6 +14,7 @@ from cudnn_attn.engines.rewrites.unseen import isolated, may_hide_keys
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.dropout import kept_weights
 from cudnn_attn.kernels.unpage import unpaged
+from cudnn_attn.masks.indices import named_keys, shown_among
 from cudnn_attn.sequences.lengths import is_capturing
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
 from cudnn_attn.sequences.spans import KeyRanges, Spans, seen_keys
@@ -34,7 +35,9 @@ class Tiles:
         self.dtype = torch.promote_types(self.q.dtype, torch.float32)  # of sums and scores
         self.bias_scale = spec.scale if spec.bias and spec.bias.pre_scale else 1.0
         self.kv_index = None if info.kv_batch_index is None else info.kv_entries()
-        self.uniform = args.seqlens is None and self.mask is None  # entries see the same keys
+        self.named = named_keys(args["indices"], info) if spec.top_k else None
+        # Whether all entries see the same keys.
+        self.uniform = args.seqlens is None and self.mask is None and self.named is None
         self.seen = seen_keys(info, spec.band) if spec.ragged or may_hide_keys(spec) else None
 
         ranges = KeyRanges.of(Spans.of_queries(info), Spans.of_keys(info), spec.band)
@@ -120,6 +123,9 @@ class Tiles:
         visible = (first <= key) & (key < past)
         if self.spec.band.sinks:
             visible = visible | ((origin <= key) & (key < past_sinks))
+        if self.named is not None:
+            shown, heads = shown_among(self.named[:, :, rows], keys), self.spec.top_k_h
+            return visible & (shown.repeat_interleave(self.spec.h // heads, 1) if heads > 1 else shown)
         if self.mask is None:
             return visible
         shape = self.mask.shape

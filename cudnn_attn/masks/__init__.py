@@ -12,12 +12,14 @@ from cudnn_attn.masks.builders import (
 )
 from cudnn_attn.masks.conversions import from_dense, from_flashmask
 from cudnn_attn.masks.functions import from_blocks, from_function, neighborhood
+from cudnn_attn.masks.indices import TopKMask, top_k
 from cudnn_attn.masks.mask import Mask, stack
 from cudnn_attn.masks.trees import TreeMask, tree
 
 __all__ = [
     "Mask",
     "PackedMask",
+    "TopKMask",
     "TreeMask",
     "band",
     "chunked",
@@ -33,5 +35,6 @@ __all__ = [
     "prefix_lm",
     "shared_question",
     "stack",
+    "top_k",
     "tree",
 ]

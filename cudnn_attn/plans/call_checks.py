@@ -9,7 +9,7 @@ from cudnn_attn.checks.tensors import E4M3, floats, on_device, tensor
 from cudnn_attn.descriptor import layouts
 from cudnn_attn.descriptor.layouts import Shape
 from cudnn_attn.errors import invalid
-from cudnn_attn.masks import TreeMask, trees
+from cudnn_attn.masks import TopKMask, TreeMask, indices, trees
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.sequences import Paged, Seqs, columns, query_bounds
 from cudnn_attn.sequences.seqlen_info import SeqlenInfo
@@ -138,6 +138,21 @@ def tree_of(mask: TreeMask, q: Tensor, seqs: Seqs | None, order: str) -> Tensor:
     if visible.shape[0] != b and visible.shape[0] != 1:
         raise invalid("mask", f"trees for {visible.shape[0]} sequences", f"1, or b = {b}")
     return visible
+
+
+def indices_of(mask: TopKMask, q: Tensor, k: Tensor, order: str) -> Tensor:
+    given, hg = indices.checked(mask.indices), k.shape[layouts.head_axis(order)]
+    on_device("indices", given, q.device)
+    axes = "t" if order == "thd" else "bs"
+    sizes = [q.shape[order.index(axis)] for axis in axes]
+    fits = given.dim() == q.dim() and (given.shape[1] == 1 or given.shape[1] == hg)
+    for axis, size in zip((0, 2), sizes, strict=False):
+        fits = fits and given.shape[axis] == size
+    if not fits:
+        heads = f"1 or hg = {hg}"
+        shape = f"tokens = {sizes[0]}, {heads}" if order == "thd" else f"b = {sizes[0]}, {heads}, s_q = {sizes[1]}"
+        raise invalid("indices", f"shape {tuple(given.shape)}", f"shape ({shape}, k)")
+    return given
 
 
 def per_head(name: str, value: object, q: Tensor, order: str, b: int | None = None) -> Tensor:

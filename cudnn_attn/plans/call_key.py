@@ -44,6 +44,8 @@ class LayerKey(NamedTuple):
     fp8_cache: bool
     token_scales: bool
     tree_drafts: int
+    top_k: int
+    top_k_h: int
     score_mod: str | None
 
 
@@ -138,6 +140,8 @@ def _exact(call: CallKey) -> FADescriptor:
         kv_tensor_type=TensorType.E4M3 if layer.fp8_cache else None,
         has_token_scales=layer.token_scales,
         tree_drafts=layer.tree_drafts,
+        top_k=layer.top_k,
+        top_k_h=layer.top_k_h if layer.top_k_h > 1 else None,
         score_mod=layer.score_mod,
         **fields,
     )

@@ -87,11 +87,12 @@ class Executor:
         with_dbias: bool,
         buffers: Tensors | None = None,
         with_dcaptured: bool = False,
+        v_in_k: bool = False,
     ) -> Args:
         """Returns the arguments that it ran on, with the gradients among them."""
         if (stream := stand_in(self.device)) is not None:
             with forked(stream):
-                rest = dlse, with_dbias, buffers, with_dcaptured
+                rest = dlse, with_dbias, buffers, with_dcaptured, v_in_k
                 return self.backward(q, k, v, inputs, out, lse, dout, *rest)
         raise_earlier(self.device)
         args = self._args(q, k, v, _plain(out), inputs)
@@ -105,7 +106,8 @@ class Executor:
             captured, wide = inputs.score_mod.tensors, torch.promote_types(lse.dtype, out.dtype)
             numbers = learned(self.desc.score_mod)
             args.dcaptured = {i: lse.new_zeros(captured[i].shape, dtype=wide) for i in numbers}
-        kind = PassKind(True, True, with_dbias, dlse is not None, self._has_same_lengths(args))
+        same_lengths = self._has_same_lengths(args)
+        kind = PassKind(True, True, with_dbias, dlse is not None, same_lengths, v_in_k=v_in_k)
         self.backward_hits[kind] += kind in self.passes
         on_hit(Executor._count_backward, self, kind)
         self._run(kind, args)
@@ -158,7 +160,7 @@ class Executor:
         q, k, v = (layouts.aligned(x) if x.is_neg() else x for x in map(_detached, (q, k, v)))
         args = Args(q, k, v, out, rng=inputs.rng, tree=inputs.tree)
         args.scales, args.score_mod = inputs.scales, inputs.score_mod
-        for name in ("bias", "alibi_slopes", "sink_logits", "q_rope"):
+        for name in ("bias", "alibi_slopes", "sink_logits", "indices", "q_rope"):
             if (x := getattr(inputs, name)) is not None:
                 setattr(args, name, _detached(x).resolve_neg())
         if inputs.mask is not None:

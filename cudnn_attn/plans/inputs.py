@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cudnn_attn.functions.program import Traced
-from cudnn_attn.masks import Mask, PackedMask, TreeMask
+from cudnn_attn.masks import Mask, PackedMask, TopKMask, TreeMask
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.scales import Scales
 from cudnn_attn.sequences import Seqs
 
-AnyMask = Mask | PackedMask | TreeMask | Tensor
+AnyMask = Mask | PackedMask | TopKMask | TreeMask | Tensor
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
 
 
@@ -26,7 +26,9 @@ class Inputs(NamedTuple):
     score_mod: Traced | None = None
     max_scores: Tensor | None = None  # the one that a forward writes
     tree: Tensor | None = None
+    indices: Tensor | None = None
     q_rope: Tensor | None = None
 
 
-ARGUMENTS = Inputs._fields[:-2]  # of `attention` and of a `Plan`. A tree comes as the mask
+# Of `attention` and of a `Plan`. A tree or the indices of top-k keys come as the mask.
+ARGUMENTS = Inputs._fields[:-3]

@@ -12,7 +12,7 @@ from cudnn_attn.descriptor.resolved import Resolved
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import without_gradients
 from cudnn_attn.functions.tracing import trace_score_mod
-from cudnn_attn.masks import Mask, TreeMask
+from cudnn_attn.masks import Mask, TopKMask, TreeMask
 from cudnn_attn.masks.dense import as_dense, hide
 from cudnn_attn.masks.forms import Form
 from cudnn_attn.masks.info import key_of_mask
@@ -20,6 +20,7 @@ from cudnn_attn.plans.alibi import default_slopes
 from cudnn_attn.plans.call_checks import (
     agree,
     batch_of,
+    indices_of,
     mask_agrees,
     max_scores,
     per_head,
@@ -60,7 +61,9 @@ def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> 
             raise invalid("score_mod", "other operations", "those of the descriptor's score_mod")
     if maxima is not None and _wanted("max_scores", maxima, desc.has_max_scores, "has_max_scores"):
         max_scores(maxima, q, desc.order)
-    tree = None
+    tree = indices = None
+    if desc.top_k or isinstance(mask, TopKMask):
+        indices, mask = _indices(desc, mask, q, k), None
     if desc.tree_drafts or isinstance(mask, TreeMask):
         tree, mask = _tree(desc, mask, q, batch), None
     if mask is not None and desc.has_bias and not desc.has_mask:
@@ -82,7 +85,7 @@ def fit_plan(desc: Resolved, device: torch.device, given: Mapping[str, Any]) -> 
         mask = mask._form
         mask_agrees(mask, bias, q, k, batch, desc.order)
         _mask_fits(desc, mask)
-    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, score_mod, maxima, tree)
+    return Inputs(batch, bias, rng, mask, slopes, sinks, scales, score_mod, maxima, tree, indices)
 
 
 def _tree(desc: Resolved, mask: object, q: Tensor, seqs: Seqs | None) -> Tensor:
@@ -92,6 +95,17 @@ def _tree(desc: Resolved, mask: object, q: Tensor, seqs: Seqs | None) -> Tensor:
     if (tree := tree_of(mask, q, seqs, desc.order)).shape[1] != desc.tree_drafts:
         raise invalid("mask", f"{tree.shape[1]} drafts", f"the descriptor's {desc.tree_drafts}")
     return tree
+
+
+def _indices(desc: Resolved, mask: object, q: Tensor, k: Tensor) -> Tensor:
+    _wanted("mask", mask, desc.top_k > 0, "top_k")
+    if not isinstance(mask, TopKMask):
+        raise invalid("mask", type(mask).__name__, "top-k keys, since the descriptor has top_k")
+    indices = indices_of(mask, q, k, desc.order)
+    if indices.shape[1] != desc.top_k_h or indices.shape[-1] > desc.top_k:
+        expected = f"the descriptor's top_k_h = {desc.top_k_h} heads of at most {desc.top_k} keys"
+        raise invalid("indices", f"shape {tuple(indices.shape)}", expected)
+    return indices
 
 
 def _bias_fits(

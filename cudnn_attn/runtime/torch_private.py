@@ -92,6 +92,16 @@ def node_in_dynamo() -> Any:
     return get_current_node()
 
 
+def leading_slice_of(node: Any, axes: int) -> object:
+    """If this node of the autograd graph made `x[..., :n]` of a tensor with so many axes, x's edge."""
+    if node.name() == "SliceBackward0":
+        is_last = node._saved_dim % 2**64 in (axes - 1, 2**64 - 1)  # it may be -1, with no sign
+        is_leading = is_last and node._saved_start in (None, 0) and node._saved_step == 1
+    else:
+        is_leading = node.name() == "AliasBackward0"
+    return node.next_functions[0] if is_leading else None
+
+
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     """For Dynamo, which otherwise lets no checkpointed code enter a `TorchFunctionMode`."""
     utils = torch._dynamo.utils

@@ -103,6 +103,7 @@ class Case:
     page_size: int | None = None  # makes it inference over a paged copy of k and v
     inference: bool = False
     tree: int = 0  # drafts
+    top_k: int = 0  # indices for each query, with a head for each key head if `pattern_axes` is "g"
     batch_invariant: bool = False
     fp8_cache: bool = False
     head_scales: bool = False  # the FP8 cache has a scale for each key head
@@ -181,6 +182,8 @@ class Inputs:
         self.tree = None
         if case.tree:
             self.mask, self.shown = self.make_tree()
+        elif case.top_k:
+            self.mask, self.shown = self.make_top_k()
         else:
             self.mask, self.shown = self.make_mask() if case.pattern else (None, None)
         self.poison_padding()
@@ -282,6 +285,22 @@ class Inputs:
             corner = visible[i, case.tree - n :, case.tree - m :]
             shown[i, 0, rows - n : rows, keys - m : keys] = corner
         return ca.masks.tree(visible), shown
+
+    def make_top_k(self):
+        """A fifth of the slots name no key, nor does every ninth query. Padding names any."""
+        case, heads = self.case, self.case.hg if self.case.pattern_axes == "g" else 1
+        indices = torch.randint(2**30, (case.b, heads, case.s_q, case.top_k), dtype=torch.int32)
+        indices = indices[:1] if self.is_packed else indices
+        shown = torch.zeros(case.b, heads, self.longest_q, self.longest_kv, dtype=torch.bool)
+        for i, (first, rows) in enumerate(self.spans_q):
+            keys = self.spans_kv[i][1]
+            own = torch.rand(heads, rows, max(keys, case.top_k)).argsort()[..., : case.top_k]
+            own = own.where((own < keys) & (torch.rand(own.shape) < 0.8), -1 - own)
+            own[:, 4::9] = -1
+            indices[i % len(indices), :, first : first + rows] = own
+            shown[i, :, :rows, :keys] = (own[..., None] == torch.arange(keys)).any(2)
+        indices = indices[0].transpose(0, 1) if self.is_packed else indices
+        return ca.masks.top_k(indices.to(self.device)), shown.to(self.device)
 
     def make_seqs(self):
         case, given = self.case, {}

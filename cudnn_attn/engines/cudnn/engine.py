@@ -12,7 +12,7 @@ from cudnn_attn.descriptor import buckets, resolve
 from cudnn_attn.descriptor.layouts import aligned
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
-from cudnn_attn.engines.cudnn import cache, handles
+from cudnn_attn.engines.cudnn import cache, handles, top_k
 from cudnn_attn.engines.cudnn.graph import fp8_support
 from cudnn_attn.engines.cudnn.graph.sdpa import make_graph
 from cudnn_attn.engines.cudnn.graph.spec import EngineConfig, GraphSpec
@@ -64,7 +64,7 @@ class CudnnEngine:
         if target.cudnn_version < _OLDEST_CUDNN:
             fix = "upgrade torch, or take the older libcudnn off LD_LIBRARY_PATH"
             return [f"needs cuDNN 9.19 or later, not {target.cudnn_release}; {fix}"]
-        return overflows(spec)
+        return overflows(spec) + (top_k.refusals(spec, target) if spec.top_k else [])
 
     def needs_maxima(self, target: Target) -> bool:
         return target.sm // 10 in AMPERE_STYLE
@@ -80,6 +80,8 @@ class CudnnEngine:
         return configs
 
     def build(self, spec: Spec, target: Target, config: Config, *, dry: bool) -> Pass:
+        if spec.top_k:
+            return top_k.build(self.name, spec, target, dry)
         with contextlib.nullcontext() if target.index is None else setting_up(target.index):
             spec = self._for_dropout(spec, target) if spec.dropout else spec
             return self._build(spec, target, config, dry)
@@ -96,6 +98,8 @@ class CudnnEngine:
             raise UnsupportedError({self.name: "no query sees a key, so there is no graph"})
         if graph.tree_drafts:
             raise UnsupportedError({self.name: "no graph takes a tree of drafts, but as a bias"})
+        if graph.top_k:
+            raise UnsupportedError({self.name: "no graph takes top-k keys"})
         if graph.has_scales and (reason := fp8_support.refusal(graph)):
             raise UnsupportedError({self.name: reason})
         for quirk in self.rewrites:

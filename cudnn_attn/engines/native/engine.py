@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
-from cudnn_attn.engines.native import kernels
+from cudnn_attn.engines.native import kernels, top_k
 from cudnn_attn.engines.native.architecture import Architecture
 from cudnn_attn.engines.native.backward import BackwardLayout, backward
 from cudnn_attn.engines.native.forward import forward
@@ -55,6 +55,7 @@ _ODD_CACHE = dataclasses.replace(
     remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 16), round_up(s.d_v, 16)),
 )
 _OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, _ODD_CACHE, SCALE_SIGN)
+_OF_TOP_K = top_k.TOP_K_AS_PAGES, top_k.TOP_K_AS_MASK
 
 _NOT_FOR_TANGENTS = frozenset(
     {Feature.MASK, Feature.BIAS, Feature.SOFTCAP, Feature.ALIBI, Feature.SCORE_MOD, Feature.DROPOUT}
@@ -81,7 +82,7 @@ class NativeEngine:
     ignores_declared_sizes = True
     needs_mask_ranges = False
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
-    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
+    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TOP_K, *_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
 
     def __init__(self, arch: Architecture) -> None:
         self.arch, self.name = arch, arch.name
@@ -92,6 +93,7 @@ class NativeEngine:
         repeats = spec.deterministic or spec.batch_invariant
         counts = [spec.s_q, spec.s_kv, spec.b * spec.h, abs(spec.band.origin or 0)]
         counts += [spec.tokens_q, spec.tokens_kv] if spec.packed and not spec.flexible else []
+        spec = top_k.rewritten(spec)
         invariant = spec.batch_invariant and not (spec.backward or spec.tangent)
         needs_serving = spec.page_size or spec.tree_drafts or invariant
         heads = self.arch.head_class(spec.d, spec.d_v)
@@ -127,12 +129,13 @@ class NativeEngine:
             raise invalid("sm_margin", margin, expected)
         index = None if dry else target.index or 0
         gpu = _Gpu(self.arch, target.sm, sms, index, [])
-        launch, rewrites = (_serve, _OF_SERVING) if serves(spec) else (_train, _OF_TRAINING)
+        is_serving = serves(top_k.rewritten(spec))
+        launch, rewrites = (_serve, _OF_SERVING) if is_serving else (_train, _OF_TRAINING)
         lowering = Lowering[Spec, Args](target, lambda s, _: launch(s, config, gpu), dry=dry)
-        run = lowering.lower(spec, rewrites)
+        run = lowering.lower(spec, (*_OF_TOP_K, *rewrites))
         built = lowering.finish(self.name, run, needs_bounds=False, checks_lengths=True)
         untested = () if target.sm in TESTED_ON else tuple(gpu.loaded)
-        if launch is _serve and not built.workarounds:
+        if is_serving and set(built.workarounds) <= set(map(str, _OF_TOP_K)):
             built = dataclasses.replace(built, q_rope_from=serving_kernels.ROPE_FROM)
         return dataclasses.replace(built, keeps_margin=self.arch.is_persistent, untested=untested)
 

@@ -48,7 +48,7 @@ def whole(spec: Spec, operator: Operator) -> Runner[Args]:
 def in_blocks(spec: Spec, operator: Operator, holds_scores: bool) -> Runner[Args]:
     """`holds_scores` tells whether the operator writes the scores of each head to memory."""
     by_head = spec.dbias or spec.slopes_b or any(x and x.h > 1 for x in (spec.bias, spec.mask))
-    heads = spec.h if holds_scores or by_head else 1
+    heads = spec.h if holds_scores or by_head or spec.top_k_h > 1 else 1
     compute = _backward if spec.backward else _forward
     return tiled(spec, functools.partial(compute, operator, heads))
 

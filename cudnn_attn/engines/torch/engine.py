@@ -60,7 +60,7 @@ def _launch(spec: Spec, target: Target) -> Launch[Args]:
 
     blocks = efficient(f"{Efficient.name} in blocks", in_blocks(spec, Efficient(), False))
     band, lengths = spec.band, (spec.s_q, spec.s_kv)
-    plain = not (spec.mask or spec.slopes_b or spec.sink_logits or band.sinks)
+    plain = not (spec.mask or spec.top_k or spec.slopes_b or spec.sink_logits or band.sinks)
     if spec.ragged or spec.flexible:
         if plain and _suits_flash(spec, target) and varlen.takes(spec):
             return varlen.launch(spec, blocks)
