@@ -60,7 +60,9 @@ RULES = (
         lambda s, t: t.sm not in (0, 90) and s.dropout and s.score_mod,
     ),
     Rule("the frontend has a kernel that gathers in a backward", CUDNN, lambda s, t: s.kind.v_in_k),
-    Rule("it gathers top-k keys, or makes tiles of them", SM90, lambda s, t: t.sm == 90 and s.top_k),
+    Rule(
+        "it gathers top-k keys, or makes tiles of them", SM90, lambda s, t: t.sm == 90 and s.top_k
+    ),
     Rule(
         "it gathers top-k keys, or makes tiles of them",
         SM80,

@@ -125,7 +125,9 @@ class Tiles:
             visible = visible | ((origin <= key) & (key < past_sinks))
         if self.named is not None:
             shown, heads = shown_among(self.named[:, :, rows], keys), self.spec.top_k_h
-            return visible & (shown.repeat_interleave(self.spec.h // heads, 1) if heads > 1 else shown)
+            return visible & (
+                shown.repeat_interleave(self.spec.h // heads, 1) if heads > 1 else shown
+            )
         if self.mask is None:
             return visible
         shape = self.mask.shape

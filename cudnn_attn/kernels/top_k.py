@@ -3,6 +3,7 @@
 Both kernels apply the band, and check the lengths and the indices. Both launches can be recorded.
 """
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.descriptor.band import Band
+from cudnn_attn.errors import invalid
 from cudnn_attn.kernels.mask_tiles import TILE, WORDS, tiles_of
 from cudnn_attn.kernels.structs import CSRC, BandParams, Rows, SeqlenParams, address
 from cudnn_attn.runtime.faults import reporter
@@ -85,7 +87,9 @@ def list_rows(
     queries = indices.new_empty((count,)) if info.pads_queries else None
     lists = RowLists(indices.new_empty((count, width)), indices.new_empty((count,)), queries)
     given = TopK.of(indices, info, band, finds_repeats)
-    LIST_ROWS.launch(info.device, _RowLists._make((given, *map(address, lists), width, *steps)), count)
+    LIST_ROWS.launch(
+        info.device, _RowLists._make((given, *map(address, lists), width, *steps)), count
+    )
     return lists
 
 
@@ -94,6 +98,9 @@ def mark_tiles(
 ) -> tuple[Tensor, Tensor]:
     """The index and the patterns of a tiled mask. `info` keeps its sequences to these lengths."""
     b, heads, down, over = shape = tiles_of((info.b, indices.shape[1], rows, keys))
+    if math.prod(shape) >= 2**31 - 2:
+        expected = "fewer than 2**31 tiles in all (give max_len_q and max_len_kv when packed)"
+        raise invalid("indices", f"a mask of shape {(b, heads, rows, keys)}", expected)
     rows_of_tiles = info.rows // TILE + b if info.packed_q else b * down
     index, patterns = map(indices.new_zeros, (shape, (2 + rows_of_tiles * heads * over, WORDS)))
     given = TopK.of(indices, info, band, finds_repeats)

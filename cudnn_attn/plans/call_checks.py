@@ -150,7 +150,11 @@ def indices_of(mask: TopKMask, q: Tensor, k: Tensor, order: str) -> Tensor:
         fits = fits and given.shape[axis] == size
     if not fits:
         heads = f"1 or hg = {hg}"
-        shape = f"tokens = {sizes[0]}, {heads}" if order == "thd" else f"b = {sizes[0]}, {heads}, s_q = {sizes[1]}"
+        shape = (
+            f"tokens = {sizes[0]}, {heads}"
+            if order == "thd"
+            else f"b = {sizes[0]}, {heads}, s_q = {sizes[1]}"
+        )
         raise invalid("indices", f"shape {tuple(given.shape)}", f"shape ({shape}, k)")
     return given
 

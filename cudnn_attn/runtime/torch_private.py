@@ -93,7 +93,7 @@ def node_in_dynamo() -> Any:
 
 
 def leading_slice_of(node: Any, axes: int) -> object:
-    """If this node of the autograd graph made `x[..., :n]` of a tensor with so many axes, x's edge."""
+    """If this autograd node made `x[..., :n]` of a tensor with so many axes, the edge of `x`."""
     if node.name() == "SliceBackward0":
         is_last = node._saved_dim % 2**64 in (axes - 1, 2**64 - 1)  # it may be -1, with no sign
         is_leading = is_last and node._saved_start in (None, 0) and node._saved_step == 1

@@ -46,7 +46,9 @@ def tune(
     """
     resolved, where = resolve(desc), as_device(device)
     if resolved.top_k:
-        raise invalid("desc.top_k", resolved.top_k, "0, as top-k keys have no kernels to choose from")
+        raise invalid(
+            "desc.top_k", resolved.top_k, "0, as top-k keys have no kernels to choose from"
+        )
     if resolved.has_mask != isinstance(mask, Mask):
         expected = "a Mask, since the descriptor has mask_b" if resolved.has_mask else "None"
         raise invalid("mask", type(mask).__name__, expected)

@@ -24,6 +24,7 @@ OPTIONS = {
     "an FP8 cache": {"fp8_cache": True},
     "FP8 arithmetic": {"fp8": True, "fp8_cache": False, "page_size": None},
     "a tree": {"tree": 4, "pattern": None},
+    "top-k keys": {"top_k": 8, "pattern": None},
     "a `Mask`": {"pattern": "eviction"},
     "a bool mask": {"pattern": "bool"},
     "a bias": {"bias": "hq", "bias_grad": False},

@@ -18,7 +18,14 @@ from cudnn_attn.engines.native.problem import LONGEST
 from cudnn_attn.engines.native.serving.scope import has_odd_heads, serves
 from cudnn_attn.engines.rewrites.base import Kind, Lower, Quirk
 from cudnn_attn.engines.spec import Spec
-from cudnn_attn.kernels.top_k import LIST_ROWS, LIST_UNIT, MARK_TILES, RowSteps, list_rows, mark_tiles
+from cudnn_attn.kernels.top_k import (
+    LIST_ROWS,
+    LIST_UNIT,
+    MARK_TILES,
+    RowSteps,
+    list_rows,
+    mark_tiles,
+)
 from cudnn_attn.masks.info import MaskInfo
 from cudnn_attn.masks.ranges import MaskKey
 from cudnn_attn.masks.tiled import Tiled
@@ -106,7 +113,10 @@ def run_as_pages(spec: Spec, lower: Lower[Spec, Args]) -> Runner[Args]:
             if not result.is_contiguous():
                 fresh = result.new_empty(result.shape)
                 result = staged[name] = fresh.copy_(result) if name == "max_scores" else fresh
-            shape = count, *((1, spec.h // heads, spec.d_v) if name == "out" else (spec.h // heads, 1))
+            shape = (
+                count,
+                *((1, spec.h // heads, spec.d_v) if name == "out" else (spec.h // heads, 1)),
+            )
             setattr(steps, name, result.as_strided(shape, layouts.contiguous_strides(shape)))
         step(inner, steps)
         for name, result in staged.items():
@@ -167,7 +177,8 @@ def _with_pools(args: Args, order: str, by_head: bool) -> tuple[Args, RowSteps]:
     }
     changed = args | {"k": pools.pop("k"), "v": pools.pop("v")}
     if pools and args.scales is not None:
-        changed.scales = dataclasses.replace(args.scales, **{n[-1]: x for n, x in pools.items()})
+        k, v = (pools.get(f"scale_{name}", getattr(args.scales, name)) for name in "kv")
+        changed.scales = dataclasses.replace(args.scales, k=k, v=v)
     return changed, found[0].steps
 
 

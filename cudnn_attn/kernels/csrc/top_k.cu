@@ -1,5 +1,5 @@
-// From the indices of top-k attention to what the attention kernels read: a list of each query's rows of K and
-// V, or a tiled mask. A CTA takes one query and one head of the indices.
+// From the indices of top-k attention to what the attention kernels read: a list of each query's rows of K
+// and V, or a tiled mask. A CTA takes one query and one head of the indices.
 
 #include "common.cuh"
 
@@ -119,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_rows(const __grid_con
   __shared__ int of_warps[WARPS];
   const Query query(p.top_k);
   const SeqlenInfo &seqs = p.top_k.seqs;
-  const unsigned page_size = seqs.table.size, warp = threadIdx.x / 32, lanes_before = (1u << threadIdx.x % 32) - 1;
+  const unsigned page_size = seqs.table.size, warp = threadIdx.x / 32,
+                 lanes_before = (1u << threadIdx.x % 32) - 1;
   const i64 entry = page_size || seqs.kv.packed ? 0 : seqs.kv_entry(query.sequence, query.is_real);
   const int origin = entry * p.entry_step + query.spans.kv.start * p.token_step + query.head * p.head_step;
   int *const list = p.rows + blockIdx.x * p.width;
@@ -179,7 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) mark_tiles(const __grid_co
   if (blockIdx.x == 0 && threadIdx.x < WORDS) p.patterns[WORDS + threadIdx.x] = ~0u;
   const i64 heads = p.top_k.heads, down = query.position / TILE;
   // Packed sequences have room only for the rows of tiles that they reach.
-  const i64 before = p.top_k.seqs.q.packed ? query.spans.q.start / TILE + query.sequence : query.sequence * p.down;
+  const i64 before =
+      p.top_k.seqs.q.packed ? query.spans.q.start / TILE + query.sequence : query.sequence * p.down;
   const i64 first_pattern = 2 + ((before + down) * heads + query.head) * p.over;
   int *const tiles = p.index + ((query.sequence * heads + query.head) * p.down + down) * p.over;
   const int row = query.position % TILE;
