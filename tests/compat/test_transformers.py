@@ -1,7 +1,9 @@
 """Small random models under "cudnn_attn", beside the same under "eager"."""
 
+import functools
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -452,18 +454,36 @@ def test_deepseek_sees_only_the_keys_that_its_indexer_picks(kind):
         for name in ("cudnn_attn", "eager")
     )
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
-    assert ca.cached_plans()
+    assert {(x.descriptor.top_k, x.descriptor.bias_b) for x in ca.cached_plans()} == {(128, None)}
 
 
-def test_indices_pick_among_the_keys_that_the_mask_shows(device):
-    q, k, v = (x.transpose(1, 2) for x in small(device, s=30))
-    indices = torch.randint(-1, 31, (2, 30, 9), device=device, dtype=torch.int32)
-    mask = make_mask(2, 30, 30, mask_function=masking_utils.causal_mask_function, device=device)
-    shown = (indices[..., None] == torch.arange(30, device=device)).any(2).tril()[:, None]
-    wanted = ca.attention(q, k, v, mask=shown, layout="bhsd").transpose(1, 2)
-    torch.testing.assert_close(attend(LAYER, q, k, v, mask, indices=indices)[0], wanted)
-    with pytest.raises(ca.InvalidInputError, match=r"^indices: "):
-        attend(LAYER, q, k, v, mask, indices=indices[:, :5])
+@pytest.mark.parametrize("form", ["band", "padding", "bools", "by head", "additive", "bounds"])
+@pytest.mark.parametrize("name", ["indices", "block_indices"])
+def test_indices_pick_among_the_keys_that_the_mask_shows(name, form):
+    q, k, v = (x.transpose(1, 2) for x in small("cpu", s=30, dtype=torch.float64))
+    size, place = 4 if name == "block_indices" else 1, torch.arange(30)
+    layer = SimpleNamespace(indexer=SimpleNamespace(block_size=size))
+    picked = torch.rand(2, 2, 30, -(-30 // size) + 1).argsort()[..., :5] - 1
+    real, first = place >= torch.tensor([[0], [7]]), (place >= 11) * 11 * (form == "bounds")
+    shown = (place <= place[:, None]) & (place >= first[:, None])
+    shown = shown & real[:, None, None] if form not in ("band", "bounds") else shown
+    shown = shown & (torch.rand(2, 4, 30, 30) < 0.7) if form == "by head" else shown
+    causal = functools.partial(
+        make_mask, 2, 30, 30, mask_function=masking_utils.causal_mask_function
+    )
+    masks = {"band": causal(), "padding": causal(attention_mask=real), "bounds": None}
+    mask = (masks | {"additive": torch.where(shown, 0.0, -torch.inf)}).get(form, shown)
+    given = {name: picked}
+    given |= {"cu_seq_lens_q": torch.tensor([0, 11, 30, 41, 60])} if form == "bounds" else {}
+    units = place if size == 1 else (place - first[:, None, None]) // size
+    named = ((picked[..., None] == units) & (picked[..., None] >= 0)).any(3)
+    wanted = ca.attention(q, k, v, mask=shown & named.repeat_interleave(2, 1), layout="bhsd")
+    torch.testing.assert_close(attend(layer, q, k, v, mask, **given)[0], wanted.transpose(1, 2))
+    with pytest.raises(ca.InvalidInputError, match=f"^{name}: "):
+        attend(layer, q, k, v, mask, **given | {name: picked[:, :, :5]})
+    if name == "indices":
+        with pytest.raises(ca.InvalidInputError, match=r"^indices: .*own sequence"):
+            attend(layer, q, k, v, mask, **given | {name: picked + 1})
 
 
 @pytest.mark.parametrize(
@@ -552,7 +572,7 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
         assert torch.equal(use(mask), use(wanted))
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "block_indices", "sinks"])
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "sinks"])
 def test_what_cannot_be_honoured_is_refused(name):
     value = True if name == "output_attentions" else torch.zeros(1)
     with pytest.raises(ca.InvalidInputError, match=f"^{name}: .*eager"):

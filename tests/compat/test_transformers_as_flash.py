@@ -187,7 +187,7 @@ def test_a_decode_step_reads_and_writes_the_pages(way):
         torch.testing.assert_close(out[0, i], wanted[0, 0])
 
 
-@pytest.mark.parametrize("name", ["attention_mask", "position_bias", "indices"])
+@pytest.mark.parametrize("name", ["attention_mask", "position_bias", "indices", "block_indices"])
 def test_a_layers_own_mask_raises_in_continuous_batching(name):
     q = torch.zeros(1, 2, 3, 8)
     given = {"attention_mask": None, "write_index": [], name: torch.zeros(1, 1, 3, 3)}

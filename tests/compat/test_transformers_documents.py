@@ -3,12 +3,20 @@
 import pytest
 import torch
 import transformers as hf
+from transformers import masking_utils
 
 import cudnn_attn as ca
 from tests.support import families
 from tests.support.families import tokens
 
 RESTARTING = torch.tensor([[*range(10), *range(5, 15)]])
+BLOCKS = pytest.param(
+    "minimax_m3_vl_text",
+    marks=pytest.mark.skipif(
+        not hasattr(masking_utils, "build_attention_mask_from_topk"),
+        reason="this version of transformers hands an indexer of blocks no bounds",
+    ),
+)
 
 
 def close(got, wanted):
@@ -27,13 +35,34 @@ def packed(rows, by):
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("rows", [[[9, 1, 12]], [[9, 13], [22]]], ids=["one row", "two rows"])
 @pytest.mark.parametrize("by", ["positions", "bounds"])
-@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "llama4_text"])
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "llama4_text", BLOCKS])
 def test_indexers_and_chunks_keep_to_each_document(kind, by, rows, use_cache):
     (ours, eager), given = families.pair(kind), packed(rows, by)
     documents = given["input_ids"].flatten().split([n for row in rows for n in row])
     wanted = torch.cat([eager(ids[None]).logits[0] for ids in documents])
     got = ours(**given, use_cache=use_cache).logits
     close(got, wanted.view(len(rows), 22, -1))
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_blocks_of_keys_beside_padding_and_a_cache(cache):
+    real = torch.arange(14) >= torch.tensor([[0], [3]])
+    given = {"input_ids": tokens(2, 14), "attention_mask": real.long(), "max_new_tokens": 3}
+    given |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    got, wanted = (
+        torch.stack(model.generate(**given, cache_implementation=cache, pad_token_id=0).logits)
+        for model in families.pair("minimax_m3_vl_text")
+    )
+    close(got, wanted)
+    assert any(record.descriptor.top_k_h == 2 for record in ca.cached_plans())
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "minimax_m3_vl_text"])
+def test_a_compiled_model_with_an_indexer(kind, fresh_compiler):
+    (ours, eager), ids = families.pair(kind), tokens(2, 14)
+    ours.set_experts_implementation("batched_mm")
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    close(compiled(ids, use_cache=False).logits, eager(ids).logits)
 
 
 @pytest.mark.parametrize("padding", [0, 3])

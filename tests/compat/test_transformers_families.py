@@ -26,8 +26,7 @@ LEFT = RIGHT.flip(1)
 REFUSALS = {
     "doge": "cu_seq_lens_q: .* custom mask|attention_mask: .* continuous batching",
     "inkling2.*": "sinks: ",
-    "minimax_m3.*": "block_indices: ",
-    "(deepseek_v4|glm5_next|kolibri1_1|minimax_m3|qwen4).*": ".* attention to key blocks",
+    "(deepseek_v4|glm5_next|kolibri1_1|qwen4).*": ".* attention to key blocks",
 }
 AS_SDPA = {  # eager itself leaks hidden tokens in these
     "moshi",  # older versions make no causal mask by default
@@ -37,6 +36,7 @@ AS_SDPA = {  # eager itself leaks hidden tokens in these
 }
 # There OPT and others hide their positions from the mask, and Moshi drops its bounds.
 IS_OLDER = Version(hf.__version__) < Version("5.27")
+REFUSALS |= {"minimax_m3.*": ".* attention to key blocks"} if IS_OLDER else {}
 # So that a change in transformers cannot turn the whole sweep into skips.
 NEVER_SKIPPED = {"bart", "bert", "clip", "deepseek_v4", "gemma3", "gpt2", "jamba", "llama", "t5"}
 NEVER_SKIPPED |= {"moonshine_streaming", "qwen2_5_vl", "qwen3_next", "vit", "wav2vec2", "whisper"}

@@ -12,14 +12,15 @@ from cudnn_attn.api.attention import attention_by_head
 from .._arguments import invalid, renaming, tensor
 from ._batching import attend_to_cache
 from ._documents import add_documents, given_bounds
+from ._top_k import Selection, picked_keys, with_top_k
 from ._visibility import Visibility
 
 _REFUSED = {
     "output_attentions": "the weights are never formed",
     "head_mask": "the weights are never formed",
-    "block_indices": "blocks of keys are not picked by index",
     "sinks": "a sink logit is for a head, and not for a token",
 }
+_PICKED = "indices", "block_indices"
 _UNUSUAL = frozenset({*_REFUSED, "mask"})
 
 
@@ -53,17 +54,18 @@ def attend(
     scores["dropout_p"], scores["deterministic"] = dropout, bool(deterministic)
     if "write_index" in extras:
         unread = {"attention_mask": attention_mask, "position_bias": position_bias}
-        for name, given in (*unread.items(), ("indices", extras.get("indices"))):
+        for name, given in (unread | {name: extras.get(name) for name in _PICKED}).items():
             if given is not None and given.numel():
                 raise invalid(name, "a tensor", "None in continuous batching")
         return attend_to_cache(module, query, key, value, extras, scores), None
     if query.shape[0] == 1 < key.shape[0]:  # learned queries, which the batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
     options = _visible(module, attention_mask, query, key, extras)
+    if _picks(extras) and not isinstance(attention_mask, Selection):
+        indices = picked_keys(module, query, key, extras)
+        options = with_top_k(options, attention_mask, indices, key.shape[2])
     if position_bias is not None:
-        options = _with_bias("position_bias", options, attention_mask, position_bias)
-    if (indices := extras.get("indices")) is not None:
-        options = _with_bias("indices", options, attention_mask, _picked(indices, query, key))
+        options = _with_bias(options, attention_mask, position_bias)
     return attention_by_head(query, key, value, True, **options, **scores), None
 
 
@@ -72,6 +74,10 @@ def attend_in_batching(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     if "write_index" not in kwargs:
         raise invalid("attn_implementation", "the paged one", '"cudnn_attn" outside generate_batch')
     return attend(*args, **kwargs)
+
+
+def _picks(extras: dict[str, Any]) -> bool:
+    return extras.get("indices") is not None or extras.get("block_indices") is not None
 
 
 def _refuse(attention_mask: object, extras: dict[str, Any]) -> None:
@@ -92,14 +98,14 @@ def _visible(
     if isinstance(mask, Visibility):
         _check_covers(mask.shape, query.shape[2], s_kv)
         add_documents(mask, extras)
-        if packed is None or mask.takes_documents:
+        if packed is None or mask.takes_documents or isinstance(mask, Selection):
             return mask.options
     elif mask is not None and tensor("attention_mask", mask).dim() != 2:
         mask = mask[None] if mask.dim() == 3 else mask  # as it would broadcast
         mask = tensor("attention_mask", mask, "batch, heads, queries, keys")[..., :s_kv]
         if mask.shape[-1] != 1:  # that broadcasts
             _check_covers(mask.shape, query.shape[2], s_kv)
-        if packed is None or extras.get("indices") is not None:  # an indexer keeps to the bounds
+        if packed is None or _picks(extras):  # an indexer keeps to the bounds
             return {"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()}
     if mask is not None and packed is not None:
         raise invalid("cu_seq_lens_q", "a tensor", "None beside padding, a cache or a custom mask")
@@ -135,22 +141,9 @@ def _is_causal(module: torch.nn.Module) -> bool:
     return bool(getattr(module, "is_causal", "CrossAttention" not in type(module).__name__))
 
 
-def _picked(indices: Any, query: Tensor, key: Tensor) -> Tensor:
-    """A bias that hides all but each query's top-k keys. An index out of range picks none."""
-    (b, _, s_q, _), s_kv = query.shape, key.shape[2]
-    if tensor("indices", indices).dim() == 3:
-        indices = indices[:, None]
-    indices = tensor("indices", indices, "batch, heads, queries, picked").long()
-    if indices.shape[2] != s_q or indices.shape[0] not in (1, b):
-        raise invalid("indices", f"shape {tuple(indices.shape)}", f"{b} x {s_q} rows of keys")
-    bias = query.new_full((*indices.shape[:3], s_kv + 8), -torch.inf)  # 8 keep the rows aligned
-    indices = indices.where((indices >= 0) & (indices < s_kv), s_kv)
-    return bias.scatter_(-1, indices, 0)[..., :s_kv]
-
-
-def _with_bias(name: str, options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:
+def _with_bias(options: dict[str, Any], mask: Any, bias: Tensor) -> dict[str, Any]:
     if options.get("seqs") is not None:  # the core would index the bias within each sequence
         if not isinstance(mask, Visibility):
-            raise invalid(name, "a tensor", "None beside cu_seq_lens_q with no mask")
+            raise invalid("position_bias", "a tensor", "None beside cu_seq_lens_q with no mask")
         options = {"mask": mask.visible()}
     return options | {"bias": bias + options["bias"] if "bias" in options else bias}

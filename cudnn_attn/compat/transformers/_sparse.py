@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._arguments import invalid
-from . import _caches
+from . import _caches, _top_k
 from ._documents import add_documents, at_bounds, at_positions, given_bounds
 from ._names import is_ours
 from ._visibility import Visibility
@@ -24,20 +24,26 @@ _OF_TOKENS = ("input_ids", "inputs_embeds", "position_ids")
 def adapt(family: ModuleType, kinds: list[Any]) -> None:
     """An indexer of single tokens reads the mask on older versions, and bounds on newer ones.
 
-    Any other picks blocks of keys, or compresses them, and cannot keep documents apart.
+    One that picks blocks of keys is given each document alone, if it is handed the bounds. Any
+    other compresses keys, and cannot keep documents apart.
     """
+    if build := getattr(family, "build_attention_mask_from_topk", None):
+        vars(family)["build_attention_mask_from_topk"] = _top_k.selecting(build)
     layers = [kind for kind in kinds if set(_PARTS) & set(_code(kind).co_names)]
     layers = [kind for kind in layers if kind.__name__.endswith("Attention")]
     if not layers:
         return
     reads_mask = all("sparse_indices" in _code(kind).co_varnames for kind in layers)
+    of_blocks = bool(build) and all("block_indices" in _code(kind).co_varnames for kind in layers)
     for kind in kinds:
         names = list(inspect.signature(kind.forward).parameters)[1:]
         if kind in layers:
-            kind.forward = _layer(kind.forward, names)
+            kind.forward = _layer(kind.forward, names, of_blocks)
+        elif of_blocks and kind.__name__.endswith("Indexer"):
+            kind.forward = _top_k.by_document(kind.forward)
         elif not reads_mask and set(_OF_TOKENS) <= set(names) and "layers" in _code(kind).co_names:
             reads_bounds = hasattr(family, "select_indexer_tokens")
-            kind.forward = _stack(kind.forward, names, tuple(layers), reads_bounds)
+            kind.forward = _stack(kind.forward, names, tuple(layers), reads_bounds, of_blocks)
 
 
 def _code(kind: Any) -> CodeType:
@@ -49,14 +55,15 @@ def _by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
 
-def _layer(forward: Forward, names: list[str]) -> Forward:
+def _layer(forward: Forward, names: list[str], of_blocks: bool) -> Forward:
     """An indexer reads the mask before we do, and only a true tensor gets compressed keys added."""
 
     @functools.wraps(forward)
     def adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
         given = _by_name(names, args, kwargs)
         if not isinstance(mask := given.get("attention_mask"), Visibility):
-            return forward(layer, *args, **kwargs)
+            has_counts = of_blocks and layer.indexer is not None and is_ours(layer.config)
+            return forward(layer, *args, **kwargs, **({_top_k.COUNTS: mask} if has_counts else {}))
         add_documents(mask, given)
         if getattr(layer, "compressor", None) is not None:
             given["attention_mask"] = mask.additive()
@@ -66,7 +73,7 @@ def _layer(forward: Forward, names: list[str]) -> Forward:
 
 
 def _stack(
-    forward: Forward, names: list[str], kinds: tuple[Any, ...], reads_bounds: bool
+    forward: Forward, names: list[str], kinds: tuple[Any, ...], reads_bounds: bool, of_blocks: bool
 ) -> Forward:
     """Such a model makes no mask of ours, so its documents and its cache are looked at here."""
 
@@ -78,7 +85,8 @@ def _stack(
         positions = given.get("position_ids") if given.get("attention_mask") is None else None
         if (cache := _cache_in(given)) is not None:
             _caches.check_step(cache, cache.get_seq_length(), positions, not cache.is_compileable)
-        begins = _documents(given, positions, cache, reads_bounds)
+        parts = reads_bounds or (of_blocks and not torch.compiler.is_compiling())
+        begins = _documents(given, positions, cache, parts)
         if begins is None or (len(begins) == 1 and given_bounds(given) is not None):
             output = forward(model, **given)
         else:
