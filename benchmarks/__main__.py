@@ -32,6 +32,7 @@ from . import (
     serving,
     shapes,
     startup,
+    top_k,
     training,
     varlen,
     vllm_kernels,
@@ -55,6 +56,7 @@ GROUPS = {
     "steps": list(serving.STEPS),
     "decodes": list(serving.DECODES),
     "options": list(options.ROWS),
+    "top_k_training": list(top_k.ROWS),
     "sm80": list(portable.ROWS),
     "host": list(host.ROWS),
     "models": list(models.ROWS),
@@ -74,6 +76,7 @@ TIMED = (
     | mask_costs.ROWS
     | serving.ROWS
     | options.ROWS
+    | top_k.ROWS
     | portable.ROWS
     | host.ROWS
     | models.ROWS

@@ -31,6 +31,9 @@ TINY_LLAMA = decoder("llama", 22, 2048, 5632, 32, 4)
 LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, 8)
 QWEN_3 = decoder("qwen3", 14, 1024, 3072, 16, 8, head_dim=128)
 GEMMA_4 = decoder("gemma4_text", 6, 2560, 10240, 8, 2, hidden_size_per_layer_input=0)
+DEEPSEEK_V32 = decoder(
+    "deepseek_v32", 4, 2048, 5632, 32, 32, first_k_dense_replace=4, index_n_heads=8, index_topk=2048
+)
 
 
 def transformers():
@@ -99,12 +102,13 @@ def training(sizes, make_batch, first, second, target, repeats):
     """Both passes and fused AdamW, on two batches."""
     model, draw = built(*sizes), random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    of_keys = "kv_b_proj" if sizes is DEEPSEEK_V32 else "k_proj"
 
     def step(batch):
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
-        size = model.model.layers[0].self_attn.k_proj.weight.grad.float().norm()
+        size = model.model.layers[0].self_attn.get_submodule(of_keys).weight.grad.float().norm()
         optimizer.zero_grad()
         return loss.detach(), size
 
@@ -197,6 +201,7 @@ ROWS = {
     "llama_padded": functools.partial(training, TINY_LLAMA, padded, 256, 4096, 1.6),
     "llama_padding_free": functools.partial(training, TINY_LLAMA, padding_free, 8, 16384, 3.2),
     "gemma4_layers": functools.partial(training, GEMMA_4, unpadded, 1, 4096, 1.4),
+    "deepseek_v32_16k": functools.partial(training, DEEPSEEK_V32, unpadded, 1, 16384, 3),
     "bert_step": bert,
     "vision_tower": vision_tower,
     "generate_b1": functools.partial(generating, [110]),

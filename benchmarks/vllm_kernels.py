@@ -16,6 +16,7 @@ from .steps import MLA, Step, column
 from .vllm_steps import STEPS, Cache, flash, flash_mla, ours
 
 FA3, FA4, FLASH_MLA = "FlashAttention-3", "FlashAttention-4", "FlashMLA"
+TOP_K = f"{OURS}, masks.top_k"
 SPEED, SHARE = "speed over the best peer", "time over bf16's"
 
 
@@ -110,11 +111,17 @@ def mla_prefill(b, s_q, s_kv, h, repeats):
 
 
 def top_k(b, s, h, n, repeats, top=2048):
-    """DeepSeek-V3.2's sparse MLA. Each query is a sequence, over pages of one token."""
+    """DeepSeek-V3.2's sparse MLA. Each query is a sequence, over pages of one token.
+
+    `masks.top_k` gets the keys' positions and pages of 64, and so must find the rows itself.
+    """
     cache = Cache(Step("", [n] * b, s, h, **MLA | {"page": 1}))
     rows, device = b * s, cache.q.device
     picks = torch.rand(rows, n, device=device).topk(top).indices
     owners = torch.arange(rows, device=device)[:, None] // s
+    pages = torch.arange(b * n // 64, dtype=torch.int32, device=device).view(b, -1)
+    by_mask = {"seqs": ca.Paged(pages, cache.lens, cu_seqlens_q=cache.bounds, max_len_q=s)}
+    by_mask |= {"mask": ca.masks.top_k(picks.int()[:, None]), "q_rope": cache.q[..., 512:]}
     cache.table = (picks + n * owners).int()
     cache.step = dataclasses.replace(cache.step, keys=[top] * rows, queries=1)
     cache.queries, cache.starts = [1] * rows, list(range(rows + 1))
@@ -127,8 +134,17 @@ def top_k(b, s, h, n, repeats, top=2048):
         given = cache.q, cache.pools[0][:, 0], cache.table[:, None], 576**-0.5
         return lambda: flash_mla_sparse_fwd(*given)[0][:, :h]
 
-    contenders = {OURS: lambda: ours(cache), FA3: lambda: flash(cache, most_splits=0)}
-    return race_on(cache, contenders | {FLASH_MLA: sparse}, repeats)
+    def masked():
+        q, k = cache.q[..., :512].contiguous(), cache.pools[0].view(-1, 64, 1, 576)
+        v = k[..., :512]
+        return lambda: ca.attention(q, k, v, **by_mask)
+
+    contenders = {OURS: lambda: ours(cache), TOP_K: masked, FLASH_MLA: sparse}
+    result = race_on(cache, contenders | {FA3: lambda: flash(cache, most_splits=0)}, repeats)
+    if FLASH_MLA in (times := result["microseconds"]):
+        speed = round(times[FLASH_MLA] / times[TOP_K], 3)
+        result[f"masks.top_k's speed over {FLASH_MLA} (target: at least 1.0)"] = speed
+    return result
 
 
 def fp8(step, repeats):

@@ -15,6 +15,7 @@ import torch
 import cudnn_attn as ca
 from tests.support.cases import CAUSAL, Case, Inputs, packed, padded, poison, sample, small
 from tests.support.graphs import compiled
+from tests.support.latent_rows import check_widened_rows
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROUNDING = 2**-4 / math.sqrt(3)
@@ -248,3 +249,7 @@ def fp8(*tensors):
 def test_bad_arguments(message, call):
     with pytest.raises(ca.InvalidInputError, match=message):
         call(*small("cpu")[:2])
+
+
+def test_deepseeks_fp8_rows(device):
+    check_widened_rows(device)

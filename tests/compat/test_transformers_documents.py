@@ -10,13 +10,11 @@ from tests.support import families
 from tests.support.families import tokens
 
 RESTARTING = torch.tensor([[*range(10), *range(5, 15)]])
-BLOCKS = pytest.param(
-    "minimax_m3_vl_text",
-    marks=pytest.mark.skipif(
-        not hasattr(masking_utils, "build_attention_mask_from_topk"),
-        reason="this version of transformers hands an indexer of blocks no bounds",
-    ),
+needs_counts = pytest.mark.skipif(
+    not hasattr(masking_utils, "build_attention_mask_from_topk"),
+    reason="in this version of transformers, an indexer of blocks knows no padding and no bounds",
 )
+BLOCKS = pytest.param("minimax_m3_vl_text", marks=needs_counts)
 
 
 def close(got, wanted):
@@ -44,6 +42,7 @@ def test_indexers_and_chunks_keep_to_each_document(kind, by, rows, use_cache):
     close(got, wanted.view(len(rows), 22, -1))
 
 
+@needs_counts
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_blocks_of_keys_beside_padding_and_a_cache(cache):
     real = torch.arange(14) >= torch.tensor([[0], [3]])

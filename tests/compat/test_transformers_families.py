@@ -88,6 +88,9 @@ def cases(eager, is_whole):
             yield " and ".join(inputs), calling(inputs)
         if is_whole and set(inputs) <= {"input_ids", "decoder_input_ids"}:
             yield "right padding", padded(eager, inputs, RIGHT)
+            # That indexer may pick only padding, and eager then averages all values.
+            if IS_OLDER and eager.config.model_type.startswith("minimax_m3"):
+                continue
             yield "left padding", padded(eager, inputs, LEFT)
             for name in {"token_type_ids", "mm_token_type_ids"} & families.arguments(eager):
                 yield name, calling(inputs | {name: (COLUMN // 4 % 2).expand(2, S)})

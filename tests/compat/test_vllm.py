@@ -94,10 +94,17 @@ def test_each_layer_gets_its_own_form():
         ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
         ({"use_rswa": True}, "R-SWA"),
+        ({"use_sparse": True}, "sparse"),
         *(
             ({"use_mla": True, "head_size": 576} | layer, named)
             for layer, named in [
-                ({"use_sparse": True}, "sparse"),
+                ({"use_sparse": True, "use_dcp": True}, "DCP"),
+                ({"use_sparse": True, "use_pcp": True}, "PCP"),
+                ({"use_sparse": True, "use_hisparse": True}, "HiSparse"),
+                ({"use_sparse": True, "use_batch_invariant": True}, "batch invariance"),
+                ({"use_sparse": True, "has_sink": True}, "sinks"),
+                ({"use_sparse": True, "kv_cache_dtype": "nvfp4_ds_mla"}, "nvfp4_ds_mla"),
+                ({"use_sparse": True, "kv_cache_dtype": "fp8_ds_mla", "head_size": 512}, "576"),
                 ({"use_dcp": True}, "DCP"),
                 ({"use_pcp": True}, "PCP"),
                 ({"has_sink": True}, "sinks"),

@@ -46,6 +46,8 @@ OPTIONS = {
 LENGTHS, SHARED, MANY, NEW_TOKENS = [1, 2, 15, 16, 17, 100, 257, 700, 1500, 3000], 1100, 80, 16
 FULL = {"compilation_config": engines.graphs(*SIZES, cudagraph_mode="FULL")}
 FA4 = {"attention_config": {"flash_attn_version": 4}}  # the one that takes images, or d = 512
+SPARSE = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
+SPARSE |= {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -66,6 +68,10 @@ CASES = {
     "gpt_oss": Case("gpt_oss"),
     "deepseek": Case("deepseek"),
     "deepseek_fp8_full_graphs": Case("deepseek", {"kv_cache_dtype": "fp8"} | FULL),
+    "deepseek_v32": Case("deepseek", options={"block_size": 64}, config=SPARSE),
+    "deepseek_v32_fp8_rows": Case(
+        "deepseek", {"kv_cache_dtype": "fp8_ds_mla"}, {"block_size": 64}, SPARSE
+    ),
     "hybrid": Case("hybrid", options={"block_size": 528}),
     "gemma2": Case("gemma2"),
     "qwen3_full_graphs": Case("qwen3", FULL),
@@ -148,6 +154,7 @@ def test_results_are_as_near_to_flash_attention_as_tritons(name, hopper, shared_
         if "kv_lora_rank" in config
         else ("FLASH_ATTN", "TRITON_ATTN")
     )
+    peers = ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE") if "index_topk" in config else peers
     runs = {OURS: options | case.features, peers[1]: options | case.features, peers[0]: options}
     with ThreadPoolExecutor() as threads:
         started = [

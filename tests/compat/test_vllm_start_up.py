@@ -3,13 +3,19 @@
 import pytest
 import torch
 
-from tests.support.vllm_layers import Runner, building, column, mla_layer
+from tests.support.vllm_layers import (
+    Runner,
+    building,
+    column,
+    mla_layer,
+    stand_in_for_sparse_kernels,
+)
 
 # isort: split
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention, mla_attention
 
 import cudnn_attn as ca
-from cudnn_attn.kernels import append
+from cudnn_attn.kernels import append, casts
 from cudnn_attn.runtime.jit import Kernel
 from tests.support.stubs import stubbed_launches
 
@@ -61,6 +67,34 @@ def test_no_step_needs_another_kernel(kind, mode, monkeypatch):
     launched = {(x.source, x.entry, x.macros) for x, *_ in sent}
     assert launched and launched <= at_start_up
     assert {plan.descriptor.batch_invariant for plan in ca.cached_plans()} == {mode == "invariant"}
+
+
+@pytest.mark.parametrize("engine", ["sm90", "sm80"])
+@pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_ds_mla"])
+def test_no_sparse_step_needs_another_kernel(cache, engine, monkeypatch):
+    loaded, sent = [], []
+    stand_in_for_sparse_kernels(monkeypatch)
+    monkeypatch.setattr(mla_attention.ops, "concat_and_cache_mla", lambda *_, **__: None)
+    with (
+        building("deepseek", {"index_topk": 128}, kv_cache_dtype=cache) as config,
+        stubbed_launches("a100" if engine == "sm80" else "h100", sent=sent),
+        monkeypatch.context() as patch,
+    ):
+        patch.setenv("CUDNN_ATTN_ENGINES", engine)
+        patch.setattr(casts, "has_kernel", lambda *_: True)
+        patch.setattr(Kernel, "is_loaded", lambda *_: False)
+        patch.setattr(Kernel, "cubin", lambda *_: b"")
+        patch.setattr(Kernel, "load", lambda kernel, _: loaded.append(kernel) or kernel)
+        buffer = torch.zeros(512, 128, dtype=torch.int32)
+        runner = Runner(
+            config, mla_layer(config, 2, 0.1, use_sparse=True, topk_indices_buffer=buffer)
+        )
+        at_start_up = {(x.source, x.entry, x.macros) for x in loaded}
+        sent.clear()
+        for lens_q in ([1], [5], [1] * 100, [1, 300]):
+            run(runner, "mla", lens_q, [300] * len(lens_q))
+    launched = {(x.source, x.entry, x.macros) for x, *_ in sent}
+    assert launched and launched <= at_start_up
 
 
 def make(config, model, options):

@@ -17,6 +17,7 @@ from tests.engines.test_native_serving import decode
 from tests.support import hard_inputs
 from tests.support.cases import CAUSAL, Case, Inputs, packed, sample
 from tests.support.emulator import emulated
+from tests.support.latent_rows import check_widened_rows
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
@@ -195,3 +196,8 @@ def test_every_number_is_cast_to_and_from_fp8_as_by_pytorch(dtype, small_kernels
 def test_slots_alone(scales, d, kernel, small_kernels):
     test_append.test_slots_alone(scales, d, kernel, "bhsd", "cpu")
     assert set(small_kernels) == {kernel}
+
+
+def test_deepseeks_fp8_rows(small_kernels):
+    check_widened_rows("cpu")
+    assert small_kernels == ["widen_latent_rows"]

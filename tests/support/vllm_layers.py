@@ -16,6 +16,7 @@ import cudnn_attn as ca
 from benchmarks import vllm_models
 from benchmarks.vllm_engines import OFFLINE
 from cudnn_attn.compat.vllm import register
+from tests.support.latent_rows import deepseek_rows
 
 platforms = pytest.importorskip("vllm.platforms", reason="needs vLLM")
 cuda = pytest.importorskip(
@@ -151,9 +152,11 @@ class Projection(torch.nn.Linear):
 def stand_in_for_mla_kernels(monkeypatch):
     """Three of vLLM's CUDA kernels surround the backend's calls."""
 
-    def write(latent, rope, cache, slots, scale, **_):
+    def write(latent, rope, cache, slots, scale, kv_cache_dtype, **_):
         rows, slots = torch.cat([latent, rope], -1)[: len(slots)][slots >= 0], slots[slots >= 0]
-        if cache.dtype is torch.uint8:
+        if kv_cache_dtype == "fp8_ds_mla":
+            rows = deepseek_rows(rows)
+        elif cache.dtype is torch.uint8:
             rows = (rows.float() / scale).to(torch.float8_e4m3fn).view(torch.uint8)
         cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
 
@@ -171,3 +174,22 @@ def stand_in_for_mla_kernels(monkeypatch):
     monkeypatch.setattr(mla_attention.ops, "concat_and_cache_mla", write)
     monkeypatch.setattr(mla_attention.ops, "gather_and_maybe_dequant_cache", gather)
     monkeypatch.setattr(mla_attention, "merge_attn_states", merge)
+
+
+def stand_in_for_sparse_kernels(monkeypatch):
+    """Two of vLLM's Triton kernels find each query's rows of the cache."""
+
+    def owners(bounds, buffer, mapped, count):
+        buffer[:count] = 0
+        buffer[:mapped] = torch.repeat_interleave(bounds.diff())
+        return buffer[:count]
+
+    def rows(owners, table, keys, **given):
+        size, keys = given["BLOCK_SIZE"], keys.sort(descending=True).values
+        found = table[owners[:, None], keys // size] * given["BLOCK_STRIDE_ROWS"] + keys % size
+        return found.where(keys >= 0, -1), (keys >= 0).sum(1, dtype=torch.int32)
+
+    sparse = "vllm.model_executor.layers.attention.sparse_mla_attention."
+    monkeypatch.setattr("vllm.v1.attention.ops.metadata.compute_token_to_req_indices", owners)
+    monkeypatch.setattr(sparse + "triton_convert_req_index_to_global_index", rows)
+    monkeypatch.setattr(sparse + "get_tensor_model_parallel_world_size", lambda: 1)

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 import torch
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows
 
-from ._caches import PER_TOKEN, SCALE_BYTES
+from ._caches import DEEPSEEK_ROWS, PER_TOKEN, SCALE_BYTES
 from ._layer import Impl
 from ._mla import MLABuilder, MLAImpl
+from ._sparse_mla import SparseMLABuilder, SparseMLAImpl
 from ._steps import Builder
 
 _CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -49,6 +51,8 @@ class _Common(AttentionBackend):
             )
         if cache.endswith("float16") and getattr(torch, cache) is not dtype:
             return f"kv_cache_dtype {cache} is not the model's dtype, {dtype}"
+        if cache == DEEPSEEK_ROWS and (head_size, dtype) != (576, torch.bfloat16):
+            return f"kv_cache_dtype {cache} needs head size 576 and bfloat16"
         unit = 16 if cache.startswith("fp8") else 8
         if head_size % unit or (head_size > _LARGEST_HEAD and not cls.is_mla()):
             return f"head size {head_size} is not a multiple of {unit} up to {_LARGEST_HEAD}"
@@ -113,3 +117,34 @@ class MLABackend(_Common, MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[MLABuilder]:
         return MLABuilder
+
+
+class SparseMLABackend(_Common, MLACommonBackend):
+    """The same over the top-k keys that an indexer picks."""
+
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*_CACHE_DTYPES, DEEPSEEK_ROWS]
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseMLAImpl]:
+        return SparseMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[SparseMLABuilder]:
+        return SparseMLABuilder
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [512, 576]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return align_blocks_to_rows(spec)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """vLLM may list a query's rows in any order."""
+        return False

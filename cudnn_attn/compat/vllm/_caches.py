@@ -9,7 +9,8 @@ import cudnn_attn as ca
 
 E4M3 = torch.float8_e4m3fn
 PER_TOKEN = "fp8_per_token_head"
-# With that dtype a row ends in the fp32 scales of its K and V, padded to keep the rows aligned.
+DEEPSEEK_ROWS = "fp8_ds_mla"
+# With `PER_TOKEN` a row ends in the fp32 scales of its K and V, padded to keep the rows aligned.
 SCALE_BYTES = 16
 
 

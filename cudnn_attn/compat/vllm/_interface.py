@@ -7,6 +7,7 @@ import vllm
 
 _BASE = "vllm.v1.attention.backend:"
 _MLA = "vllm.model_executor.layers.attention.mla_attention:"
+_SPARSE = "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonImpl."
 _PREFILL = "vllm.v1.attention.backends.mla.prefill.base:MLAPrefillBackend."
 
 # The parameters of each. One more may be a feature that the backend would ignore.
@@ -34,6 +35,8 @@ PARAMETERS = {
     _MLA + "MLACommonMetadataBuilder._build_decode": """
         block_table_tensor seq_lens_device max_seq_len query_start_loc_cpu query_start_loc_device
         num_decode_tokens max_query_len dcp_tot_seq_lens_device""",
+    _SPARSE + "_forward_mqa_kernel": """
+        q kv_cache topk_indices valid_counts layer block_size is_decode""",
     _PREFILL + "run_prefill_new_tokens": "q k v return_softmax_lse out output_scale",
     _PREFILL + "run_prefill_context_chunk": "chunk q k v out",
 }

@@ -1,4 +1,4 @@
-"""The class behind `CUSTOM`. vLLM has that one name for both forms of the backend."""
+"""The class behind `CUSTOM`. vLLM has that one name for all forms of the backend."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from ._interface import require_known_interface
 
 require_known_interface()
 
-from ._backends import MLABackend, PlainBackend  # noqa: E402  # they subclass what was checked
+# They subclass what was checked.
+from ._backends import MLABackend, PlainBackend, SparseMLABackend  # noqa: E402
 
 
 class Backend(PlainBackend):
@@ -15,11 +16,12 @@ class Backend(PlainBackend):
     So it names the form that it validated, and an MLA model may have a draft model that is not.
     """
 
-    _form: type[PlainBackend | MLABackend] = PlainBackend
+    _form: type[PlainBackend | MLABackend | SparseMLABackend] = PlainBackend
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
-        cls._form = MLABackend if layer["use_mla"] else PlainBackend
+        of_mla = SparseMLABackend if layer["use_sparse"] else MLABackend
+        cls._form = of_mla if layer["use_mla"] else PlainBackend
         return list(cls._form.validate_configuration(**layer))
 
     @classmethod
