@@ -16,6 +16,8 @@ CASES = [
     Case(s_q=40, pattern="bool", pattern_axes="bg"),
     padded([40, 7], s_q=40, mask=CAUSAL),
     packed([30, 11], mask=CAUSAL),
+    Case(s_q=40, top_k=9, pattern_axes="g"),
+    packed([30, 11], top_k=9),
 ]
 
 

@@ -86,6 +86,8 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
             "out_tensor_type",
             "tree_drafts",
             "has_token_scales",
+            "top_k",
+            "top_k_h",
         )
     }
     changes = [{}, *({name: value} for name, value in CHANGES.items())]
@@ -98,6 +100,7 @@ def test_every_field_tells_keys_apart_and_all_keys_sort():
     changes += [pool | {"has_token_scales": flag} for flag in (False, True)]
     changes += [{"fwd_tensor_type": "e4m3", "out_tensor_type": name} for name in ("bf16", "e4m3")]
     changes += [{"is_training": False, "mask_b": None, "tree_drafts": n} for n in (0, 4)]
+    changes += [{"mask_b": None, "top_k": 9, "top_k_h": n} for n in (1, BIASED["h"])]
     descs = [ca.FADescriptor(**BIASED | {"mask_b": 1} | change) for change in changes]
     assert len(set(descs)) == len(descs)
     random.Random(0).shuffle(descs)

@@ -15,7 +15,7 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.checks.ranges import Fault
 from cudnn_attn.engines.cudnn import top_k as frontend
-from cudnn_attn.kernels import structs
+from cudnn_attn.kernels import latent_rows, structs
 from cudnn_attn.kernels import top_k as kernels
 from cudnn_attn.plans import executor
 from cudnn_attn.runtime import faults
@@ -237,7 +237,9 @@ def test_a_ragged_batch_for_the_frontend(name, emulated_frontend):
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.parametrize("sizes", sample([(16, 576), (64, 512), (128, 576)], 1), ids=str)
-def test_the_frontends_backward(sizes, hopper, all_engines):
+def test_the_frontends_backward(sizes, all_engines):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a Hopper GPU or a B200")
     check_latent(latent, "cuda", *sizes, sinks=torch.randn(sizes[0], device="cuda") + 6)
     assert backward_engines() == {"cudnn"}
     if sizes == (16, 576):  # its kernel is compiled by now
@@ -511,7 +513,7 @@ def test_who_runs_it(target, fields, forward, backward, all_engines):
 
 @pytest.mark.parametrize("sm", [80, 90, 100])
 def test_the_kernels_compile(sm):
-    assert kernels.LIST_ROWS.cubin(sm)
+    assert kernels.LIST_ROWS.cubin(sm) and latent_rows.WIDEN.cubin(sm)
 
 
 @pytest.mark.gpu
