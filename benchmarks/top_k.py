@@ -1,4 +1,4 @@
-"""Both passes of top-k attention over a latent KV, beside the frontend's kernels called directly."""
+"""Both passes of top-k attention in MLA, beside the frontend's kernels called directly."""
 
 import functools
 

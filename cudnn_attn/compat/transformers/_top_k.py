@@ -73,7 +73,7 @@ def _keys_of_blocks(
         raise invalid("block_indices", "a tensor", "None, as the layer has no indexer.block_size")
     (b, _, s_q, _), device = blocks.shape, blocks.device
     places = torch.arange(size, dtype=torch.int32, device=device)
-    keys = (blocks[..., None] * size + places).flatten(-2)
+    keys: Tensor = (blocks[..., None] * size + places).flatten(-2)
     is_real = keys >= 0
     if (bounds := given_bounds(extras)) is not None:
         keys = keys + _first_tokens(bounds, b, s_q, s_kv)

@@ -91,8 +91,8 @@ class SparseMLAImpl(SparseMLACommonImpl):
         for first in range(0, len(q), _WIDENED_AT_ONCE):
             part = slice(first, first + _WIDENED_AT_ONCE)
             k = widened_rows(rows, lists[part], lengths[part])[:, :, None]
-            given = {"seqs": ca.Padded(None, lengths[part]), "out": out[part]} | self._options
-            given["q_rope"] = None if q_rope is None else q_rope[part]
-            ca.attention(q[part], k, k[..., : self.kv_lora_rank], **given)
-            del k  # so that the next copy takes its memory
+            v, seqs = k[..., : self.kv_lora_rank], ca.Padded(None, lengths[part])
+            rope = None if q_rope is None else q_rope[part]
+            ca.attention(q[part], k, v, q_rope=rope, seqs=seqs, out=out[part], **self._options)
+            del k, v  # so that the next copy takes its memory
         return out
