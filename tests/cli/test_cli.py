@@ -91,7 +91,7 @@ def test_module_entry_point():
 
 
 REACHES_INSIDE = {
-    "_sparse_mla.py": {"kernels"},  # to convert a row format that only vLLM has
+    "_sparse_mla.py": ("kernels",),  # to convert a row format that only vLLM has
     "doctor.py": ("engines", "runtime"),  # to run the self-checks anew
     "_chunks.py": ("checks", "kernels", "sequences"),  # to report the lengths that it rewrites
 }
