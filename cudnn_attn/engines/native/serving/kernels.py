@@ -132,6 +132,9 @@ class Variant(NamedTuple):
         forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
         forms += [self._replace(v_in_k=True)] * self.may_find_v_in_k
         few_rows = [decode(form) for form in forms if form.decode_tiles and not form.narrow]
+        if self.heads.d == 64 and not self.invariant:  # a short step's plan may lack the window
+            other = self._replace(short_band=not self.short_band)
+            forms += [other] * (other.tiles != self.tiles)
         return [SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
