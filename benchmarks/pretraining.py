@@ -64,7 +64,14 @@ def compiled_step(repeats):
         chosen["attend"] = CONTENDERS[name]
 
     batches = [(noise(1, TOKENS, WIDTH), documents("cuda")) for _ in range(4)]
-    return race(switch, step, batches, 1.08, repeats, tuple(CONTENDERS))
+    def steps(several):
+        return [step(batch) for batch in several][-1]
+
+    rest = 1.08, repeats, tuple(CONTENDERS)
+    return {
+        "a step from an idle GPU": race(switch, step, batches, *rest),
+        "eight steps with no wait between them": race(switch, steps, [batches * 2], *rest),
+    }
 
 
 ROWS = {"compiled_flex_step": compiled_step}

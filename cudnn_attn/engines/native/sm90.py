@@ -10,8 +10,8 @@ from cudnn_attn.engines.native.serving.kernels import Variant
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.params import P
 
-# See csrc/sm90/fwd/mainloop_wide.cuh.
-_IN_CHUNKS = Tiles(64, 5, 1)
+# See csrc/sm90/fwd/mainloop_wide.cuh. A fifth stage fits, but measured slower.
+_IN_CHUNKS = Tiles(64, 4, 1)
 
 HEAD_CLASSES = (
     HeadClass(

@@ -60,6 +60,10 @@ inline void prefetch_global_L2(const void *) {}
 inline void red_global_add_f32(float *to, float x, int wanted) {
   if (wanted) *to += x;
 }
+inline void ld_global_L1_no_allocate_L2_128B_v4_b32(u32 &x, u32 &y, u32 &z, u32 &w, const void *from, int wanted) {
+  const u32 *const words = static_cast<const u32 *>(from);
+  if (wanted) x = words[0], y = words[1], z = words[2], w = words[3];
+}
 inline void st_global_v4_b32(void *to, u32 x, u32 y, u32 z, u32 w, int wanted) {
   if (wanted && reinterpret_cast<size_t>(to) % 16) emulator::fail("a store is misaligned");
   if (wanted) *static_cast<uint4 *>(to) = {x, y, z, w};

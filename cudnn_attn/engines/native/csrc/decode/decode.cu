@@ -147,6 +147,32 @@ struct Partials {
     if (column == 0) p.partial_lses[at] = merged.lse();
   }
 
+  // A wide tile has few partials and many float4s for each thread, so the loads of several rows are in
+  // flight.
+  INLINE void merge_rows(const DecodeTile &tile, int first, int others) const {
+    constexpr int FOURS = HEAD_DIM_V / 4, STEP = THREADS / FOURS, AT_ONCE = 8;
+    const Problem &problem = p.common.problem;
+    const int rows = tile.rows(problem), column = threadIdx.x % FOURS * 4;
+    NO_UNROLL
+    for (int start = threadIdx.x / FOURS; start < rows && column < problem.d_v; start += AT_ONCE * STEP) {
+      SplitCombiner merged[AT_ONCE];
+      NO_UNROLL
+      for (int from = 0; from <= others; from += 3) {
+        UNROLL
+        for (int n = 0; n < AT_ONCE; ++n) {
+          const int row = min(start + n * STEP, rows - 1);
+          merged[n].add_some<3>(p, from, others + 1, column,
+                                [&](int i) { return row_of(first + i, i < others, row); });
+        }
+      }
+      UNROLL
+      for (int n = 0; n < AT_ONCE; ++n) {
+        if (const int row = start + n * STEP; row < rows)
+          merged[n].store(p.common, tile.sequence, PackGqaRow(problem, tile.unit, tile.start + row), column);
+      }
+    }
+  }
+
   INLINE void merge(const DecodeTile &tile) const {
     const int first = u32(tile.first_step) / range.steps, others = range.number - first;
     NO_UNROLL
@@ -156,6 +182,7 @@ struct Partials {
       *flag = 0;
     }
     __syncthreads();
+    if constexpr (IS_SLICED) return merge_rows(tile, first, others);
     constexpr int AT_ONCE = 17;  // so that the 33 ranges of 8 KV heads take two rounds
     for_each_four(p.common.problem, tile, [&](int row, int column) {
       SplitCombiner merged;

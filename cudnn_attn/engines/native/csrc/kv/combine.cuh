@@ -27,23 +27,27 @@ struct SplitCombiner {
     }
   }
 
-  // Adds `count` partials, with N loads in flight. `row_of(i)` is the i-th one's row in the workspace.
+  // Adds N partials from `first` on, of `count`. `row_of(i)` is the i-th one's row in the workspace.
+  template <int N, class RowOf>
+  INLINE void add_some(const ServingParams &p, int first, int count, int column, RowOf row_of) {
+    float4 outs[N];
+    float lses[N];
+    UNROLL
+    for (int i = 0; i < N; ++i) {
+      const u32 row = row_of(min(first + i, count - 1));
+      outs[i] = *reinterpret_cast<const float4 *>(p.partial_outs + (row * p.common.problem.d_v + column));
+      lses[i] = p.partial_lses[row];
+    }
+    UNROLL
+    for (int i = 1; i < N; ++i) lses[i] = first + i < count ? lses[i] : -INFINITE;
+    add(outs, lses);
+  }
+
+  // Adds them all, with N loads in flight.
   template <int N, class RowOf>
   INLINE void add_partials(const ServingParams &p, int count, int column, RowOf row_of) {
     NO_UNROLL
-    for (int first = 0; first < count; first += N) {
-      float4 outs[N];
-      float lses[N];
-      UNROLL
-      for (int i = 0; i < N; ++i) {
-        const u32 row = row_of(min(first + i, count - 1));
-        outs[i] = *reinterpret_cast<const float4 *>(p.partial_outs + (row * p.common.problem.d_v + column));
-        lses[i] = p.partial_lses[row];
-      }
-      UNROLL
-      for (int i = 1; i < N; ++i) lses[i] = first + i < count ? lses[i] : -INFINITE;
-      add(outs, lses);
-    }
+    for (int first = 0; first < count; first += N) add_some<N>(p, first, count, column, row_of);
   }
 
   // Reduces across groups of `lanes` adjacent lanes, a power of 2. The whole warp calls it.

@@ -25,6 +25,10 @@ INLINE void bulk_load(void *to, const void *from, u32 bytes, Mbarrier &done) {
       : "memory");
 }
 
+INLINE void bulk_prefetch_to_l2(const void *from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Adds fp32 numbers in smem to those in gmem, atomically and asynchronously.
 INLINE void bulk_reduce_add(void *to, const void *from, u32 bytes) {
   asm volatile(

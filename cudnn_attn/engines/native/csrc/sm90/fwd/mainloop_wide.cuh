@@ -9,11 +9,6 @@
 #include "handover.cuh"
 #include "mainloop.cuh"
 
-#ifndef SIGNAL
-#define SIGNAL 1
-#define OVERLAP 0
-#endif
-
 template <class SharedStorage>
 struct WideConsumer {
   static constexpr int tile = 0;
@@ -80,19 +75,16 @@ struct WideConsumer {
         if (!is_first) handover.write(probs, softmax);
       });
       if (!is_first) gemm_pv(out, probs);
-      if (!is_first && SIGNAL == 0) handover.signal();
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
       is_first ? wgmma_wait<0>(scores) : wgmma_wait<1>(scores);
       k_read.release();
-      if (!is_first && SIGNAL == 1) handover.signal();
+      if (!is_first) handover.signal();
       if (at_edge && n == 0) q.release();
       finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);
       if (is_first) {
         softmax.start(probs, scores, factors);
       } else {
-        if (OVERLAP) finish_before_next_wait(v, scores);
         wgmma_wait<0>(out, probs);
-        if (SIGNAL == 2) handover.signal();
         release_values();
         softmax.step(probs, scores, factors, out);
       }
