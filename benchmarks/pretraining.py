@@ -64,6 +64,7 @@ def compiled_step(repeats):
         chosen["attend"] = CONTENDERS[name]
 
     batches = [(noise(1, TOKENS, WIDTH), documents("cuda")) for _ in range(4)]
+
     def steps(several):
         return [step(batch) for batch in several][-1]
 

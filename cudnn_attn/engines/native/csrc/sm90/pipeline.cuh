@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "../ptx/sm90/mbarrier.cuh"
+#include "../ptx/sm90/tma.cuh"
 
 template <int COUNT>
 struct PipelineBarriers {
@@ -43,5 +43,13 @@ struct Pipeline {
   INLINE void release() {
     if (lane() == 0) barriers.empty[stage()].arrive();
     advance();
+  }
+
+  // For a stage that TMA fills and the warp has read with its own loads, and not only by wgmma. The arrival
+  // does not wait for those, so without the fence the next TMA load could overtake them.
+  INLINE void release_after_loads() {
+    fence_async_proxy();
+    __syncwarp();
+    release();
   }
 };

@@ -25,10 +25,6 @@ INLINE void bulk_load(void *to, const void *from, u32 bytes, Mbarrier &done) {
       : "memory");
 }
 
-INLINE void bulk_prefetch_to_l2(const void *from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // Adds fp32 numbers in smem to those in gmem, atomically and asynchronously.
 INLINE void bulk_reduce_add(void *to, const void *from, u32 bytes) {
   asm volatile(
@@ -45,5 +41,5 @@ INLINE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory
 // Orders TMA's accesses to gmem with a thread's own.
 INLINE void fence_async_proxy_in_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-// Orders this thread's smem writes before their use by TMA or wgmma.
+// Orders this thread's own accesses to smem before those of TMA or wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -59,7 +59,7 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
         const KeptBits kept = dropout.of_block(q_block.head, q_block.first);
         wgmma_wait<0>(scores);
         exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);
-        stats.release();
+        stats.finish();
         kept.zero(probs);
         gemm_nn(dv, probs, bwd.dout[rows], first_column);
         Mbarrier &full = handed.wait_empty();

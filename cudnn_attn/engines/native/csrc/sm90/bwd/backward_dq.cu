@@ -133,9 +133,9 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
     if constexpr (ROOM) {
       out.wait_full();
       add_dots(stats, smem.out.tiles[tile], dout);
-      out.release();
+      out.release_after_loads();
     }
-    if (HOLDS_ROWS) rows.release();
+    if (HOLDS_ROWS) rows.release_after_loads();
 
     const auto blocks = kv_blocks_of(p, work, smem.steps);
     const RowMask band(p, work, mine);

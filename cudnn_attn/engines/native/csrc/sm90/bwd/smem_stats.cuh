@@ -65,10 +65,11 @@ struct StatsReader : Pipeline<2> {
       kept.scale(dprobs);
       UNROLL
       for (int i = 0; i < BLOCK / 2; ++i) dprobs[i] -= __uint_as_float(of_column(i).delta.first_two);
-      __syncwarp();
     }
-    release();
+    finish();
   }
+
+  INLINE void finish() { HAS_DROPOUT || HAS_SOFTCAP || HAS_SCORE_MOD ? release_after_loads() : release(); }
 
   INLINE void subtract(float (&x)[BLOCK / 2], const PackedStats (&picks)[8]) const {
     wgmma_bf16(x, doubled_columns(picks, 0), doubled_columns(smem.rows[stage()], sizeof(picks)));

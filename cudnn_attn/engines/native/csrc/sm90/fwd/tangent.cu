@@ -56,7 +56,7 @@ INLINE void consume(const TangentParams &tangents, SharedStorage &smem, int numb
     q.wait_full();
     auto &&queries = left_operand(smem.q[q.stage()][number][0]);
     auto &&query_tangents = left_operand(smem.q[q.stage()][number][1]);
-    if (HOLDS_ROWS) q.release();
+    if (HOLDS_ROWS) q.release_after_loads();
     NO_UNROLL
     for (int n = blocks.count - 1; n >= 0; --n) {
       float scores[BLOCK / 2], dots[BLOCK / 2];

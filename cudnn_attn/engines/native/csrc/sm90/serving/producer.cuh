@@ -32,10 +32,6 @@ INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, Numbe
   }
 }
 
-#ifndef PREFETCHES
-#define PREFETCHES 1
-#endif
-
 // How a KV block is loaded.
 struct BlockExtent {
   bool has_all;   // every row is read
@@ -76,9 +72,6 @@ struct KvProducer {
   bool waiting = false;
 
   INLINE void load(bool, NumberedRows rows, u32 found, BlockExtent) {
-    if (PREFETCHES && found != NO_ROW &&
-        lane() % 4 < GatherLayout<BLOCK, 4>::ITERATIONS)  // these lanes have each row once
-      bulk_prefetch_to_l2(rows.first + u64(found) * rows.unit, p.problem.d);
     finish_item();
     held.load(rows, found, p.problem.d);
     waiting = true;
