@@ -33,7 +33,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    on_sm80 = Counter()
     for item in items:
+        # Compiling takes most of the GPU tests' time, and the emulator covers `sm80` too.
+        if hasattr(item, "callspec") and item.callspec.params.get("native") == "sm80":
+            if on_sm80[item.function] % 3:
+                item.add_marker(pytest.mark.thorough)
+            on_sm80[item.function] += 1
         if item.get_closest_marker("driver") and not has_driver():
             reason = "needs a libcuda.so.1, a driver's or the stub that docs/graphs.md describes"
             item.add_marker(pytest.mark.skip(reason=reason))

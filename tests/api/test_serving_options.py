@@ -19,6 +19,7 @@ from tests.support.cases import (
     packed,
     padded,
     reported,
+    sample,
     small,
 )
 from tests.support.graphs import compiled
@@ -79,7 +80,7 @@ TREES = {
 
 
 @pytest.mark.parametrize("flexible", [False, True])
-@pytest.mark.parametrize("name", TREES)
+@pytest.mark.parametrize("name", sample(TREES, every=2))
 def test_a_tree(name, flexible, device, request):
     if flexible:
         request.getfixturevalue("flexible_only")

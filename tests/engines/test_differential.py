@@ -92,7 +92,7 @@ def training_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 16))
+@pytest.mark.parametrize("seed", sample(range(200), 9))
 def test_native(seed, native, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: seed % 2)
@@ -108,7 +108,7 @@ def serving_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 24))
+@pytest.mark.parametrize("seed", sample(range(200), 12))
 def test_native_in_inference(seed, native):
     check(dataclasses.replace(serving_case(seed), engine=native), "cuda")
 

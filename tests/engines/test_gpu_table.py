@@ -75,6 +75,7 @@ DESCRIPTORS = {
         ca.masks.global_window(S, 9, (40, 40)),
         patterns.make("noise", (1, 1, S, S), "cpu")[0],
     ),
+    "[Top-k keys](top-k.md)": lambda: described({"top_k": 64}, {"top_k": 64, "h": 32}),
     "A `Mask` with softcap": lambda: called("mask", *one_range(), softcap=30.0),
 }
 

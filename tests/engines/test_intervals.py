@@ -117,10 +117,8 @@ GEOMETRIES = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name",
-    sample(GEOMETRIES, 1),
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", sample(GEOMETRIES, 1))
 def test_another_geometry(name, device):
     check(dataclasses.replace(RANGES, **GEOMETRIES[name]), device, ENGINE)
 

@@ -136,6 +136,22 @@ def test_dropout_draws_what_the_reference_does(d, lenient, native):
     inputs.compare(got)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"d": 192, "d_v": 128, "dropout_p": 0.5}, {"dropout_p": 0.5}, {"d": 128, "softcap": 9.0}],
+    ids=["dropout_192", "dropout_64", "softcap_128"],
+)
+def test_no_stage_is_reloaded_while_it_is_read(fields, native):
+    """Such a race is rare. With values whose mean is 2, another block's delta spoils dk."""
+    case = Case(b=1, h=2, hg=1, s_q=2767, deterministic=True, engine=native, **fields)
+    inputs = Inputs(case, "cuda")
+    inputs.v = inputs.v + 2
+    first = inputs.run()
+    for _ in range(200):
+        assert all(map(torch.equal, inputs.run().values(), first.values()))
+    inputs.compare(first)
+
+
 UNEVEN = [900, 1, 0, 130, 1300, 257, 40], [1100, 300, 200, 0, 1300, 129, 700]
 ORDERS = {
     "alike": Case(b=3, s_q=700, s_kv=1100),

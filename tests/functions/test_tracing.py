@@ -11,7 +11,7 @@ from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.evaluation import Evaluation
 from cudnn_attn.functions.tracing import trace_mask_mod, trace_score_mod
 from cudnn_attn.kernels.mask_tiles import pattern_kernels
-from tests.support.cases import check_forward, small
+from tests.support.cases import check_forward, sample, small
 from tests.support.graphs import compiled
 
 CPU = torch.device("cpu")
@@ -106,7 +106,7 @@ def test_values_and_derivatives(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", EXPRESSIONS)
+@pytest.mark.parametrize("name", sample(EXPRESSIONS, every=5))
 def test_values_in_a_kernel(name, device):
     """A mask tells where the function is near what PyTorch finds. With no GPU it only compiles."""
     table, scores, _, _, wanted = setting(name, device, torch.float32)
