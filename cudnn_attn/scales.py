@@ -69,7 +69,7 @@ def is_by_token(scale: object) -> bool:
 def along_keys(scale: Tensor, order: str) -> Tensor:
     """A checked scale of k or v, shaped to broadcast over that tensor in this order."""
     if is_by_token(scale):
-        return scale[..., None].permute(["bshd".index(axis) for axis in order])
+        return layouts.from_by_token(scale[..., None], order)
     return layouts.along_heads(scale, order)
 
 

@@ -102,8 +102,10 @@ def _as_one_entry(given: Tokens, order: str) -> Tokens:
     if v.shape[:-1] != k.shape[:-1]:
         expected = f"k's shape {tuple(k.shape)} in all but the last axis"
         raise invalid("v", f"shape {tuple(v.shape)}", expected)
-    axes = [order.index(axis) for axis in "bshd"]
-    pools = (x.permute(axes) if x.dim() == 4 and order != "bshd" else x for x in (k_cache, v_cache))
+    pools = (
+        layouts.by_token(x, order) if x.dim() == 4 and order != "bshd" else x
+        for x in (k_cache, v_cache)
+    )
     new = (x.detach().narrow(0, 0, slots.shape[0]).unsqueeze(0) for x in (k, v))
     return Tokens._make((*pools, *new, *given[4:7], slots.unsqueeze(0)))
 

@@ -10,6 +10,7 @@ from cudnn_attn.api.dropout import draw_rng
 from cudnn_attn.checks import tensors as tensor_checks
 from cudnn_attn.checks import values
 from cudnn_attn.checks.tensors import E4M3, FLOATS, plain_tensor, widened
+from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.dispatch import takes_any_mask
 from cudnn_attn.errors import invalid
 from cudnn_attn.functions.program import Pending, Traced
@@ -62,7 +63,7 @@ def in_key_order(x: Any, layout: str, seqs: Seqs | None) -> Any:
         and isinstance(x, Tensor)
         and x.dim() == 4
     ):
-        return x.permute([layout.lower().index(axis) for axis in "bshd"])
+        return layouts.by_token(x, layout.lower())
     return x
 
 

@@ -121,14 +121,15 @@ def append(
         angles = _Angles(cos.shape[0], cos.shape[1], interleaved, DTYPES.index(cos.dtype))
     kinds = Fault.NEW_TOKENS, Fault.SLOT_MAPPING, Fault.ROTARY_COS
     slots = slots if slots is None or slots.dim() == 1 else slots.flatten(0, 1)
+    of_scales = tuple(map(_Scale.of, scales))
     fields = (
         *(_Layout(operands, angles), SeqlenParams.of(info), Column.of(slots)),
         _Faults(*(reporter(device, kind) for kind in kinds)),
         *map(address, (k_cache, v_cache, rotated, k, v, q, cos, sin)),
-        tuple(map(_Scale.of, scales)),
+        of_scales,
     )
     has_only_slots = slots is not None and cos is None and not (info.page_size or info.pads_queries)
-    is_plain = k.element_size() == 2 and not any(x is not None and x.dim() == 3 for x in scales)
+    is_plain = k.element_size() == 2 and not any(x.is_by_token for x in of_scales)
     if has_only_slots and is_plain and all(map(_is_in_eights, (k_cache, v_cache, k, v))):
         SCATTER_KV.launch(device, _Append._make(fields), grid[0])
     else:

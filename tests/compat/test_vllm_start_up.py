@@ -1,5 +1,7 @@
 """Start-up compiles every kernel that a step launches. The GPU's host code runs, but no kernel."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -40,61 +42,58 @@ LAYERS = {
 }
 
 
+@contextlib.contextmanager
+def started(engine, config, make_layer):
+    """A runner on stubs. Its steps must launch something, and only what its start-up has loaded."""
+    loaded, sent = [], []
+    with (
+        stubbed_launches("a100" if engine == "sm80" else "h100", sent=sent),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("CUDNN_ATTN_ENGINES", engine)
+        patch.setattr(Kernel, "is_loaded", lambda *_: False)
+        patch.setattr(Kernel, "cubin", lambda *_: b"")
+        patch.setattr(Kernel, "load", lambda kernel, _: loaded.append(kernel) or kernel)
+        runner = Runner(config, make_layer())
+        at_start_up = {(x.source, x.entry, x.macros) for x in loaded}
+        sent.clear()
+        yield runner
+    launched = {(x.source, x.entry, x.macros) for x, *_ in sent}
+    assert launched and launched <= at_start_up
+
+
 @pytest.mark.parametrize("mode", ["sm90", "sm80", "invariant"])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_no_step_needs_another_kernel(kind, mode, monkeypatch):
-    (model, cache, options), loaded, sent = LAYERS[kind], [], []
+    (model, cache, options), engine = LAYERS[kind], "sm80" if mode == "sm80" else "sm90"
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(mode == "invariant")))
     for name in ("concat_and_cache_mla", "gather_and_maybe_dequant_cache"):
         monkeypatch.setattr(mla_attention.ops, name, lambda *_, **__: None)
     monkeypatch.setattr(mla_attention, "merge_attn_states", lambda **_: None)
+    monkeypatch.setattr(append, "has_kernel", lambda *_: True)
     flags = {"kv_cache_dtype": cache, "max_model_len": 8192, "max_num_batched_tokens": 8192}
     with (
         building(model, {"max_position_embeddings": 8192}, **flags) as config,
-        stubbed_launches("a100" if mode == "sm80" else "h100", sent=sent),
-        monkeypatch.context() as patch,
+        started(engine, config, lambda: make(config, model, options)) as runner,
     ):
-        patch.setenv("CUDNN_ATTN_ENGINES", "sm80" if mode == "sm80" else "sm90")
-        patch.setattr(append, "has_kernel", lambda *_: True)
-        patch.setattr(Kernel, "is_loaded", lambda *_: False)
-        patch.setattr(Kernel, "cubin", lambda *_: b"")
-        patch.setattr(Kernel, "load", lambda kernel, _: loaded.append(kernel) or kernel)
-        runner = Runner(config, make(config, model, options))
-        at_start_up = {(x.source, x.entry, x.macros) for x in loaded}
-        sent.clear()
         for lens_q, lens_kv in STEPS:
             run(runner, kind, lens_q, lens_q if model == "bert" else lens_kv)
-    launched = {(x.source, x.entry, x.macros) for x, *_ in sent}
-    assert launched and launched <= at_start_up
     assert {plan.descriptor.batch_invariant for plan in ca.cached_plans()} == {mode == "invariant"}
 
 
 @pytest.mark.parametrize("engine", ["sm90", "sm80"])
 @pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_ds_mla"])
 def test_no_sparse_step_needs_another_kernel(cache, engine, monkeypatch):
-    loaded, sent = [], []
     stand_in_for_sparse_kernels(monkeypatch)
     monkeypatch.setattr(mla_attention.ops, "concat_and_cache_mla", lambda *_, **__: None)
+    monkeypatch.setattr(casts, "has_kernel", lambda *_: True)
+    sparse = {"use_sparse": True, "topk_indices_buffer": torch.zeros(512, 128, dtype=torch.int32)}
     with (
         building("deepseek", {"index_topk": 128}, kv_cache_dtype=cache) as config,
-        stubbed_launches("a100" if engine == "sm80" else "h100", sent=sent),
-        monkeypatch.context() as patch,
+        started(engine, config, lambda: mla_layer(config, 2, 0.1, **sparse)) as runner,
     ):
-        patch.setenv("CUDNN_ATTN_ENGINES", engine)
-        patch.setattr(casts, "has_kernel", lambda *_: True)
-        patch.setattr(Kernel, "is_loaded", lambda *_: False)
-        patch.setattr(Kernel, "cubin", lambda *_: b"")
-        patch.setattr(Kernel, "load", lambda kernel, _: loaded.append(kernel) or kernel)
-        buffer = torch.zeros(512, 128, dtype=torch.int32)
-        runner = Runner(
-            config, mla_layer(config, 2, 0.1, use_sparse=True, topk_indices_buffer=buffer)
-        )
-        at_start_up = {(x.source, x.entry, x.macros) for x in loaded}
-        sent.clear()
         for lens_q in ([1], [5], [1] * 100, [1, 300]):
             run(runner, "mla", lens_q, [300] * len(lens_q))
-    launched = {(x.source, x.entry, x.macros) for x, *_ in sent}
-    assert launched and launched <= at_start_up
 
 
 def make(config, model, options):

@@ -194,11 +194,9 @@ def check_values_that_are_a_view_of_the_keys(h, s_q, fp8, engine, device):
         fp8_cache=fp8,
     )
     inputs = Inputs(dataclasses.replace(case, engine=engine), device)
-    inputs.v = inputs.k[..., :512]
-    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
-    given = inputs.for_inference()
+    given = inputs.for_latent_inference()
     with poison():
-        out, lse = ca.attention(**given | {"v": given["k"][..., :512]}, return_lse=True)
+        out, lse = ca.attention(**given, return_lse=True)
     inputs.compare({"out": out, "lse": lse})
 
 
@@ -215,11 +213,9 @@ def check_a_query_in_two_parts(h, fp8, columns, engine, device):
     """Each has strides of its own. With 512 columns in the first, nothing is copied."""
     case = packed([2, 1], [300, 70], h=h, hg=1, d=576, d_v=512, fp8_cache=fp8, **STEP)
     inputs = Inputs(dataclasses.replace(case, engine=engine), device)
-    inputs.v = inputs.k[..., :512]
-    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
-    given = inputs.for_inference()
+    given = inputs.for_latent_inference()
     q, given["q_rope"] = given["q"].split([columns, 576 - columns], -1)
-    given |= {"q": q.transpose(0, 1).contiguous().transpose(0, 1), "v": given["k"][..., :512]}
+    given["q"] = q.transpose(0, 1).contiguous().transpose(0, 1)
     with poison(), mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
         out, lse = ca.attention(**given, return_lse=True)
     inputs.compare({"out": out, "lse": lse})

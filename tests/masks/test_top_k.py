@@ -396,12 +396,10 @@ def test_a_gather_reads_no_other_key(shared_folder):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_latent_cache_with_a_query_in_two_parts(fp8, shared_folder):
     inputs = inputs_of(CASES["mla"], "cpu", fp8_cache=fp8)
-    inputs.v = inputs.k[..., :512]
-    inputs.scales = inputs.scales and ca.Scales(k=inputs.scales.k, v=inputs.scales.k)
-    given = inputs.for_inference()
+    given = inputs.for_latent_inference()
     q, q_rope = (x.contiguous() for x in given["q"].split(512, -1))
     with emulated(shared_folder):
-        out = ca.attention(**given | {"q": q, "v": given["k"][..., :512]}, q_rope=q_rope)
+        out = ca.attention(**given | {"q": q}, q_rope=q_rope)
     inputs.compare({"out": out})
 
 

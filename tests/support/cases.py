@@ -414,6 +414,13 @@ class Inputs:
                 given[name] = (given[name] / self.cache_scale(name)).to(torch.float8_e4m3fn)
         return given
 
+    def for_latent_inference(self):
+        """The same, once v has become a view of k's first 512 columns, as in MLA."""
+        self.v = self.k[..., :512]
+        self.scales = self.scales and ca.Scales(k=self.scales.k, v=self.scales.k)
+        given = self.for_inference()
+        return given | {"v": given["k"][..., :512]}
+
     def per_row(self, value, dtype=torch.float32):
         shape = (self.case.h, self.case.s_q)
         shape = shape if self.is_packed else (self.case.b, *shape)

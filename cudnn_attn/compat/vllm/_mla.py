@@ -42,9 +42,7 @@ class MLABuilder(MLACommonMetadataBuilder):
     ) -> None:
         self.reorder_batch_threshold = _most_latent_queries(vllm_config)
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        for name in layer_names:
-            layer = vllm_config.compilation_config.static_forward_context[name]
-            layer.impl.start_up(layer, kv_cache_spec, vllm_config.model_config.dtype, device)
+        for layer in _start_up.start_layers(kv_cache_spec, layer_names, vllm_config, device):
             if isinstance(layer.prefill_backend, MLAPrefill) and not envs.VLLM_BATCH_INVARIANT:
                 layer.prefill_backend.start_up(device)
 
@@ -74,9 +72,11 @@ def _most_latent_queries(config: Any) -> int:
     return _MOST_LATENT_QUERIES
 
 
-class MLAImpl(MLACommonImpl):
+class LatentImpl:
+    """What dense and sparse MLA share. It comes before vLLM's class among their bases."""
+
     supports_pcp = False
-    _kv_view_cache: Pools | None = None  # vLLM clears an attribute of this name with the cache
+    scale: float
 
     def __init__(self, **given: Any) -> None:
         for name in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
@@ -85,6 +85,13 @@ class MLAImpl(MLACommonImpl):
         super().__init__(**given)
         self.supports_quant_query_input = False
         self._options: dict[str, Any] = {"scale": self.scale}
+
+
+class MLAImpl(LatentImpl, MLACommonImpl):
+    _kv_view_cache: Pools | None = None  # vLLM clears an attribute of this name with the cache
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
         select_prefill()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:

@@ -19,9 +19,9 @@ from vllm.v1.attention.backends.mla.sparse_utils import flat_kv_row_view
 import cudnn_attn as ca
 from cudnn_attn.kernels.latent_rows import widened_rows
 
-from .._arguments import invalid
 from . import _start_up
 from ._caches import DEEPSEEK_ROWS, latent_pools
+from ._mla import LatentImpl
 
 _WIDENED_AT_ONCE = 64  # queries, whose copies of 2048 rows each take 144 MiB
 
@@ -35,22 +35,12 @@ class SparseMLABuilder(SparseMLACommonMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
-        for name in layer_names:
-            layer = vllm_config.compilation_config.static_forward_context[name]
-            layer.impl.start_up(layer, kv_cache_spec, vllm_config.model_config.dtype, device)
+        _start_up.start_layers(kv_cache_spec, layer_names, vllm_config, device)
 
 
-class SparseMLAImpl(SparseMLACommonImpl):
-    supports_dense_mha_prefill = supports_pcp = False
+class SparseMLAImpl(LatentImpl, SparseMLACommonImpl):
+    supports_dense_mha_prefill = False
     group_conversion_decode_only = True
-
-    def __init__(self, **given: Any) -> None:
-        for name in ("alibi_slopes", "sliding_window", "logits_soft_cap"):
-            if given[name]:
-                raise invalid(name, given[name], "None in an MLA layer")
-        super().__init__(**given)
-        self.supports_quant_query_input = False
-        self._options: dict[str, Any] = {"scale": self.scale}
 
     @torch.no_grad()
     def start_up(self, layer: Any, spec: Any, dtype: torch.dtype, device: torch.device) -> None:

@@ -12,6 +12,14 @@ import cudnn_attn as ca
 _PACKED_LENGTHS = (1, 128)
 
 
+def start_layers(spec: Any, names: list[str], config: Any, device: torch.device) -> list[Any]:
+    """The layers of a metadata builder, after each has made its trial calls."""
+    layers = [config.compilation_config.static_forward_context[name] for name in names]
+    for layer in layers:
+        layer.impl.start_up(layer, spec, config.model_config.dtype, device)
+    return layers
+
+
 def engine_options(device: torch.device) -> dict[str, Any]:
     """Our own kernels serve every size once compiled, while cuDNN builds graphs as sizes grow."""
     options: dict[str, Any] = {"batch_invariant": True} if envs.VLLM_BATCH_INVARIANT else {}

@@ -9,6 +9,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 
 import cudnn_attn as ca
 
+from . import _start_up
 from ._images import Images, images_of
 
 
@@ -33,11 +34,9 @@ class Builder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = [vllm_config.compilation_config.static_forward_context[x] for x in layer_names]
+        layers = _start_up.start_layers(kv_cache_spec, layer_names, vllm_config, device)
         self._is_encoder = layers[0].impl.is_encoder
         self._has_images = vllm_config.model_config.is_mm_prefix_lm
-        for layer in layers:
-            layer.impl.start_up(layer, kv_cache_spec, vllm_config.model_config.dtype, device)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:

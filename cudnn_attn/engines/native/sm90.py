@@ -74,6 +74,8 @@ _WITH_A_WIDE_TABLE = {
     256: (Tiles(32, 4, 1), Tiles(32, 3, 1)),
     512: (_IN_CHUNKS._replace(block=32), HEAD_CLASSES[-1].dq),
 }
+# Small CTAs stay small, and take more registers.
+_SMALL_DQ_WITH_A_WIDE_TABLE = Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2)
 
 # By `CacheClass.d`, the keys in a serving step's KV blocks: with several consumers, and with one.
 _SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0)}
@@ -105,12 +107,8 @@ class Sm90(Architecture):
         found = smallest_class(classes, d, d_v)
         if found and has_wide_table and found.d in _WITH_A_WIDE_TABLE:
             forward, dq = _WITH_A_WIDE_TABLE[found.d]
-            if (
-                found.dq.warpgroups == 1
-            ):  # small CTAs stay small, and take more registers if need be
-                dq = (
-                    found.dq if found.used_columns else Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2)
-                )
+            if found.dq.warpgroups == 1:
+                dq = found.dq if found.used_columns else _SMALL_DQ_WITH_A_WIDE_TABLE
             short = found.short_forward and _WITH_NO_MARGIN[128].short_forward
             return found._replace(forward=forward, dq=dq, short_forward=short)
         if found and is_block_sparse and found.d == 64:  # 192 rows would straddle a mask's blocks

@@ -5,6 +5,12 @@
 #include "row_mask.cuh"
 #include "scores.cuh"
 
+// What the softmax multiplies row `half` of `finish_scores`'s result by, unless that ALWAYS_SCALES.
+template <class Rule>
+INLINE float softmax_factor(const Rule &rule, int half) {
+  return Rule::IS_PLAIN ? rule.factor_of(half) : LOG2_E / UNIT;
+}
+
 // The scores for the softmax. Plain ones are left for it to scale, unless ALWAYS_SCALES. Only a block
 // `at_edge` of the band is masked. `stray` gets any index past its tensor that the score_mod uses for a
 // visible score.

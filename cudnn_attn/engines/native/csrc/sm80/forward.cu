@@ -23,7 +23,7 @@ INLINE void attend(const Params &p, SharedStorage &smem, const WorkTile &work) {
   const WarpBand of_warp(work, band);
   const Scores<QUERIES> rule(p, work, rows.head);
   const Dropout<QUERIES> dropout(p, work, rows.row);
-  const float factor = rule.IS_PLAIN ? rule.factor : LOG2_E / UNIT;
+  const float factor = softmax_factor(rule, 0);
   float out[WIDTH / 2] = {};
   Softmax softmax;
   int stray = 0;

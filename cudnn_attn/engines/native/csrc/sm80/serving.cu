@@ -136,8 +136,7 @@ INLINE void attend(const ServingParams &p, SharedStorage &smem, const SplitWorkT
   const Queries q = load_queries(p, work, rows, share, scales);
   const PackGqaScores rule(p, work, rows, scales);
   const TreeMask band(p, work, rows, rule);
-  const float factors[] = {rule.IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
-                           rule.IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
+  const float factors[] = {softmax_factor(rule, 0), softmax_factor(rule, 1)};
   auto softmax = serving_softmax(p, work);
   int stray = 0;
   NO_UNROLL

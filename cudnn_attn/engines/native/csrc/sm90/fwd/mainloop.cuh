@@ -61,8 +61,7 @@ struct Consumer {
   template <class Blocks, class Band, class Rule, class AnySoftmax, class Finish>
   INLINE void mainloop(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule,
                        AnySoftmax softmax, Finish finish) {
-    const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
-                             Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
+    const float factors[] = {softmax_factor(rule, 0), softmax_factor(rule, 1)};
     const int row = band.rows.row;
     const Dropout<QUERIES> dropout(rule.p, rule.work, row);
     float scores[BLOCK / 2];

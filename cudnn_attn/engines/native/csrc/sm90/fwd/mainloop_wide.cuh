@@ -58,8 +58,7 @@ struct WideConsumer {
   template <class Blocks, class Band, class Rule>
   INLINE void lead(float (&out)[WIDTH / 2], const Blocks &blocks, const Band &band, const Rule &rule,
                    Softmax &softmax) {
-    const float factors[] = {Rule::IS_PLAIN ? rule.factor_of(0) : LOG2_E / UNIT,
-                             Rule::IS_PLAIN ? rule.factor_of(1) : LOG2_E / UNIT};
+    const float factors[] = {softmax_factor(rule, 0), softmax_factor(rule, 1)};
     const int row = band.rows.row;
     const Dropout<QUERIES> dropout(rule.p, rule.work, row);
     float scores[BLOCK / 2];
