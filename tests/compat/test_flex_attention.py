@@ -125,6 +125,16 @@ def test_a_write_by_a_cuda_graph():
         graph.replay()
 
 
+def test_the_output_has_the_order_of_the_query_in_memory(device):
+    given = small(device, hg=4)
+    by_token = [x.transpose(1, 2) for x in given]
+    out, lse = flex_attention(*by_token, return_lse=True)
+    check_forward(out.transpose(1, 2), *given)
+    by_head = flex_attention(*(x.contiguous() for x in by_token), return_lse=True)
+    assert out.transpose(1, 2).is_contiguous() and by_head[0].is_contiguous()
+    torch.testing.assert_close((out, lse), by_head)
+
+
 def test_an_unchanged_block_mask_is_converted_once(device):
     with torch.inference_mode():
         limit = torch.full((1,), math.nan, device=device).expand(2**40)

@@ -53,8 +53,14 @@ def flex_attention(
     options: dict[str, Any] = {"mask": mask, "score_mod": score_mod, "scale": scale}
     if return_aux is not None and return_aux.max_scores:
         options["max_scores"] = query.new_empty(query.shape[:3], dtype=torch.float32)
-    found = ca.attention(query, key, value, layout="bhsd", return_lse=with_lse, **options)
-    if return_aux is None:
-        return found
+    # As in PyTorch, the output has the query's order in memory, which saves the caller a copy.
+    by_token = query.stride(1) < query.stride(2)
+    q, k, v = (x.transpose(1, 2) if by_token else x for x in (query, key, value))
+    found = ca.attention(
+        q, k, v, layout="bshd" if by_token else "bhsd", return_lse=with_lse, **options
+    )
     out, lse = found if with_lse else (found, None)
+    out = out.transpose(1, 2) if by_token else out
+    if return_aux is None:
+        return (out, lse) if with_lse else out
     return out, AuxOutput(lse=lse, max_scores=options.get("max_scores"))
