@@ -114,6 +114,7 @@ def draw_weights(model, model_type):
         else:
             is_sharp = any(part in name for part in ("qkv", "q_b", "kv_b", "lm_head"))
             weight.normal_(0, (1.5 if is_sharp else 1) * weight.shape[-1] ** -0.5, **seeded)
+        weight.copy_(weight.bfloat16())  # so that a model in fp32 has the same ones
 
 
 def _gain(name, model_type):

@@ -24,7 +24,7 @@ OPTIONS = {
 }
 # Each model's cache in GiB, and its target for the throughput. Two engines fit into 80 GB.
 SETTINGS = {"llama_8b": (19, 1.04), "gpt_oss_20b": (8, 1.08)}
-DECODES, FIRST_TOKENS, REQUESTS = [(1, 1024), (128, 1024)], {200: 9, 30000: 1}, 200
+DECODES, FIRST_TOKENS, REQUESTS = [(1, 1024), (128, 1024)], {200: 25, 30000: 1}, 200
 
 
 def seconds(llm, prompts, counts):

@@ -75,7 +75,6 @@ CASES = {
     "hybrid": Case("hybrid", options={"block_size": 528}),
     "gemma2": Case("gemma2"),
     "qwen3_full_graphs": Case("qwen3", FULL),
-    "bert": Case("bert", options={"runner": "pooling", "max_num_batched_tokens": 4096}),
     "llama_ngram": Case(  # a model of few tokens repeats itself, so some drafts are right
         "llama",
         {"speculative_config": NGRAM | {"prompt_lookup_max": 2}, "disable_log_stats": False},
@@ -169,9 +168,24 @@ def test_results_are_as_near_to_flash_attention_as_tritons(name, hopper, shared_
     # Two backends may round alike, where a third that is as exact is up to sqrt(2) times as far.
     assert near <= 1.5 * allowed
     assert ours.engines == {"sm90"} and not ours.compiled
-    assert ours.cached >= SHARED or case.model == "bert"
+    assert ours.cached >= SHARED
     assert ours.accepted or "speculative_config" not in case.features
     assert ours.graphs == "FULL" or "compilation_config" not in case.features
+
+
+def test_an_encoder_is_as_exact_as_on_flash_attention(hopper, shared_folder):
+    """Against the model in fp32. On short prompts vLLM's two backends round alike, so their
+    distance says nothing about the error of either."""
+    options = OPTIONS | {"runner": "pooling", "max_num_batched_tokens": 4096}
+    runs = {OURS: options, "FLASH_ATTN": options, "TRITON_ATTN": options | {"dtype": "float32"}}
+    with ThreadPoolExecutor() as threads:
+        ours, flash, exact = threads.map(
+            lambda name: served(shared_folder, MODELS["bert"], name, runs[name], ()), runs
+        )
+    error, theirs = distance(exact, ours), distance(exact, flash)
+    print(f"from fp32, ours is {error:.3g} and FLASH_ATTN {theirs:.3g}")
+    assert error <= 1.05 * theirs
+    assert ours.engines == {"sm90"} and not ours.compiled
 
 
 def alone_and_among_others(llm):
