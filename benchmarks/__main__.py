@@ -18,6 +18,7 @@ from . import (
     engines,
     fallbacks,
     fastest,
+    fp8,
     host,
     kernels,
     mask_costs,
@@ -55,6 +56,7 @@ GROUPS = {
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
     "steps": list(serving.STEPS),
     "decodes": list(serving.DECODES),
+    "fp8": list(fp8.ROWS),
     "options": list(options.ROWS),
     "top_k_training": list(top_k.ROWS),
     "sm80": list(portable.ROWS),
@@ -75,6 +77,7 @@ TIMED = (
     | varlen.ROWS
     | mask_costs.ROWS
     | serving.ROWS
+    | fp8.ROWS
     | options.ROWS
     | top_k.ROWS
     | portable.ROWS
@@ -136,6 +139,7 @@ def main():
             (masks, masks.ROWS),
             (rules, rules.ROWS),
             (serving, serving.STEPS | serving.DECODES),
+            (fp8, fp8.RACES),
             (vllm_kernels, vllm_kernels.ROWS | vllm_kernels.FP8_ROWS),
         ):
             results["summary"] |= module.summarise({n: rows[n] for n in rows if n in own})

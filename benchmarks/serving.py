@@ -1,7 +1,6 @@
 """Serving steps, each replayed from a CUDA graph, beside FlashAttention-3."""
 
 import dataclasses
-import functools
 import importlib.util
 import re
 import statistics
@@ -15,9 +14,9 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.runtime.jit import Kernel
 
-from . import kernels, peers, steps
+from . import kernels, steps
 from .peers import OURS
-from .rows import KERNEL_ROWS, Problem, noise, relative_error
+from .rows import noise, relative_error
 from .shapes import wall_microseconds
 from .steps import E4M3, Cache
 
@@ -141,40 +140,6 @@ def serving_host(_):
     return {"microseconds (targets: 0.6, 0.6 and 0.4 times FlashAttention-3's)": times}
 
 
-def fp8_prefill(repeats):
-    """2 x 8192, causal. Errors are against the formula on the inputs before they are quantised."""
-    problem = Problem(KERNEL_ROWS["causal"])
-    wide = problem.q, problem.k, problem.v
-    stored, scales = zip(*map(ca.quantize, wide), strict=True)
-    attend = functools.partial(ca.attention, *stored, causal=True, scales=ca.Scales(*scales))
-    calls = {"bf16 output": attend, "FP8 output": lambda: attend(out_dtype=torch.float8_e4m3fn)}
-    if fa3 := flash_3():
-        given = {
-            f"{n}_descale": s.expand(2, problem.row.hg).contiguous()
-            for n, s in zip("qkv", scales, strict=True)
-        }
-        calls[FA3] = lambda: peers.first(fa3.flash_attn_func(*stored, causal=True, **given))
-    quantising = functools.partial(ca.attention, causal=True, scales=ca.Scales())
-    forward, backward = peers.differentiated(quantising, wide, problem.dout)
-    errors = {
-        n: relative_error(x, problem.expected[n])
-        for n, x in problem.sample(forward().detach(), *backward()).items()
-    }
-    for name, call in calls.items():
-        out = call().float() * (scales[2] if name == "FP8 output" else 1)
-        errors[name] = relative_error(problem.sample(out)["out"], problem.expected["out"])
-    if not max(errors.values()) < 0.2:
-        raise ArithmeticError(f"a result is wrong: relative errors {errors}")
-    times = replayed(calls, repeats)
-    result = {"microseconds": times, "relative errors": {n: round(e, 3) for n, e in errors.items()}}
-    result["microseconds from bf16 tensors"] = kernels.microseconds(
-        {"forward": forward, "backward": backward}, repeats
-    )
-    for name in ("bf16 output", "FP8 output") if fa3 else ():
-        result[f"{name} over {FA3}"] = round(times[name] / times[FA3], 3)
-    return result
-
-
 def generate(repeats):
     script = Path(__file__).parents[1] / "examples" / "generate.py"
     command = [sys.executable, script, "--model", "random", "--requests", "200", "--compare"]
@@ -183,4 +148,4 @@ def generate(repeats):
     return {"builds after warm-up (target: 0)": count, "work": work, "agreement": agreement}
 
 
-ROWS = {row.__name__: row for row in (serving_host, fp8_prefill, generate)}
+ROWS = {row.__name__: row for row in (serving_host, generate)}

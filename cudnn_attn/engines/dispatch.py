@@ -48,10 +48,11 @@ def defaults(spec: Spec, target: Target) -> Candidates:
 def candidates(spec: Spec, target: Target) -> Candidates:
     tuned = tunings.find(spec.descriptor, spec.backward, target)
     first, usual = {tuned.choice: "tune chose it"} if tuned else {}, defaults(spec, target)
-    # It may have been tuned among fewer engines, and an untuned call must draw the same mask.
+    # It may have been tuned among fewer engines, and an untuned pass must draw the same mask,
+    # or quantise in the same way.
     if (
         tuned
-        and spec.dropout
+        and (spec.dropout or spec.fp8)
         and choose(spec, target, dry=True, among=usual).engine != tuned.choice.engine
     ):
         return usual
@@ -98,10 +99,10 @@ def _tied_passes(spec: Spec) -> list[Spec]:
 
     cuDNN draws a dropout mask of its own. That ties an inference forward to a backward too, since
     a checkpointed layer runs first as inference and then as training, when its bias may need a
-    gradient.
+    gradient. And `sm90` quantises wide inputs in a way of its own.
     """
     desc = resolve(spec.descriptor)
-    tied = spec.dropout or (desc.engine and desc.is_training)
+    tied = spec.dropout or ((desc.engine or spec.fp8) and desc.is_training)
     kinds = [PassKind.usual(desc, backward) for backward in (False, True)] if tied else []
     passes = [Spec.of(spec.descriptor, kind) for kind in kinds]
     if spec.dropout and spec.bias and not (desc.engine or desc.bias_never_learns):

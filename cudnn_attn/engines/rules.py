@@ -27,13 +27,13 @@ class Rule(NamedTuple):
 
 
 def _suits_sm90(spec: Spec) -> bool:
-    """Only cudnn computes in FP8, and splits the keys of one query that has a bias.
+    """Only cudnn splits the keys of one query that has a bias.
 
     With sink logits its splits round the output three times, which training should not pay.
     """
     is_split = may_decode(spec) and (spec.s_q == 1 or not spec.bias)
     is_split = is_split and not (spec.sink_logits and spec.descriptor.is_training)
-    return serves(spec) or not (spec.has_scales or is_split)
+    return serves(spec) or spec.fp8 or not (spec.has_scales or is_split)
 
 
 def _is_slow_on_cudnn(spec: Spec) -> bool:
@@ -47,7 +47,8 @@ def _is_slow_on_cudnn(spec: Spec) -> bool:
     is_slow = is_mixed or spec.slopes_b or spec.d > 256
     is_slow = is_slow if may_decode(spec) else 0 < spec.page_size <= _SMALL_PAGE
     has_terms = spec.page_size and (spec.bias or spec.mask or spec.score_mod)
-    return serves(spec) and bool(spec.has_scales or spec.tree_drafts or is_slow or has_terms)
+    is_fp8_cache = spec.has_scales and (spec.page_size or not spec.fp8)
+    return serves(spec) and bool(is_fp8_cache or spec.tree_drafts or is_slow or has_terms)
 
 
 # cudnn draws a dropout mask of its own. So with dropout, no rule that comes ahead of it may depend

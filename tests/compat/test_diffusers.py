@@ -101,6 +101,15 @@ def test_each_argument_means_what_it_does_natively(options):
     )
 
 
+def test_only_the_8bit_backend_quantises(device):
+    q, k, v = small(device, s=200, hg=4)
+    exact = dispatch.dispatch_attention_fn(q, k, v, backend="cudnn_attn")
+    assert torch.equal(exact, ca.attention(q, k, v))
+    rough = dispatch.dispatch_attention_fn(q, k, v, backend="cudnn_attn_8bit")
+    assert torch.equal(rough, ca.attention(q, k, v, scales=ca.Scales()))
+    assert 0 < (rough - exact).norm() < 0.06 * exact.norm()
+
+
 def test_what_cannot_be_honoured_is_refused():
     given = small("cpu", hg=4)
     for name, options in (

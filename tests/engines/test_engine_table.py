@@ -116,7 +116,8 @@ def test_masks_without_our_kernels(name, engine):
         ({"s_q": 1, "bias_type": "post_scale_bias"}, "sm90", "serving"),
         ({"page_size": 16, "mask_b": 1}, "sm90", "serving"),
         ({"mask_b": 1}, "sm90", "forward"),
-        ({"fwd_tensor_type": "e4m3"}, "cudnn", ""),
+        ({"fwd_tensor_type": "e4m3"}, "sm90", "forward in eight bits"),
+        ({"fwd_tensor_type": "e4m3", "s_q": 1}, "sm90", "serving forward in FP8"),
     ],
     ids=str,
 )

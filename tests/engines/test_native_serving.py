@@ -414,3 +414,13 @@ def test_it_is_the_default_and_can_be_tuned(hopper, all_engines):
     check(case, "cuda", "sm90")
     answer = ca.tune(ca.describe(**Inputs(case, "cuda").for_inference()))
     assert {x.engine for x in answer.forward.timings if x.microseconds} == {"sm90", "cudnn"}
+
+
+def test_a_hint_that_is_too_small_cuts_no_sequence(native):
+    """It makes the step look small enough for each warp to compute the schedule."""
+    inputs = Inputs(
+        packed([1800], [2500], h=8, hg=2, page_size=16, mask=CAUSAL, engine=native), "cuda"
+    )
+    given = inputs.for_inference()
+    given["seqs"] = dataclasses.replace(given["seqs"], max_len_q=100)
+    inputs.compare({"out": ca.attention(**given)})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.native import heuristics, kernels
+from cudnn_attn.engines.native import fp8, heuristics, kernels
 from cudnn_attn.engines.native.problem import Sizes
 from cudnn_attn.engines.native.serving import caches
 from cudnn_attn.engines.native.serving import kernels as serving
@@ -122,6 +122,38 @@ def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
             assert "registers" in report
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("heads", serving.CACHE_CLASSES, ids=lambda heads: heads.d)
+def test_no_wgmma_in_eight_bits_is_serialised(heads):
+    sizes = {"b": 2, "h": 4, "s_q": 512, "s_kv": 512, "d": heads.d, "d_v": heads.d_v}
+    every = []
+    for terms in ({}, {"softcap": 3.0, "mask_b": 1}):
+        spec = Spec.of(ca.FADescriptor(**sizes, **terms, fwd_tensor_type="e4m3"), PassKind(False))
+        every += serving.Variant.of(spec, SM90, 90).kernels[2:]
+        if heads.d <= 256:
+            variant = kernels.Variant.of(spec, SM90)
+            tiles = variant.heads.forward
+            every += [kernels.forward(variant._replace(int8=x), tiles) for x in (False, True)]
+            every += [] if terms else fp8.quantizers(heads.d, tiles.block)[:1]
+    for kernel in every:
+        assert "Performance Loss" not in (report := ptxas_report(kernel)), report
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "wanted"),
+    [
+        (torch.bfloat16, {}, ["quantize_queries", "quantize_keys", "forward"]),
+        (torch.bfloat16, {"q": 1.0, "k": 1.0, "v": 1.0}, ["forward"]),
+        (torch.float8_e4m3fn, {}, ["forward"]),
+    ],
+)
+def test_only_wide_inputs_with_no_scale_become_int8(dtype, scales, wanted):
+    q, k, v = (x.to(dtype) for x in small("cpu", s=300))
+    with stubbed_launches() as launched:
+        ca.attention(q, k, v, scales=ca.Scales(**scales), engine="sm90")
+    assert [name for name in launched if name != "recast"] == wanted
+
+
 def ptxas_report(kernel, arch="sm_90"):
     """ptxas reports nothing for a kernel that comes from NVRTC's cache."""
     macros = (f"--define-macro={macro}" for macro in kernel.macros)
@@ -176,11 +208,10 @@ def test_a_step_that_fills_the_gpu_reserves_nothing_for_splits():
 
 
 def test_queries_beyond_the_reach_of_31_bits_are_refused():
-    caches.queries("sm90", torch.empty_strided((2, 4, 64), (2**33, 64, 1), device="meta"), "thd")
+    q = torch.empty(0, dtype=torch.bfloat16, device="meta")
+    caches.queries("sm90", q.new_empty_strided((2, 4, 64), (2**33, 64, 1)), "thd")
     with pytest.raises(ca.UnsupportedError, match="over 32 GiB"):
-        caches.queries(
-            "sm90", torch.empty_strided((2, 4, 64), (2**34, 64, 1), device="meta"), "thd"
-        )
+        caches.queries("sm90", q.new_empty_strided((2, 4, 64), (2**34, 64, 1)), "thd")
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):

@@ -25,6 +25,7 @@ class Architecture(ABC):
     # Its CTAs draw work tiles from a counter, and a serving step's launches overlap. Otherwise
     # each CTA takes one work tile.
     is_persistent: bool
+    has_fp8: bool = False  # a forward in eight bits
     is_portable: bool  # as for a `Kernel`
     most_smem_kib: int  # that is dynamic, in one CTA
     decode_pipeline: int  # the most bytes that a warp of csrc/decode/decode.cu has in flight
@@ -46,6 +47,10 @@ class Architecture(ABC):
 
         An fp32 bias with every row takes as many registers as a block's scores.
         """
+
+    def in_eight_bits(self, heads: HeadClass, is_plain: bool) -> HeadClass:
+        """With the tiles of such a forward. `is_plain` is whether no option takes registers."""
+        return heads
 
     @abstractmethod
     def training_kernel(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
-from cudnn_attn.engines.native import kernels, top_k
+from cudnn_attn.engines.native import fp8, kernels, top_k
 from cudnn_attn.engines.native.architecture import Architecture
 from cudnn_attn.engines.native.backward import BackwardLayout, backward
 from cudnn_attn.engines.native.forward import forward
@@ -18,7 +18,7 @@ from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.native.serving.scope import has_odd_heads, serves
 from cudnn_attn.engines.rewrites.base import Launch, Lowering, Quirk
 from cudnn_attn.engines.rewrites.filled_rows import filled_rows
-from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES
+from cudnn_attn.engines.rewrites.fp8 import WIDEN_FP8, WIDEN_QUERIES, widen
 from cudnn_attn.engines.rewrites.gradients import SHARED_KEYS
 from cudnn_attn.engines.rewrites.operands import (
     HEADS_OF_EIGHT,
@@ -31,30 +31,37 @@ from cudnn_attn.engines.rewrites.unseen import UNSEEN_KEYS, may_hide_keys
 from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
 from cudnn_attn.functions.program import learned
+from cudnn_attn.kernels.casts import RECAST
 from cudnn_attn.kernels.mask_tiles import MAP_BIAS, MAP_MASK
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
 TESTED_ON = (90,)  # the compute capabilities that the GPU tests have run on
 FUSED, SPLIT = Config("one pass"), Config("two kernels")  # stored tunings hold these names
-# These load whole KV blocks, also where a window starts inside one.
+# These load whole KV blocks, also where a window starts inside one. In int8, a block has one scale.
 _BEHIND_A_WINDOW = dataclasses.replace(
     UNSEEN_KEYS,
     applies=lambda s: (
-        bool(kernels.is_block_sparse(s) or s.dropout)
+        bool(kernels.is_block_sparse(s) or s.dropout or s.fp8)
         and s.band.low is not None
         and may_hide_keys(s)
     ),
 )
 _FILLED_ROWS = filled_rows(caps_weights=True)
-_OF_TRAINING = (WIDEN_FP8, _FILLED_ROWS, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
+_OF_TRAINING = (_FILLED_ROWS, HEADS_OF_EIGHT, SHARED_KEYS, _BEHIND_A_WINDOW, SCALE_SIGN)
 _ODD_CACHE = dataclasses.replace(
     HEADS_OF_EIGHT,
     reason="a cache's heads must fill whole 16 bytes",
     applies=has_odd_heads,
     remedy=lambda s, lower: pad_heads(s, lower, round_up(s.d, 16), round_up(s.d_v, 16)),
 )
-_OF_SERVING: Sequence[Quirk[Any, Any]] = (WIDEN_QUERIES, _ODD_CACHE, SCALE_SIGN)
+_OF_SERVING: Sequence[Quirk[Any, Any]] = (_ODD_CACHE, SCALE_SIGN)
+# Where the forward has chosen its own format, the backward gets the inputs as they came.
+_AFTER_EIGHT_BITS = dataclasses.replace(
+    WIDEN_FP8,
+    applies=lambda s: s.backward,
+    remedy=lambda s, lower: widen(s, lower, fp8.chooses_format),
+)
 _OF_TOP_K = top_k.TOP_K_AS_PAGES, top_k.TOP_K_AS_MASK
 
 _NOT_FOR_TANGENTS = frozenset(
@@ -82,7 +89,13 @@ class NativeEngine:
     ignores_declared_sizes = True
     needs_mask_ranges = False
     features = frozenset(Feature) - {Feature.FP32, Feature.FP64}
-    rewrites: Sequence[Quirk[Any, Any]] = (*_OF_TOP_K, *_OF_TRAINING, WIDEN_QUERIES, _ODD_CACHE)
+    rewrites: Sequence[Quirk[Any, Any]] = (
+        *_OF_TOP_K,
+        WIDEN_FP8,
+        *_OF_TRAINING,
+        WIDEN_QUERIES,
+        _ODD_CACHE,
+    )
 
     def __init__(self, arch: Architecture) -> None:
         self.arch, self.name = arch, arch.name
@@ -100,8 +113,8 @@ class NativeEngine:
         fits, is_plain = serves(spec) or heads, _NOT_FOR_TANGENTS.isdisjoint(spec.features)
         faults = {
             "takes no head size over 512, but for 576 in inference": not fits,
-            "takes pages, trees and batch_invariant only with no dropout or FP8 arithmetic, and"
-            " the first two with heads that fill whole 16 bytes": needs_serving
+            "takes pages, trees and batch_invariant only with no dropout, the first two with heads"
+            " that fill whole 16 bytes, and the last with an FP8 q only over pages": needs_serving
             and not serves(spec),
             "takes only a post-scale bias": spec.bias and spec.bias.pre_scale,
             "sums the gradients of a bias and of captured tensors in no fixed order": repeats
@@ -129,15 +142,23 @@ class NativeEngine:
             raise invalid("sm_margin", margin, expected)
         index = None if dry else target.index or 0
         gpu = _Gpu(self.arch, target.sm, sms, index, [])
-        is_serving = serves(top_k.rewritten(spec))
+        is_serving = serves(inner := top_k.rewritten(spec))
         launch, rewrites = (_serve, _OF_SERVING) if is_serving else (_train, _OF_TRAINING)
         lowering = Lowering[Spec, Args](target, lambda s, _: launch(s, config, gpu), dry=dry)
-        run = lowering.lower(spec, (*_OF_TOP_K, *rewrites))
+        run = lowering.lower(spec, (*_OF_TOP_K, _widening(self.arch, inner), *rewrites))
         built = lowering.finish(self.name, run, needs_bounds=False, checks_lengths=True)
         untested = () if target.sm in TESTED_ON else tuple(gpu.loaded)
-        if is_serving and set(built.workarounds) <= set(map(str, _OF_TOP_K)):
+        if is_serving and not spec.fp8 and set(built.workarounds) <= set(map(str, _OF_TOP_K)):
             built = dataclasses.replace(built, q_rope_from=serving_kernels.ROPE_FROM)
         return dataclasses.replace(built, keeps_margin=self.arch.is_persistent, untested=untested)
+
+
+def _widening(arch: Architecture, spec: Spec) -> Quirk[Any, Any]:
+    """The rewrite for whatever is in FP8 and has no kernel."""
+    if arch.has_fp8 and fp8.has_kernel(spec):
+        return _AFTER_EIGHT_BITS
+    is_cache = serves(spec) and (spec.page_size or not spec.fp8)
+    return WIDEN_QUERIES if is_cache else WIDEN_FP8
 
 
 def _learns(spec: Spec) -> bool:
@@ -169,11 +190,12 @@ def _serve(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
         spec.b, min(spec.tokens_q if spec.packed else spec.s_q, most), spec.s_kv, spec.packed
     )
     workspace = layout_of(spec, variant, sizes, spec.s_q, sms).starts[-1]
-    name = f"serving forward, heads of {variant.heads.d}/{variant.heads.d_v}"
+    name = f"serving forward{' in FP8' * spec.fp8}, heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
     shared = gpu.load([*variant.kernels, *_before_scores(spec)])
-    return Launch(spec, name, serving.serve(spec, variant, sms, index), workspace, shared)
+    run = serving.serve(spec, variant, sms, index)
+    return Launch(spec, name, fp8.around(spec, run, False) if spec.fp8 else run, workspace, shared)
 
 
 def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
@@ -186,8 +208,11 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
         name = "tangent"
         needed += [kernels.tangent(variant)]
     elif not spec.backward:
-        name = "forward"
-        needed += [kernels.forward(variant, tiles) for tiles in variant.heads.forwards]
+        name = "forward" + " in eight bits" * spec.fp8
+        forms = [variant, *[variant._replace(int8=True)] * spec.fp8]
+        needed += [kernels.forward(x, tiles) for x in forms for tiles in variant.heads.forwards]
+        for tiles in variant.heads.forwards * spec.fp8:
+            needed += [RECAST, *fp8.quantizers(variant.heads.d, tiles.block)]
     else:
         lengths = (spec.tokens_q, spec.tokens_kv) if spec.packed else (spec.s_q, spec.s_kv)
         layout = BackwardLayout.of(
@@ -206,7 +231,7 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
         return Launch(spec, name, workspace_bytes=workspace)
     shared, common = gpu.load(needed), (spec, variant, sms, index)
     run = backward(*common, fused) if spec.backward else forward(*common)
-    return Launch(spec, name, run, workspace, shared)
+    return Launch(spec, name, fp8.around(spec, run, True) if spec.fp8 else run, workspace, shared)
 
 
 def _workspace_bytes(spec: Spec, layout: BackwardLayout) -> int:

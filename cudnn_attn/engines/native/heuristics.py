@@ -16,6 +16,8 @@ class Tiles(NamedTuple):
     warpgroups: int = 2  # that compute
     registers: int = 232  # of a consumer's thread on `sm90`; the producer gets the rest
     ctas_per_sm: int = 1
+    v_stages: int = 0  # in eight bits: blocks of V in smem before they are transposed
+    transposed_stages: int = 0  # and after
 
 
 class HeadClass(NamedTuple):

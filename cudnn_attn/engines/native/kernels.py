@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_attn.checks.tensors import widened
 from cudnn_attn.engines.native.architecture import CSRC, Architecture
 from cudnn_attn.engines.native.heuristics import HeadClass, Tiles
 from cudnn_attn.engines.native.params import KeyBias, Listings, Params, Sums, TangentParams
@@ -38,8 +39,10 @@ class Variant(NamedTuple):
     dropout: bool = False
     wide_bias: bool = False  # in fp32
     max_scores: bool = False
+    fp8: bool = False  # a forward in eight bits
     score_mod: str = ""
     checks_indices: bool = False  # of the score_mod. A call's sizes choose it, for a forward
+    int8: bool = False  # of q and k. A call's dtypes and scales choose it
 
     @staticmethod
     def of(spec: Spec, arch: Architecture) -> "Variant":
@@ -48,8 +51,11 @@ class Variant(NamedTuple):
         heads = arch.head_class(spec.d, spec.d_v, has_margin, is_block_sparse(spec), table and wide)
         assert heads is not None
         flags = spec.softcap, spec.slopes_b, spec.bias and not table, spec.mask, table, spec.dbias
-        options = map(bool, (*flags, spec.dropout, wide, spec.max_scores))
-        return Variant._make((arch, heads, spec.dtype, *options, spec.score_mod, False))
+        options = [*map(bool, (*flags, spec.dropout, wide, spec.max_scores))]
+        if spec.fp8:
+            heads = arch.in_eight_bits(heads, not (any(options) or spec.score_mod))
+        rest = spec.fp8, spec.score_mod, False, False
+        return Variant._make((arch, heads, widened(spec.dtype), *options, *rest))
 
 
 def has_table(spec: Spec) -> bool:
@@ -58,7 +64,7 @@ def has_table(spec: Spec) -> bool:
 
 def has_wide_bias(spec: Spec) -> bool:
     """Whether the kernels read it in fp32, as they do any bias that is not in q's dtype."""
-    return spec.bias is not None and spec.bias.dtype != spec.dtype
+    return spec.bias is not None and spec.bias.dtype != widened(spec.dtype)
 
 
 def is_block_sparse(spec: Spec) -> bool:
@@ -80,7 +86,9 @@ class BackwardKernels(NamedTuple):
 
 @functools.cache
 def forward(variant: Variant, tiles: Tiles) -> Kernel[Params]:
-    return _training("forward", Params, variant, tiles, FEEDS_BACKWARD=1)
+    own = {"IS_FP8": 1, "IS_INT8": int(variant.int8)} if variant.fp8 else {}
+    own |= {"FEEDS_BACKWARD": int(not variant.fp8), "ALIGNS_BLOCKS": int(variant.int8)}
+    return _training("forward", Params, variant, tiles, **own)
 
 
 @functools.cache
@@ -130,7 +138,10 @@ def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
 
 @functools.cache
 def find_keys(dtype: torch.dtype, wide_bias: bool = False) -> Kernel[KeyBias]:
-    defines: dict[str, int | str] = {"ELEMENT": ELEMENTS[dtype], "HAS_WIDE_BIAS": int(wide_bias)}
+    defines: dict[str, int | str] = {
+        "ELEMENT": ELEMENTS[widened(dtype)],
+        "HAS_WIDE_BIAS": int(wide_bias),
+    }
     return Kernel(CSRC / "schedule/find_keys.cu", "find_keys", KeyBias, defines=defines)
 
 

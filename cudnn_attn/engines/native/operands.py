@@ -34,7 +34,8 @@ def _are_aligned(shape: Shape, strides: Shape, size: int) -> bool:
 def strides_of(x: Tensor, order: str) -> Strides:
     """In `UNIT`s."""
     axes = zip(order.replace("t", "s"), x.shape, x.stride(), strict=True)
-    steps = {axis: step // 8 for axis, size, step in axes if axis != "d" and size > 1}
+    each = UNIT // x.element_size()
+    steps = {axis: step // each for axis, size, step in axes if axis != "d" and size > 1}
     return Strides(*(steps.get(axis, 1) for axis in "bsh"))
 
 

@@ -84,6 +84,14 @@ class Schedule(NamedTuple):
     of_tiles: int = 0
 
 
+class Fp8Scales(NamedTuple):
+    q: int = 0
+    k: int = 0
+    v: int = 0
+    of_rows: int = 0
+    of_blocks: int = 0
+
+
 class Extras(NamedTuple):
     mask: MaskSource = packed(MaskSource())
     mask_tiles: TileMap = packed(TileMap())
@@ -95,6 +103,7 @@ class Extras(NamedTuple):
     program: ProgramParams = NO_PROGRAM
     dropout: DropoutParams = packed(DropoutParams())
     max_scores: int = 0
+    scales: Fp8Scales = packed(Fp8Scales())
 
 
 class Gate(NamedTuple):
@@ -127,6 +136,15 @@ class TangentParams(NamedTuple):
     common: Params
     out: int
     lse: int
+
+
+class Quantizing(NamedTuple):
+    common: Params
+    q: Rows
+    k: Rows
+    to_q: Rows
+    to_k: Rows
+    dtype: int
 
 
 class Listing(NamedTuple):

@@ -77,6 +77,9 @@ _WITH_A_WIDE_TABLE = {
 # Small CTAs stay small, and take more registers.
 _SMALL_DQ_WITH_A_WIDE_TABLE = Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2)
 
+# With the QK GEMM in eight bits, two consumers leave the tensor cores waiting for the softmax.
+_PLAIN_IN_EIGHT_BITS = {128: Tiles(80, 4, 1, warpgroups=3, registers=160)}
+
 # By `CacheClass.d`, the keys in a serving step's KV blocks: with several consumers, and with one.
 _SERVING_BLOCKS = {64: (128, 128), 128: (128, 64), 192: (128, 32), 256: (64, 0)}
 _MOST_STAGES, _FP8_STAGES = 4, 3
@@ -90,7 +93,7 @@ _INIT_FUSED = Kernel(
 
 class Sm90(Architecture):
     name, gpus = "sm90", range(90, 91)
-    is_persistent, is_portable = True, False
+    is_persistent, is_portable, has_fp8 = True, False, True
     decode_pipeline = 20 * 1024  # more measured slower
     most_smem_kib = _SMEM_KIB - 1
     decode_sequences = 1024
@@ -117,6 +120,10 @@ class Sm90(Architecture):
             return found._replace(forward=Tiles(64, 2, 1), dq=Tiles(32, 3, 1))
         return found
 
+    def in_eight_bits(self, heads: HeadClass, is_plain: bool) -> HeadClass:
+        tiles = _PLAIN_IN_EIGHT_BITS.get(heads.d, heads.forward) if is_plain else heads.forward
+        return heads._replace(forward=tiles, used_columns=None)
+
     def training_kernel(
         self, entry: str, params: type[P], heads: HeadClass, tiles: Tiles, macros: Macros
     ) -> Kernel[P]:
@@ -127,10 +134,14 @@ class Sm90(Architecture):
         return _INIT_FUSED, None
 
     def operand(self, x: Tensor, order: str, rows: int, index: int) -> Operand:
-        return mapped(x.data_ptr(), x.shape[-1], strides_of(x, order), rows, index)
+        columns = x.shape[-1] * x.element_size() // 2
+        return mapped(x.data_ptr(), columns, strides_of(x, order), rows, index)
 
     def serving_tiles(self, variant: Variant) -> tuple[int, Tiles]:
         """With as many stages as smem holds, less those that an FP8 cache needs."""
+        if variant.fp8_queries:
+            tiles = _fp8_serving_tiles(variant)
+            return 64 if variant.is_sliced else 64 * tiles.warpgroups, tiles
         if variant.is_sliced:
             return 64, _sliced_tiles(variant)
         d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
@@ -156,18 +167,20 @@ class Sm90(Architecture):
         room = (
             _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        is_staged = variant.fp8 and not variant.v_in_k
+        widens = variant.fp8 and not variant.fp8_queries
+        is_staged = widens and not variant.v_in_k
         fp8_stages = is_staged * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
-        if variant.fp8 and not is_staged:  # the producer holds a block in its registers
+        if widens and not is_staged:  # the producer holds a block in its registers
             own["SPARED_REGISTERS"] = 32
+        own["HAS_SCALES"] = int(widens)
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
     def cache_operand(self, variant: Variant, cache: Cache, d: int, index: int) -> Operand:
-        if variant.fp8:
+        if variant.fp8 and not variant.fp8_queries:
             return NO_OPERAND
         strides = Strides(token=cache.token_step * cache.unit // UNIT or 1)
-        return mapped(0, d, strides, _box(variant.tiles), index)
+        return mapped(0, d // (1 + variant.fp8), strides, _box(variant.tiles), index)
 
 
 SM90 = Sm90()
@@ -180,6 +193,19 @@ def _sliced_tiles(variant: Variant) -> Tiles:
     if variant.fp8 or variant.heads.d > 512:
         return Tiles(32, 2, 1, registers=224)
     return _IN_CHUNKS._replace(block=32 if variant.wide_bias else 64, registers=224)
+
+
+def _fp8_serving_tiles(variant: Variant) -> Tiles:
+    """K has a stage more than the untransposed V, or the pipelines would deadlock."""
+    d = variant.heads.d
+    if variant.is_sliced:
+        return Tiles(64, 2 + variant.v_in_k, 1, registers=224, v_stages=1, transposed_stages=2)
+    tiles = Tiles(128, 3, 1, registers=224, v_stages=1 if d == 256 else 2, transposed_stages=2)
+    if variant.narrow:
+        return tiles._replace(warpgroups=1, registers=200, ctas_per_sm=2, v_stages=1)
+    if d <= 128 and variant.is_plain:
+        return tiles._replace(warpgroups=3, registers=152, transposed_stages=3)
+    return tiles
 
 
 def _shared_bytes(tiles: Tiles) -> int:
@@ -199,6 +225,8 @@ def _box(tiles: Tiles) -> int:
 def _persistent(path: str, params: type[P], tiles: Tiles, own: Macros) -> Kernel[P]:
     """The kernel in csrc/sm90/`path`.cu."""
     macros = tile_macros(tiles, _shared_bytes(tiles)) | {"CONSUMER_REGISTERS": tiles.registers}
+    if tiles.transposed_stages:
+        macros |= {"V_STAGES": tiles.v_stages, "TRANSPOSED_STAGES": tiles.transposed_stages}
     return Kernel(
         source := CSRC / f"sm90/{path}.cu",
         source.stem,

@@ -3,6 +3,7 @@
 The inputs are quantised first, so both passes see the same values on any engine.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +30,14 @@ class Quantised(NamedTuple):
     given: Scales
 
     @staticmethod
-    def of(spec: Spec, args: Args) -> "Quantised":
+    def of(spec: Spec, args: Args, keeps_wide: bool = False) -> "Quantised":
+        """With `keeps_wide`, only a tensor whose scale is given is quantised."""
         assert args.scales is not None
         found = Quantised({}, {}, args.scales)
         names: Names = (*INPUTS, "dout") if spec.backward else INPUTS
         for name in names:
             x, scale, dtype = args[name], found.given_for(name), E5M2 if name == "dout" else E4M3
-            if x.dtype is dtype or not spec.fp8:
+            if x.dtype is dtype or not spec.fp8 or (keeps_wide and scale is None):
                 found.stored[name] = x.contiguous()
                 scale = x.new_ones((), dtype=torch.float32) if scale is None else scale
             else:
@@ -68,13 +70,15 @@ def _without_padding(spec: Spec, args: Args, name: Name) -> Tensor:
     return layouts.as_bhsd(args[name], spec.order).where(read[:, None, :, None], 0)
 
 
-def widen(spec: S, lower: Lower[S, A]) -> Runner[A]:
+def widen(
+    spec: S, lower: Lower[S, A], keeps_wide: Callable[[Args], bool] = lambda _: False
+) -> Runner[A]:
     dtype = widened(spec.dtype)
     inner = lower(spec.replace(dtype=dtype, kv_dtype=dtype).copied(*INPUTS))
 
     def run(args: A) -> None:
         args = _with_named_pages(spec, args)
-        found, wide = Quantised.of(spec, args), Tensors()
+        found, wide = Quantised.of(spec, args, keeps_wide(args)), Tensors()
         if spec.backward:
             found.stored["out"] = args.out
         for name, x in found.stored.items():
@@ -118,13 +122,18 @@ def widen_queries(spec: S, lower: Lower[S, A]) -> Runner[A]:
         q, out = recast(args.q, torch.bfloat16, from_scale=scales.q), args.out
         wide = out if out.dtype is q.dtype else q.new_empty(out.shape)
         inner(args | {"q": q, "out": wide})
-        if wide is not out:
-            to_scale = scales.v if scales.out is None else scales.out
-            recast(wide, out.dtype, to_scale=to_scale if out.itemsize == 1 else None, out=out)
-        if scales.amax is not None:
-            scales.amax[AMAX.index("out")].copy_(largest(wide))
+        write_output(wide, out, scales)
 
     return run
+
+
+def write_output(wide: Tensor, out: Tensor, scales: Any) -> None:
+    """From a kernel's bf16 output, which may be `out` itself."""
+    if wide is not out:
+        to_scale = scales.v if scales.out is None else scales.out
+        recast(wide, out.dtype, to_scale=to_scale if out.itemsize == 1 else None, out=out)
+    if scales.amax is not None:
+        scales.amax[AMAX.index("out")].copy_(largest(wide))
 
 
 WIDEN_QUERIES: Quirk[Any, Any] = Quirk(

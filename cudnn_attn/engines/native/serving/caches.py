@@ -38,9 +38,8 @@ def _steps(engine: str, shape: Shape, strides: Shape, size: int, order: str) -> 
 
 
 def queries(engine: str, q: Tensor, order: str) -> Rows:
-    _check_reach(
-        engine, 2 * sum((n - 1) * step for n, step in zip(q.shape, q.stride(), strict=True)), UNIT
-    )
+    last = sum((n - 1) * step for n, step in zip(q.shape, q.stride(), strict=True))
+    _check_reach(engine, last * q.element_size(), UNIT)
     return Rows.of(q, order)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudnn_attn.checks.tensors import widened
 from cudnn_attn.checks.values import round_up
 from cudnn_attn.engines.native.architecture import CSRC, Architecture
 from cudnn_attn.engines.native.heuristics import Tiles
@@ -49,7 +50,8 @@ class Variant(NamedTuple):
     softcap: bool = False
     alibi: bool = False
     tree: bool = False
-    fp8: bool = False
+    fp8: bool = False  # the cache
+    fp8_queries: bool = False
     depths: bool = False  # the tree meets a window or ALiBi
     invariant: bool = False
     mask: bool = False
@@ -69,18 +71,18 @@ class Variant(NamedTuple):
     def of(spec: Spec, arch: Architecture, sm: int) -> "Variant":
         heads = cache_class(spec.d, spec.d_v)
         assert heads is not None
-        options = spec.softcap, spec.slopes_b, spec.tree_drafts, spec.has_scales
+        options = spec.softcap, spec.slopes_b, spec.tree_drafts, spec.has_scales, spec.fp8
         depths = spec.tree_drafts and (spec.band.low is not None or spec.slopes_b)
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
-        may_narrow = arch.is_persistent and heads.d <= 192 and not is_fixed
+        may_narrow = arch.is_persistent and heads.d <= (128 if spec.fp8 else 192) and not is_fixed
         low, high = spec.band.low, spec.band.high
         short_band = low is not None and high is not None and high - low < _SHORT_BAND
         short_band = short_band and heads.d == 64 and not spec.batch_invariant
         terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores, spec.token_scales
         flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow, short_band))
         rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
-        return Variant._make((arch, heads, spec.dtype, *flags, *rest))
+        return Variant._make((arch, heads, widened(spec.dtype), *flags, *rest))
 
     @property
     def is_sliced(self) -> bool:
@@ -91,7 +93,7 @@ class Variant(NamedTuple):
     def is_plain(self) -> bool:
         """Whether no option takes registers."""
         terms = self.softcap, self.alibi, self.tree, self.mask, self.table, self.score_mod
-        return not (self.fp8 or self.max_scores or any(terms))
+        return not (self.fp8 != self.fp8_queries or self.max_scores or any(terms))
 
     @property
     def may_find_v_in_k(self) -> bool:
@@ -118,7 +120,8 @@ class Variant(NamedTuple):
     def decode_tiles(self) -> "DecodeTiles | None":
         """A row of an smem tile is a multiple of 128 bytes."""
         if self.invariant or self.is_sliced:
-            return _in_teams(self) if self.fp8 and not self.invariant else None
+            widens = self.fp8 and not (self.invariant or self.fp8_queries)
+            return _in_teams(self) if widens else None
         d, d_v = (round_up(n, 128) if self.fp8 else n for n in self.heads)
         key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
         block = 32 if 32 * key_bytes <= most else 16
@@ -141,6 +144,7 @@ class Variant(NamedTuple):
     def macros(self) -> dict[str, int | str]:
         macros = flag_macros(self, *SCORE_FLAGS, "tree", "depths", "token_scales")
         macros |= defines_of(self.score_mod, self.checks_indices) if self.score_mod else {}
+        macros |= {"IS_FP8": 1, "IS_INT8": 0} if self.fp8_queries else {}
         return macros | {
             "ELEMENT": ELEMENTS[self.dtype],
             "HEAD_DIM": self.heads.d,

@@ -15,6 +15,7 @@ from cudnn_attn.engines.native.params import (
     OPEN,
     Addresses,
     CacheScale,
+    Fp8Scales,
     Params,
     Schedule,
     ServingParams,
@@ -53,7 +54,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         own = variant._replace(v_in_k=v_in_k, checks_indices=may_stray(spec, args, sizes))
         layout = derived(functools.partial(layout_of, spec, own), sizes, longest, sms)
         own, rule = own._replace(narrow=layout.narrow), layout.rule
-        workspace = q.new_empty((layout.starts[-1] // 2,))
+        workspace = args.out.new_empty((layout.starts[-1] // 2,))
         base = workspace.data_ptr()
         header, counts, begin, end, tiles, partials, flags, lses, outs = (
             base + start for start in layout.starts[:-1]
@@ -68,11 +69,14 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
             for i, (x, cache) in enumerate(zip((k, v), caches, strict=True), 1):
                 operands[i] = arch.cache_operand(own, cache, x.shape[-1], index)
         scores = score_params(spec, args, sizes.b, held, serving=True)
+        extras = scores.extras
+        if variant.fp8_queries:
+            extras = extras._replace(scales=Fp8Scales(address(args.scales.q)))
         common = (
             *(*operands, problem_of(arch.name, spec, sizes)),
             Addresses(args.out.data_ptr(), address(args.lse), *scores.tensors),
             Tiling(rule.rows, spec.hg, 1, 1, *heuristics.Order.usual(sms * own.tiles.ctas_per_sm)),
-            *(schedule, 0, OPEN, scores.extras),
+            *(schedule, 0, OPEN, extras),
         )
         rows = queries(arch.name, q, order)
         rope = rows._replace(data=rows.data + 2 * kernels.ROPE_FROM)

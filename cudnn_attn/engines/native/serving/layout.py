@@ -53,7 +53,9 @@ def _decode(
     is_combine_bound = ranges * rows * spec.d_v >= _MOST_COMBINED * sizes.b * (
         1 + variant.is_sliced
     )
-    may_split = variant.is_sliced or (variant.arch.is_persistent and not variant.fp8)
+    may_split = variant.is_sliced or (
+        variant.arch.is_persistent and variant.fp8 == variant.fp8_queries
+    )
     if (is_combine_bound and may_split) or not fits:
         return None
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
@@ -71,13 +73,14 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -
     if spec.batch_invariant or own_tiles * spec.hg >= slots:
         shortest = LONGEST // tiles.block
     whole = sizes.most_tiles(sizes.rows * group, variant.rows)
+    likely = min(whole, sizes.b * -(-longest * group // variant.rows))  # `longest` is a hint
+    is_small = sizes.b <= 32 and max(2 * likely, whole) * spec.hg <= slots
     most_splits = -(-widest // (tiles.block * shortest))
     # A `SplitRule` makes no split shorter than this many of them allow.
     most = min(4 * slots // spec.hg, 2 * whole * most_splits) + 1
     rule = SplitRule(variant.rows, group, spec.hg, tiles.block, widest, slots, shortest, most)
     partials = (most + 1) * (most_splits > 1)
     entries = whole + partials
-    is_small = sizes.b <= 32 and 2 * whole * spec.hg <= slots
     if is_small:  # the rule then makes no more work tiles than there are slots
         entries = min(slots // spec.hg, whole * max(most_splits, 1))
         partials = entries * (most_splits > 1)

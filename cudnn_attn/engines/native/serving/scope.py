@@ -14,11 +14,12 @@ def serves(spec: Spec) -> bool:
     # Odd heads cost a padded copy of the cache, which pays only where no other kernel would do.
     if not cache_class(spec.d, spec.d_v) or (has_odd_heads(spec) and not spec.batch_invariant):
         return False
-    if spec.fp8 and not spec.page_size:
+    if spec.fp8 and spec.batch_invariant and not spec.page_size:
         return False
     if spec.batch_invariant or spec.descriptor.is_training:
         return spec.batch_invariant
-    if spec.page_size or spec.has_scales or spec.tree_drafts or spec.d > 512:
+    is_fp8_cache = spec.has_scales and not spec.fp8
+    if spec.page_size or is_fp8_cache or spec.tree_drafts or spec.d > 512:
         return True
     if spec.bias or spec.mask or spec.score_mod:  # the training kernels skip more empty tiles
         return is_decode_step(spec.b, spec.s_q, spec.s_kv)

@@ -22,6 +22,11 @@
 #ifndef HAS_TOKEN_SCALES
 #define HAS_TOKEN_SCALES 0
 #endif
+// With IS_FP8, q has eight bits too. With IS_INT8 as well, q and k are those of sm90/fwd/quantize.cu.
+#ifndef IS_FP8
+#define IS_FP8 0
+#define IS_INT8 0
+#endif
 constexpr bool IS_BLOCK_SPARSE = HAS_MASK || HAS_TABLE;  // see schedule/block_sparse.cuh
 
 // In elements. A packed tensor has a batch stride of 0.
@@ -109,7 +114,16 @@ struct Schedule {
   Sequence *of_tiles;  // an entry for each tile, those of long sequences first
 };
 
-// The params of a mask, a full bias, a score_mod, dropout and `max_scores`.
+// Of a forward in eight bits. A null pointer stands for 1.
+struct Fp8Scales {
+  const float *q, *k, *v;
+  float2 *of_rows;   // with IS_INT8, laid out as the LSE: a query's scale, and its product with the mean key
+  float *of_blocks;  // with IS_INT8, K's; see `block_slot`
+};
+
+INLINE float or_one(const float *scale) { return scale ? *scale : 1; }
+
+// The params of a mask, a full bias, a score_mod, dropout, `max_scores` and FP8.
 struct Extras {
   MaskSource mask;
   TileMap mask_tiles, bias_tiles;
@@ -120,6 +134,7 @@ struct Extras {
   Program program;
   DropoutParams dropout;
   float *max_scores;  // laid out as the LSE, and -inf at first
+  Fp8Scales scales;
 };
 
 // Which backward is faster depends on a mask's density, which only the GPU knows. So both are launched, and a

@@ -10,6 +10,9 @@
 #endif
 constexpr int used(int columns) { return columns < USED_COLUMNS ? columns : USED_COLUMNS; }
 
+// The 16-bit columns that hold a head in smem. With IS_FP8, each has two elements.
+constexpr int stored(int d) { return IS_FP8 ? (d + 127) / 128 * 64 : d; }
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr int TILE_ALIGNMENT = 1024;  // TMA and wgmma swizzle by the address
 #else

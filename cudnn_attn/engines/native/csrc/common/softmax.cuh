@@ -17,11 +17,12 @@ struct Softmax {
   float rounding[2] = {0, 0};                   // what packing to 16 bits has added to the dominant P
   float max_score[2] = {-INFINITE, -INFINITE};  // among the thread's own, with HAS_MAX_SCORES
 
-  // See kv/token_scales.cuh.
+  // See kv/token_scales.cuh and sm90/fwd/scaled_softmax.cuh.
   template <class Block>
   INLINE void load_scales(const Block &) {}
   template <int N>
-  INLINE void scale_dots(float (&)[N]) const {}
+  INLINE void scale_dots(float (&)[N], bool = true) const {}
+  INLINE bool needs_every_block_checked() const { return false; }
 
   // P = exp2(scores * factors - top), for a row's first block.
   template <int N>

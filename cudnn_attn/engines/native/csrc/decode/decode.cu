@@ -81,7 +81,7 @@ struct Loader {
     const u32 number = threadIdx.x / 4, line = threadIdx.x % 4;
     const char *const row =
         find_query(p.q, tile, PackGqaRow(p.common.problem, tile.unit, tile.start + number));
-    if (row && number < ROWS && 64 * line < p.common.problem.d) prefetch_to_l2(row + 128 * line);
+    if (row && number < ROWS && 64 * line < p.common.problem.d >> IS_FP8) prefetch_to_l2(row + 128 * line);
   }
 
   INLINE void load_next() {

@@ -30,7 +30,16 @@ struct Queries {
       for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
         const int eight =
             slice() * KEY_WIDTH / 8 + own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
-        if (row && 8 * eight < p.common.problem.d) eights[half][i] = __ldg(row + eight);
+        if (row && 8 * eight < p.common.problem.d)
+          eights[half][i] =
+              IS_FP8 ? widen_fp8(__ldg(reinterpret_cast<const uint2 *>(row) + eight)) : __ldg(row + eight);
+      }
+      if (IS_FP8) {  // fp16 holds it exactly, and takes the sign of both scales
+        const bool negates = (scales[half] = or_one(p.common.extras.scales.q)) * p.k_scale.of(work.unit) < 0;
+        const u32 signs = negates ? 0x80008000 : 0;
+        for (uint4 &x : eights[half]) x = {x.x ^ signs, x.y ^ signs, x.z ^ signs, x.w ^ signs};
+        if (negates) scales[half] = -scales[half];
+        continue;
       }
       if (!HAS_SCALES) continue;
       QueryScale scale;

@@ -53,12 +53,12 @@ struct SplitRule {
 
   // The most KV blocks in a work tile, given the batch's totals. Few tiles are split so as to fill one wave.
   // Many are split only if the longest would leave a long tail.
-  INLINE u32 limit(float all_tiles, float all_blocks, float longest) const {
+  INLINE u32 limit(float all_tiles, float all_blocks, float longest, bool are_few = false) const {
     const float work = all_blocks * key_heads, work_tiles = all_tiles * key_heads,
                 fair = __fdividef(work, slots);
-    const float wanted = 2 * work_tiles <= slots  ? __fdividef(work, slots - work_tiles)
-                         : longest <= 1.4f * fair ? longest
-                                                  : fair / 2;
+    const float wanted = are_few || 2 * work_tiles <= slots ? __fdividef(work, slots - work_tiles)
+                         : longest <= 1.4f * fair           ? longest
+                                                            : fair / 2;
     // A split sequence has fewer than twice `blocks / limit` entries.
     return ceilf(fminf(fmaxf(fmaxf(wanted, shortest), __fdividef(2 * all_blocks, most_partials)), 1e9f));
   }
@@ -150,7 +150,7 @@ struct InlineSchedule {
     const Sequence x = sequence_of(seqs, lane(), q, kv);
     const int tiles = p.rule.tiles(x), blocks = p.rule.blocks(x);
     const u32 all_tiles = __reduce_add_sync(~0u, tiles), all_blocks = __reduce_add_sync(~0u, tiles * blocks);
-    own = p.rule.split(x, p.rule.limit(all_tiles, all_blocks, __reduce_max_sync(~0u, blocks)));
+    own = p.rule.split(x, p.rule.limit(all_tiles, all_blocks, 0, true));
     past_entry = scan_in_warp(tiles * own.splits, [](int a, int b) { return a + b; });
     own.first_tile = own.first_partial = past_entry - tiles * own.splits;
   }

@@ -40,7 +40,7 @@ struct TokenScaledSoftmax : Softmax {
     }
   }
 
-  INLINE void scale_dots(float (&dots)[BLOCK / 2]) const { scale_columns(dots, of_k); }
+  INLINE void scale_dots(float (&dots)[BLOCK / 2], bool = true) const { scale_columns(dots, of_k); }
 
   INLINE void start(u32 (&probs)[BLOCK / 4], float (&scores)[BLOCK / 2], const float (&factors)[2]) {
     float nothing[4] = {};

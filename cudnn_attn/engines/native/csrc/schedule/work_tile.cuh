@@ -33,6 +33,13 @@ struct WorkTile {
   }
 };
 
+// `Fp8Scales::of_blocks` has a slot for each key, and a KV block uses that of its first. This is a sequence's
+// first slot.
+INLINE i64 block_slot(const Params &p, const WorkTile &work, int key_head) {
+  const i64 plane = i64(work.entry) * p.problem.over_group(p.problem.heads) + key_head;
+  return plane * p.problem.keys + work.sequence.kv_start;
+}
+
 template <Axis AXIS>
 INLINE int count_work_tiles(const Params &p) {
   const u32 *const sampled = p.extras.mask_tiles.sampled;

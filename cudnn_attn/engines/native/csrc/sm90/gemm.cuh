@@ -25,6 +25,25 @@ INLINE void gemm_nt(float (&result)[ROWS / 2], const SmemTile<64, DEPTH> &a, con
   wgmma_commit();
 }
 
+// The QK GEMM. With IS_FP8 it is in e4m3, or into integers in int8.
+template <class Sum, int ROWS, int COLUMNS>
+INLINE void gemm_qk(Sum (&result)[ROWS / 2], const SmemTile<64, COLUMNS> &a,
+                    const SmemTile<ROWS, COLUMNS> &b) {
+  if constexpr (IS_FP8) {
+    const SmemDescriptor left(&a, 16), right(&b, 16);
+    wgmma_fence();
+    UNROLL
+    for (int k = 0; k < HEAD_DIM / 32; ++k) {
+      const u32 slab = k / 4, within = k % 4 * 32;
+      wgmma_8(result, left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within),
+              k > 0);
+    }
+    wgmma_commit();
+  } else {
+    gemm_nt(result, a, b);
+  }
+}
+
 // An A operand in registers. Pair `i` is in the thread's row `i % 2`.
 template <int DEPTH>
 struct RegisterOperand {

@@ -1,4 +1,4 @@
-// wgmma, m64nNk16, with N / 2 accumulators in each thread.
+// wgmma, m64nNk16 or in eight bits m64nNk32, with N / 2 accumulators in each thread.
 
 #pragma once
 
@@ -59,9 +59,10 @@ INLINE void wgmma_wait(Registers &...registers) {
 #define NAMES_120 NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NAMES_128 NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define EIGHT(i)                                                                              \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define BOUND "+f"
+#define EIGHT(i)                                                                                    \
+  BOUND(d[i]), BOUND(d[i + 1]), BOUND(d[i + 2]), BOUND(d[i + 3]), BOUND(d[i + 4]), BOUND(d[i + 5]), \
+      BOUND(d[i + 6]), BOUND(d[i + 7])
 #define BOUND_8 EIGHT(0)
 #define BOUND_16 BOUND_8, EIGHT(8)
 #define BOUND_24 BOUND_16, EIGHT(16)
@@ -113,3 +114,32 @@ DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
+
+// The same in eight bits, where an smem operand is always K-major: e4m3 into floats, or int8 into integers.
+#define WGMMA_8(N, COUNT, ADD, TYPES)         \
+  "{ .reg .pred add; setp.ne.b32 add, %" #ADD \
+  ", 0;\n"                                    \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES " {" NAMES_##COUNT "}, "
+#define DEFINE_WGMMA_8(SUM, TYPES, SIGNS, N, COUNT, A, B, C, D, E, F)                                   \
+  INLINE void wgmma_8(SUM(&d)[COUNT], u64 a, u64 b, int add) {                                          \
+    asm volatile(WGMMA_8(N, COUNT, C, TYPES) "%" #A ", %" #B ", add" SIGNS "; }"                        \
+                 : BOUND_##COUNT                                                                        \
+                 : "l"(a), "l"(b), "r"(add));                                                           \
+  }                                                                                                     \
+  INLINE void wgmma_8(SUM(&d)[COUNT], const u32 *a, u64 b, int add) {                                   \
+    asm volatile(WGMMA_8(N, COUNT, F, TYPES) "{%" #A ", %" #B ", %" #C ", %" #D "}, %" #E ", add" SIGNS \
+                                             "; }"                                                      \
+                 : BOUND_##COUNT                                                                        \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                       \
+  }
+
+DEFINE_WGMMA_8(float, "f32.e4m3.e4m3", ", 1, 1", 32, 16, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA_8(float, "f32.e4m3.e4m3", ", 1, 1", 64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA_8(float, "f32.e4m3.e4m3", ", 1, 1", 80, 40, 40, 41, 42, 43, 44, 45)
+DEFINE_WGMMA_8(float, "f32.e4m3.e4m3", ", 1, 1", 128, 64, 64, 65, 66, 67, 68, 69)
+#undef BOUND
+#define BOUND "+r"
+DEFINE_WGMMA_8(u32, "s32.s8.s8", "", 32, 16, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA_8(u32, "s32.s8.s8", "", 64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA_8(u32, "s32.s8.s8", "", 80, 40, 40, 41, 42, 43, 44, 45)
+DEFINE_WGMMA_8(u32, "s32.s8.s8", "", 128, 64, 64, 65, 66, 67, 68, 69)

@@ -1,12 +1,15 @@
 // The training forward: persistent and warp-specialised, with Q work tiles and TMA loads.
+//
+// With IS_FP8, the QK GEMM is in eight bits, and the PV GEMM stays in bf16.
 
 #include "../../common/padding.cuh"
 #include "../tma_blocks.cuh"
 #include "../work_queue.cuh"
 #include "mainloop_wide.cuh"
+#include "scaled_softmax.cuh"
 
 struct SharedStorage {
-  SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
+  SmemTile<64, stored(HEAD_DIM)> q[TILE_STAGES][QUERY_TILES];
   SmemTile<BLOCK, K_COLUMNS> k[STAGES];
   SmemTile<BLOCK, V_COLUMNS> v[V_STAGES];
   PipelineBarriers<TILE_STAGES> q_barriers;
@@ -46,7 +49,7 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
     for_each_kv_block(p, work, [&](KvBlock block) {
       publish_block(smem.steps, k, block);
       UNROLL
-      for (int column = 0; column < HEAD_DIM; column += K_COLUMNS, k.advance())
+      for (int column = 0; column < stored(HEAD_DIM); column += K_COLUMNS, k.advance())
         load_kv_block(block, smem.k[k.stage()], p.k, work, head, k.expect(smem.k[0].LOADED_BYTES), column);
       before.first < 0 ? load_queries() : load_values();
       before = block;
@@ -67,8 +70,8 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
     float out[WIDTH / 2] = {}, factors[2];
     GmemTile to;
     consumer.mainloop(
-        out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head), Softmax(),
-        [&](const Softmax &softmax) {
+        out, blocks, RowMask(p, work, rows), Scores<QUERIES>(p, work, rows.head),
+        training_softmax(p, work, rows), [&](const auto &softmax) {
           const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
           UNROLL
           for (int half = 0; half < 2; ++half)

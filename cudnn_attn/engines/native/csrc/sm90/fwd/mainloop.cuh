@@ -11,11 +11,16 @@
 constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a consumer's output
 
 // A stage of K or V is a whole block, but in mainloop_wide.cuh.
-#define IN_CHUNKS (HEAD_DIM == 512 && !HAS_SCALES && !V_IN_K)
+#define IN_CHUNKS (HEAD_DIM == 512 && !HAS_SCALES && !IS_FP8 && !V_IN_K)
 #if IN_CHUNKS
 constexpr int K_COLUMNS = 128, V_COLUMNS = WIDTH, V_STAGES = SLICES, READING_WARPS = 4;
 #else
-constexpr int K_COLUMNS = HEAD_DIM, V_COLUMNS = HEAD_DIM_V, V_STAGES = STAGES, READING_WARPS = 4 * WARPGROUPS;
+constexpr int K_COLUMNS = stored(HEAD_DIM), READING_WARPS = 4 * WARPGROUPS;
+#ifdef V_STAGES  // V has eight bits too; see serving/mainloop_fp8.cuh
+constexpr int V_COLUMNS = stored(HEAD_DIM_V);
+#else
+constexpr int V_COLUMNS = HEAD_DIM_V, V_STAGES = STAGES;
+#endif
 #endif
 
 // ptxas overlaps a few of a block's exponentials with the previous block's PV GEMM. With plain scores,
@@ -65,6 +70,11 @@ struct Consumer {
     const int row = band.rows.row;
     const Dropout<QUERIES> dropout(rule.p, rule.work, row);
     float scores[BLOCK / 2];
+#if IS_INT8
+    u32 dots[BLOCK / 2];
+#else
+    auto &dots = scores;
+#endif
     u32 probs[BLOCK / 4];
     int stray = 0;
 
@@ -73,7 +83,9 @@ struct Consumer {
                                   const MaskAndBias<QUERIES> &mask_and_bias) {
       k.release();
       if (at_edge && n == 0) q.release();
-      softmax.scale_dots(scores);
+      UNROLL
+      for (int i = 0; i < BLOCK / 2 * IS_INT8; ++i) scores[i] = int(dots[i]);
+      softmax.scale_dots(scores, at_edge);
       finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);
     };
     // Issues block n's QK GEMM and the previous block's PV GEMM together, and then computes its P.
@@ -85,7 +97,7 @@ struct Consumer {
       if (STAGES > 2) v.wait_full();
       SharedStorage::fence_tiles();
       ping_pong.wait();
-      gemm_nt(scores, queries(), smem.k[k.stage()]);
+      gemm_qk(dots, queries(), smem.k[k.stage()]);
       // With two stages, V may still be in flight, so it is awaited after the QK GEMM is issued.
       if (STAGES <= 2) {
         v.wait_full();
@@ -94,7 +106,7 @@ struct Consumer {
       gemm_nn(out, probs, smem.values(v.stage()), first_column);
       ping_pong.pass();
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
-      wgmma_wait<OVERLAPS_NONE ? 0 : 1>(scores);
+      wgmma_wait<OVERLAPS_NONE ? 0 : 1>(dots);
       finish_block(n, block, at_edge, bias, mask_and_bias);
       if (OVERLAPS_MOST) finish_before_next_wait(v, scores);
       wgmma_wait<0>(out, probs);
@@ -107,13 +119,13 @@ struct Consumer {
     q.wait_full();
     k.wait_full();
     SharedStorage::fence_tiles();
-    gemm_nt(scores, queries(), smem.k[k.stage()]);
+    gemm_qk(dots, queries(), smem.k[k.stage()]);
     const KvBlock last = blocks.at(n, k.stage());
     const ColumnBias bias = rule.column_bias(last.first);
     softmax.load_scales(last);
     const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, last);
-    const int2 inner = band.inner_blocks(blocks);
-    wgmma_wait<0>(scores);
+    const int2 inner = softmax.needs_every_block_checked() ? int2{} : band.inner_blocks(blocks);
+    wgmma_wait<0>(dots);
     finish_block(n, last, true, bias, mask_and_bias);
     softmax.start(probs, scores, factors);
     dropout.zero(probs, rule.head, last.first);

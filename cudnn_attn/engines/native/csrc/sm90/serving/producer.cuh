@@ -1,7 +1,7 @@
 // The serving kernel's producer, which takes work tiles and loads them from any KV cache.
 //
-// With HAS_SCALES, it converts each FP8 tile to fp16. With V_IN_K, V is the first columns of K, as in MLA,
-// and is not loaded again.
+// With HAS_SCALES, it converts each FP8 tile to fp16, and with IS_FP8 it transposes V. With V_IN_K, V is the
+// first columns of K, as in MLA, and is not loaded again.
 
 #pragma once
 
@@ -117,6 +117,50 @@ struct KvProducer {
     NO_UNROLL
     while (waiting) widen_oldest((stage + FP8_STAGES - waiting) % FP8_STAGES);
   }
+#elif IS_FP8
+  // Each warp transposes the rows that it has loaded, so a stage of V needs no empty barrier.
+  static constexpr int SOURCES = V_IN_K ? STAGES : V_STAGES;
+  Pipeline<TRANSPOSED_STAGES> transposed{smem.transposed_barriers};
+#if V_IN_K
+  Pipeline<SOURCES> oldest{smem.k_barriers};
+#else
+  Pipeline<SOURCES> oldest{smem.v_barriers};
+#endif
+  int waiting = 0;
+
+  INLINE void transpose_oldest() {
+    oldest.wait_full();
+    Mbarrier &full = transposed.wait_empty();
+    auto &from = const_cast<SmemTile<BLOCK, V_IN_K ? K_COLUMNS : V_COLUMNS> &>(smem.values(oldest.stage()));
+    smem.transposed[transposed.stage()].fill(from);
+    fence_async_proxy();
+    full.arrive_as_warp();
+    oldest.advance();
+    transposed.advance();
+    --waiting;
+  }
+
+  INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
+    if (is_values || V_IN_K) {
+      if (waiting == SOURCES - V_IN_K) transpose_oldest();
+      ++waiting;
+    }
+    const auto fill = [&](auto &tile, Mbarrier &full) {
+      if (extent.in_boxes) return gather_boxes(tile, is_values ? p.v : p.k, rows, found, full, 0);
+      gather(tile, rows, found, extent.has_all, (is_values ? p.problem.d_v : p.problem.d) / 2);
+      cp_async_arrive(full);
+    };
+#if !V_IN_K
+    if (is_values) return fill(smem.v[v.stage()], smem.v_barriers.full[v.stage()]), v.advance();
+#endif
+    fill(smem.k[k.stage()], k.wait_empty());
+    k.advance();
+  }
+
+  INLINE void finish_item() {
+    NO_UNROLL
+    while (waiting) transpose_oldest();
+  }
 #else
   INLINE void load(bool is_values, NumberedRows rows, u32 found, BlockExtent extent) {
     const int step = is_values ? V_COLUMNS : K_COLUMNS, d = is_values ? p.problem.d_v : p.problem.d;
@@ -135,7 +179,7 @@ struct KvProducer {
 };
 
 INLINE void load_queries(const ServingParams &p, const WorkTile &work,
-                         SmemTile<64, HEAD_DIM> (&to)[QUERY_TILES]) {
+                         SmemTile<64, stored(HEAD_DIM)> (&to)[QUERY_TILES]) {
   NO_UNROLL
   for (int i = 0; i < QUERY_TILES; ++i) {
     const PackGqaRow own(p.common.problem, work.unit,
@@ -144,12 +188,12 @@ INLINE void load_queries(const ServingParams &p, const WorkTile &work,
       const char *const row = find_query(from, work, own);
       gather(tile, {from.data, 16}, row ? u32(row - from.data >> 4) : NO_ROW, false, columns);
     };
-    if constexpr (HEAD_DIM > ROPE_FROM) {
+    if constexpr (HEAD_DIM > ROPE_FROM && !IS_FP8) {
       load(reinterpret_cast<SmemTile<64, ROPE_FROM> &>(to[i]), p.q, p.common.problem.d);
       load(reinterpret_cast<SmemTile<64, 64> &>(to[i].slabs[to[i].SLABS - 1]), p.q_rope,
            p.common.problem.d - ROPE_FROM);
     } else {
-      load(to[i], p.q, p.common.problem.d);
+      load(to[i], p.q, p.common.problem.d >> IS_FP8);
     }
   }
 }

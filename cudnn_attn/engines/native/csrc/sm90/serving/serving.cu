@@ -5,9 +5,14 @@
 #include "../fwd/mainloop_wide.cuh"
 #include "mainloop_mla.cuh"
 #include "producer.cuh"
+#if IS_FP8
+#include "mainloop_fp8.cuh"
+#else
+#define HANDS_OVER 0
+#endif
 
 struct SharedStorage {
-  SmemTile<64, HEAD_DIM> q[TILE_STAGES][QUERY_TILES];
+  SmemTile<64, stored(HEAD_DIM)> q[TILE_STAGES][QUERY_TILES];
   SmemTile<BLOCK, K_COLUMNS> k[STAGES];
 #if V_IN_K
   INLINE const auto &values(int stage) const { return k[stage]; }
@@ -18,12 +23,18 @@ struct SharedStorage {
 #if FP8_STAGES
   Fp8Tile<BLOCK, HEAD_DIM> fp8[FP8_STAGES];
 #endif
+#if IS_FP8
+  TransposedValues transposed[TRANSPOSED_STAGES];
+  PipelineBarriers<TRANSPOSED_STAGES> transposed_barriers;
+#endif
   PipelineBarriers<TILE_STAGES> q_barriers;
   PipelineBarriers<STAGES> k_barriers;
   PipelineBarriers<V_STAGES> v_barriers;
   WorkQueue<SplitWorkTile> queue;
-#if V_IN_K || IN_CHUNKS
+#if (V_IN_K && !IS_FP8) || IN_CHUNKS
   SharedProbs handed;
+#elif HANDS_OVER
+  SharedWeights handed;
 #endif
 
   // The producer could not fence its cp.async copies without waiting for them, so the consumers do.
@@ -31,7 +42,8 @@ struct SharedStorage {
 };
 
 // Converts a Q tile to fp16 in place. Consumers that share it take a part each.
-INLINE void convert_queries(SmemTile<64, HEAD_DIM> &tile, int number, float k_scale, float (&scales)[2]) {
+INLINE void convert_queries(SmemTile<64, stored(HEAD_DIM)> &tile, int number, float k_scale,
+                            float (&scales)[2]) {
   QueryScale rows[2];
   const auto for_chunks = [&](int first, int step, auto visit) {
     UNROLL
@@ -51,7 +63,9 @@ INLINE void convert_queries(SmemTile<64, HEAD_DIM> &tile, int number, float k_sc
 }
 
 INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
-#if V_IN_K
+#if IS_FP8
+  Fp8Consumer consumer(smem, number);
+#elif V_IN_K
   MlaConsumer consumer(smem, number);
 #elif IN_CHUNKS
   WideConsumer consumer(smem, number);
@@ -66,7 +80,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 #endif
     const PackGqaTile rows(p.common.problem, work, work.start + first, 64, thread_row());
     float scales[2];
-    if (HAS_SCALES) {
+    if constexpr (HAS_SCALES) {
       consumer.q.wait_full();
       convert_queries(smem.q[consumer.q.stage()][consumer.tile], number, p.k_scale.of(work.unit), scales);
     }
@@ -77,11 +91,15 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
       for (int half = 0; half < 2; ++half) {
         rule.report_max_score(softmax, half);
         lses[half] = softmax.finish(half, sink_of(p, work, rows.own[half]), factors[half]);
-        if (HAS_SCALES) factors[half] *= p.v_scale.of(work.unit);
+        if (HAS_SCALES || IS_FP8) factors[half] *= p.v_scale.of(work.unit);
       }
     };
-    consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, serving_softmax(p, work),
-                      finish);
+#if IS_FP8
+    const Fp8Softmax at_first(or_one(p.common.extras.scales.q) * p.k_scale.of(work.unit));
+#else
+    const auto at_first = serving_softmax(p, work);
+#endif
+    consumer.mainloop(out, work.kv_blocks(p), TreeMask(p, work, rows, rule), rule, at_first, finish);
     const int column = consumer.first_column;
     UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -102,10 +120,13 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
       prefetch(p.common.v.map);
     }
     smem.q_barriers.init(128);
-    smem.k_barriers.init(128, READING_WARPS);
+    smem.k_barriers.init(128, HANDS_OVER ? 4 : READING_WARPS);
     smem.v_barriers.init(128, READING_WARPS);
     smem.queue.init();
-#if V_IN_K || IN_CHUNKS
+#if IS_FP8
+    smem.transposed_barriers.init(LOADING_WARPS);
+#endif
+#if (V_IN_K && !IS_FP8) || IN_CHUNKS || HANDS_OVER
     smem.handed.init();
 #endif
   };
