@@ -11,12 +11,16 @@ INLINE void for_padding_rows(const Params &p, const Schedule &schedule, int leng
   if (!schedule.header || !schedule.header->has_padding) return;
   const int per_entry = ceil_div(length, 32),
             groups = per_entry * (p.problem.packed ? 1 : p.problem.sequences);
+  // Padding comes in runs, which would keep one warp busy for long. So spare warps share a group's 32 rows.
+  const u32 shift = min(max(__clz(groups) - __clz(warps), 0), 5), shares = 1 << shift;
   NO_UNROLL
-  for (u32 group = warp; group < groups; group += warps) {
+  for (u32 unit = warp; unit < groups << shift; unit += warps) {
+    const u32 group = unit >> shift;
+    const bool is_own = !((lane() ^ unit) & shares - 1);
     const int entry = group / per_entry, first = group % per_entry * 32, row = first + lane();
     const int number = p.problem.packed ? last_at_most(schedule.begin, p.problem.sequences, row) : entry;
-    u32 rows =
-        __ballot_sync(~0u, row < length && (row < schedule.begin[number] || row >= schedule.end[number]));
+    u32 rows = __ballot_sync(
+        ~0u, is_own && row < length && (row < schedule.begin[number] || row >= schedule.end[number]));
     NO_UNROLL
     for (; rows; rows &= rows - 1) fill(entry, first + __ffs(rows) - 1);
   }
