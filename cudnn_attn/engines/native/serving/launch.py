@@ -71,7 +71,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         scores = score_params(spec, args, sizes.b, held, serving=True)
         extras = scores.extras
         if variant.fp8_queries:
-            extras = extras._replace(scales=Fp8Scales(address(args.scales.q)))
+            extras = extras._replace(scales=Fp8Scales(address(getattr(args.scales, "q", None))))
         common = (
             *(*operands, problem_of(arch.name, spec, sizes)),
             Addresses(args.out.data_ptr(), address(args.lse), *scores.tensors),

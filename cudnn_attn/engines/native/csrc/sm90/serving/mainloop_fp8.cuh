@@ -10,7 +10,7 @@
 #include "handover_fp8.cuh"
 #include "transpose.cuh"
 
-#define HANDS_OVER (HEAD_DIM == 576)
+#define HANDS_OVER (HEAD_DIM == 576)  // at 512, both consumers compute P
 
 template <class SharedStorage>
 struct Fp8Consumer {
