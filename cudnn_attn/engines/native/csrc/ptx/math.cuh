@@ -46,19 +46,6 @@ INLINE float rounded(float x) {
   return Elements<1>{{Element(pack<FORMAT>(x, 0))}}.get(0, FORMAT == Format::bf16);
 }
 
-#if __CUDA_ARCH__ >= 890
-// Four e4m3 numbers, which saturate.
-INLINE u32 pack_fp8(const float (&x)[4]) {
-  u32 four;
-  asm("{ .reg .b16 low, high;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(four)
-      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
-  return four;
-}
-#endif
-
 // Converts eight e4m3 numbers to fp16. They come out divided by WIDENED_UNIT.
 #if __CUDA_ARCH__ >= 890
 constexpr float WIDENED_UNIT = 1;

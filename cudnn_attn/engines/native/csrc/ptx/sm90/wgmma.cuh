@@ -41,6 +41,17 @@ INLINE void wgmma_wait(Registers &...registers) {
   (fence_registers(registers), ...);
 }
 
+// A register of an e4m3 A operand. The numbers saturate.
+INLINE u32 pack_fp8(const float (&x)[4]) {
+  u32 four;
+  asm("{ .reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return four;
+}
+
 // Inline assembly must list each register, by number in its text and again as an operand.
 #define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
