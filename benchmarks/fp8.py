@@ -11,10 +11,10 @@ import torch
 
 import cudnn_attn as ca
 
-from . import kernels, peers, vllm_steps
+from . import kernels, peers, vllm_kernels, vllm_steps
 from .peers import OURS
 from .rows import GRID_ROWS, KERNEL_ROWS, Problem, noise, relative_error
-from .serving import flash_3, replayed
+from .serving import flash_3
 from .steps import E4M3, Step, column
 from .vllm_kernels import FA3, FA4, FLASH_MLA, SPEED
 
@@ -28,21 +28,15 @@ STEPS = {name: vllm_steps.STEPS[name] for name in (*_SERVING, "prefill_8192")} |
 
 
 def race(contenders, error_of, repeats):
-    """Each contender makes its call. A peer that fails or is wrong gets no time."""
-    calls, errors, skipped = {}, {}, {}
-    for name, make in contenders.items():
-        try:
-            if not (error := error_of(call := make())) < 0.2:
-                raise ArithmeticError(f"a result is wrong: relative error {error:.3g}")
-            calls[name], errors[name] = call, round(100 * error, 2)
-        except Exception as failure:
-            if name == OURS:
-                raise
-            skipped[name] = f"{type(failure).__name__}: {str(failure)[:200]}"
-    times = replayed(calls, repeats)
-    result = {"microseconds": times, ERRORS: errors} | ({"skipped": skipped} if skipped else {})
-    theirs = [time for name, time in times.items() if name != OURS]
-    return result | ({SPEED: round(min(theirs) / times[OURS], 3)} if theirs else {})
+    """As `vllm_kernels.race`, with the error of each contender that gets a time."""
+    errors = {}
+
+    def check(name, call):
+        if not (error := error_of(call)) < 0.2:
+            raise ArithmeticError(f"a result is wrong: relative error {error:.3g}")
+        errors[name] = round(100 * error, 2)
+
+    return vllm_kernels.race(contenders, check, repeats) | {ERRORS: errors}
 
 
 def quantised(*wide):

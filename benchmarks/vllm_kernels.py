@@ -25,7 +25,7 @@ def race(contenders, check, repeats):
     calls, skipped = {}, {}
     for name, make in contenders.items():
         try:
-            check(call := make())
+            check(name, call := make())
             calls[name] = call
         except Exception as error:
             if name.startswith(OURS):
@@ -40,7 +40,7 @@ def race(contenders, check, repeats):
 
 
 def race_on(cache, contenders, repeats):
-    return race(contenders, lambda call: checked(cache, call, cache.options), repeats)
+    return race(contenders, lambda _, call: checked(cache, call, cache.options), repeats)
 
 
 def paged(step, repeats):
@@ -107,7 +107,7 @@ def mla_prefill(b, s_q, s_kv, h, repeats):
         return lambda: attend(q, k, v, s_q, of_q, s_kv, of_kv, **options)
 
     contenders = {OURS: mine, FA3: theirs}
-    return race(contenders, lambda call: require_close(call()[0][-1], wanted), repeats)
+    return race(contenders, lambda _, call: require_close(call()[0][-1], wanted), repeats)
 
 
 def top_k(b, s, h, n, repeats, top=2048):

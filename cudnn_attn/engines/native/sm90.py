@@ -167,17 +167,16 @@ class Sm90(Architecture):
         room = (
             _room(variant, variant.rows, tiles) - 2 * tiles.stages * tiles.block * variant.columns
         )
-        widens = variant.fp8 and not variant.fp8_queries
-        is_staged = widens and not variant.v_in_k
+        is_staged = variant.widens and not variant.v_in_k
         fp8_stages = is_staged * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
-        if widens and not is_staged:  # the producer holds a block in its registers
+        if variant.widens and not is_staged:  # the producer holds a block in its registers
             own["SPARED_REGISTERS"] = 32
-        own["HAS_SCALES"] = int(widens)
+        own["HAS_SCALES"] = int(variant.widens)
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
     def cache_operand(self, variant: Variant, cache: Cache, d: int, index: int) -> Operand:
-        if variant.fp8 and not variant.fp8_queries:
+        if variant.widens:
             return NO_OPERAND
         strides = Strides(token=cache.token_step * cache.unit // UNIT or 1)
         return mapped(0, d // (1 + variant.fp8), strides, _box(variant.tiles), index)

@@ -1,6 +1,6 @@
 """FP8 for an engine whose kernels take none: it runs on copies that are widened again.
 
-The inputs are quantised first, so both passes see the same values on any engine.
+The inputs are quantised first, so both passes see the same values, but for `keeps_wide`.
 """
 
 from collections.abc import Callable

@@ -90,10 +90,15 @@ class Variant(NamedTuple):
         return self.heads.d > 256
 
     @property
+    def widens(self) -> bool:
+        """Whether an FP8 cache is converted to fp16, since q has 16 bits."""
+        return self.fp8 and not self.fp8_queries
+
+    @property
     def is_plain(self) -> bool:
         """Whether no option takes registers."""
         terms = self.softcap, self.alibi, self.tree, self.mask, self.table, self.score_mod
-        return not (self.fp8 != self.fp8_queries or self.max_scores or any(terms))
+        return not (self.widens or self.max_scores or any(terms))
 
     @property
     def may_find_v_in_k(self) -> bool:
@@ -120,8 +125,7 @@ class Variant(NamedTuple):
     def decode_tiles(self) -> "DecodeTiles | None":
         """A row of an smem tile is a multiple of 128 bytes."""
         if self.invariant or self.is_sliced:
-            widens = self.fp8 and not (self.invariant or self.fp8_queries)
-            return _in_teams(self) if widens else None
+            return _in_teams(self) if self.widens and not self.invariant else None
         d, d_v = (round_up(n, 128) if self.fp8 else n for n in self.heads)
         key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
         block = 32 if 32 * key_bytes <= most else 16

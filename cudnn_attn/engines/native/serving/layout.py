@@ -53,9 +53,7 @@ def _decode(
     is_combine_bound = ranges * rows * spec.d_v >= _MOST_COMBINED * sizes.b * (
         1 + variant.is_sliced
     )
-    may_split = variant.is_sliced or (
-        variant.arch.is_persistent and variant.fp8 == variant.fp8_queries
-    )
+    may_split = variant.is_sliced or (variant.arch.is_persistent and not variant.widens)
     if (is_combine_bound and may_split) or not fits:
         return None
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)

@@ -29,38 +29,47 @@ constexpr bool HAS_TERMS = IS_BLOCK_SPARSE || HAS_ALIBI || HAS_BIAS || HAS_SCORE
 constexpr bool OVERLAPS_MOST = !HAS_TERMS && HEAD_DIM == 128 && WARPGROUPS == 2;
 constexpr bool OVERLAPS_NONE = !HAS_TERMS && !HAS_SOFTCAP && (HEAD_DIM == 256 || WARPGROUPS == 3);
 
-// `SharedStorage` has the tiles `q`, `k` and `values()`, their barriers, and `fence_tiles`, which makes the
-// loaded tiles visible to wgmma.
-template <class SharedStorage>
-struct Consumer {
+// A consumer's share of a work tile, and its side of the pipelines. `SharedStorage` has the tiles `q`, `k`
+// and `values()`, their barriers, and `fence_tiles`, which makes the loaded tiles visible to wgmma.
+template <class SharedStorage, int VALUE_STAGES>
+struct ConsumerPipelines {
   SharedStorage &smem;
   const int tile, first_column;
-  const PingPong<> ping_pong;
   Pipeline<TILE_STAGES> q{smem.q_barriers};
-  Pipeline<STAGES> k{smem.k_barriers}, v{smem.v_barriers};
+  Pipeline<STAGES> k{smem.k_barriers};
+  Pipeline<VALUE_STAGES> v;
 
-  INLINE Consumer(SharedStorage &smem, int number)
-      : smem(smem), tile(number / SLICES), first_column(number % SLICES * WIDTH), ping_pong(number) {}
+  INLINE ConsumerPipelines(SharedStorage &smem, int number, PipelineBarriers<VALUE_STAGES> &of_values)
+      : smem(smem), tile(number / SLICES), first_column(number % SLICES * WIDTH), v(of_values) {}
 
   // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
   INLINE auto &queries() const { return smem.q[q.stage() + (HEAD_DIM > 256) * (k.steps / 256)][tile]; }
 
-  // Releases the stages of a work tile in which this consumer has no row.
-  INLINE void skip(int count) {
+  // Releases the stages of a work tile in which this consumer has no row. It still takes any `turns`.
+  template <class... Turns>
+  INLINE void skip(int count, const Turns &...turns) {
     q.wait_full();
     q.release();
     NO_UNROLL
     for (int n = 0; n < count; ++n) {
       k.wait_full();
       k.release();
-      if (n > 0) {
-        ping_pong.wait();
-        ping_pong.pass();
-      }
+      if (n > 0) ((turns.wait(), turns.pass()), ...);
       v.wait_full();
       v.release();
     }
   }
+};
+
+template <class SharedStorage>
+struct Consumer : ConsumerPipelines<SharedStorage, STAGES> {
+  using Base = ConsumerPipelines<SharedStorage, STAGES>;
+  using Base::smem, Base::first_column, Base::q, Base::k, Base::v, Base::queries;
+  const PingPong<> ping_pong;
+
+  INLINE Consumer(SharedStorage &smem, int number) : Base(smem, number, smem.v_barriers), ping_pong(number) {}
+
+  INLINE void skip(int count) { Base::skip(count, ping_pong); }
 
   // Accumulates P V in `out`. `finish` gets the softmax while the last GEMM runs.
   template <class Blocks, class Band, class Rule, class AnySoftmax, class Finish>

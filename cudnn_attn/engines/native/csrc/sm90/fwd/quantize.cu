@@ -20,7 +20,7 @@ using Row = float[GROUPS][16];
 INLINE int column_in(int group) { return 64 * group + threadIdx.x % 4 * 16; }
 
 INLINE char *row_of(const Rows &x, int entry, int token, int head) {
-  return const_cast<char *>(x.data) + entry * x.batch_stride + token * x.token_stride + head * x.head_stride;
+  return x.data + entry * x.batch_stride + token * x.token_stride + head * x.head_stride;
 }
 
 // Eight numbers from `column` on, or zeros.

@@ -13,34 +13,15 @@
 #define HANDS_OVER (HEAD_DIM == 576)  // at 512, both consumers compute P
 
 template <class SharedStorage>
-struct Fp8Consumer {
+struct Fp8Consumer : ConsumerPipelines<SharedStorage, TRANSPOSED_STAGES> {
+  using Base = ConsumerPipelines<SharedStorage, TRANSPOSED_STAGES>;
+  using Base::smem, Base::first_column, Base::q, Base::k, Base::v, Base::queries;
   static constexpr int PV_COLUMNS = 64, CHUNKS = WIDTH / PV_COLUMNS;
-  SharedStorage &smem;
-  const int tile, first_column;
-  Pipeline<TILE_STAGES> q{smem.q_barriers};
-  Pipeline<STAGES> k{smem.k_barriers};
-  Pipeline<TRANSPOSED_STAGES> v{smem.transposed_barriers};
 #if HANDS_OVER
   Fp8Handover handover{smem.handed};
 #endif
 
-  INLINE Fp8Consumer(SharedStorage &smem, int number)
-      : smem(smem), tile(number / SLICES), first_column(number % SLICES * WIDTH) {}
-
-  INLINE void skip(int count) {
-    q.wait_full();
-    q.release();
-    NO_UNROLL
-    for (int n = 0; n < count; ++n) {
-      k.wait_full();
-      k.release();
-      v.wait_full();
-      v.release();
-    }
-  }
-
-  // The second term is 0. It keeps the compiler from holding a wide tile's many descriptors in registers.
-  INLINE auto &queries() const { return smem.q[q.stage() + (HEAD_DIM > 256) * (k.steps / 256)][tile]; }
+  INLINE Fp8Consumer(SharedStorage &smem, int number) : Base(smem, number, smem.transposed_barriers) {}
 
   // While one chunk of columns is added, the next one's GEMM runs.
   INLINE void add_product(float (&out)[WIDTH / 2], u32 (&probs)[BLOCK / 8], const float (&weights)[2]) {
