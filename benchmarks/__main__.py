@@ -28,6 +28,7 @@ from . import (
     peers,
     portable,
     pretraining,
+    random_calls,
     ranks,
     rules,
     serving,
@@ -42,7 +43,9 @@ from . import (
 from .rows import DIAGONAL_ROWS, KERNEL_ROWS
 
 GROUPS = {
-    "fastest": list(fastest.ROWS),
+    "fastest": [name for name in fastest.ROWS if name not in fastest.DOCUMENTS],
+    "documents": list(fastest.DOCUMENTS),
+    "random_calls": list(random_calls.ROWS),
     "deterministic": list(fastest.DETERMINISTIC_ROWS),
     "kernels": list(KERNEL_ROWS),
     "diagonals": list(DIAGONAL_ROWS),
@@ -51,6 +54,7 @@ GROUPS = {
     "fallbacks": list(fallbacks.ROWS),
     "varlen": list(varlen.ROWS),
     "masks": list(masks.ROWS),
+    "odd_masks": list(masks.ODD_ROWS),
     "score_mods": list(masks.SCORE_ROWS),
     "mask_costs": list(mask_costs.ROWS),
     "serving": [*serving.STEPS, *serving.DECODES, *serving.ROWS],
@@ -67,6 +71,7 @@ GROUPS = {
     "rules": list(rules.ROWS),
     "stalls": [*shapes.ROWS, *startup.ROWS],
     "vllm_kernels": list(vllm_kernels.ROWS),
+    "vllm_512": list(vllm_kernels.WIDE_ROWS),
     "vllm_fp8": list(vllm_kernels.FP8_ROWS),
     "vllm_serving": list(vllm_serving.ROWS),
 }
@@ -84,9 +89,11 @@ TIMED = (
     | host.ROWS
     | models.ROWS
     | pretraining.ROWS
+    | random_calls.ROWS
     | ranks.ROWS
     | rules.ROWS
     | vllm_kernels.ROWS
+    | vllm_kernels.WIDE_ROWS
     | vllm_kernels.FP8_ROWS
     | vllm_serving.ROWS
 )
@@ -95,7 +102,7 @@ TIMED |= {
     for name, row in fastest.DETERMINISTIC_ROWS.items()
 }
 ROWS = [name for group in GROUPS.values() for name in group]
-NEED_VLLM = vllm_kernels.ROWS | vllm_serving.ROWS
+NEED_VLLM = vllm_kernels.ROWS | vllm_kernels.WIDE_ROWS | vllm_serving.ROWS
 
 
 def main():
@@ -137,6 +144,7 @@ def main():
             (kernels, KERNEL_ROWS),
             (training, training.ROWS),
             (masks, masks.ROWS),
+            (random_calls, random_calls.ROWS),
             (rules, rules.ROWS),
             (serving, serving.STEPS | serving.DECODES),
             (fp8, fp8.RACES),

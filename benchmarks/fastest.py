@@ -1,6 +1,7 @@
 """Each pass against the fastest peer's: by default, and if asked after `tune`."""
 
 import gc
+import itertools
 import statistics
 import time
 
@@ -10,11 +11,11 @@ import cudnn_attn as ca
 
 from . import kernels, peers
 from .kernels import PASSES
-from .rows import GRID_ROWS, KERNEL_ROWS, SOFTCAP_ROW, Problem
+from .rows import DOCUMENT_ROWS, GRID_ROWS, KERNEL_ROWS, SOFTCAP_ROW, Problem
 
-ROWS = {f"fastest_{name}": row for name, row in (KERNEL_ROWS | GRID_ROWS).items()}
-SOFTCAP = "fastest_softcap"  # not among the workloads of the mean
-ROWS[SOFTCAP] = SOFTCAP_ROW
+WORKLOADS = {f"fastest_{name}": row for name, row in (KERNEL_ROWS | GRID_ROWS).items()}
+DOCUMENTS = {f"documents_{name}": row for name, row in DOCUMENT_ROWS.items()}
+ROWS = WORKLOADS | DOCUMENTS | {"fastest_softcap": SOFTCAP_ROW}
 DETERMINISTIC_ROWS = {
     f"deterministic_{name}": KERNEL_ROWS[name] for name in ("causal", "docs32", "d64")
 }
@@ -94,18 +95,19 @@ def deterministic(row, repeats):
 
 
 def summarise(rows):
-    summary, rows = {}, {name: row for name, row in rows.items() if name != SOFTCAP}
-    for stage in STAGES:
-        runs = {name: row[stage] for name, row in rows.items() if stage in row}
+    summary, means = {}, {"workloads": (WORKLOADS, 1.13), "documents": (DOCUMENTS, 1.3)}
+    for stage, (kind, (names, target)) in itertools.product(STAGES, means.items()):
+        runs = {name: row[stage] for name, row in rows.items() if name in names and stage in row}
         speeds = {f"{n} {d}": x for n, run in runs.items() for d, x in run["speed"].items()}
+        title = f"{kind}, {stage}"
         if speeds:
             mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-            summary[f"{stage}: speed over the fastest peer (target: 1.1)"] = round(mean, 3)
-            summary[f"{stage}: the worst of {len(speeds)} (target: 0.97)"] = (
+            summary[f"{title}: speed over the fastest peer (target: {target})"] = round(mean, 3)
+            summary[f"{title}: the worst of {len(speeds)} (target: 1)"] = (
                 f"{speeds[worst]}, {worst}"
             )
         if memory := [run["memory"] for run in runs.values() if "memory" in run]:
-            summary[f"{stage}: peak memory over FlashAttention-3's, at worst (target: 1)"] = max(
+            summary[f"{title}: peak memory over FlashAttention-3's, at worst (target: 1)"] = max(
                 memory
             )
     return summary

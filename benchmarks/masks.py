@@ -13,12 +13,13 @@ from .rows import noise, require_close
 
 TOKENS = 32768
 (FLEX,) = peers.PEERS["flex"]
+INTERVALS = "cudnn_intervals"
 
 
-def of_family(name, s):
+def of_family(name, s, b=None):
     (causal, vectors), visible = FAMILIES[name](s)
     mask = ca.masks.from_flashmask(indices_of(vectors, s), causal)
-    return TOKENS // s, s, {"mask": mask}, visible
+    return b or TOKENS // s, s, {"mask": mask}, visible
 
 
 def sink_tokens():
@@ -60,22 +61,30 @@ FAMILY_ROWS = {
     for s in (8192, 32768)
     for name in FAMILIES
 }
-ROWS = FAMILY_ROWS | SCORE_ROWS | {"sink_tokens": sink_tokens}
+# These have 28/4 heads, and also run on the frontend's kernels for masks.
+ODD_ROWS = {f"{name}_odd": functools.partial(of_family, name, 16384, 1) for name in FAMILIES}
+ODD_ROWS["sink_tokens_odd"] = sink_tokens
+ROWS = FAMILY_ROWS | ODD_ROWS | SCORE_ROWS | {"sink_tokens": sink_tokens}
 
 
 def measure(name, with_flex, repeats):
     b, s, options, visible, *score_mod = ROWS[name]()
-    *inputs, dout = (noise(b, s, heads, 128) for heads in (32, 8, 8, 32))
+    h, hg = (28, 4) if name in ODD_ROWS else (32, 8)
+    *inputs, dout = (noise(b, s, heads, 128) for heads in (h, hg, hg, h))
     ca.clear_cache()
-    calls = {
-        peers.OURS: peers.differentiated(functools.partial(ca.attention, **options), inputs, dout)
-    }
-    if with_flex:
-        calls[FLEX] = peers.flex_calls(visible, inputs, dout, *score_mod)
-        for got, wanted in zip(*([f(), *g()] for f, g in calls.values()), strict=True):
+    attend = functools.partial(ca.attention, **options)
+    calls = {peers.OURS: peers.differentiated(attend, inputs, dout)}
+    ours = [calls[peers.OURS][0](), *calls[peers.OURS][1]()]
+    engine = " + ".join(dict.fromkeys(record.engine for record in ca.cached_plans()))
+    others = {FLEX: peers.flex_calls(visible, inputs, dout, *score_mod)} if with_flex else {}
+    if name in ODD_ROWS:
+        others[INTERVALS] = peers.differentiated(
+            functools.partial(attend, engine=INTERVALS), inputs, dout
+        )
+    for forward, backward in others.values():
+        for got, wanted in zip(ours, (forward(), *backward()), strict=True):
             require_close(got, wanted)
-    result = kernels.timed(name, calls, {}, max(repeats // 4, 1))
-    result["engine"] = " + ".join(dict.fromkeys(record.engine for record in ca.cached_plans()))
+    result = kernels.timed(name, calls | others, {}, max(repeats // 4, 1)) | {"engine": engine}
     result["density"] = options["mask"].density if "mask" in options else None
     if with_flex:
         theirs, ours = (sum(result[d][who] for d in kernels.PASSES) for who in (FLEX, peers.OURS))
@@ -86,12 +95,16 @@ def measure(name, with_flex, repeats):
 
 def summarise(rows):
     speeds, summary = {name: row["speed"] for name, row in rows.items() if "speed" in row}, {}
-    if "sink_tokens" in speeds:
-        summary["sink tokens over FlexAttention (target: at least 1.6)"] = speeds.pop("sink_tokens")
     if scored := {name: speeds.pop(name) for name in SCORE_ROWS if name in speeds}:
         summary["over FlexAttention (targets: 1.6 for documents, and else 1.3)"] = scored
     if speeds:
         mean = round(statistics.geometric_mean(speeds.values()), 3)
-        summary[f"{len(speeds)} masks over FlexAttention (target: at least 1.8)"] = mean
+        summary[f"{len(speeds)} masks over FlexAttention (target: at least 2)"] = mean
         summary["the worst of those (target: at least 1.3)"] = min(speeds.values())
+    passes = {
+        f"{n} {d}": row[d] for n, row in rows.items() if n in ODD_ROWS for d in kernels.PASSES
+    }
+    if over := {name: round(t[INTERVALS] / t[peers.OURS], 3) for name, t in passes.items()}:
+        worst = min(over, key=over.get)
+        summary[f"the worst pass over {INTERVALS} (target: at least 1)"] = f"{over[worst]}, {worst}"
     return summary

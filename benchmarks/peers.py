@@ -17,16 +17,15 @@ from . import raw
 
 def operands(problem):
     tensors = problem.q, problem.k, problem.v
-    return [x[0] for x in tensors] if problem.row.documents else tensors
+    return [x[0] for x in tensors] if problem.row.is_packed else tensors
 
 
 def differentiated(attend, inputs, dout):
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = attend(*leaves)
     dout = dout.view(out.shape)
-    return lambda: attend(*leaves), lambda: torch.autograd.grad(
-        out, leaves, dout, retain_graph=True
-    )
+    backward = functools.partial(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+    return functools.partial(attend, *leaves), backward
 
 
 def by_head(attend):
@@ -35,7 +34,7 @@ def by_head(attend):
 
 def our_options(problem):
     row, cu_seqlens, seqs = problem.row, problem.cu_seqlens, None
-    if row.documents:
+    if row.is_packed:
         seqs = ca.Packed(cu_seqlens, cu_seqlens.clone() if row.separate_offsets else None)
     mask = {"causal": True} if row.window == (None, 0) else {"window": row.window}
     return mask | {"seqs": seqs, "softcap": row.softcap}
@@ -83,8 +82,8 @@ def flash(module, problem):
     options = {"causal": row.window[1] == 0}
     options |= {} if row.window[0] is None else {"window_size": row.window}
     options |= {"softcap": row.softcap} if row.softcap else {}
-    function = module.flash_attn_varlen_func if row.documents else module.flash_attn_func
-    if row.documents:
+    function = module.flash_attn_varlen_func if row.is_packed else module.flash_attn_func
+    if row.is_packed:
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), problem.cu_seqlens)
         options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), problem.longest)
     return differentiated(
@@ -96,9 +95,10 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
-def flash_2_call(q, k, v, cu_seqlens, longest, left=None, causal=True, dropout_p=0.0):
+def flash_2_call(q, k, v, cu_seqlens, longest, window=(None, 0), dropout_p=0.0):
     """The operator behind SDPA's flash backend, which also takes windows and packed batches."""
-    window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
+    causal, (left, right) = window[1] == 0, window
+    window = {} if left is None else {"window_size_left": left, "window_size_right": right}
     return torch.ops.aten._flash_attention_forward(
         q, k, v, cu_seqlens, cu_seqlens, longest, longest, dropout_p, causal, False, **window
     )[0]
@@ -106,7 +106,7 @@ def flash_2_call(q, k, v, cu_seqlens, longest, left=None, causal=True, dropout_p
 
 def flash_2(problem):
     row = problem.row
-    arguments = problem.cu_seqlens if row.documents else None, problem.longest, row.window[0]
+    arguments = problem.cu_seqlens if row.is_packed else None, problem.longest, row.window
     return differentiated(lambda *x: flash_2_call(*x, *arguments), operands(problem), problem.dout)
 
 
@@ -121,9 +121,10 @@ def sdpa_call(backend, causal=True):
 
 
 def sdpa_cudnn(problem):
-    if problem.row.documents or problem.row.window != (None, 0):
+    if problem.row.is_packed or problem.row.window[0] is not None:
         raise NotImplementedError("SDPA takes this mask only as a dense tensor")
-    return differentiated(sdpa_call(SDPBackend.CUDNN_ATTENTION), operands(problem), problem.dout)
+    attend = sdpa_call(SDPBackend.CUDNN_ATTENTION, problem.row.window[1] == 0)
+    return differentiated(attend, operands(problem), problem.dout)
 
 
 def flex(problem):
@@ -132,7 +133,7 @@ def flex(problem):
 
     def visible(b, h, i, j):
         seen = j <= i if left is None else (j <= i) & (j >= i - left)
-        return seen & (document[i] == document[j]) if row.documents else seen
+        return seen & (document[i] == document[j]) if row.is_packed else seen
 
     return flex_calls(visible, (problem.q, problem.k, problem.v), problem.dout)
 

@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True)
 class Row:
-    """bf16, aligned bottom-right. With `documents`, the `s_q` tokens are packed, at random cuts."""
+    """bf16, aligned bottom-right. With `documents` or a `median`, the `s_q` tokens are packed."""
 
     title: str
     b: int
@@ -19,9 +19,25 @@ class Row:
     hg: int = 8
     d: int = 128
     window: tuple = (None, 0)
-    documents: int = 0
+    documents: int = 0  # cut at random points
+    median: int = 0  # of log-normal lengths up to 8192, as in real text
     softcap: float | None = None
     separate_offsets: bool = False  # the host cannot tell that both sides have the same lengths
+
+    @property
+    def is_packed(self):
+        return bool(self.documents or self.median)
+
+    @property
+    def bounds(self):
+        if not self.median:
+            cuts = random.Random(0).sample(range(1, self.s_q), max(self.documents - 1, 0))
+            return [0, *sorted(cuts), self.s_q]
+        draw, found = random.Random(self.s_q + self.h), [0]
+        while found[-1] < self.s_q:
+            length = min(1 + int(self.median * draw.lognormvariate(0, 1.3)), 8192)
+            found.append(min(found[-1] + length, self.s_q))
+        return found
 
 
 KERNEL_ROWS = {
@@ -43,6 +59,15 @@ GRID_ROWS = {
     for name, window in (("causal", (None, 0)), ("full", (None, None)))
     for s in (1, 4, 16)
 }
+
+# Groups of 5 to 7 heads, as in Qwen 2.5, Llama 4 and Mixtral 8x22B.
+DOCUMENT_ROWS = {
+    f"{k}k_{h}_{hg}": Row(f"{k}k tokens, {h}/{hg} x {d}", 1, 1024 * k, None, h, hg, d, median=600)
+    for k, h, hg, d in [
+        (8, 28, 4, 128), (16, 28, 4, 128), (32, 28, 4, 128), (16, 40, 8, 128), (32, 48, 8, 128),
+        (16, 12, 2, 128), (16, 14, 2, 64), (32, 14, 2, 64), (32, 7, 1, 128),
+    ]
+}  # fmt: skip
 
 SOFTCAP_ROW = Row("2 x 8192, softcap 30", 2, 8192, softcap=30.0)
 
@@ -83,8 +108,7 @@ class Problem:
         self.row, self.s_kv = row, row.s_kv or row.s_q
         self.q, self.dout = (self.random(row.s_q, row.h) for _ in range(2))
         self.k, self.v = (self.random(self.s_kv, row.hg) for _ in range(2))
-        cuts = random.Random(0).sample(range(1, row.s_q), max(row.documents - 1, 0))
-        self.bounds = [0, *sorted(cuts), row.s_q]
+        self.bounds = row.bounds
         self.cu_seqlens = torch.tensor(self.bounds, dtype=torch.int32, device="cuda")
         self.longest = int(self.cu_seqlens.diff().max())
         self.expected = self.formula()
@@ -107,7 +131,7 @@ class Problem:
         q, k, v = (x.requires_grad_() for x in inputs)
         (left, right), outs = self.row.window, []
         for first, past in itertools.pairwise(self.bounds):
-            rows, keys = slice(first, past), slice(first, past if self.row.documents else None)
+            rows, keys = slice(first, past), slice(first, past if self.row.is_packed else None)
             scores = torch.einsum("ihd,jd->hij", q[rows], k[keys, 0]) * self.row.d**-0.5
             scores = cap * (scores / cap).tanh() if (cap := self.row.softcap) else scores
             offset = scores.shape[2] - scores.shape[1]

@@ -71,9 +71,8 @@ def document_mask(b, s):
 
 def packed(lengths, h, hg, d, causal, repeats):
     seqs = ca.Packed.from_lengths(lengths, device="cuda")
-    theirs = functools.partial(
-        peers.flash_2_call, cu_seqlens=seqs.cu_seqlens_q, longest=max(lengths), causal=causal
-    )
+    given = {"cu_seqlens": seqs.cu_seqlens_q, "window": (None, 0 if causal else None)}
+    theirs = functools.partial(peers.flash_2_call, longest=max(lengths), **given)
     ours = functools.partial(ca.attention, causal=causal, seqs=seqs)
     return compare(
         ours, theirs, [noise(sum(lengths), n, d) for n in (h, hg, hg)], repeats, is_sdpa=False

@@ -9,8 +9,9 @@ import torch
 
 import cudnn_attn as ca
 
+from . import peers
 from .peers import OURS
-from .rows import noise, require_close
+from .rows import Problem, Row, noise, require_close
 from .serving import checked, replayed
 from .steps import MLA, Step, column
 from .vllm_steps import STEPS, Cache, flash, flash_mla, ours
@@ -110,6 +111,23 @@ def mla_prefill(b, s_q, s_kv, h, repeats):
     return race(contenders, lambda _, call: require_close(call()[0][-1], wanted), repeats)
 
 
+def head_size_512(b, s_q, s_kv, h, hg, causal, repeats):
+    """The training forward. Only vLLM's FlashAttention-4 has this head size on Hopper."""
+    window = None, 0 if causal else None
+    problem = Problem(Row("", b, s_q, s_kv, h, hg, 512, window))
+    q, k, v = (x.flatten(0, 1) for x in (problem.q, problem.k, problem.v))
+    of_q, of_kv = (column(range(0, b * s + 1, s)) for s in (s_q, s_kv))
+
+    def theirs():
+        from vllm.vllm_flash_attn import flash_attn_varlen_func as attend
+
+        options = {"causal": causal, "return_softmax_lse": True, "fa_version": 4}
+        return lambda: attend(q, k, v, s_q, of_q, s_kv, of_kv, **options)[0]
+
+    contenders = {OURS: lambda: peers.ours(problem)[0], FA4: theirs}
+    return race(contenders, lambda _, call: problem.check(call()), repeats)
+
+
 def top_k(b, s, h, n, repeats, top=2048):
     """DeepSeek-V3.2's sparse MLA. Each query is a sequence, over pages of one token.
 
@@ -180,6 +198,12 @@ ROWS |= _rows(
     [(64, 2, 128, 8192), (64, 1, 16, 8192), (4, 1, 128, 32768), (1, 4096, 128, 32768),
      (1, 4096, 16, 32768)],
 )  # fmt: skip
+
+WIDE_ROWS = _rows(
+    head_size_512,
+    "512_{}x{}_over_{}_{}_{}",
+    [(1, 4096, 4096, 8, 2, True), (1, 2048, 8192, 32, 4, True), (4, 4096, 4096, 1, 1, False)],
+)
 
 # Memory bounds the bf16 step of these: it reads over 100 MB, and does few FLOPs for each byte.
 _BOUND_BY_MEMORY = [

@@ -44,6 +44,7 @@ TRAINING = (
     {"window": documents(**BAND)}
     | chosen(test_native.CASES, "gaps left_padded no_keys fused_packed negative_logits blind_rows")
     | chosen(test_native.CASES, "split_rows one_token hidden_keys odd_strides")
+    | chosen(test_native.CASES, "split_rows_by_heads split_rows_of_sinks")
     | chosen(test_native.CASES, "learned_key_bias key_bias_in_fp32 dropout dropout_in_a_window")
     | chosen(test_native.CASES, "dropout_with_hidden_keys max_scores negative_max_scores")
     | chosen(test_native_masks.CASES, "shared_by_heads swin_in_fp32 bias_in_fp64")
@@ -52,6 +53,8 @@ TRAINING = (
         "tiled_mask": Case(b=1, s_q=260, s_kv=200, pattern="small_blocks", pattern_axes="h"),
         "mask_in_a_window": Case(b=1, s_q=150, s_kv=400, pattern="two_gaps", **BAND),
         "mask_and_splits": Case(b=1, h=2, hg=1, s_q=600, s_kv=100, pattern="small_blocks"),
+        "documents_and_splits": Case(b=1, h=2, hg=1, s_q=900, pattern="documents", d=32),
+        "splits_of_slices": Case(b=1, h=8, hg=1, s_q=130, s_kv=70, d=320, d_v=264),
         "softcap_and_alibi": documents(d=80, softcap=1.7, alibi="bh", dtype=torch.float16),
         "score_mod": documents(pattern="eviction", bias="hq", score_mod="learned_periods"),
         "head_size_128": documents(d=128, **BAND),
@@ -75,6 +78,12 @@ def test_both_backwards(name, shared_folder, monkeypatch):
             launched
         )
         assert "sum_splits" in launched or "split" not in name
+
+
+@pytest.mark.exhaustive
+def test_the_splits_keep_to_their_slots(shared_folder, monkeypatch):
+    monkeypatch.setattr(heuristics.KvTiles, "slots", lambda *_: 7)
+    check(Inputs(TRAINING["split_rows_by_heads"], "cpu"), shared_folder)
 
 
 @pytest.mark.exhaustive

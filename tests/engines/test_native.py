@@ -94,6 +94,8 @@ CASES = {
     "split_rows": Case(b=1, s_q=2100, s_kv=77, h=2, hg=1),
     "split_rows_packed": packed([1500, 900], [77, 200], h=2, hg=1, spare=9, d=128),
     "split_rows_wide": Case(b=1, s_q=1100, h=2, hg=1, d=320, mask=CAUSAL),
+    "split_rows_by_heads": packed([700, 9, 260], h=7, hg=1, mask=CAUSAL, spare=3, dlse=True),
+    "split_rows_of_sinks": Case(s_q=1300, h=3, hg=1, mask={"window": (70, 0), "sink_tokens": 4}),
     "many_sequences": packed([i * 7 % 23 for i in range(700)], mask=CAUSAL, spare=40),
     "many_sequences_128": packed([i * 7 % 90 for i in range(200)], mask=CAUSAL, d=128),
     "gaps": dataclasses.replace(packed([99, 199]), spans_q=[(4, 60), (90, 100)]),
@@ -178,6 +180,45 @@ def test_the_fused_backward_in_each_order(name, d, monkeypatch, native):
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
     for sms in (26, 1):
         run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - sms), native)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("name", [name for name in ORDERS if "sinks" not in name])
+def test_the_fused_backward_can_repeat_its_bits(name, d, monkeypatch, hopper):
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    inputs = Inputs(
+        dataclasses.replace(ORDERS[name], d=d, deterministic=True, engine="sm90"), "cuda"
+    )
+    for sms in (multiprocessors, 5):
+        inputs.case = dataclasses.replace(inputs.case, sm_margin=multiprocessors - sms)
+        inputs.compare(first := inputs.run())
+        for _ in range(10):
+            assert all(map(torch.equal, inputs.run().values(), first.values()))
+    assert all("one pass" in r.kernel for r in ca.cached_plans() if r.direction == "backward")
+
+
+def test_split_tiles_repeat_their_bits_among_many_sequences(way, native):
+    """The sequences' order decides the splits, and several warps sort these."""
+    lengths = [600 + i * 37 % 90 if i % 9 == 0 else 5 for i in range(300)]
+    inputs = Inputs(
+        packed(lengths, h=5, hg=1, mask=CAUSAL, deterministic=True, engine=native), "cuda"
+    )
+    inputs.compare(first := inputs.run())
+    for _ in range(50):
+        assert all(map(torch.equal, inputs.run().values(), first.values()))
+
+
+@pytest.mark.parametrize("slots", [1, 7, 40])
+def test_the_splits_keep_to_their_slots(slots, way, monkeypatch, native):
+    monkeypatch.setattr(heuristics.KvTiles, "slots", lambda *_: slots)
+    run(CASES["split_rows_by_heads"], native)
+
+
+@pytest.mark.parametrize("h", [3, 4])
+def test_a_cluster_takes_many_work_tiles(h, hopper):
+    """Its CTAs take two heads of an even group, and else adjacent rows, which may not exist."""
+    run(packed([1500, 1, 0, 64, 129, 700] * 4, h=2 * h, d=512, mask=CAUSAL, spare=5), "sm90")
 
 
 @pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])

@@ -15,7 +15,7 @@ from cudnn_attn.runtime.compiler import compile_cubin
 FILES = [path.relative_to(CSRC) for path in sorted(CSRC.rglob("*.cu*"))]
 SHARED = [str(path) for path in FILES if "sm90" not in path.parts]
 # ptxas never sees a function that no kernel calls, so these are looked for in the text.
-HOPPER = r'"[^"\n]*\b(wgmma|mbarrier|async\.bulk|setmaxnreg|stmatrix|elect|fence\.proxy)'
+HOPPER = r'"[^"\n]*\b(wgmma|mbarrier|async\.bulk|setmaxnreg|stmatrix|elect|cluster|fence\.proxy)'
 
 
 def serving_variant(has_options):
@@ -65,7 +65,8 @@ def test_a_shared_header_compiles_alone(header):
 @pytest.mark.exhaustive
 def test_the_shared_kernels_compile():
     dtype = torch.bfloat16
-    every = [kernels.SCHEDULE, kernels.find_keys(dtype), kernels.sum_splits(dtype)]
+    every = [kernels.SCHEDULE, kernels.find_keys(dtype)]
+    every += kernels.splitting(kernels.Variant(SM80, HEAD_CLASSES[0], dtype, mask=True))
     every += [serving.SCHEDULE_SPLITS, serving.merge(dtype), serving.decode(serving_variant(False))]
     assert {x.source for x in every} == {
         CSRC / x for x in SHARED if x.endswith(".cu") and not x.startswith("sm80/")

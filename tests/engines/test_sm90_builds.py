@@ -35,13 +35,14 @@ TERMS["score_mod"] = trace_score_mod(lambda s, b, h, i, j: s - 0.1 * i, torch.de
 def test_no_wgmma_is_serialised(heads, options):
     """The two dtypes differ in one word of an instruction, so they take turns."""
     dtype = (torch.bfloat16, torch.float16)[sum(options) % 2]
-    every = [kernels.SCHEDULE, kernels.sum_splits(dtype), kernels.find_keys(dtype)]
+    every = [kernels.SCHEDULE, kernels.find_keys(dtype)]
     for has_margin in (False, True):
         chosen = SM90.head_class(heads.d, heads.d_v, has_margin)
         variant = kernels.Variant(SM90, chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
         every += kernels.split_backward(variant).all
         every += kernels.fused(variant).all if heads.fused else []
+        every += [kernels.fused(variant, True).dkv] if heads.fused and not variant.bias else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
@@ -112,6 +113,7 @@ def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
     flags |= {"may_narrow": heads.d <= 192, "token_scales": "s" in letters}
+    flags |= {"may_cluster": heads.d == 512 and "f" not in letters and letters != "cat"}
     flags |= {"short_band": "w" in letters and heads.d == 64}
     flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(

@@ -26,6 +26,7 @@ class Architecture(ABC):
     # each CTA takes one work tile.
     is_persistent: bool
     has_fp8: bool = False  # a forward in eight bits
+    orders_dq: bool = False  # its fused backward can be deterministic
     is_portable: bool  # as for a `Kernel`
     most_smem_kib: int  # that is dynamic, in one CTA
     decode_pipeline: int  # the most bytes that a warp of csrc/decode/decode.cu has in flight

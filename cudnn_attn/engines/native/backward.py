@@ -14,13 +14,31 @@ from cudnn_attn.engines.native.counters import counters_of
 from cudnn_attn.engines.native.extras import score_params
 from cudnn_attn.engines.native.heuristics import HeadClass, Order, Tiles
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
-from cudnn_attn.engines.native.params import Addresses, Gate, Gradient, Params, Sums, Tiling
+from cudnn_attn.engines.native.params import UNSPLIT, Addresses, Gate, Params, QSplits, Tiling
 from cudnn_attn.engines.native.problem import Sizes, WorkTiles, list_bytes, problem_of, schedule
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import address
-from cudnn_attn.runtime.jit import THREADS, Kernel
+from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.launches import derived, fixed, recorded, step
+
+_SPLIT_BYTES = 32  # of a `QSplit`
+_WIDEST_SLICE = 256  # as in csrc/common/dkv_epilogue.cuh
+
+
+class Workspace(NamedTuple):
+    """The sizes of a backward's buffers, or their offsets, or their addresses."""
+
+    stats: int
+    dq_accum: int
+    dq_turns: int
+    progress: int
+    split_counts: int
+    splits_of_tickets: int
+    splits_of_slots: int
+    partials: int
+    schedule: int
+    end: int = 0
 
 
 class BackwardLayout(NamedTuple):
@@ -31,37 +49,72 @@ class BackwardLayout(NamedTuple):
     by_keys: WorkTiles
     by_queries: WorkTiles
     dkv: Tiles
-    splits: int
-    starts: tuple[int, ...]  # offsets of the stats, dq_accum, `Progress`, the schedule and the end
+    slots: int  # for the partials of split KV tiles
+    starts: Workspace
     gate: Gate = Gate()
 
     @staticmethod
     def of(
         spec: Spec, heads: HeadClass, sizes: Sizes, sms: int, fused: bool | None
     ) -> "BackwardLayout":
-        group = spec.h // spec.hg
         if fused is None:
             length = sizes.typical(sizes.keys) * (heuristics.SHOWN_BY_A_BIAS if spec.bias else 1)
             length *= heuristics.WITH_DROPOUT if spec.dropout and heads.d == 64 else 1
             load = sizes.b * sizes.mean(sizes.rows) * spec.h / sms
-            fused = heuristics.prefers_fused(heads, spec.band, length, group, load)
+            fused = heuristics.prefers_fused(heads, spec.band, length, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv
-        rows = kernels.stats_rows(dkv)
         by_queries = WorkTiles.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, sms)
-        keys, units = 64 if heads.is_wide else 64 * dkv.warpgroups, spec.hg * heads.slices
-        count, queries = sizes.most_tiles(sizes.keys, keys) * units, sizes.typical(sizes.rows)
-        splits = heuristics.splits(count, queries * group, sms)
-        splits = 1 if spec.batch_invariant else splits
-        together, order = group, Order.usual(sms)
-        if fused and splits == 1 and not spec.mask:
-            tiles = None if spec.ragged else -(-sizes.keys // keys)
-            together, order = heuristics.fused_order(spec.band, tiles, count, group, sms)
-        by_keys = WorkTiles.of(sizes, True, Tiling(keys, units * splits, together, splits, *order))
-        sides, padded = (by_keys, by_queries), sizes.most_tiles(sizes.rows, rows) * rows
-        of_fused = 4 * heads.d * spec.h * padded, 128 + round_up(8 * sizes.b * spec.h, 128)
-        parts = 16 * spec.h * padded, *(part * fused for part in of_fused)
-        starts = tuple(itertools.accumulate((0, *parts, list_bytes(sizes, sides) * spec.ragged)))
-        return BackwardLayout(fused, padded, *sides, dkv, splits, starts)
+        by_keys, slots = _kv_tiles(spec, heads, dkv, sizes, sms, fused)
+        rows = kernels.stats_rows(dkv)
+        padded = sizes.most_tiles(sizes.rows, rows) * rows
+        width = min(spec.d, _WIDEST_SLICE) + min(spec.d_v, _WIDEST_SLICE)
+        parts = Workspace(
+            stats=16 * spec.h * padded,
+            dq_accum=fused * 4 * heads.d * spec.h * padded,
+            dq_turns=fused * spec.deterministic * spec.h * padded // 8,
+            progress=fused * (128 + 8 * sizes.b * spec.h),
+            split_counts=8 * by_keys.may_split,
+            splits_of_tickets=_SPLIT_BYTES * by_keys.total * by_keys.may_split,
+            splits_of_slots=_SPLIT_BYTES * slots,
+            partials=4 * slots * by_keys.tokens * width,
+            schedule=list_bytes(sizes, (by_keys, by_queries)) * spec.ragged,
+        )
+        starts = itertools.accumulate(round_up(part, 128) for part in (0, *parts[:-1]))
+        return BackwardLayout(fused, padded, by_keys, by_queries, dkv, slots, Workspace(*starts))
+
+
+def _kv_tiles(
+    spec: Spec, heads: HeadClass, dkv: Tiles, sizes: Sizes, sms: int, fused: bool
+) -> tuple[WorkTiles, int]:
+    """With the slots that their splits may take."""
+    band, group, units = spec.band, spec.h // spec.hg, spec.hg * heads.slices
+    keys = 64 if heads.is_wide else 64 * dkv.warpgroups
+    count, queries = sizes.most_tiles(sizes.keys, keys) * units, min(sizes.rows, spec.s_q)
+    if band.low is not None and band.high is not None and not band.sinks:
+        queries = min(queries, band.high - band.low + keys)
+    known = heuristics.KvTiles(count, units, sizes.b, queries * group)
+    slots = known.slots(
+        band, spec.ragged, kernels.is_block_sparse(spec), sms, sms * dkv.ctas_per_sm
+    )
+    slots = 0 if spec.batch_invariant else slots
+    together, order = group, Order.usual(sms)
+    if fused and spec.deterministic:
+        order = heuristics.ordered_dq(sms)
+    elif fused and not spec.mask:
+        tiles = None if spec.ragged else -(-sizes.keys // keys)
+        together, order = heuristics.fused_order(band, tiles, count, group, sms)
+    chunks = max(2 * sms // max(count, 1), 1) if slots else 1
+    whole = WorkTiles.of(sizes, True, Tiling(keys, units, together, chunks, *order))
+    return whole._replace(total=count + slots, may_split=slots > 0), slots
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel[Params]
+    side: WorkTiles
+    grid: int
+    boxes: tuple[
+        int, ...
+    ] = ()  # the tile heights of q, k, v, dout and out, as far as it loads them
 
 
 def backward(
@@ -69,75 +122,66 @@ def backward(
 ) -> Runner[Args]:
     """With `fused` None, each call's sizes decide."""
     arch, heads, order = variant.arch, variant.heads, spec.order
-    sum_splits = kernels.sum_splits(variant.dtype)
-    most_helpers = sms if spec.descriptor.sm_margin else 2**31 - 1
+    split_tiles, sum_splits = kernels.splitting(variant)
+    most_sums = sms if spec.descriptor.sm_margin else 2**31 - 1
 
     def lay_out(sizes: Sizes) -> tuple[BackwardLayout, ...]:
         """The backwards to launch, over one workspace. Under a mask, a gate picks one of two."""
         usual = BackwardLayout.of(spec, heads, sizes, sms, fused)
-        is_gated = heads.masked_fused_from and fused is None and usual.fused and usual.splits == 1
-        if not (spec.mask and is_gated):
+        if not (spec.mask and heads.masked_fused_from and fused is None and usual.fused):
             return (usual,)
-        if (other := BackwardLayout.of(spec, heads, sizes, sms, False)).splits > 1:
-            return (usual,)
+        other = BackwardLayout.of(spec, heads, sizes, sms, False)
         rows = spec.mask.b * spec.mask.h * min(sizes.rows, spec.s_q)
         least = min(rows * heads.masked_fused_from // TILE**2 // SAMPLE + 1, 2**30)
         return usual._replace(gate=Gate(least, 2**31 - 1)), other._replace(gate=Gate(0, least))
 
-    def launches_of(
-        layout: BackwardLayout,
-    ) -> list[tuple[Kernel[Params], WorkTiles, int, tuple[int, ...]]]:
-        """Each kernel with its work, its most CTAs, and the tile heights of q, k, v, dout and
-        out, as far as it loads them."""
-        tiles = fixed(layout.dkv)
+    def launches_of(layout: BackwardLayout) -> list[_Launch]:
+        tiles, by_keys, by_queries = fixed(layout.dkv), layout.by_keys, layout.by_queries
         keys, rows, most = heads.dq.block, tiles.block, arch.most_ctas(tiles.ctas_per_sm, sms)
-        own = kernels.fused(variant) if layout.fused else kernels.split_backward(variant)
+        own = kernels.backward(variant, layout.fused, spec.deterministic)
         of_dq = arch.most_ctas(1 if layout.fused else heads.dq.ctas_per_sm, sms)
-        boxes = (rows, 64, 64, rows, rows)[: 4 + layout.fused]
+        of_dq = derived(min, by_queries.total, of_dq)
         first_loads = not (layout.fused and arch.is_persistent)
-        found = [
-            (own.first, layout.by_queries, of_dq, (64, keys, keys, 64, 64) * first_loads),
-            (own.dkv, layout.by_keys, most, boxes),
-        ]
-        return [*found, (own.last, layout.by_queries, of_dq, ())] if own.last else found
+        boxes = (rows, 64, 64, rows, rows)[: 4 + layout.fused]
+        found = [_Launch(own.dkv, by_keys, derived(min, by_keys.total, most), boxes)]
+        if by_keys.may_split:
+            sums = _Launch(sum_splits, by_keys, derived(min, layout.slots, most_sums))
+            found = [_Launch(split_tiles, by_keys, 1), *found, sums]
+        first = _Launch(own.first, by_queries, of_dq, (64, keys, keys, 64, 64) * first_loads)
+        return [first, *found, *([_Launch(own.last, by_queries, of_dq)] if own.last else [])]
 
     @recorded
     def run(args: Args) -> None:
         held: list[Tensor] = []  # until the launches
         inputs = [loadable(x) for x in (args.q, args.k, args.v, args["dout"], args.out)]
-        lse, dk, dv, sizes = args["lse"], args["dk"], args["dv"], Sizes.of(args.batch(order))
+        lse, sizes = args["lse"], Sizes.of(args.batch(order))
         layouts = derived(lay_out, sizes)
-        workspace = lse.new_empty((max(layout.starts[-1] for layout in layouts) // 4,))
-        splits, dk_parts, dv_parts = layouts[0].splits, dk, dv
-        if splits > 1:  # fp32 partials. No kernel writes their padding
-            fresh = lse.new_empty if args.seqlens is None else lse.new_zeros
-            dk_parts, dv_parts = fresh((splits, *dk.shape)), fresh((splits, *dv.shape))
+        workspace = lse.new_empty((max(layout.starts.end for layout in layouts) // 4,))
         scores = score_params(spec, args, sizes.b, held)
         counter = counters_of(index).take(lse, held) if arch.is_persistent else 0
-        gradients = map(address, (inputs[3], args.dlse, args.dq, dk_parts, dv_parts))
+        gradients = map(address, (inputs[3], args.dlse, args.dq, args.dk, args.dv))
         given = inputs[4].data_ptr(), lse.data_ptr(), *scores.tensors, *gradients
         base = workspace.data_ptr()
         for layout in layouts:
-            stats, dq_accum, progress, tile_lists = (base + x for x in layout.starts[:4])
-            tensors = Addresses._make((*given, stats, dq_accum * layout.fused))
+            at, splits = Workspace._make(base + x for x in layout.starts), UNSPLIT
+            of_dq = at.dq_accum * layout.fused, at.dq_turns * (layout.fused and spec.deterministic)
+            tensors = Addresses._make((*given, at.stats, *of_dq))
             problem = problem_of(arch.name, spec, sizes, layout.stats_rows)
             of_keys, of_queries = schedule(
-                args.seqlens, [layout.by_keys, layout.by_queries], tile_lists
+                args.seqlens, [layout.by_keys, layout.by_queries], at.schedule
             )
-            for kernel, side, most, boxes in launches_of(layout):
+            if layout.by_keys.may_split:
+                lists = at.split_counts, at.splits_of_tickets, at.splits_of_slots, at.partials
+                splits = QSplits(*lists, sms * layout.dkv.ctas_per_sm, layout.slots)
+            for kernel, side, grid, boxes in launches_of(layout):
                 loaded = [
                     arch.operand(x, order, n, index) for x, n in zip(inputs, boxes, strict=False)
                 ]
                 loaded += [NO_OPERAND] * (5 - len(loaded))
-                work = side.tiling, of_keys if side.by_keys else of_queries
-                rest = progress if layout.fused else counter, layout.gate, scores.extras
+                work = side.tiling, of_keys if side.by_keys else of_queries, splits
+                rest = at.progress if layout.fused else counter, layout.gate, scores.extras
                 params = Params._make((*loaded, problem, tensors, *work, *rest))
-                kernel.launch(lse.device, params, derived(min, side.total, most))
-        if splits > 1:
-            of_k = Gradient(dk.data_ptr(), dk_parts.data_ptr(), dk.numel() // 4)
-            of_v = Gradient(dv.data_ptr(), dv_parts.data_ptr(), dv.numel() // 4)
-            grid = derived(min, -(-of_k.fours // THREADS), most_helpers)
-            sum_splits.launch(lse.device, Sums(of_k, of_v, splits), grid)
+                kernel.launch(lse.device, params, grid)
         if scores.dbias is not None:
             dbias, sums = args["dbias"], scores.dbias
             if sums.shape[0] != dbias.shape[0]:

@@ -167,11 +167,14 @@ def _learns(spec: Spec) -> bool:
 
 
 def _may_fuse(arch: Architecture, spec: Spec) -> bool:
-    """The fused backward sums dQ in no fixed order, and has no registers left for a full bias."""
+    """The fused backward has no registers left for a full bias.
+
+    It can sum dQ in a fixed order only where the band alone tells which KV tiles add to a block.
+    """
     heads = arch.head_class(spec.d, spec.d_v)
-    needs_split = (
-        spec.deterministic or spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
-    )
+    can_order = arch.orders_dq and not (spec.mask or spec.bias or spec.band.sinks)
+    needs_split = spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
+    needs_split = needs_split or (spec.deterministic and not can_order)
     return bool(spec.backward and not needs_split and heads and heads.fused)
 
 
@@ -223,9 +226,9 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
             fused = layout.fused
         names = {None: "one pass or two kernels", True: "one pass", False: "two kernels"}
         name, workspace = f"backward in {names[fused]}", _workspace_bytes(spec, layout)
-        needed += [kernels.sum_splits(variant.dtype)]
-        needed += [] if fused else kernels.split_backward(variant).all
-        needed += [] if fused is False else kernels.fused(variant).all
+        needed += kernels.splitting(variant)
+        for is_fused in (False, True) if fused is None else (fused,):
+            needed += kernels.backward(variant, is_fused, spec.deterministic).all
     name += f", heads of {variant.heads.d}/{variant.heads.d_v}"
     if index is None:
         return Launch(spec, name, workspace_bytes=workspace)
@@ -236,10 +239,10 @@ def _train(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:
 
 def _workspace_bytes(spec: Spec, layout: BackwardLayout) -> int:
     """Each call takes what its own sizes need. This is for the plan's capacity."""
-    size = layout.starts[-1]
+    partials = layout.starts.schedule - layout.starts.partials
+    size = layout.starts.end - partials
     if spec.flexible and not spec.packed:
         size = size * spec.tokens_q // max(spec.b * spec.s_q, 1)
     if spec.dbias and spec.bias:
         size += 4 * spec.bias.b * spec.bias.h * (1 if spec.bias.one_row else spec.s_q) * spec.s_kv
-    keys = spec.tokens_kv if spec.by_tokens else spec.b * spec.s_kv
-    return size + 4 * (layout.splits > 1) * layout.splits * keys * spec.hg * (spec.d + spec.d_v)
+    return size + partials

@@ -10,7 +10,7 @@ from cudnn_attn.engines.native.counters import counters_of
 from cudnn_attn.engines.native.extras import may_stray, score_params
 from cudnn_attn.engines.native.heuristics import Tiles, forward_tiles
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
-from cudnn_attn.engines.native.params import OPEN, Addresses, Params, TangentParams
+from cudnn_attn.engines.native.params import OPEN, UNSPLIT, Addresses, Params, TangentParams
 from cudnn_attn.engines.native.problem import Sizes, WorkTiles, list_bytes, problem_of, schedule
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import address
@@ -27,13 +27,12 @@ def forward(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runne
         lengths = sizes.typical(sizes.rows), sizes.mean(sizes.rows)
         tiles = heads.tangent if spec.tangent else forward_tiles(heads, spec.band, *lengths)
         assert tiles is not None
-        side = WorkTiles.of_queries(spec, sizes, tiles.warpgroups // heads.slices, sms)
-        return (
-            tiles,
-            side,
-            min(side.total, arch.most_ctas(tiles.ctas_per_sm, sms)),
-            list_bytes(sizes, [side]),
+        cluster, at_once = tiles.cluster, sms // tiles.cluster
+        side = WorkTiles.of_queries(
+            spec, sizes, cluster * tiles.warpgroups // heads.slices, at_once
         )
+        grid = cluster * min(side.total, arch.most_ctas(tiles.ctas_per_sm, at_once))
+        return tiles, side, grid, list_bytes(sizes, [side])
 
     @recorded
     def run(args: Args) -> None:
@@ -56,7 +55,7 @@ def forward(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runne
         boxes = zip(inputs, (64, tiles.block, tiles.block) * 2, strict=False)
         q, k, v, *tangents = (arch.operand(x, order, rows, index) for x, rows in boxes)
         counter = counters_of(index).take(args.q, held) if arch.is_persistent else 0
-        work = side.tiling, tile_list, counter, OPEN
+        work = side.tiling, tile_list, UNSPLIT, counter, OPEN
         params = Params(q, k, v, NO_OPERAND, NO_OPERAND, problem, tensors, *work, extras)
         if spec.tangent:
             results = address(args.dout), address(args.dlse)

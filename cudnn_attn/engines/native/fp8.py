@@ -14,6 +14,7 @@ from cudnn_attn.engines.native.architecture import CSRC
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
 from cudnn_attn.engines.native.params import (
     OPEN,
+    UNSPLIT,
     Addresses,
     Extras,
     Fp8Scales,
@@ -107,7 +108,7 @@ def operands(
     rows = [Rows.of(x, spec.order) for x in (q, k, *stored)]
     lists = schedule(args.seqlens, sides, address(workspace))
     for kernel, side, tiles in zip(quantizers(d, block), sides, lists, strict=True):
-        work = side.tiling, tiles, 0, OPEN, Extras(scales=scales)
+        work = side.tiling, tiles, UNSPLIT, 0, OPEN, Extras(scales=scales)
         common = Params._make((*[NO_OPERAND] * 5, *known, *work))
         params = Quantizing._make((common, *rows, DTYPES.index(q.dtype)))
         kernel.launch(q.device, params, side.total)

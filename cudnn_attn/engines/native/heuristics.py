@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     ctas_per_sm: int = 1
     v_stages: int = 0  # in eight bits: blocks of V in smem before they are transposed
     transposed_stages: int = 0  # and after
+    cluster: int = 1  # CTAs that share the loads of K and V
 
 
 class HeadClass(NamedTuple):
@@ -65,7 +66,9 @@ SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row 
 WITH_DROPOUT = 0.6  # at head size 64, what a key then counts for toward the fused backward
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
-_SHORTEST_SPLIT = 512  # queries, over all the heads of a group
+_SHORTEST_TO_SPLIT = 1024  # queries of a KV tile, over all the heads of a group
+_MOST_TO_SPLIT = 2**15  # KV tiles, which one CTA must list
+_SLOTS = 4  # for partials of dK and dV, for each resident CTA
 
 
 def smallest_class(classes: Iterable[HeadClass], d: int, d_v: int) -> HeadClass | None:
@@ -86,7 +89,7 @@ def forward_tiles(heads: HeadClass, band: Band, queries: int, mean: float) -> Ti
     return heads.short_forward if heads.short_forward and is_short else heads.forward
 
 
-def prefers_fused(heads: HeadClass, band: Band, keys: float, group: int, load: float) -> bool:
+def prefers_fused(heads: HeadClass, band: Band, keys: float, load: float) -> bool:
     """The fused backward does 5 GEMMs a tile, and the split one 7.
 
     But its dQ accumulator costs as much as several hundred keys. `load` is queries x heads per SM.
@@ -94,9 +97,7 @@ def prefers_fused(heads: HeadClass, band: Band, keys: float, group: int, load: f
     seen = keys / 2 if band.bounded else keys
     if band.low is not None and band.high is not None:
         seen = min(seen, band.high - band.low)
-    if heads.d == 64 and band.bounded and group > 4 and load < 3 * 128 * group:
-        seen /= 2.5  # its few, long work tiles leave a tail
-    elif load < 512:
+    if load < 512:
         seen /= 2  # its preprocessing is exposed
     return seen >= heads.fused_from
 
@@ -143,8 +144,30 @@ def fused_order(
     return group, Order(size * tiles, (size + count // tiles % size) * tiles, sms)
 
 
-def splits(count: int, queries: int, sms: int) -> int:
-    """The splits over Q of each KV tile, when `count` such tiles cannot fill the GPU."""
-    if not count or count >= 1.5 * sms:
-        return 1
-    return max(min(2 * sms // count, queries // _SHORTEST_SPLIT), 1)
+def ordered_dq(sms: int) -> Order:
+    """For a deterministic fused backward, whose KV tiles take turns at each block of dQ.
+
+    All descend, and the sections are so large that a tile starts well after the one before it.
+    """
+    return Order(2 * sms, Order.usual(sms).last_section_tiles)
+
+
+class KvTiles(NamedTuple):
+    """What the host knows of a backward's KV tiles."""
+
+    count: int
+    units: int  # key heads, times any slices
+    sequences: int
+    longest: int  # queries that one may have, over all the heads of a group
+
+    def slots(self, band: Band, is_ragged: bool, is_sparse: bool, sms: int, resident: int) -> int:
+        """For the partials of split tiles, or 0 if no tile can leave the GPU idle for long."""
+        if is_sparse or band.sinks:  # a few tiles may have all of a sequence's work
+            may_idle = 2 * self.sequences * self.units < resident or self.count < 2 * resident
+        elif is_ragged:  # at worst, one sequence has half of the work
+            may_idle = self.count * self.units < resident * sms or self.count < 2 * resident
+        else:  # under a causal mask, the short tiles fill the tail
+            may_idle = self.count < (2 if band.bounded else 4) * resident
+        if not may_idle or self.longest < _SHORTEST_TO_SPLIT or self.count > _MOST_TO_SPLIT:
+            return 0
+        return min(_SLOTS * resident, self.count * 2 * self.longest // _SHORTEST_TO_SPLIT)

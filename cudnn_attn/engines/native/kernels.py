@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cudnn_attn.checks.tensors import widened
-from cudnn_attn.engines.native.architecture import CSRC, Architecture
+from cudnn_attn.engines.native.architecture import CSRC, Architecture, tile_macros
 from cudnn_attn.engines.native.heuristics import HeadClass, Tiles
-from cudnn_attn.engines.native.params import KeyBias, Listings, Params, Sums, TangentParams
+from cudnn_attn.engines.native.params import KeyBias, Listings, Params, TangentParams
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.functions.derivative import derivative
 from cudnn_attn.functions.program import without_gradients
@@ -107,14 +107,17 @@ def split_backward(variant: Variant) -> BackwardKernels:
 
 
 @functools.cache
-def fused(variant: Variant) -> BackwardKernels:
+def fused(variant: Variant, is_ordered: bool = False) -> BackwardKernels:
     tiles = variant.heads.fused
     assert tiles is not None
-    dkv = _training(
-        "backward_dkv", Params, variant, tiles, STATS_ROWS=stats_rows(tiles), IS_FUSED=1
-    )
+    own = {"STATS_ROWS": stats_rows(tiles), "IS_FUSED": 1, "IS_ORDERED": int(is_ordered)}
+    dkv = _training("backward_dkv", Params, variant, tiles, **own)
     first, last = _around_fused(variant.arch, variant.heads, variant.dtype)
     return BackwardKernels(first, dkv, last)
+
+
+def backward(variant: Variant, is_fused: bool, is_deterministic: bool) -> BackwardKernels:
+    return fused(variant, is_deterministic) if is_fused else split_backward(variant)
 
 
 def stats_rows(dkv: Tiles) -> int:
@@ -129,10 +132,29 @@ def _around_fused(
     return arch.around_fused(heads, ELEMENTS[dtype])
 
 
+class SplittingKernels(NamedTuple):
+    """Those before and after a dK/dV kernel whose work tiles may be split."""
+
+    split_tiles: Kernel[Params]
+    sum_splits: Kernel[Params]
+
+
+def splitting(variant: Variant) -> SplittingKernels:
+    return _splitting(variant.dtype, variant.heads.slices, variant.mask, variant.table)
+
+
 @functools.cache
-def sum_splits(dtype: torch.dtype) -> Kernel[Sums]:
-    return Kernel(
-        CSRC / "common/sum_splits.cu", "sum_splits", Sums, defines={"ELEMENT": ELEMENTS[dtype]}
+def _splitting(dtype: torch.dtype, slices: int, mask: bool, table: bool) -> SplittingKernels:
+    """They take the sizes of tiles at run time, so the widest head size of each kind serves all."""
+
+    def kernel(path: str, element: str, mask: bool = False, table: bool = False) -> Kernel[Params]:
+        defines = tile_macros(Tiles(64, 1, 1), 0) | {"HEAD_DIM": 256 * slices, "ELEMENT": element}
+        defines |= {"HAS_MASK": int(mask), "HAS_TABLE": int(table), "HAS_DROPOUT": 0, "IS_FUSED": 0}
+        return Kernel(source := CSRC / path, source.stem, Params, defines=defines, threads=1024)
+
+    return SplittingKernels(
+        kernel("schedule/split_tiles.cu", "bf16", mask, table),
+        kernel("common/sum_splits.cu", ELEMENTS[dtype]),
     )
 
 

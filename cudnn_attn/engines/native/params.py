@@ -65,13 +65,14 @@ class Addresses(NamedTuple):
     dv: int = 0
     stats: int = 0
     dq_accum: int = 0
+    dq_turns: int = 0
 
 
 class Tiling(NamedTuple):
     tokens: Int32
     units: Int32
     heads: Int32
-    splits: Int32
+    chunks: Int32
     section_tiles: Int32
     last_section_tiles: Int32
     falling_tiles: Int32
@@ -82,6 +83,18 @@ class Schedule(NamedTuple):
     begin: int = 0
     end: int = 0
     of_tiles: int = 0
+
+
+class QSplits(NamedTuple):
+    counts: int = 0
+    of_tickets: int = 0
+    of_slots: int = 0
+    partials: int = 0
+    resident: Int32 = 0
+    most_slots: Int32 = 0
+
+
+UNSPLIT = packed(QSplits())
 
 
 class Fp8Scales(NamedTuple):
@@ -124,6 +137,7 @@ class Params(NamedTuple):
     tensors: Addresses
     tiling: Tiling
     schedule: Schedule
+    splits: QSplits
     counter: int
     gate: Gate
     extras: Extras
@@ -151,23 +165,12 @@ class Listing(NamedTuple):
     schedule: Schedule
     by_keys: bool
     tokens: int
+    is_stable: bool
 
 
 class Listings(NamedTuple):
     sides: Annotated[tuple[Listing, ...], 2]
     seqs: SeqlenParams
-
-
-class Gradient(NamedTuple):
-    result: int
-    parts: int
-    fours: int
-
-
-class Sums(NamedTuple):
-    dk: Gradient
-    dv: Gradient
-    splits: int
 
 
 class KeyBias(NamedTuple):

@@ -57,6 +57,7 @@ class WorkTiles(NamedTuple):
     tokens: int
     tiles: int  # of one head, at most
     total: int  # of all heads, at most
+    may_split: bool = False
 
     @staticmethod
     def of(sizes: Sizes, by_keys: bool, tiling: Tiling) -> "WorkTiles":
@@ -125,7 +126,8 @@ def schedule(info: SeqlenInfo | None, sides: Sequence[WorkTiles], at: int) -> li
     column, listings, offset = round_up(4 * info.b, 16), [], 0
     for side in sides:
         starts = offset, offset + 16, offset + 16 + column, offset + 16 + 2 * column
-        listings.append(Listing(Schedule(*(at + x for x in starts)), side.by_keys, side.tokens))
+        lists = Schedule(*(at + x for x in starts))
+        listings.append(Listing(lists, side.by_keys, side.tokens, side.may_split))
         offset = starts[-1] + 32 * side.tiles
     params = Listings(tuple(listings), SeqlenParams.of(info))
     kernels.SCHEDULE.launch(info.device, params, len(sides))

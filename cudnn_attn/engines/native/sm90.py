@@ -57,6 +57,7 @@ HEAD_CLASSES = (
 
 # On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
 # epilogue of another on its SM. But they would spread over the SMs that `sm_margin` keeps free.
+# A cluster needs neighbouring SMs, which a margin may not leave.
 _WITH_NO_MARGIN = {
     64: HEAD_CLASSES[0]._replace(
         short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, ctas_per_sm=3),
@@ -64,6 +65,7 @@ _WITH_NO_MARGIN = {
         dkv=Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2),
     ),
     128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
+    512: HEAD_CLASSES[-1]._replace(forward=_IN_CHUNKS._replace(cluster=2)),
 }
 
 # The forward's and the dQ kernel's, with smaller blocks, whose fp32 bias fits in registers.
@@ -93,7 +95,7 @@ _INIT_FUSED = Kernel(
 
 class Sm90(Architecture):
     name, gpus = "sm90", range(90, 91)
-    is_persistent, is_portable, has_fp8 = True, False, True
+    is_persistent, is_portable, has_fp8, orders_dq = True, False, True, True
     decode_pipeline = 20 * 1024  # more measured slower
     most_smem_kib = _SMEM_KIB - 1
     decode_sequences = 1024
@@ -143,7 +145,7 @@ class Sm90(Architecture):
             tiles = _fp8_serving_tiles(variant)
             return 64 if variant.is_sliced else 64 * tiles.warpgroups, tiles
         if variant.is_sliced:
-            return 64, _sliced_tiles(variant)
+            return 64 * variant.cluster, _sliced_tiles(variant)
         d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
         # The FP8 conversion needs more producer registers, where the consumers can spare them.
         fewer = 16 * (fp8 and d <= 192)
@@ -191,7 +193,8 @@ def _sliced_tiles(variant: Variant) -> Tiles:
         return Tiles(64, 2, 1, registers=208 if variant.fp8 else 224)
     if variant.fp8 or variant.heads.d > 512:
         return Tiles(32, 2, 1, registers=224)
-    return _IN_CHUNKS._replace(block=32 if variant.wide_bias else 64, registers=224)
+    block = 32 if variant.wide_bias else 64
+    return _IN_CHUNKS._replace(block=block, registers=224, cluster=variant.cluster)
 
 
 def _fp8_serving_tiles(variant: Variant) -> Tiles:
@@ -223,7 +226,8 @@ def _box(tiles: Tiles) -> int:
 
 def _persistent(path: str, params: type[P], tiles: Tiles, own: Macros) -> Kernel[P]:
     """The kernel in csrc/sm90/`path`.cu."""
-    macros = tile_macros(tiles, _shared_bytes(tiles)) | {"CONSUMER_REGISTERS": tiles.registers}
+    macros = tile_macros(tiles, _shared_bytes(tiles))
+    macros |= {"CONSUMER_REGISTERS": tiles.registers, "CLUSTER": tiles.cluster}
     if tiles.transposed_stages:
         macros |= {"V_STAGES": tiles.v_stages, "TRANSPOSED_STAGES": tiles.transposed_stages}
     return Kernel(
@@ -234,4 +238,5 @@ def _persistent(path: str, params: type[P], tiles: Tiles, own: Macros) -> Kernel
         defines={**macros, **own},
         threads=128 * (tiles.warpgroups + 1),
         shared_bytes=_shared_bytes(tiles),
+        cluster=tiles.cluster,
     )

@@ -70,7 +70,7 @@ inline void st_global_v4_b32(void *to, u32 x, u32 y, u32 z, u32 w, int wanted) {
 }
 inline void mov_b64_st_volatile_global_b64(u64 to, u32 low, u32 high) { *reinterpret_cast<uint2 *>(to) = {low, high}; }
 inline void st_release_gpu_global_b64(u64 *to, u64 x) { *to = x; }
-inline void red_release_gpu_global_add_u32(u32 *count) { ++*count; }
+inline void red_release_gpu_global_add_u32(u32 *count, u32 by) { *count += by; }
 inline void ld_acquire_gpu_global_b64(u64 &to, const u64 *from) { to = *from; }
 inline void ld_acquire_gpu_global_b32(u32 &to, const u32 *from) { to = *from; }
 

@@ -32,8 +32,8 @@ INLINE void for_padding_rows(const Params &p, int length, Fill fill) {
   for_padding_rows(p, p.schedule, length, 3 * blockIdx.x + threadIdx.x / 32 - 1, 3 * gridDim.x, fill);
 }
 
-INLINE void clear_row(void *tensor, const Strides &strides, int entry, int row, int heads, int d) {
-  Element *const first = static_cast<Element *>(tensor) + strides.of(entry, row, 0);
+INLINE void clear_row(Element *tensor, const Strides &strides, int entry, int row, int heads, int d) {
+  Element *const first = tensor + strides.of(entry, row, 0);
   NO_UNROLL
   for (int head = lane() / 8; head < heads; head += 4) {
     NO_UNROLL
@@ -55,9 +55,7 @@ INLINE void clear_dq(const Params &p, int entry, int row) {
   clear_row(p.tensors.dq, p.problem.dq, entry, row, p.problem.heads, p.problem.d);
 }
 
-// With splits there is nothing to clear, since the partials start as zeros.
 INLINE void clear_dkv(const Params &p, int entry, int row) {
-  if (p.tiling.splits > 1) return;
   const int heads = p.problem.over_group(p.problem.heads);
   clear_row(p.tensors.dk, p.problem.dk, entry, row, heads, p.problem.d);
   clear_row(p.tensors.dv, p.problem.dv, entry, row, heads, p.problem.d_v);

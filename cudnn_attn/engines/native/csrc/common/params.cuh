@@ -27,6 +27,11 @@
 #define IS_FP8 0
 #define IS_INT8 0
 #endif
+// With a CLUSTER of 2, a work tile has 64 rows for each CTA, and TMA multicasts K and V to both.
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+INLINE int rank_in_cluster() { return blockIdx.x % CLUSTER; }
 constexpr bool IS_BLOCK_SPARSE = HAS_MASK || HAS_TABLE;  // see schedule/block_sparse.cuh
 
 // In elements. A packed tensor has a batch stride of 0.
@@ -74,19 +79,20 @@ struct Tensors {
   const Element *dout;
   const float *dlse;
   Element *dq;
-  void *dk, *dv;  // with splits, fp32 partials, one whole tensor for each split
+  Element *dk, *dv;
   struct PackedStats *stats;
   float *dq_accum;
+  u32 *dq_turns;  // see sm90/bwd/dq_writer.cuh
 };
 
 // How the queries or the keys are divided into work tiles.
 struct Tiling {
   int tokens;  // in a work tile
-  int units;   // work tiles over the same tokens: heads, times any splits and head_dim slices
+  int units;   // work tiles over the same tokens: heads, times any head_dim slices
   // Query heads that a work tile takes at once: 1, or one for each consumer. In the fused backward, those
   // that it interleaves
   int heads;
-  int splits;  // work tiles among which the queries of one KV tile are divided
+  int chunks;  // for each KV tile; see sm90/bwd/fused_scheduler.cuh
   int section_tiles, last_section_tiles;
   // In the fused backward, so many of a section's work tiles iterate over Q backwards, and the rest forwards
   u32 falling_tiles;
@@ -112,6 +118,24 @@ struct Schedule {
   } *header;
   int *begin, *end;    // each sequence's tokens on this side
   Sequence *of_tiles;  // an entry for each tile, those of long sequences first
+};
+
+// The share of a KV tile's query heads and queries that one work tile takes.
+struct alignas(16) QSplit {
+  u32 ticket;         // of the whole tile
+  int number, count;  // among its splits
+  int slot;           // of the fp32 partials, if there are several splits
+  int first_head, past_head, first_query, past_query;
+};
+
+// A backward's KV work tiles, as schedule/split_tiles.cu has listed them. With no `counts`, none is split.
+struct QSplits {
+  struct Counts {
+    u32 tickets, slots;
+  } *counts;
+  QSplit *of_tickets, *of_slots;
+  float *partials;
+  int resident, most_slots;  // CTAs at once, and the capacity of `partials`
 };
 
 // Of a forward in eight bits. A null pointer stands for 1.
@@ -149,6 +173,7 @@ struct Params {
   Tensors tensors;
   Tiling tiling;
   Schedule schedule;
+  QSplits splits;
   // The tile scheduler's ticket counter, zero before and after each kernel. In the fused backward, a
   // `Progress`
   u32 *counter;

@@ -23,8 +23,8 @@ INLINE u64 load_acquire(const u64 *flag) {
 }
 
 // The same for a counter.
-INLINE void increment_release(u32 *count) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+INLINE void add_release(u32 *count, u32 by) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(count), "r"(by) : "memory");
 }
 INLINE u32 load_acquire(const u32 *count) {
   u32 value;

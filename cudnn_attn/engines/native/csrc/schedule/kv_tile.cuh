@@ -7,42 +7,58 @@
 // With head_dim over 256, a work tile has half of the columns.
 constexpr int SLICES = HEAD_DIM > 256 ? 2 : 1;
 
-struct KvUnit {
-  int head, split, slice;
+struct KvWorkTile : WorkTile {
+  QSplit split;
 
-  INLINE KvUnit(const Params &p, const WorkTile &work) {
-    const u32 whole = u32(work.unit) / SLICES;
-    head = whole / p.tiling.splits;
-    split = whole - head * p.tiling.splits;
-    slice = u32(work.unit) % SLICES;
+  INLINE int key_head() const { return u32(unit) / SLICES; }
+  INLINE int slice() const { return u32(unit) % SLICES; }
+
+  // Over the whole GQA group and all queries.
+  INLINE void unsplit(const Params &p, u32 ticket) {
+    const int head = key_head() * p.problem.group;
+    split = {ticket, 0, 1, 0, head, head + p.problem.group, 0, sequence.q_len};
   }
 };
 
-// The queries from x up to y, which see some key of the work tile through the band.
-INLINE int2 queries_of(const Params &p, const WorkTile &work) {
-  const int queries = work.sequence.q_len, past_key = min(work.start + p.tiling.tokens, work.past_key);
-  const int end = work.start < p.problem.sink_tokens ? queries : min(past_key - work.low, queries);
-  return {max(work.start - work.high, 0), max(work.start, work.first_key) < past_key ? max(end, 0) : 0};
+INLINE int count_kv_work_tiles(const Params &p) {
+  return p.splits.counts ? p.splits.counts->tickets : count_work_tiles<KEYS>(p);
 }
 
-// Iterates over the Q blocks that see a KV tile, in descending order, and over the heads of the GQA group.
-// With splits it takes its own share. With IS_BLOCK_SPARSE, `read` gets each block from the producer.
+INLINE KvWorkTile kv_work_tile(const Params &p, u32 ticket) {
+  KvWorkTile work;
+  if (p.splits.counts) work.split = p.splits.of_tickets[ticket];
+  static_cast<WorkTile &>(work) = work_tile<KEYS>(p, p.splits.counts ? work.split.ticket : ticket);
+  if (!p.splits.counts) work.unsplit(p, ticket);
+  return work;
+}
+
+// The split's queries from x up to y, which see some key of the work tile through the band.
+INLINE int2 queries_of(const Params &p, const KvWorkTile &work) {
+  const int queries = work.split.past_query, past_key = min(work.start + p.tiling.tokens, work.past_key);
+  const int end = work.start < p.problem.sink_tokens ? queries : min(past_key - work.low, queries);
+  return {max(work.start - work.high, work.split.first_query),
+          max(work.start, work.first_key) < past_key ? max(end, 0) : 0};
+}
+
+// Iterates over the Q blocks that see a KV tile, in descending order, and over the split's heads. With
+// IS_BLOCK_SPARSE, `read` gets each block from the producer.
 //
-// An unsplit fused backward may instead ascend, or take the heads in the outer loop. heuristics.py says when
-// that has more L2 hits.
+// A fused backward may instead ascend, or take the heads in the outer loop. heuristics.py says when that has
+// more L2 hits.
 struct QBlockIterator : Block {
-  int left, first_head;
+  int left, first_head, past_head;
   int stride = -BLOCK, from, to;  // `to` is a stride beyond the last block
 
-  INLINE QBlockIterator(const Params &p, const WorkTile &work) {
+  INLINE QBlockIterator(const Params &p, const KvWorkTile &work) {
     if (IS_BLOCK_SPARSE) {
       left = work.sparse_blocks;
       return;
     }
-    const KvUnit unit(p, work);
     const auto [begin, end] = queries_of(p, work);
     const int past_block = ceil_div(end, BLOCK);
-    left = begin < end ? (past_block - begin / BLOCK) * p.problem.group : 0;
+    head = first_head = work.split.first_head;
+    past_head = work.split.past_head;
+    left = begin < end ? (past_block - begin / BLOCK) * (past_head - first_head) : 0;
     from = (past_block - 1) * BLOCK;
     to = (begin / BLOCK - 1) * BLOCK;
     if (IS_FUSED && work.rises) {
@@ -51,13 +67,6 @@ struct QBlockIterator : Block {
       to = past_block * BLOCK;
     }
     first = from;
-    head = first_head = unit.head * p.problem.group;
-    if (p.tiling.splits > 1) {
-      const u32 share = ceil_div(left, p.tiling.splits), skipped = share * unit.split;
-      left = min(left - int(skipped), int(share));
-      first -= skipped / p.problem.group * BLOCK;
-      head += skipped % p.problem.group;
-    }
   }
 
   INLINE void read(const StageBlocks &steps, int stage) {
@@ -72,43 +81,31 @@ struct QBlockIterator : Block {
         first = from;
         ++head;
       }
-    } else if (++head == first_head + p.problem.group) {
+    } else if (++head == past_head) {
       head = first_head;
       first += stride;
     }
   }
 };
 
-// With IS_BLOCK_SPARSE, each split takes a range of those.
-INLINE int2 queries_of_split(const Params &p, const WorkTile &work, const KvUnit &unit) {
-  auto [begin, end] = queries_of(p, work);
-  if (p.tiling.splits > 1 && begin < end) {
-    const int share = 128 * ceil_div(ceil_div(end, 128) - begin / 128, p.tiling.splits);
-    begin = begin / 128 * 128 + share * unit.split;
-    end = min(begin + share, end);
-  }
-  return {begin, end};
-}
-
-// Calls `visit(iterator, first head, heads)` for each run of the group's heads that are interleaved. Adjacent
+// Calls `visit(iterator, first head, heads)` for each run of the split's heads that are interleaved. Adjacent
 // work tiles share Q in L2 only if they reach the same blocks at about the same time. Where their ranges are
 // staggered, that needs the heads in the outer loop.
 template <class Visit>
-INLINE void for_each_head_run(const Params &p, const WorkTile &work, Visit visit) {
-  const KvUnit unit(p, work);
-  const auto [begin, end] = queries_of_split(p, work, unit);
-  const int group = p.problem.group, first_head = unit.head * group;
+INLINE void for_each_head_run(const Params &p, const KvWorkTile &work, Visit visit) {
+  const auto [begin, end] = queries_of(p, work);
+  const int first_head = work.split.first_head, all = work.split.past_head - first_head;
   BlockSparseIterator<KEYS> blocks_of_head(p, work, first_head, 0, begin, end);
-  const int heads = group > 1 && p.extras.group_shares_tiles && !blocks_of_head.is_staggered() ? group : 1;
+  const int heads = all > 1 && p.extras.group_shares_tiles && !blocks_of_head.is_staggered() ? all : 1;
   NO_UNROLL
-  for (int head = first_head; head < first_head + group; head += heads) {
+  for (int head = first_head; head < work.split.past_head; head += heads) {
     if (!p.extras.group_shares_tiles && head > first_head)
       blocks_of_head = BlockSparseIterator<KEYS>(p, work, head, 0, begin, end);
     visit(blocks_of_head, head, heads);
   }
 }
 
-INLINE int count_blocks(const Params &p, const WorkTile &work) {
+INLINE int count_blocks(const Params &p, const KvWorkTile &work) {
   int count = 0;
   for_each_head_run(
       p, work, [&](const auto &blocks_of_head, int, int heads) { count += heads * blocks_of_head.count(); });

@@ -18,8 +18,9 @@ struct QTile {
 
   INLINE QTile(const Params &p, const WorkTile &work, int number) {
     const bool by_head = p.tiling.heads > 1;
+    number += rank_in_cluster();
     row = work.start + (by_head ? 0 : 64 * number);
-    head = by_head ? work.unit * QUERY_TILES + number : work.unit;
+    head = by_head ? work.unit * QUERY_TILES * CLUSTER + number : work.unit;
   }
 
   INLINE GmemTile in(const Strides &strides, const WorkTile &work, int first_column, int d) const {

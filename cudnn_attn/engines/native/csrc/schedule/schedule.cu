@@ -6,6 +6,7 @@
 struct Listing {
   Schedule schedule;
   i64 by_keys, tokens;  // in a tile
+  i64 is_stable;        // the order of the tiles decides their splits, and so the bits of dK and dV
 };
 
 struct Listings {
@@ -29,7 +30,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
       const int start = by_keys ? sequence.kv_start : sequence.q_start,
                 length = by_keys ? sequence.kv_len : sequence.q_len;
       const int tiles = by_keys ? tiles_of<KEYS>(sequence, tokens) : tiles_of<QUERIES>(sequence, tokens);
-      sequence.first_tile = classes.add(by_keys ? sequence.q_len : sequence.kv_len, tiles);
+      const int other = by_keys ? sequence.q_len : sequence.kv_len;
+      const bool is_stable = pass == 1 && p.sides[blockIdx.x].is_stable;
+      sequence.first_tile = is_stable ? classes.add_in_order(other, tiles) : classes.add(other, tiles);
       if (pass == 1) return repeat_entry(schedule.of_tiles, sequence, sequence.first_tile, tiles);
       own_tokens += length;
       if (sequence.number < count) {

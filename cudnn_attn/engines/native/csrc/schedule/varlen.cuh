@@ -13,10 +13,27 @@ struct LengthBuckets {
     if (threadIdx.x < COUNT) next[threadIdx.x] = 0;
   }
 
+  INLINE static int bucket_of(int length) {
+    return COUNT - 1 - ((__float_as_uint(length + 1) >> 21) - 127 * 4);
+  }
+
   // Counts entries. After `accumulate`, the same calls return their offsets.
   INLINE int add(int length, int entries) {
-    return entries ? atomicAdd(&next[COUNT - 1 - ((__float_as_uint(length + 1) >> 21) - 127 * 4)], entries)
-                   : 0;
+    return entries ? atomicAdd(&next[bucket_of(length)], entries) : 0;
+  }
+
+  // The same on the whole CTA, with a bucket's entries in the order of the threads.
+  INLINE int add_in_order(int length, int entries) {
+    __shared__ int2 of_threads[THREADS];
+    const int bucket = bucket_of(length);
+    of_threads[threadIdx.x] = {bucket, entries};
+    __syncthreads();
+    int offset = next[bucket];
+    for (int i = 0; entries && i < threadIdx.x; ++i)
+      offset += of_threads[i].x == bucket ? of_threads[i].y : 0;
+    __syncthreads();
+    add(length, entries);
+    return offset;
   }
 
   // Turns the counts into offsets, and returns the total.

@@ -17,7 +17,7 @@ struct SharedStorage : QStages {
   Values::Storage v[WARPGROUPS];
 };
 
-INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &work) {
+INLINE void differentiate(const Params &p, SharedStorage &smem, const KvWorkTile &work) {
   const int tile = warpgroup(), down = uniform(warp_row());
   const PaddedRows padded(p, work);
   const ColumnMask band(p, work, work.start + 64 * tile);
@@ -59,8 +59,8 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
     dq.advance(p, block, stage);
 #endif
   });
-  store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, dropout_gain(p));
-  store_dkv(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
+  store_dkv(p, work, band.key, true, dv);
+  store_dkv(p, work, band.key, false, dk);
 #if IS_FUSED
   dq.finish(p);
 #endif
@@ -68,7 +68,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     backward_dkv(const __grid_constant__ Params p) {
-  if (blockIdx.x < count_work_tiles<KEYS>(p))
-    differentiate(p, smem_storage<SharedStorage>(), work_tile<KEYS>(p, blockIdx.x));
+  if (blockIdx.x < count_kv_work_tiles(p))
+    differentiate(p, smem_storage<SharedStorage>(), kv_work_tile(p, blockIdx.x));
   clear_dkv_padding(p);
 }

@@ -18,13 +18,13 @@ struct SharedStorage : QStages {
   KeysOrValues::Storage none;
 };
 
-INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &work) {
+INLINE void differentiate(const Params &p, SharedStorage &smem, const KvWorkTile &work) {
   const bool has_dk = warpgroup();
   const int twins = 1 + threadIdx.x / 32 % 4, thread = threadIdx.x % 128;  // their barrier
   const PaddedRows padded(p, work);
   const ColumnMask band(p, work, work.start);
   auto own = load_keys<KeysOrValues>(smem.none, p, work, has_dk, band.key);
-  const int first_column = KvUnit(p, work).slice * WIDTH;
+  const int first_column = work.slice() * WIDTH;
   const Dropout<KEYS> dropout(p, work, band.key);
   float sums[WIDTH / 2] = {};
 #if IS_FUSED
@@ -61,9 +61,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
     dq.advance(p, block, stage);
 #endif
   });
-  const Problem &problem = p.problem;
-  store_dkv(p, work, band.key, has_dk ? p.tensors.dk : p.tensors.dv, has_dk ? problem.dk : problem.dv,
-            has_dk ? problem.d : problem.d_v, sums, has_dk ? problem.scale : dropout_gain(p));
+  store_dkv(p, work, band.key, !has_dk, sums);
 #if IS_FUSED
   dq.finish(p);
 #endif
@@ -71,7 +69,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     backward_dkv_wide(const __grid_constant__ Params p) {
-  if (blockIdx.x < count_work_tiles<KEYS>(p))
-    differentiate(p, smem_storage<SharedStorage>(), work_tile<KEYS>(p, blockIdx.x));
+  if (blockIdx.x < count_kv_work_tiles(p))
+    differentiate(p, smem_storage<SharedStorage>(), kv_work_tile(p, blockIdx.x));
   clear_dkv_padding(p);
 }

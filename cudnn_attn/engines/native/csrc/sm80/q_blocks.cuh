@@ -1,4 +1,4 @@
-// What the dK/dV kernels share: their mainloop over the Q blocks of a whole GQA group, and the softmax.
+// What the dK/dV kernels share: their mainloop over the Q blocks of a GQA group, and the softmax.
 //
 // They compute the transposed scores, with keys for rows, so that P and dS are the A operands of the next
 // GEMMs.
@@ -34,23 +34,23 @@ struct BandBlocks {
   }
 };
 
-// The group's heads one after another.
+// The split's heads one after another.
 struct MaskedBlocks {
   const Params &p;
-  const WorkTile &work;
+  const KvWorkTile &work;
   int head, last_head;
   SparseBlocks<KEYS> of_head;
   Block block = {};
 
-  INLINE MaskedBlocks(const Params &p, const WorkTile &work)
+  INLINE MaskedBlocks(const Params &p, const KvWorkTile &work)
       : p(p),
         work(work),
-        head(KvUnit(p, work).head * p.problem.group),
-        last_head(head + p.problem.group - 1),
+        head(work.split.first_head),
+        last_head(work.split.past_head - 1),
         of_head(start()) {}
 
   INLINE BlockSparseIterator<KEYS> start() const {
-    const int2 queries = queries_of_split(p, work, KvUnit(p, work));
+    const int2 queries = queries_of(p, work);
     return {p, work, head, 0, queries.x, queries.y};
   }
 
@@ -68,7 +68,7 @@ struct MaskedBlocks {
 
 // The `mainloop` over the Q blocks.
 template <class Prologue, class Compute>
-INLINE void over_q_blocks(const Params &p, const WorkTile &work, PaddedRows padded, QStages &stages,
+INLINE void over_q_blocks(const Params &p, const KvWorkTile &work, PaddedRows padded, QStages &stages,
                           Prologue prologue, Compute compute) {
   const RowLoader<THREADS> q(query_rows(p.q, work, 0, p.problem.d));
   const RowLoader<THREADS> dout(query_rows(p.dout, work, 0, p.problem.d_v));
@@ -95,14 +95,14 @@ INLINE void over_q_blocks(const Params &p, const WorkTile &work, PaddedRows padd
 
 // 64 rows of K or of V, from key `first` on. One that no query sees may hold NaN, and is not read.
 template <class Place>
-INLINE Place load_keys(typename Place::Storage &to, const Params &p, const WorkTile &work, bool are_values,
+INLINE Place load_keys(typename Place::Storage &to, const Params &p, const KvWorkTile &work, bool are_values,
                        int first) {
   const Sequence &x = work.sequence;
   const auto is_seen = [&](int key) {
     return key < min(x.kv_len, x.q_len + work.high) && (key < p.problem.sink_tokens || key >= work.low);
   };
   const int d = are_values ? p.problem.d_v : p.problem.d;
-  const GmemRows from(are_values ? p.v : p.k, x.kv_entry, x.kv_start, KvUnit(p, work).head, d);
+  const GmemRows from(are_values ? p.v : p.k, x.kv_entry, x.kv_start, work.key_head(), d);
   return Place(to, true, from, first, is_seen);
 }
 

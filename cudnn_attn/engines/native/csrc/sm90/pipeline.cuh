@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "../common/params.cuh"
+#include "../ptx/sm90/cluster.cuh"
 #include "../ptx/sm90/tma.cuh"
 
 template <int COUNT>
@@ -42,6 +44,13 @@ struct Pipeline {
   INLINE void wait_full() const { barriers.full[stage()].wait(parity()); }
   INLINE void release() {
     if (lane() == 0) barriers.empty[stage()].arrive();
+    advance();
+  }
+
+  // For a stage that the producers of all the cluster's CTAs fill.
+  INLINE void release_in_cluster() {
+    if (CLUSTER == 1) return release();
+    if (lane() < CLUSTER) arrive_in_cta(barriers.empty[stage()], lane());
     advance();
   }
 

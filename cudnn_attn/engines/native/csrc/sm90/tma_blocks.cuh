@@ -4,6 +4,17 @@
 
 #include "../schedule/q_tile.cuh"
 #include "tma_tile.cuh"
+#include "work_queue.cuh"
+
+// For the producer: calls `load` on each Q work tile that this CTA takes.
+template <class Load>
+INLINE void for_each_q_tile(const Params &p, WorkQueue<> &queue, Load load) {
+  const auto find = [&](WorkTile &work, u32 ticket) {
+    work = work_tile<QUERIES>(p, ticket);
+    if constexpr (IS_BLOCK_SPARSE) work.sparse_blocks = sparse_kv_blocks(p, work).count();
+  };
+  queue.produce_each(p, count_work_tiles<QUERIES>(p), find, load);
+}
 
 template <int COLUMNS>
 INLINE void load_q_tile(const QTile &tile, SmemTile<64, COLUMNS> &to, const Operand &from,
@@ -17,6 +28,6 @@ template <int COLUMNS>
 INLINE void load_kv_block(const KvBlock &block, SmemTile<BLOCK, COLUMNS> &to, const Operand &from,
                           const WorkTile &work, int head, Mbarrier &done, int first_column = 0) {
   const Sequence &sequence = work.sequence;
-  tma_load_tile(to, from, sequence.kv_entry, head, sequence.kv_start + block.first,
-                sequence.kv_start + block.past, done, first_column);
+  tma_load_tile<CLUSTER>(to, from, sequence.kv_entry, head, sequence.kv_start + block.first,
+                         sequence.kv_start + block.past, done, first_column);
 }

@@ -2,9 +2,10 @@
 
 #pragma once
 
+#include "../common/params.cuh"
+#include "../ptx/sm90/cluster.cuh"
 #include "../ptx/sm90/tma.cuh"
 #include "../ptx/sm90/warp.cuh"
-#include "../ptx/sync.cuh"
 
 // A second consumer that only runs the PV GEMM can spare this many registers for the producer.
 #ifndef SPARED_REGISTERS
@@ -25,13 +26,14 @@ INLINE void specialise(Init init, Consume consume, Produce produce) {
     init();
     fence_async_proxy();
   }
-  __syncthreads();
+  CLUSTER > 1 ? sync_cluster() : __syncthreads();
   if (const int number = consumer(); SPARED_REGISTERS && number == 1) {
     setmaxnreg_inc<CONSUMER_REGISTERS - SPARED_REGISTERS>();
     consume(1);
   } else if (number >= 0) {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(SPARED_REGISTERS ? 0 : number);
+    if (CLUSTER > 1) sync_cluster();  // the other CTA may still arrive at this one's barriers
   } else {
     produce();
   }

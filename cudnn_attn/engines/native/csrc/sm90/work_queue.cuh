@@ -10,22 +10,49 @@ template <class Work = WorkTile, int COUNT = 4>
 struct WorkQueue {
   Work tiles[COUNT];
   PipelineBarriers<COUNT> barriers;
+#if CLUSTER > 1
+  u32 tickets[COUNT];
+  Mbarrier sent[COUNT];
+#endif
 
-  INLINE void init() { barriers.init(); }
+  INLINE void init() {
+    barriers.init();
+#if CLUSTER > 1
+    for (Mbarrier &each : sent) each.init(1);
+#endif
+  }
 
-  // For the producer: calls `load` on each work tile that this CTA takes, and then ends the queue.
-  template <Axis AXIS, class CountSteps, class Load>
-  INLINE void produce_each(const Params &p, CountSteps count_blocks, Load load) {
-    const u32 count = count_work_tiles<AXIS>(p);
+  // The ticket that follows the work tile in this stage. A cluster's first CTA draws it for both.
+  template <class Draw>
+  INLINE u32 next_ticket(const Pipeline<COUNT> &pipeline, Draw draw) {
+#if CLUSTER > 1
+    const int stage = pipeline.stage();
+    if (rank_in_cluster()) {
+      sent[stage].arrive_expecting(sizeof(u32));
+      sent[stage].wait(pipeline.parity());
+      return tickets[stage];
+    }
+    const u32 ticket = draw();
+    store_async(&tickets[stage], 1, ticket, sent[stage]);
+    return ticket;
+#else
+    return draw();
+#endif
+  }
+
+  // For the producer: calls `find(work, ticket)` and `load(work)` for each of the `count` work tiles that
+  // this CTA takes, and then ends the queue.
+  template <class Find, class Load>
+  INLINE void produce_each(const Params &p, u32 count, Find find, Load load) {
     Pipeline pipeline(barriers);
-    // One ticket is taken after each work tile, so the last wraps the counter around to 0.
-    for (u32 ticket = blockIdx.x; ticket < count; ticket = gridDim.x + atomicInc(p.counter, count - 1)) {
+    for (u32 ticket = blockIdx.x / CLUSTER; ticket < count; pipeline.advance()) {
       Mbarrier &full = pipeline.wait_empty();
-      WorkTile &work = tiles[pipeline.stage()] = work_tile<AXIS>(p, ticket);
-      if constexpr (IS_BLOCK_SPARSE) work.sparse_blocks = count_blocks(work);
+      Work &work = tiles[pipeline.stage()];
+      find(work, ticket);
       full.arrive();
-      pipeline.advance();
       load(work);
+      // One ticket is taken after each work tile, so the last wraps the counter around to 0.
+      ticket = next_ticket(pipeline, [&] { return gridDim.x / CLUSTER + atomicInc(p.counter, count - 1); });
     }
     Mbarrier &full = pipeline.wait_empty();
     tiles[pipeline.stage()].start = -1;

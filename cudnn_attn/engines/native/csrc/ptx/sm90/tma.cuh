@@ -9,12 +9,18 @@ INLINE void prefetch(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// It multicasts to the same tile and barrier in the cluster's first CTAS.
+template <int CTAS>
 INLINE void tma_load(void *to, const TensorMap &map, int c0, int c1, int c2, int c3, Mbarrier &done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(to)),
-      "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(smem_address(&done))
-      : "memory");
+#define TMA_LOAD(MODE, MASK)                                                                                 \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE            \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" MASK ";" ::"r"(smem_address(to)),                       \
+               "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(smem_address(&done)), "n"((1 << CTAS) - 1) \
+               : "memory")
+  if constexpr (CTAS > 1)
+    TMA_LOAD(".multicast::cluster", ", %7");
+  else
+    TMA_LOAD("", "");
 }
 
 INLINE void bulk_load(void *to, const void *from, u32 bytes, Mbarrier &done) {

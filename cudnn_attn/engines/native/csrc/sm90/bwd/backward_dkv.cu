@@ -1,6 +1,6 @@
-// The dK/dV kernel for head_dim up to 128. Each consumer accumulates both for 64 keys, over a whole GQA
-// group. With IS_FUSED it is the whole backward: it also adds dQ to an fp32 accumulator in gmem, in no fixed
-// order, and does the pre- and postprocessing.
+// The dK/dV kernel for head_dim up to 128. Each consumer accumulates both for 64 keys, over a GQA group.
+// With IS_FUSED it is the whole backward: it also adds dQ to an fp32 accumulator in gmem, and does the pre-
+// and postprocessing.
 
 #include "consumer.cuh"
 #if IS_FUSED
@@ -95,7 +95,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
       dq_writer.start(k);
       gemm_nn(dk, dscores, q);
       wgmma_wait<1>(dq_writer.dq, dv, probs);
-      dq_writer.hand_over(p.problem, dq_accum);
+      dq_writer.hand_over(p.problem, work, dq_accum);
       if (dq_writer.lags()) {
         dq_writer.head = q_block.head;
         dq_writer.row = q_block.first;
@@ -119,18 +119,18 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
     if (dq_writer.row >= 0) {
       dq_writer.start(k);
       wgmma_wait<0>(dq_writer.dq);
-      dq_writer.hand_over(p.problem, dq_accum);
+      dq_writer.hand_over(p.problem, work, dq_accum);
     }
 #endif
     keys.release();
-    store_dkv(p, work, band.key, p.tensors.dk, p.problem.dk, p.problem.d, dk, p.problem.scale);
-    store_dkv(p, work, band.key, p.tensors.dv, p.problem.dv, p.problem.d_v, dv, dropout_gain(p));
+    store_dkv(p, work, band.key, false, dk);
+    store_dkv(p, work, band.key, true, dv);
 #if IS_FUSED
-    dq_writer.announce(&work.own().progress(p).done);
+    dq_writer.announce(work.own().group(p), work.credit(p));
 #endif
   });
 #if IS_FUSED
-  dq_writer.announce(nullptr);
+  dq_writer.announce(-1, 0);
 #endif
 }
 
@@ -150,7 +150,7 @@ INLINE void assist(const Params &p, SharedStorage &smem) {
   if (number == WARPGROUPS)
     schedule_fused_work(p, smem.bwd);
   else if (lane() == 0)
-    smem.bwd.own.reduce_tiles(smem.dq_writer, number);
+    smem.bwd.own.reduce_tiles(p, smem.dq_writer, number);
 #endif
 }
 

@@ -20,8 +20,8 @@ INLINE void consume(const Params &p, SharedStorage &smem, AddStep add_step) {
   Pipeline keys(bwd.key_barriers);
   Pipeline rows(bwd.row_barriers);
   StatsReader stats(bwd.stats);
-  bwd.queue.consume_each([&](const WorkTile &work) {
-    const int first_column = SLICES > 1 ? KvUnit(p, work).slice * WIDTH : 0;
+  bwd.queue.consume_each([&](const KvWorkTile &work) {
+    const int first_column = work.slice() * WIDTH;
     const ColumnMask band(p, work, work.start);
     const Dropout<KEYS> dropout(p, work, work.start);
     QBlockIterator q_block(p, work);
@@ -37,10 +37,7 @@ INLINE void consume(const Params &p, SharedStorage &smem, AddStep add_step) {
       add_step(gradient, work, band, dropout, q_block, stats, keys.stage(), rows.stage(), first_column);
     }
     keys.release();
-    const Problem &problem = p.problem;
-    if (FOR_DK) store_dkv(p, work, work.start, p.tensors.dk, problem.dk, problem.d, gradient, problem.scale);
-    if (!FOR_DK)
-      store_dkv(p, work, work.start, p.tensors.dv, problem.dv, problem.d_v, gradient, dropout_gain(p));
+    store_dkv(p, work, work.start, !FOR_DK, gradient);
   });
 }
 
@@ -49,7 +46,7 @@ INLINE void sum_dv(const Params &p, SharedStorage &smem) {
   Pipeline<2> handed(bwd.own);
   consume<false, HEAD_DIM_V / SLICES>(
       p, smem,
-      [&](auto &dv, const WorkTile &work, const ColumnMask &band, const Dropout<KEYS> &dropout,
+      [&](auto &dv, const KvWorkTile &work, const ColumnMask &band, const Dropout<KEYS> &dropout,
           const QBlockIterator &q_block, StatsReader &stats, int keys, int rows, int first_column) {
         float scores[BLOCK / 2];
         u32 probs[BLOCK / 4];
@@ -79,7 +76,7 @@ INLINE void sum_dk(const Params &p, SharedStorage &smem) {
   Pipeline<2> handed(bwd.own);
   consume<true, HEAD_DIM / SLICES>(
       p, smem,
-      [&](auto &dk, const WorkTile &, const ColumnMask &, const Dropout<KEYS> &dropout,
+      [&](auto &dk, const KvWorkTile &, const ColumnMask &, const Dropout<KEYS> &dropout,
           const QBlockIterator &q_block, StatsReader &stats, int keys, int rows, int first_column) {
         float dprobs[BLOCK / 2];
         u32 dscores[BLOCK / 4];

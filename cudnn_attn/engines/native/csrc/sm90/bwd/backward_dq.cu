@@ -5,7 +5,6 @@
 #include "../gemm.cuh"
 #include "../tma_blocks.cuh"
 #include "../warp_roles.cuh"
-#include "../work_queue.cuh"
 
 constexpr int WIDTH = HEAD_DIM / SLICES;  // of a consumer's dQ
 
@@ -42,8 +41,7 @@ INLINE void produce(const Params &p, SharedStorage<ROOM> &smem) {
   Pipeline rows(smem.row_barriers);
   Pipeline keys(smem.key_barriers);
   Pipeline out(smem.out_barriers);
-  const auto count_blocks = [&](const WorkTile &work) { return sparse_kv_blocks(p, work).count(); };
-  smem.queue.produce_each<QUERIES>(p, count_blocks, [&](const WorkTile &work) {
+  for_each_q_tile(p, smem.queue, [&](const WorkTile &work) {
     Mbarrier &full =
         rows.expect(QUERY_TILES * (smem.rows[0][0].q.LOADED_BYTES + smem.rows[0][0].dout.LOADED_BYTES));
     UNROLL

@@ -1,9 +1,13 @@
 // The fused backward's dQ: the GEMM on both consumers' dS, and its reduction into the accumulator.
+//
+// With IS_ORDERED it is deterministic: a group's KV tiles take turns at each tile of the accumulator, the
+// earliest keys first. That is also the order of their tickets, so none waits for a tile that no CTA has.
 
 #pragma once
 
 #include "../gemm.cuh"
 #include "dq_accum.cuh"
+#include "progress.cuh"
 
 struct DqStorage {
   SmemTile<128, BLOCK> dscores[2];  // transposed, with keys for rows
@@ -13,8 +17,9 @@ struct DqStorage {
 struct DqBarriers {
   PipelineBarriers<2> ds_barriers;
   PipelineBarriers<1> dq_barriers[2];
-  DqAccumTile *destinations[2];  // null at the end of a work tile, when `counts` is to be incremented
-  u32 *counts[2];                // null when the consumer is done
+  DqAccumTile *destinations[2];  // null at the end of a work tile
+  int groups[2];                 // then its index in `Progress::of_heads`, or -1 when the consumer is done
+  u32 numbers[2];                // the turn at a destination, or the credit of a work tile
 
   INLINE void init() {
     ds_barriers.init(4 * WARPGROUPS);
@@ -23,20 +28,32 @@ struct DqBarriers {
 
   // For one lane of a producer warp: issues the bulk reduction of each of one consumer's dQ tiles. The
   // consumer then need not wait for its smem stores, as the proxy fence would make it.
-  INLINE void reduce_tiles(const DqStorage &smem, int number) {
+  INLINE void reduce_tiles(const Params &p, const DqStorage &smem, int number) {
     for (Pipeline pipeline(dq_barriers[number]);;) {
-      for (; pipeline.wait_full(), destinations[number]; pipeline.release()) {
+      while (pipeline.wait_full(), destinations[number]) {
+        DqAccumTile *const to = destinations[number];
+        u32 *const turn = p.tensors.dq_turns + (to - reinterpret_cast<DqAccumTile *>(p.tensors.dq_accum));
+        if (IS_ORDERED) {
+          while (load_acquire(turn) != numbers[number]) continue;
+          fence_async_proxy_in_global();
+        }
         fence_async_proxy();
-        bulk_reduce_add(destinations[number], &smem.dq_tiles[number], sizeof(DqAccumTile));
+        bulk_reduce_add(to, &smem.dq_tiles[number], sizeof(DqAccumTile));
         bulk_wait_read();
+        pipeline.release();
+        if (IS_ORDERED) raise_once_reduced(turn, 1);
       }
-      u32 *const count = counts[number];
-      if (!count) return;
+      const int group = groups[number], credit = numbers[number];
+      if (group < 0) return;
       pipeline.release();
-      bulk_wait();
-      fence_async_proxy_in_global();
-      increment_release(count);
+      raise_once_reduced(&Progress::of(p).of_heads[group].done, credit);
     }
+  }
+
+  INLINE static void raise_once_reduced(u32 *count, u32 by) {
+    bulk_wait();
+    fence_async_proxy_in_global();
+    add_release(count, by);
   }
 };
 
@@ -71,11 +88,12 @@ struct DqWriter {
   }
 
   // `sums` is this consumer's accumulator tile for the sequence's first head and row.
-  INLINE void hand_over(const Problem &problem, DqAccumTile *sums) {
+  INLINE void hand_over(const Problem &problem, const WorkTile &work, DqAccumTile *sums) {
     if (row < 0) return;
     reading.release();
     Mbarrier &full = handing.wait_empty();
     control.destinations[dq_tile.number] = sums + 2 * (u64(head * problem.stats_rows + row) / BLOCK);
+    if (IS_ORDERED) control.numbers[dq_tile.number] = work.start / 128 - max(row + work.low, 0) / 128;
     UNROLL
     for (int i = 0; i < 32; i += 4) {
       smem.dq_tiles[dq_tile.number].of_threads[i / 4][threadIdx.x % 128] = {dq[i], dq[i + 1], dq[i + 2],
@@ -86,11 +104,12 @@ struct DqWriter {
     row = -1;
   }
 
-  // Increments a counter in gmem once all dQ tiles so far have been reduced.
-  INLINE void announce(u32 *count) {
+  // Credits a GQA group in gmem once all dQ tiles so far have been reduced.
+  INLINE void announce(int group, u32 credit) {
     Mbarrier &full = handing.wait_empty();
     control.destinations[dq_tile.number] = nullptr;
-    control.counts[dq_tile.number] = count;
+    control.groups[dq_tile.number] = group;
+    control.numbers[dq_tile.number] = credit;
     full.arrive_as_warp();
     handing.advance();
   }

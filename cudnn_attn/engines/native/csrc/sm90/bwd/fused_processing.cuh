@@ -58,7 +58,7 @@ INLINE void schedule_fused_work(const Params &p, FusedStorage &smem) {
     __syncwarp();
     const QChunk &chunk = fused.chunks[min(lane() / 2, MAX_CHUNKS)];
     if (chunk.task == QChunk::PREPROCESS)
-      increment_release(lane() % 2 ? &chunk.progress(p).done : &chunk.progress(p).preprocessed);
+      add_release(lane() % 2 ? &chunk.progress(p).done : &chunk.progress(p).preprocessed, 1);
     smem.own.wanted.wait(pipeline.stage());
   }
 }

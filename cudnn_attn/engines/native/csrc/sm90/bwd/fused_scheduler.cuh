@@ -2,8 +2,8 @@
 // computes one KV tile.
 //
 // A GQA group's queries are preprocessed before its first KV tile, and postprocessed after its last. As
-// separate kernels, these memory-bound steps would leave the tensor cores idle. Each KV tile stands for an
-// equal chunk of its group's queries, so the same tickets number the tiles and the chunks.
+// separate kernels, these memory-bound steps would leave the tensor cores idle. Each KV tile stands for
+// `Tiling::chunks` equal chunks of its group's queries, so the tiles' tickets also number the chunks.
 //
 // A CTA waits only for tickets that a running CTA has taken, so it cannot deadlock when only some are
 // resident.
@@ -13,7 +13,7 @@
 #include "../../schedule/kv_tile.cuh"
 #include "progress.cuh"
 
-// The chunk of queries that one KV tile stands for, and its task in this iteration.
+// A chunk of queries that a KV tile stands for, and its task in this iteration.
 struct alignas(16) QChunk {
   enum Task { NONE, PREPROCESS, POSTPROCESS, COMPUTE, COMPUTE_ONCE_PREPROCESSED } task;
   int number, q_start, q_len, first_head;  // of the sequence and the group
@@ -21,19 +21,17 @@ struct alignas(16) QChunk {
   u32 count;                               // chunks in the group
 
   QChunk() = default;
-  INLINE QChunk(const Params &p, const WorkTile &work)
+  INLINE QChunk(const Params &p, const KvWorkTile &work, u32 part)
       : task(NONE), number(work.sequence.number), q_start(work.sequence.q_start), q_len(work.sequence.q_len) {
-    const KvUnit unit(p, work);
-    first_head = unit.head * p.problem.group;
-    count = tiles_of<KEYS>(work.sequence, 128) * p.tiling.splits;
+    first_head = work.key_head() * p.problem.group;
+    count = tiles_of<KEYS>(work.sequence, 128) * p.tiling.chunks;
     const u32 blocks = ceil_div(q_len, BLOCK) * p.problem.group, size = ceil_div(blocks, count);
-    first = (u32(work.start) / 128 * p.tiling.splits + unit.split) * size;
+    first = (u32(work.start) / 128 * p.tiling.chunks + part) * size;
     past = min(first + size, blocks);
   }
 
-  INLINE Progress::OfHeads &progress(const Params &p) const {
-    return Progress::of(p).of_heads[number * p.problem.heads + first_head];
-  }
+  INLINE int group(const Params &p) const { return number * p.problem.heads + first_head; }
+  INLINE Progress::OfHeads &progress(const Params &p) const { return Progress::of(p).of_heads[group(p)]; }
 
   // Calls `visit(queries, head, first row)` for each block, or for every `step`-th from `skipped` on.
   template <class Visit>
@@ -52,21 +50,27 @@ constexpr int MAX_CHUNKS = 3;
 // would otherwise all wait for memory at once.
 constexpr int PREPROCESSED_CHUNKS = 2;
 
-struct FusedWork : WorkTile {
+// What a whole KV tile adds to `Progress::OfHeads::done`, for each chunk and consumer. Its splits share that.
+INLINE u32 credit_of_chunk(const Params &p) { return p.splits.most_slots + 1; }
+
+struct FusedWork : KvWorkTile {
   QChunk chunks[MAX_CHUNKS + 1];  // the last belongs to this KV tile
 
   INLINE const QChunk &own() const { return chunks[MAX_CHUNKS]; }
+  INLINE u32 credit(const Params &p) const {
+    return split.number ? 1 : credit_of_chunk(p) * p.tiling.chunks - (split.count - 1);
+  }
 };
 
 // Runs on a whole warp, with a lane for each chunk, since one thread would take microseconds. Any CTA may
 // preprocess a chunk. Each postprocesses its own chunks, in order, once their group is done.
 struct FusedScheduler {
   const Params &p;
-  const u32 count = count_work_tiles<KEYS>(p);
+  const u32 count = count_work_tiles<KEYS>(p) * p.tiling.chunks, tiles = count_kv_work_tiles(p);
   u32 next_compute, next_postprocess = blockIdx.x, preprocessing = 0, iterations = blockIdx.x;
   bool needs_tile = true;
 
-  INLINE bool is_done() const { return !needs_tile && next_compute >= count && next_postprocess >= count; }
+  INLINE bool is_done() const { return !needs_tile && next_compute >= tiles && next_postprocess >= count; }
 
   // Returns whether the iteration has any task.
   INLINE bool draw(FusedWork &fused) {
@@ -85,14 +89,20 @@ struct FusedScheduler {
     ticket = postprocesses ? next_postprocess + lane() * gridDim.x
              : computes    ? next_compute
                            : preprocessing - MAX_CHUNKS + lane();
-    const bool exists = lane() <= MAX_CHUNKS && ticket < count;
+    const bool exists = lane() <= MAX_CHUNKS && ticket < (computes ? tiles : count);
 
     QChunk &chunk = fused.chunks[min(lane(), MAX_CHUNKS)];
     const u32 *awaited = &progress.preprocessing;
     if (exists) {
-      const WorkTile work = work_tile<KEYS>(p, ticket);
-      chunk = QChunk(p, work);
-      if (computes) static_cast<WorkTile &>(fused) = work;
+      const bool is_listed = computes && p.splits.counts;
+      if (is_listed) fused.split = p.splits.of_tickets[ticket];
+      const u32 tile = is_listed ? fused.split.ticket : computes ? ticket : ticket / p.tiling.chunks;
+      const KvWorkTile work = {work_tile<KEYS>(p, tile)};
+      chunk = QChunk(p, work, ticket - tile * p.tiling.chunks);
+      if (computes) {
+        static_cast<WorkTile &>(fused) = work;
+        if (!is_listed) fused.unsplit(p, tile);
+      }
       awaited = postprocesses ? &chunk.progress(p).done : &chunk.progress(p).preprocessed;
     } else if (computes) {
       fused.start = 0;
@@ -100,11 +110,11 @@ struct FusedScheduler {
     const u32 reached = load_acquire(awaited), drawn = __shfl_sync(~0u, reached, 31);
     // A KV tile that no query sees ends without waiting for the preprocessing, so postprocessing waits for
     // both.
-    const bool is_reached = exists && reached >= chunk.count * (postprocesses ? WARPGROUPS + 1 : 1);
+    const bool is_reached =
+        exists && reached >= chunk.count * (postprocesses ? WARPGROUPS * credit_of_chunk(p) + 1 : 1);
     const int rounded = __ffs(~__ballot_sync(~0u, postprocesses && is_reached)) - 1;
-    // The KV tile is put off until some CTA has taken each of its group's chunks. With splits, it waits for
-    // all chunks.
-    const bool may_compute = exists && computes && drawn >= (p.tiling.splits > 1 ? count : fused.past_ticket);
+    // The KV tile is put off until some CTA has taken each of its group's chunks.
+    const bool may_compute = exists && computes && drawn >= fused.past_ticket * p.tiling.chunks;
     if (IS_BLOCK_SPARSE && may_compute) fused.sparse_blocks = count_blocks(p, fused);
     QChunk::Task task = exists && !postprocesses && !computes ? QChunk::PREPROCESS
                         : lane() < rounded                    ? QChunk::POSTPROCESS

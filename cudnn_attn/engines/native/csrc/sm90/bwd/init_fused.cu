@@ -10,6 +10,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) init_fused(const __grid_co
   if (thread == 0) progress.tiles = progress.preprocessing = 0;
   NO_UNROLL
   for (u32 i = thread; i < problem.sequences * problem.heads; i += threads) progress.of_heads[i] = {};
+  NO_UNROLL
+  for (i64 i = thread; p.tensors.dq_turns && i < problem.heads * problem.stats_rows / 32; i += threads)
+    p.tensors.dq_turns[i] = 0;
   for_padding_rows(p, p.schedule, problem.rows, thread / 32, threads / 32, [&](int entry, int row) {
     clear_row(p.tensors.dq, problem.dq, entry, row, problem.heads, problem.d);
   });

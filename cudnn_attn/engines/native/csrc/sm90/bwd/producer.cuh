@@ -16,9 +16,9 @@ struct BwdProducer {
   Pipeline<STAGES> rows{smem.row_barriers};
   Pipeline<2> columns{smem.stats.barriers};
 
-  INLINE void load_keys(const WorkTile &work) {
+  INLINE void load_keys(const KvWorkTile &work) {
     const Sequence &sequence = work.sequence;
-    const int head = KvUnit(p, work).head;
+    const int head = work.key_head();
     Mbarrier &full =
         keys.expect(SharedStorage::TILES * (smem.k[0][0].LOADED_BYTES + smem.v[0][0].LOADED_BYTES));
     UNROLL
@@ -41,7 +41,7 @@ struct BwdProducer {
 
   // Calls `near_end()` once, when at most LEFT blocks are left to load.
   template <int LEFT, class NearEnd>
-  INLINE void load_q_blocks(const WorkTile &work, NearEnd near_end) {
+  INLINE void load_q_blocks(const KvWorkTile &work, NearEnd near_end) {
     QBlockIterator own(p, work);
     if (own.left <= LEFT) near_end();
     const auto load = [&](const Block &step) {
@@ -71,7 +71,7 @@ struct NoBarriers {
 
 // The smem that all dK/dV kernels have. A work tile has KEY_TILES times 64 keys. A kernel's `Own` barriers
 // fit in the padding before the tiles.
-template <int KEY_TILES, class Own = NoBarriers, class Queue = WorkQueue<>>
+template <int KEY_TILES, class Own = NoBarriers, class Queue = WorkQueue<KvWorkTile>>
 struct BwdStorage {
   static constexpr int TILES = KEY_TILES;
 
@@ -101,8 +101,11 @@ struct BwdStorage {
 
   INLINE void produce(const Params &p) {
     BwdProducer<BwdStorage> loader{p, *this};
-    const auto steps_of = [&](const WorkTile &work) { return count_blocks(p, work); };
-    queue.template produce_each<KEYS>(p, steps_of, [&](const WorkTile &work) {
+    const auto find = [&](KvWorkTile &work, u32 ticket) {
+      work = kv_work_tile(p, ticket);
+      if constexpr (IS_BLOCK_SPARSE) work.sparse_blocks = count_blocks(p, work);
+    };
+    queue.produce_each(p, count_kv_work_tiles(p), find, [&](const KvWorkTile &work) {
       loader.load_keys(work);
       loader.template load_q_blocks<0>(work, [] {});
     });

@@ -4,7 +4,6 @@
 
 #include "../../common/padding.cuh"
 #include "../tma_blocks.cuh"
-#include "../work_queue.cuh"
 #include "mainloop_wide.cuh"
 #include "scaled_softmax.cuh"
 
@@ -29,8 +28,7 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
   Pipeline q(smem.q_barriers);
   Pipeline k(smem.k_barriers);
   Pipeline v(smem.v_barriers);
-  const auto count_blocks = [&](const WorkTile &work) { return sparse_kv_blocks(p, work).count(); };
-  smem.queue.produce_each<QUERIES>(p, count_blocks, [&](const WorkTile &work) {
+  for_each_q_tile(p, smem.queue, [&](const WorkTile &work) {
     const int head = u32(QTile(p, work, 0).head) / p.problem.group;
     KvBlock before = {{-1}};
     const auto load_values = [&] {

@@ -13,7 +13,7 @@ constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a consumer's output
 // A stage of K or V is a whole block, but in mainloop_wide.cuh.
 #define IN_CHUNKS (HEAD_DIM == 512 && !HAS_SCALES && !IS_FP8 && !V_IN_K)
 #if IN_CHUNKS
-constexpr int K_COLUMNS = 128, V_COLUMNS = WIDTH, V_STAGES = SLICES, READING_WARPS = 4;
+constexpr int K_COLUMNS = 128, V_COLUMNS = WIDTH, V_STAGES = SLICES, READING_WARPS = 4 * CLUSTER;
 #else
 constexpr int K_COLUMNS = stored(HEAD_DIM), READING_WARPS = 4 * WARPGROUPS;
 #ifdef V_STAGES  // V has eight bits too; see serving/mainloop_fp8.cuh

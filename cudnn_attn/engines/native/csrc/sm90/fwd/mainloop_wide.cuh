@@ -2,7 +2,7 @@
 //
 // Both are loaded and released in chunks of columns, so the next block streams in behind the GEMMs. A stage
 // of K's pipeline is a quarter of a block, and one of V's is a consumer's half. The second consumer's PV GEMM
-// runs under the first one's softmax.
+// runs under the first one's softmax. So few rows are bound by L2, unless a CLUSTER shares its loads.
 
 #pragma once
 
@@ -40,7 +40,7 @@ struct WideConsumer {
       gemm_nt<true>(scores, queries[chunk], smem.k[k.stage()]);
       k.advance();
       wgmma_wait<1>();
-      k_read.release();
+      k_read.release_in_cluster();
     }
   }
 
@@ -51,7 +51,7 @@ struct WideConsumer {
   }
 
   INLINE void release_values() {
-    v.release();
+    v.release_in_cluster();
     v.advance();  // past the other consumer's half
   }
 
@@ -76,7 +76,7 @@ struct WideConsumer {
       if (!is_first) gemm_pv(out, probs);
       const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
       is_first ? wgmma_wait<0>(scores) : wgmma_wait<1>(scores);
-      k_read.release();
+      k_read.release_in_cluster();
       if (!is_first) handover.signal();
       if (at_edge && n == 0) q.release();
       finish_scores(scores, rule, band, block, at_edge, bias, mask_and_bias, stray);

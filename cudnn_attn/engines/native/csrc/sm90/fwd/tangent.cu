@@ -4,7 +4,6 @@
 #include "../gemm.cuh"
 #include "../tma_blocks.cuh"
 #include "../warp_roles.cuh"
-#include "../work_queue.cuh"
 
 // Each tile is followed by its tangent.
 struct SharedStorage {
@@ -20,7 +19,7 @@ INLINE void produce(const TangentParams &tangents, SharedStorage &smem) {
   const Params &p = tangents.common;
   Pipeline q(smem.q_barriers);
   Pipeline k(smem.k_barriers), v(smem.v_barriers);
-  smem.queue.produce_each<QUERIES>(p, nullptr, [&](const WorkTile &work) {
+  for_each_q_tile(p, smem.queue, [&](const WorkTile &work) {
     Mbarrier &full = q.expect(2 * QUERY_TILES * smem.q[0][0][0].LOADED_BYTES);
     UNROLL
     for (int i = 0; i < QUERY_TILES; ++i) {
