@@ -69,7 +69,7 @@ def against_the_best(row, trains, repeats):
                 raise
         else:
             steps[name] = both_passes(forward, problem.dout) if trains else torch.no_grad()(forward)
-    times = wall_microseconds(steps, max(repeats // 2, 1), 8)
+    times = wall_microseconds(steps, repeats, 10)
     ours, best = times.pop(peers.OURS), min(times, key=times.get)
     title = f"{row.title}, {'both passes' if trains else 'forward'}"
     return {

@@ -1,7 +1,9 @@
 import gc
 import hashlib
 import os
+import re
 import tempfile
+import zlib
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,10 @@ import cudnn_attn as ca
 from cudnn_attn.plans import routing
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.target import has_driver
+
+# Compiling our own kernels takes most of the GPU tests' time. So with no --thorough, a test runs
+# its first case on each of these engines, and one in so many of the others.
+ONE_IN = {"sm90": 3, "sm80": 6}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -33,13 +39,15 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    on_sm80 = Counter()
+    sampled = set()
     for item in items:
-        # Compiling takes most of the GPU tests' time, and the emulator covers `sm80` too.
-        if hasattr(item, "callspec") and item.callspec.params.get("native") == "sm80":
-            if on_sm80[item.function] % 3:
+        if item.get_closest_marker("gpu") and (
+            engine := re.search(r"[\[-](sm[89]0)[\]-]", item.name)
+        ):
+            is_drawn = zlib.crc32(item.name.encode()) % ONE_IN[engine[1]] == 0
+            if (item.function, engine[1]) in sampled and not is_drawn:
                 item.add_marker(pytest.mark.thorough)
-            on_sm80[item.function] += 1
+            sampled.add((item.function, engine[1]))
         if item.get_closest_marker("driver") and not has_driver():
             reason = "needs a libcuda.so.1, a driver's or the stub that docs/graphs.md describes"
             item.add_marker(pytest.mark.skip(reason=reason))

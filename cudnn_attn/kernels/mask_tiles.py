@@ -18,6 +18,8 @@ TILE, WORDS = 64, 128  # tokens on a side, and 32-bit words in a pattern
 SAMPLE = 31  # a map counts the shown ones among one in so many tiles
 _SMALL = 2**16  # tiles. Room for a pattern for each of them takes 32 MiB
 _LARGEST_TABLE = 2**18
+# Strips of 128 queries. With fewer no strip is long, and with more their order matters to L2.
+_SORTED = range(32, THREADS + 1)
 
 _HIDDEN = {torch.bfloat16: 0xFF80FF80, torch.float16: 0xFC00FC00, torch.float32: 0xFF800000}
 
@@ -47,11 +49,13 @@ class MaskSource(NamedTuple):
 class TileMap(NamedTuple):
     words: int = 0
     sampled: int = 0
+    longest_first: int = 0
     planes: Planes = Planes()
 
     @staticmethod
-    def at(address: int, planes: Planes) -> "TileMap":
-        return TileMap(address + 8, address, planes)
+    def at(address: int, planes: Planes, is_mask: bool = True) -> "TileMap":
+        size = _sorted_words(planes) if is_mask else 0
+        return TileMap(address + 8 + 8 * size, address, address + 8 if size else 0, planes)
 
 
 class _MaskTiles(NamedTuple):
@@ -80,6 +84,7 @@ class _Patterns(NamedTuple):
 
 
 MAP_MASK = Kernel(CSRC / "tile_map.cu", "map_mask", _MaskTiles)
+SORT_STRIPS = Kernel(CSRC / "tile_map.cu", "sort_strips", TileMap)
 MAP_BIAS = Kernel(CSRC / "tile_map.cu", "map_bias", _BiasTiles)
 
 
@@ -92,24 +97,32 @@ def _blocks(shape: Sequence[int]) -> int:
     return -(-math.prod(tiles_of(shape)) * 32 // THREADS)
 
 
-def _empty_map(shape: Sequence[int], device: torch.device) -> Tensor:
+def _sorted_words(planes: Planes) -> int:
+    strips = planes.rows // (2 * TILE)
+    is_sorted = _SORTED.start <= strips < _SORTED.stop
+    return (planes.batch * planes.heads * strips + 1) // 2 if is_sorted else 0
+
+
+def _empty_map(shape: Sequence[int], device: torch.device, more: int = 0) -> Tensor:
     b, h, down, over = tiles_of(shape)
     words = down * ((over + 63) // 32) + over * ((down + 63) // 32)
-    step(Tensor.zero_, made := empty((1 + b * h * words,), torch.int64, device))
+    step(Tensor.zero_, made := empty((1 + more + b * h * words,), torch.int64, device))
     return made
 
 
 def map_mask(mask: MaskSource, shape: Sequence[int], device: torch.device) -> Tensor:
-    words = _empty_map(shape, device)
-    params = _MaskTiles(TileMap.at(words.data_ptr(), Planes.of(shape)), mask)
-    MAP_MASK.launch(device, params, _blocks(shape))
+    words = _empty_map(shape, device, size := _sorted_words(planes := Planes.of(shape)))
+    tiles = TileMap.at(words.data_ptr(), planes)
+    MAP_MASK.launch(device, _MaskTiles(tiles, mask), _blocks(shape))
+    if size:
+        SORT_STRIPS.launch(device, tiles, planes.batch * planes.heads)
     return words
 
 
 def map_bias(bias: Tensor) -> Tensor:
     """The bias has 16 or 32 bits, and its rows can be read in aligned pairs."""
     words = _empty_map(bias.shape, bias.device)
-    tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape))
+    tiles = TileMap.at(words.data_ptr(), Planes.of(bias.shape), is_mask=False)
     params = _BiasTiles(tiles, Rows.of(bias, "bhsd"), _HIDDEN[bias.dtype], bias.element_size() == 4)
     MAP_BIAS.launch(bias.device, params, _blocks(bias.shape))
     return words

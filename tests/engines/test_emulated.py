@@ -47,7 +47,7 @@ TRAINING = (
     | chosen(test_native.CASES, "split_rows_by_heads split_rows_of_sinks")
     | chosen(test_native.CASES, "learned_key_bias key_bias_in_fp32 dropout dropout_in_a_window")
     | chosen(test_native.CASES, "dropout_with_hidden_keys max_scores negative_max_scores")
-    | chosen(test_native_masks.CASES, "shared_by_heads swin_in_fp32 bias_in_fp64")
+    | chosen(test_native_masks.CASES, "shared_by_heads swin_in_fp32 bias_in_fp64 sorted_strips")
     | {
         "mask": documents(pattern="eviction", mask=CAUSAL),
         "tiled_mask": Case(b=1, s_q=260, s_kv=200, pattern="small_blocks", pattern_axes="h"),
@@ -70,6 +70,7 @@ TRAINING = (
 
 @pytest.mark.parametrize("name", sample(TRAINING, 4))
 def test_both_backwards(name, shared_folder, monkeypatch):
+    monkeypatch.setattr(heuristics, "_SHORTEST_TO_SPLIT", 1024)
     for fused in (False, True):
         ca.clear_cache()
         monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)

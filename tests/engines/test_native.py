@@ -93,7 +93,7 @@ CASES = {
     "three_heads_in_a_group": Case(s_q=1100, h=6, hg=2, mask=CAUSAL),
     "split_rows": Case(b=1, s_q=2100, s_kv=77, h=2, hg=1),
     "split_rows_packed": packed([1500, 900], [77, 200], h=2, hg=1, spare=9, d=128),
-    "split_rows_wide": Case(b=1, s_q=1100, h=2, hg=1, d=320, mask=CAUSAL),
+    "split_rows_wide": Case(b=1, s_q=1300, h=2, hg=1, d=320, mask=CAUSAL),
     "split_rows_by_heads": packed([700, 9, 260], h=7, hg=1, mask=CAUSAL, spare=3, dlse=True),
     "split_rows_of_sinks": Case(s_q=1300, h=3, hg=1, mask={"window": (70, 0), "sink_tokens": 4}),
     "many_sequences": packed([i * 7 % 23 for i in range(700)], mask=CAUSAL, spare=40),
@@ -182,14 +182,11 @@ def test_the_fused_backward_in_each_order(name, d, monkeypatch, native):
         run(dataclasses.replace(ORDERS[name], d=d, sm_margin=multiprocessors - sms), native)
 
 
-@pytest.mark.parametrize("d", [64, 128])
-@pytest.mark.parametrize("name", [name for name in ORDERS if "sinks" not in name])
-def test_the_fused_backward_can_repeat_its_bits(name, d, monkeypatch, hopper):
+@pytest.mark.parametrize("name", [name for name, x in ORDERS.items() if "window" not in x.mask])
+def test_the_fused_backward_can_repeat_its_bits(name, monkeypatch, hopper):
     monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: True)
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-    inputs = Inputs(
-        dataclasses.replace(ORDERS[name], d=d, deterministic=True, engine="sm90"), "cuda"
-    )
+    inputs = Inputs(dataclasses.replace(ORDERS[name], deterministic=True, engine="sm90"), "cuda")
     for sms in (multiprocessors, 5):
         inputs.case = dataclasses.replace(inputs.case, sm_margin=multiprocessors - sms)
         inputs.compare(first := inputs.run())
@@ -215,10 +212,10 @@ def test_the_splits_keep_to_their_slots(slots, way, monkeypatch, native):
     run(CASES["split_rows_by_heads"], native)
 
 
-@pytest.mark.parametrize("h", [3, 4])
-def test_a_cluster_takes_many_work_tiles(h, hopper):
-    """Its CTAs take two heads of an even group, and else adjacent rows, which may not exist."""
-    run(packed([1500, 1, 0, 64, 129, 700] * 4, h=2 * h, d=512, mask=CAUSAL, spare=5), "sm90")
+@pytest.mark.parametrize("group", [3, 4])
+def test_many_work_tiles_at_head_size_512(group, hopper):
+    """A cluster's two CTAs take two heads of an even group."""
+    run(packed([1500, 1, 0, 64, 129, 700] * 4, h=2 * group, d=512, mask=CAUSAL, spare=5), "sm90")
 
 
 @pytest.mark.parametrize("band", [{}, {"window": (200, 0), "sink_tokens": 5}], ids=["full", "band"])

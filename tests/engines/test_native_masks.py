@@ -21,6 +21,13 @@ CASES = {
 } | {
     "several_words": Case(b=1, h=2, hg=1, s_q=4300, d=128, pattern="blocks", pattern_axes="h"),
     "split_rows": Case(b=1, h=2, hg=1, s_q=2200, s_kv=100, d=128, pattern="small_blocks"),
+    "sorted_strips": Case(h=2, hg=1, s_q=4200, s_kv=300, d=128, pattern="blocks", pattern_axes="b"),
+    "causal_in_two_waves": Case(b=1, h=6, hg=3, s_q=6200, d=128, pattern="eviction", mask=CAUSAL),
+    "full_runs": Case(b=1, h=3, hg=1, s_q=2500, d=128, pattern="prefix_lm", pattern_axes="h"),
+    "full_runs_in_a_window": Case(
+        b=1, s_q=1300, s_kv=2400, d=128, pattern="prefix_lm", stale=True,
+        mask={"window": (700, 300), "sink_tokens": 130},
+    ),
     "window": Case(
         s_q=300, s_kv=900, d=128, pattern="two_gaps", stale=True,
         mask={"window": (150, 9), "sink_tokens": 70},

@@ -103,10 +103,6 @@ CASES = {
     "prefill_packed": packed([150, 70], [701, 533], d=160, mask=CAUSAL, inference=True, spare=7),
     "prefill_pages_of_8": decode([700, 333], 150, page_size=8, d=128, stale=True),
     "prefill_boxes_of_8": decode([700, 333], 150, page_size=8, d=320, d_v=264, stale=True),
-    "prefill_in_clusters": decode([1700, 333], 150, page_size=16, d=512, h=6, stale=True),
-    "mixed_in_clusters": packed(
-        [1500, 1, 0, 700, 3], [2000, 5000, 9, 700, 64], h=10, d=512, mask=CAUSAL, page_size=64
-    ),
     "prefill_head_major": decode([700, 333], 150, page_size=32, layout="bhsd_bhsd_bhsd"),
     "prefill_fused_pool": decode([700, 333], 150, page_size=256, layout="bshd_bs2hd", d=128),
     "batch_invariant": decode([3000, 40], page_size=16, batch_invariant=True),

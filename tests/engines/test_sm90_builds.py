@@ -40,9 +40,10 @@ def test_no_wgmma_is_serialised(heads, options):
         chosen = SM90.head_class(heads.d, heads.d_v, has_margin)
         variant = kernels.Variant(SM90, chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
+        every += [kernels.forward(variant, SM90.in_pairs(chosen).forward)]
         every += kernels.split_backward(variant).all
         every += kernels.fused(variant).all if heads.fused else []
-        every += [kernels.fused(variant, True).dkv] if heads.fused and not variant.bias else []
+        every += [kernels.fused(variant, True).dkv] if heads.orders_dq and not variant.bias else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():
         if kernel.arch or not any(options):
             assert "Performance Loss" not in (report := ptxas_report(kernel)), report
@@ -113,7 +114,6 @@ def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
     flags |= {"may_narrow": heads.d <= 192, "token_scales": "s" in letters}
-    flags |= {"may_cluster": heads.d == 512 and "f" not in letters and letters != "cat"}
     flags |= {"short_band": "w" in letters and heads.d == 64}
     flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(

@@ -26,7 +26,6 @@ class Architecture(ABC):
     # each CTA takes one work tile.
     is_persistent: bool
     has_fp8: bool = False  # a forward in eight bits
-    orders_dq: bool = False  # its fused backward can be deterministic
     is_portable: bool  # as for a `Kernel`
     most_smem_kib: int  # that is dynamic, in one CTA
     decode_pipeline: int  # the most bytes that a warp of csrc/decode/decode.cu has in flight
@@ -51,6 +50,10 @@ class Architecture(ABC):
 
     def in_eight_bits(self, heads: HeadClass, is_plain: bool) -> HeadClass:
         """With the tiles of such a forward. `is_plain` is whether no option takes registers."""
+        return heads
+
+    def in_pairs(self, heads: HeadClass) -> HeadClass:
+        """With the forward's tiles for a call whose query heads read the same keys in pairs."""
         return heads
 
     @abstractmethod

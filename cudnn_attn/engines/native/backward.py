@@ -60,6 +60,7 @@ class BackwardLayout(NamedTuple):
         if fused is None:
             length = sizes.typical(sizes.keys) * (heuristics.SHOWN_BY_A_BIAS if spec.bias else 1)
             length *= heuristics.WITH_DROPOUT if spec.dropout and heads.d == 64 else 1
+            length *= heuristics.WITH_ORDERED_DQ if spec.deterministic and spec.band.bounded else 1
             load = sizes.b * sizes.mean(sizes.rows) * spec.h / sms
             fused = heuristics.prefers_fused(heads, spec.band, length, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv
@@ -99,8 +100,10 @@ def _kv_tiles(
     slots = 0 if spec.batch_invariant else slots
     together, order = group, Order.usual(sms)
     if fused and spec.deterministic:
-        order = heuristics.ordered_dq(sms)
-    elif fused and not spec.mask:
+        order = heuristics.ordered_dq(band, group, sms)
+    elif fused and spec.mask:
+        order = heuristics.masked_order(sms)
+    elif fused:
         tiles = None if spec.ragged else -(-sizes.keys // keys)
         together, order = heuristics.fused_order(band, tiles, count, group, sms)
     chunks = max(2 * sms // max(count, 1), 1) if slots else 1
@@ -112,9 +115,8 @@ class _Launch(NamedTuple):
     kernel: Kernel[Params]
     side: WorkTiles
     grid: int
-    boxes: tuple[
-        int, ...
-    ] = ()  # the tile heights of q, k, v, dout and out, as far as it loads them
+    boxes: tuple[int, ...] = ()  # the tile heights of those of q, k, v, dout and out that it loads
+    overlaps: bool = False  # the kernel before it
 
 
 def backward(
@@ -124,6 +126,7 @@ def backward(
     arch, heads, order = variant.arch, variant.heads, spec.order
     split_tiles, sum_splits = kernels.splitting(variant)
     most_sums = sms if spec.descriptor.sm_margin else 2**31 - 1
+    overlaps = arch.is_persistent and not spec.descriptor.sm_margin
 
     def lay_out(sizes: Sizes) -> tuple[BackwardLayout, ...]:
         """The backwards to launch, over one workspace. Under a mask, a gate picks one of two."""
@@ -143,12 +146,14 @@ def backward(
         of_dq = derived(min, by_queries.total, of_dq)
         first_loads = not (layout.fused and arch.is_persistent)
         boxes = (rows, 64, 64, rows, rows)[: 4 + layout.fused]
-        found = [_Launch(own.dkv, by_keys, derived(min, by_keys.total, most), boxes)]
-        if by_keys.may_split:
-            sums = _Launch(sum_splits, by_keys, derived(min, layout.slots, most_sums))
-            found = [_Launch(split_tiles, by_keys, 1), *found, sums]
         first = _Launch(own.first, by_queries, of_dq, (64, keys, keys, 64, 64) * first_loads)
-        return [first, *found, *([_Launch(own.last, by_queries, of_dq)] if own.last else [])]
+        dkv = _Launch(own.dkv, by_keys, derived(min, by_keys.total, most), boxes)
+        last = [_Launch(own.last, by_queries, of_dq)] if own.last else []
+        if not by_keys.may_split:
+            return [first, dkv, *last]
+        sums = _Launch(sum_splits, by_keys, derived(min, layout.slots, most_sums), (), overlaps)
+        listing = _Launch(split_tiles, by_keys, 1)
+        return [listing, first._replace(overlaps=overlaps), dkv, sums, *last]
 
     @recorded
     def run(args: Args) -> None:
@@ -173,7 +178,7 @@ def backward(
             if layout.by_keys.may_split:
                 lists = at.split_counts, at.splits_of_tickets, at.splits_of_slots, at.partials
                 splits = QSplits(*lists, sms * layout.dkv.ctas_per_sm, layout.slots)
-            for kernel, side, grid, boxes in launches_of(layout):
+            for kernel, side, grid, boxes, is_early in launches_of(layout):
                 loaded = [
                     arch.operand(x, order, n, index) for x, n in zip(inputs, boxes, strict=False)
                 ]
@@ -181,7 +186,7 @@ def backward(
                 work = side.tiling, of_keys if side.by_keys else of_queries, splits
                 rest = at.progress if layout.fused else counter, layout.gate, scores.extras
                 params = Params._make((*loaded, problem, tensors, *work, *rest))
-                kernel.launch(lse.device, params, grid)
+                kernel.launch(lse.device, params, grid, overlaps=is_early)
         if scores.dbias is not None:
             dbias, sums = args["dbias"], scores.dbias
             if sums.shape[0] != dbias.shape[0]:

@@ -32,7 +32,7 @@ from cudnn_attn.engines.spec import Feature, Spec
 from cudnn_attn.errors import AttentionError, UnsupportedError, invalid
 from cudnn_attn.functions.program import learned
 from cudnn_attn.kernels.casts import RECAST
-from cudnn_attn.kernels.mask_tiles import MAP_BIAS, MAP_MASK
+from cudnn_attn.kernels.mask_tiles import MAP_BIAS, MAP_MASK, SORT_STRIPS
 from cudnn_attn.runtime.jit import Kernel
 from cudnn_attn.runtime.target import Target
 
@@ -169,10 +169,11 @@ def _learns(spec: Spec) -> bool:
 def _may_fuse(arch: Architecture, spec: Spec) -> bool:
     """The fused backward has no registers left for a full bias.
 
-    It can sum dQ in a fixed order only where the band alone tells which KV tiles add to a block.
+    It can sum dQ in a fixed order only where all earlier KV tiles add to a block that one does.
     """
     heads = arch.head_class(spec.d, spec.d_v)
-    can_order = arch.orders_dq and not (spec.mask or spec.bias or spec.band.sinks)
+    skips_tiles = spec.mask or spec.bias or spec.band.low is not None
+    can_order = heads and heads.orders_dq and not skips_tiles
     needs_split = spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
     needs_split = needs_split or (spec.deterministic and not can_order)
     return bool(spec.backward and not needs_split and heads and heads.fused)
@@ -182,7 +183,8 @@ def _before_scores(spec: Spec) -> list[Kernel[Any]]:
     """The kernels that find what a key bias or a mask hides."""
     has_key_bias = spec.bias is not None and spec.bias.one_row
     find_keys = kernels.find_keys(spec.dtype, kernels.has_wide_bias(spec))
-    return [*[find_keys] * has_key_bias, *[MAP_MASK] * bool(spec.mask)]
+    of_mask: list[Kernel[Any]] = [MAP_MASK, SORT_STRIPS] if spec.mask else []
+    return [*[find_keys] * has_key_bias, *of_mask]
 
 
 def _serve(spec: Spec, config: Config, gpu: _Gpu) -> Launch[Args]:

@@ -12,7 +12,7 @@ from cudnn_attn.descriptor import layouts
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.native import kernels
 from cudnn_attn.engines.native.params import Extras, KeyBias, Strides
-from cudnn_attn.engines.native.problem import Sizes, group_shares_tiles
+from cudnn_attn.engines.native.problem import Sizes
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.functions.intervals import stays_in_range
 from cudnn_attn.kernels.dropout import DropoutParams
@@ -39,7 +39,7 @@ def score_params(
     sinks, slopes = (x if x is None else x.float().contiguous() for x in given)
     stride = 0 if slopes is None or slopes.numel() == slopes.shape[-1] else slopes.shape[-1]
     extras = Extras(
-        group_shares_tiles=group_shares_tiles(spec), max_scores=address(args.max_scores)
+        group_shares_tiles=kernels.group_shares_tiles(spec), max_scores=address(args.max_scores)
     )
     strides, found, shown, sums = Strides(), None, None, None
     if args.score_mod is not None:
@@ -58,7 +58,7 @@ def score_params(
         strides = _broadcast_strides(bias, 2 if is_table or serving else 3)
         if is_table and not serving:
             found = map_bias(bias)
-            tiles = TileMap.at(found.data_ptr(), Planes.of(bias.shape, spec.h))
+            tiles = TileMap.at(found.data_ptr(), Planes.of(bias.shape, spec.h), is_mask=False)
             extras = extras._replace(bias_tiles=tiles)
         if not is_table and (bias.shape[1] == 1 or not bias.stride(1)):
             shown = bias.new_empty((b, 2), dtype=torch.int32)

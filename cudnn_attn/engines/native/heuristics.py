@@ -30,6 +30,7 @@ class HeadClass(NamedTuple):
     dq: Tiles
     dkv: Tiles
     fused: Tiles | None = None
+    orders_dq: bool = False  # whether a deterministic fused backward beats the split one
     fused_from: int = 0  # keys that a query sees on average
     masked_fused_from: int = 0  # keys in the tiles that it sees; with 0, the GPU does not choose
     short_forward: Tiles | None = None  # with a smaller Q tile
@@ -64,11 +65,13 @@ _SECTION, _LAST_SECTION = 0.5, 3.0
 
 SHOWN_BY_A_BIAS = 0.75  # a guess at the share of keys, since a bias of one row often hides padding
 WITH_DROPOUT = 0.6  # at head size 64, what a key then counts for toward the fused backward
+WITH_ORDERED_DQ = 0.4  # likewise, under a causal mask
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
-_SHORTEST_TO_SPLIT = 1024  # queries of a KV tile, over all the heads of a group
+# Queries of a KV tile, over all the heads of a group. See csrc/schedule/split_tiles.cu.
+_SHORTEST_TO_SPLIT, _SHORTEST_SPLIT = 2560, 1024
 _MOST_TO_SPLIT = 2**15  # KV tiles, which one CTA must list
-_SLOTS = 4  # for partials of dK and dV, for each resident CTA
+_SLOTS = 3  # for partials of dK and dV, for each resident CTA
 
 
 def smallest_class(classes: Iterable[HeadClass], d: int, d_v: int) -> HeadClass | None:
@@ -144,18 +147,25 @@ def fused_order(
     return group, Order(size * tiles, (size + count // tiles % size) * tiles, sms)
 
 
-def ordered_dq(sms: int) -> Order:
+def masked_order(sms: int) -> Order:
+    """For a fused backward under a mask. Splits fill its tail, and few heads at once suit L2."""
+    usual = Order.usual(sms)
+    return usual._replace(last_section_tiles=usual.last_section_tiles // 2)
+
+
+def ordered_dq(band: Band, group: int, sms: int) -> Order:
     """For a deterministic fused backward, whose KV tiles take turns at each block of dQ.
 
     All descend, and the sections are so large that a tile starts well after the one before it.
     """
-    return Order(2 * sms, Order.usual(sms).last_section_tiles)
+    usual, size = Order.usual(sms), (8 if band.bounded else 2) * sms // group
+    return Order(max(size, usual.section_tiles), max(size, usual.last_section_tiles))
 
 
 class KvTiles(NamedTuple):
     """What the host knows of a backward's KV tiles."""
 
-    count: int
+    total: int
     units: int  # key heads, times any slices
     sequences: int
     longest: int  # queries that one may have, over all the heads of a group
@@ -163,11 +173,11 @@ class KvTiles(NamedTuple):
     def slots(self, band: Band, is_ragged: bool, is_sparse: bool, sms: int, resident: int) -> int:
         """For the partials of split tiles, or 0 if no tile can leave the GPU idle for long."""
         if is_sparse or band.sinks:  # a few tiles may have all of a sequence's work
-            may_idle = 2 * self.sequences * self.units < resident or self.count < 2 * resident
-        elif is_ragged:  # at worst, one sequence has half of the work
-            may_idle = self.count * self.units < resident * sms or self.count < 2 * resident
+            may_idle = 2 * self.sequences * self.units < resident or self.total < 2 * resident
+        elif is_ragged:  # a long sequence's first tile may be the longest by far
+            may_idle = self.total * self.units < resident * sms / 3 or self.total < 2 * resident
         else:  # under a causal mask, the short tiles fill the tail
-            may_idle = self.count < (2 if band.bounded else 4) * resident
-        if not may_idle or self.longest < _SHORTEST_TO_SPLIT or self.count > _MOST_TO_SPLIT:
+            may_idle = self.total < (2 if band.bounded else 4) * resident
+        if not may_idle or self.longest < _SHORTEST_TO_SPLIT or self.total > _MOST_TO_SPLIT:
             return 0
-        return min(_SLOTS * resident, self.count * 2 * self.longest // _SHORTEST_TO_SPLIT)
+        return min(_SLOTS * resident, 2 * self.total * -(-self.longest // _SHORTEST_SPLIT))

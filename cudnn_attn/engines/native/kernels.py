@@ -54,6 +54,8 @@ class Variant(NamedTuple):
         options = [*map(bool, (*flags, spec.dropout, wide, spec.max_scores))]
         if spec.fp8:
             heads = arch.in_eight_bits(heads, not (any(options) or spec.score_mod))
+        if spec.h // spec.hg % 2 == 0 and group_shares_tiles(spec) and not has_margin:
+            heads = arch.in_pairs(heads)
         rest = spec.fp8, spec.score_mod, False, False
         return Variant._make((arch, heads, widened(spec.dtype), *options, *rest))
 
@@ -70,6 +72,12 @@ def has_wide_bias(spec: Spec) -> bool:
 def is_block_sparse(spec: Spec) -> bool:
     """Whether the kernels skip tiles by a map. See csrc/schedule/block_sparse.cuh."""
     return spec.mask is not None or has_table(spec)
+
+
+def group_shares_tiles(spec: Spec) -> bool:
+    """Whether all the heads of a group skip the same tiles."""
+    by_head = (spec.mask, spec.bias if has_table(spec) else None)
+    return all(x is None or x.h <= spec.hg for x in by_head)
 
 
 class BackwardKernels(NamedTuple):
@@ -148,8 +156,10 @@ def _splitting(dtype: torch.dtype, slices: int, mask: bool, table: bool) -> Spli
     """They take the sizes of tiles at run time, so the widest head size of each kind serves all."""
 
     def kernel(path: str, element: str, mask: bool = False, table: bool = False) -> Kernel[Params]:
-        defines = tile_macros(Tiles(64, 1, 1), 0) | {"HEAD_DIM": 256 * slices, "ELEMENT": element}
-        defines |= {"HAS_MASK": int(mask), "HAS_TABLE": int(table), "HAS_DROPOUT": 0, "IS_FUSED": 0}
+        defines = tile_macros(Tiles(64, 1, 1), 0)
+        defines |= {"HEAD_DIM": 256 * slices, "ELEMENT": element}
+        defines |= dict.fromkeys(("HAS_DROPOUT", "HAS_SCORE_MOD", "ALIGNS_BLOCKS", "IS_FUSED"), 0)
+        defines |= {"HAS_MASK": int(mask), "HAS_TABLE": int(table)}
         return Kernel(source := CSRC / path, source.stem, Params, defines=defines, threads=1024)
 
     return SplittingKernels(

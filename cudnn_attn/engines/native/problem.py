@@ -67,15 +67,9 @@ class WorkTiles(NamedTuple):
     @staticmethod
     def of_queries(spec: Spec, sizes: Sizes, tiles: int, sms: int) -> "WorkTiles":
         """Of `tiles` x 64 rows. Packing heads of a GQA group wastes less at the diagonal."""
-        heads = 1 if spec.h // spec.hg % tiles or not group_shares_tiles(spec) else tiles
+        heads = 1 if spec.h // spec.hg % tiles or not kernels.group_shares_tiles(spec) else tiles
         tiling = Tiling(64 * tiles // heads, spec.h // heads, heads, 1, *Order.usual(sms))
         return WorkTiles.of(sizes, False, tiling)
-
-
-def group_shares_tiles(spec: Spec) -> bool:
-    """Whether all the heads of a group skip the same tiles."""
-    by_head = (spec.mask, spec.bias if kernels.has_table(spec) else None)
-    return all(x is None or x.h <= spec.hg for x in by_head)
 
 
 def problem_of(engine: str, spec: Spec, sizes: Sizes, stats_rows: int = 0) -> Problem:

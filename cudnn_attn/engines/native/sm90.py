@@ -21,6 +21,7 @@ HEAD_CLASSES = (
         dq=Tiles(128, 3, 2),
         dkv=Tiles(64, 4, 2),
         fused=Tiles(128, 2, 1, registers=240),
+        orders_dq=True,
         fused_from=500,
         masked_fused_from=500,
         tangent=Tiles(128, 2, 2),
@@ -57,7 +58,6 @@ HEAD_CLASSES = (
 
 # On short sequences, small CTAs waste less of a tile, and one's mainloop overlaps the prologue or
 # epilogue of another on its SM. But they would spread over the SMs that `sm_margin` keeps free.
-# A cluster needs neighbouring SMs, which a margin may not leave.
 _WITH_NO_MARGIN = {
     64: HEAD_CLASSES[0]._replace(
         short_forward=Tiles(64, 3, 2, warpgroups=1, registers=136, ctas_per_sm=3),
@@ -65,7 +65,6 @@ _WITH_NO_MARGIN = {
         dkv=Tiles(64, 4, 2, warpgroups=1, ctas_per_sm=2),
     ),
     128: HEAD_CLASSES[1]._replace(short_forward=Tiles(64, 2, 2, warpgroups=1, ctas_per_sm=2)),
-    512: HEAD_CLASSES[-1]._replace(forward=_IN_CHUNKS._replace(cluster=2)),
 }
 
 # The forward's and the dQ kernel's, with smaller blocks, whose fp32 bias fits in registers.
@@ -95,7 +94,7 @@ _INIT_FUSED = Kernel(
 
 class Sm90(Architecture):
     name, gpus = "sm90", range(90, 91)
-    is_persistent, is_portable, has_fp8, orders_dq = True, False, True, True
+    is_persistent, is_portable, has_fp8 = True, False, True
     decode_pipeline = 20 * 1024  # more measured slower
     most_smem_kib = _SMEM_KIB - 1
     decode_sequences = 1024
@@ -126,6 +125,10 @@ class Sm90(Architecture):
         tiles = _PLAIN_IN_EIGHT_BITS.get(heads.d, heads.forward) if is_plain else heads.forward
         return heads._replace(forward=tiles, used_columns=None)
 
+    def in_pairs(self, heads: HeadClass) -> HeadClass:
+        """At head size 512 a CTA has only 64 rows, so a cluster of two shares its loads."""
+        return heads._replace(forward=heads.forward._replace(cluster=heads.slices))
+
     def training_kernel(
         self, entry: str, params: type[P], heads: HeadClass, tiles: Tiles, macros: Macros
     ) -> Kernel[P]:
@@ -145,7 +148,7 @@ class Sm90(Architecture):
             tiles = _fp8_serving_tiles(variant)
             return 64 if variant.is_sliced else 64 * tiles.warpgroups, tiles
         if variant.is_sliced:
-            return 64 * variant.cluster, _sliced_tiles(variant)
+            return 64, _sliced_tiles(variant)
         d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
         # The FP8 conversion needs more producer registers, where the consumers can spare them.
         fewer = 16 * (fp8 and d <= 192)
@@ -193,8 +196,7 @@ def _sliced_tiles(variant: Variant) -> Tiles:
         return Tiles(64, 2, 1, registers=208 if variant.fp8 else 224)
     if variant.fp8 or variant.heads.d > 512:
         return Tiles(32, 2, 1, registers=224)
-    block = 32 if variant.wide_bias else 64
-    return _IN_CHUNKS._replace(block=block, registers=224, cluster=variant.cluster)
+    return _IN_CHUNKS._replace(block=32 if variant.wide_bias else 64, registers=224)
 
 
 def _fp8_serving_tiles(variant: Variant) -> Tiles:

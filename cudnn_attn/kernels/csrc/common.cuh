@@ -45,10 +45,10 @@ __device__ i64 last_at_most(const int *values, i64 count, i64 x) {
   return found;
 }
 
-// `join` of the values of this lane and all before it.
-template <typename T, typename Combine>
+// `join` of the values of this lane and all before it, in the first LANES.
+template <int LANES = 32, typename T, typename Combine>
 __device__ T scan_in_warp(T value, Combine join) {
-  for (int step = 1; step < 32; step *= 2) {
+  for (int step = 1; step < LANES; step *= 2) {
     const T before = __shfl_up_sync(~0u, value, step);
     if (threadIdx.x % 32 >= step) value = join(value, before);
   }
@@ -58,16 +58,16 @@ __device__ T scan_in_warp(T value, Combine join) {
 // The same over the threads of a CTA, and with `carry`, which then takes them all in.
 template <typename T, typename Combine>
 __device__ T scan(T value, T &carry, Combine join) {
-  __shared__ T warps[THREADS / 32];
+  constexpr int WARPS = THREADS / 32;
+  __shared__ T of_warps[WARPS];
+  const int warp = threadIdx.x / 32;
   value = scan_in_warp(value, join);
-  if (threadIdx.x % 32 == 31) warps[threadIdx.x / 32] = value;
+  if (threadIdx.x % 32 == 31) of_warps[warp] = value;
   __syncthreads();
-  value = join(value, carry);
-#pragma unroll 1
-  for (int warp = 0; warp < THREADS / 32; ++warp) {
-    if (warp < threadIdx.x / 32) value = join(value, warps[warp]);
-    carry = join(carry, warps[warp]);
-  }
+  const T so_far = join(carry, scan_in_warp<WARPS>(of_warps[threadIdx.x % 32 % WARPS], join));
+  const T before = __shfl_sync(~0u, so_far, warp - 1);
+  value = join(value, warp ? before : carry);
+  carry = __shfl_sync(~0u, so_far, WARPS - 1);
   __syncthreads();
   return value;
 }

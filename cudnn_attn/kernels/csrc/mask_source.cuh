@@ -215,7 +215,8 @@ struct TileMap {
     unsigned shown;  // some score is visible
     unsigned plain;  // all are, and a bias adds 0 to them
   } *words;
-  unsigned *sampled;  // how many of every SAMPLE-th tile are shown
+  unsigned *sampled;   // how many of every SAMPLE-th tile are shown
+  int *longest_first;  // null, or for each plane its whole strips of 128 queries
   Planes planes;
 
   static constexpr int SAMPLE = 31;  // as in mask_tiles.py

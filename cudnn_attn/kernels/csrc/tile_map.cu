@@ -46,6 +46,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_mask(const __grid_cons
   mark(p.map, tile, any, all == ~0u);
 }
 
+// Sorts a mask's strips of 128 queries by the tiles that they show. A CTA takes a plane, and a thread a
+// strip.
+extern "C" __global__ void __launch_bounds__(THREADS) sort_strips(const __grid_constant__ TileMap map) {
+  __shared__ int of_strips[THREADS];
+  const int strips = map.planes.rows / 128, own = threadIdx.x, words = map.words_in_line<false>();
+  const TileMap::Word *const upper = map.line<false>(blockIdx.x, 128 * own);
+  int shown = 0, rank = 0;
+  for (int i = 1; i < words && own < strips; ++i) shown += __popc(upper[i].shown | upper[words + i].shown);
+  of_strips[own] = shown;
+  __syncthreads();
+  for (int i = 0; i < strips; ++i) rank += of_strips[i] + (i > own) > shown;
+  if (own < strips) map.longest_first[blockIdx.x * strips + rank] = own;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) map_bias(const __grid_constant__ BiasTiles p) {
   const Planes &planes = p.map.planes;
   if (WarpTile::own() >= WarpTile::count(planes)) return;

@@ -42,7 +42,7 @@ def cache_class(d: int, d_v: int) -> CacheClass | None:
 
 
 class Variant(NamedTuple):
-    """All that the kernel is compiled for. The last four are chosen for each call."""
+    """All that the kernel is compiled for. The last three are chosen for each call."""
 
     arch: Architecture
     heads: CacheClass
@@ -60,12 +60,10 @@ class Variant(NamedTuple):
     max_scores: bool = False
     token_scales: bool = False
     may_narrow: bool = False
-    may_cluster: bool = False
     short_band: bool = False
     score_mod: str = ""
     smem_kib: int = 228  # of an SM
     narrow: bool = False  # one consumer, with two CTAs on an SM
-    cluster: int = 1
     v_in_k: bool = False
     checks_indices: bool = False  # of the score_mod
 
@@ -78,14 +76,12 @@ class Variant(NamedTuple):
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
         may_narrow = arch.is_persistent and heads.d <= (128 if spec.fp8 else 192) and not is_fixed
-        may_cluster = arch.is_persistent and heads.d == 512 and not (is_fixed or spec.has_scales)
         low, high = spec.band.low, spec.band.high
         short_band = low is not None and high is not None and high - low < _SHORT_BAND
         short_band = short_band and heads.d == 64 and not spec.batch_invariant
         terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores, spec.token_scales
-        forms = may_narrow, may_cluster, short_band
-        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, *forms))
-        rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, 1, False, False
+        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow, short_band))
+        rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
         return Variant._make((arch, heads, widened(spec.dtype), *flags, *rest))
 
     @property
@@ -141,7 +137,6 @@ class Variant(NamedTuple):
     def kernels(self) -> list[Kernel[Any]]:
         """All that some call may launch."""
         forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
-        forms += [self._replace(cluster=2)] * self.may_cluster
         forms += [self._replace(v_in_k=True)] * self.may_find_v_in_k
         few_rows = [decode(form) for form in forms if form.decode_tiles and not form.narrow]
         if self.heads.d == 64 and not self.invariant:  # a short step's plan may lack the window

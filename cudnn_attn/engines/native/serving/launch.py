@@ -32,7 +32,7 @@ from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.structs import SeqlenParams, address, scale_strides
 from cudnn_attn.masks import trees
-from cudnn_attn.runtime.launches import derived, fixed, recorded, step
+from cudnn_attn.runtime.launches import derived, recorded, step
 
 _READY = 1 | secrets.randbits(63)  # see `Partials` in csrc/decode/decode.cu
 
@@ -54,8 +54,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         v_in_k = may_share and k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
         own = variant._replace(v_in_k=v_in_k, checks_indices=may_stray(spec, args, sizes))
         layout = derived(functools.partial(layout_of, spec, own), sizes, longest, sms)
-        own, rule = own._replace(narrow=layout.narrow, cluster=fixed(layout.cluster)), layout.rule
-        at_once = sms // own.cluster
+        own, rule = own._replace(narrow=layout.narrow), layout.rule
         workspace = args.out.new_empty((layout.starts[-1] // 2,))
         base = workspace.data_ptr()
         header, counts, begin, end, tiles, partials, flags, lses, outs = (
@@ -77,9 +76,7 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         common = (
             *(*operands, problem_of(arch.name, spec, sizes)),
             Addresses(args.out.data_ptr(), address(args.lse), *scores.tensors),
-            Tiling(
-                rule.rows, spec.hg, 1, 1, *heuristics.Order.usual(at_once * own.tiles.ctas_per_sm)
-            ),
+            Tiling(rule.rows, spec.hg, 1, 1, *heuristics.Order.usual(sms * own.tiles.ctas_per_sm)),
             *(schedule, UNSPLIT, 0, OPEN, extras),
         )
         rows = queries(arch.name, q, order)
@@ -101,10 +98,10 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
             return kernels.decode(own).launch(device, params, grid)
         if layout.way == "listed":
             kernels.SCHEDULE_SPLITS.launch(device, SplitListing(schedule, lists, seqs, rule), 1)
-            ctas = own.cluster * derived(min, grid, arch.most_ctas(own.tiles.ctas_per_sm, at_once))
+            ctas = derived(min, grid, arch.most_ctas(own.tiles.ctas_per_sm, sms))
             kernels.forward(own).launch(device, params, ctas, overlaps=arch.is_persistent)
         else:
-            kernels.forward(own).launch(device, params, own.cluster * grid)
+            kernels.forward(own).launch(device, params, grid)
         if info.pads_queries or longest < info.rows or layout.partials:
             most = derived(min, grid, sms) * merges_per_sm
             kernels.merge(variant.dtype).launch(device, params, most, overlaps=arch.is_persistent)

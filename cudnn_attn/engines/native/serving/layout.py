@@ -11,7 +11,6 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
-_CLUSTERS_FROM = 256  # rows of a sequence on average. A decode would leave one CTA of two idle
 _MOST_COMBINED = 2**16  # numbers
 
 
@@ -19,7 +18,6 @@ class ServingLayout(NamedTuple):
     # decode.cu; or serving.cu, with its `InlineSchedule` or after schedule_splits.cu
     way: Literal["decode", "small", "listed"]
     narrow: bool  # of the `Variant`
-    cluster: int  # likewise
     rule: SplitRule
     entries: int  # for each key head: tiles and their splits at most, or a decode's ranges
     partials: int  # results for each key head, at most
@@ -35,10 +33,7 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int
     if found := _decode(spec, variant, sizes, longest, sms):
         return found
     narrow = variant.may_narrow and min(sizes.typical(sizes.rows), longest) * group <= 64
-    is_long = min(sizes.mean(sizes.rows), longest) * group >= _CLUSTERS_FROM
-    cluster = 2 if variant.may_cluster and is_long and not variant.v_in_k else 1
-    own = variant._replace(narrow=narrow, cluster=cluster)
-    return _split(spec, own, sizes, longest, sms // cluster)
+    return _split(spec, variant._replace(narrow=narrow), sizes, longest, sms)
 
 
 def _decode(
@@ -64,7 +59,7 @@ def _decode(
     rule = SplitRule(tiles.rows, group, spec.hg, 0, 0, ranges, 0, 0)
     partials = 2 * ranges * (ranges > 1)
     starts = _starts(spec, [0] * 6, 8 * ranges * spec.hg, partials * rows)
-    return ServingLayout("decode", False, 1, rule, ranges, partials, rows, starts)
+    return ServingLayout("decode", False, rule, ranges, partials, rows, starts)
 
 
 def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -> ServingLayout:
@@ -90,9 +85,7 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -
     lists = [16, 32, 4 * sizes.b, 4 * sizes.b, _ENTRY_BYTES * entries, _ENTRY_BYTES * partials]
     starts = _starts(spec, lists, 0, partials * rows)
     way: Literal["small", "listed"] = "small" if is_small else "listed"
-    return ServingLayout(
-        way, variant.narrow, variant.cluster, rule, entries, partials, rows, starts
-    )
+    return ServingLayout(way, variant.narrow, rule, entries, partials, rows, starts)
 
 
 def _widest(spec: Spec, sizes: Sizes, queries: int) -> int:

@@ -27,11 +27,6 @@
 #define IS_FP8 0
 #define IS_INT8 0
 #endif
-// With a CLUSTER of 2, a work tile has 64 rows for each CTA, and TMA multicasts K and V to both.
-#ifndef CLUSTER
-#define CLUSTER 1
-#endif
-INLINE int rank_in_cluster() { return blockIdx.x % CLUSTER; }
 constexpr bool IS_BLOCK_SPARSE = HAS_MASK || HAS_TABLE;  // see schedule/block_sparse.cuh
 
 // In elements. A packed tensor has a batch stride of 0.

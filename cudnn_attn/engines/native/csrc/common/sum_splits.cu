@@ -10,6 +10,7 @@ INLINE void sum_share(const Params &p, const KvWorkTile &work) {
   const u32 fours = layout.row / 4, all = min(work.sequence.kv_len - work.start, p.tiling.tokens) * fours;
   const u32 share = ceil_div(all, split.count), past = min(share * (split.number + 1), all);
   const auto *const parts = reinterpret_cast<const float4 *>(layout.of_slot(p, split.slot - split.number));
+  griddep_wait();
   NO_UNROLL
   for (u32 i = share * split.number + threadIdx.x; i < past; i += THREADS) {
     const int row = i / fours, within = 4 * (i - row * fours);
@@ -19,7 +20,7 @@ INLINE void sum_share(const Params &p, const KvWorkTile &work) {
     float4 sum = {};
     _Pragma("unroll 4")
     for (int n = 0; n < split.count; ++n) {
-      const float4 part = __ldg(parts + n * p.tiling.tokens * fours + i);
+      const float4 part = parts[n * p.tiling.tokens * fours + i];
       sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
     }
     const i64 offset = (is_dv ? problem.dv : problem.dk)
@@ -35,4 +36,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_splits(const __grid_co
     const QSplit split = p.splits.of_slots[slot];
     sum_share(p, {work_tile<KEYS>(p, split.ticket), split});
   }
+  griddep_wait();
 }

@@ -38,6 +38,12 @@ INLINE u32 opaque(u32 index) {
 }
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
+// With a CLUSTER of 2, each CTA takes one of a work tile's two heads, and TMA multicasts K and V to both.
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+INLINE int rank_in_cluster() { return blockIdx.x % CLUSTER; }
+
 // A kernel that has dynamic smem is compiled with its size.
 #ifdef SMEM_BYTES
 template <class SharedStorage>

@@ -1,28 +1,30 @@
 // Splits the KV tiles of a backward that would leave the GPU idle, by their real size. It runs on one CTA.
 //
-// The tiles keep their order, which suits L2. One is split if it is longer than each resident CTA's share of
-// the work that is left when it starts. So the splits get shorter toward the end, and the CTAs end together.
+// The tiles keep their order, which suits L2. One is split if it is long beside the work that is left when it
+// starts. So the splits get shorter toward the end, and the CTAs end together.
 
 #include "kv_tile.cuh"
 
 // Work is counted in Q blocks of one head.
 static_assert(BLOCK == 64);
-#ifndef X_SLACK
-#define X_SLACK 1.15f
-#define X_FLOOR 8
-#endif
-constexpr int TILE_OVERHEAD = 2, SHORTEST_SPLIT = 8;
-constexpr float SLACK = X_SLACK;  // a short tail costs less than the partials that would avoid it
+constexpr int TILE_OVERHEAD = 2, SHORTEST_SPLIT = 16;
+// The bounds on a split, in units of one CTA's share of all the work.
+constexpr float SHORTEST_SHARE = 1.f / 6, LONGEST_SHARE = 1.05f;
+// The same in units of its share of the work that no CTA has started. Others are still busy with theirs.
+constexpr float OF_THE_REST = 2.0f;
 
-struct TileSize {
-  KvWorkTile work;
-  int blocks = 0;
-  int first, past;  // the queries that see it, in units of 128
+// A tile is split over its heads first, which divides any mask evenly, and then over its queries.
+struct Splitting {
+  int first_head, queries, blocks;
+  int first, past;  // the queries that see the tile, in units of 128
+  int of_heads, of_queries, in_range;
+  u32 past_ticket, past_slot;
 
-  INLINE TileSize(const Params &p, u32 ticket, u32 count) {
-    if (ticket >= count) return;
-    static_cast<WorkTile &>(work) = work_tile<KEYS>(p, ticket);
+  INLINE void measure(const Params &p, u32 ticket) {
+    KvWorkTile work = {work_tile<KEYS>(p, ticket)};
     work.unsplit(p, ticket);
+    first_head = work.split.first_head;
+    queries = work.sequence.q_len;
     int2 seen = queries_of(p, work);
     if constexpr (IS_BLOCK_SPARSE) {
       seen = {seen.y, seen.x};
@@ -40,71 +42,79 @@ struct TileSize {
     first = seen.x / 128;
     past = ceil_div(seen.y, 128);
   }
-};
 
-// A tile is split over its heads first, which divides any mask evenly, and then over its queries.
-struct Splitting {
-  int of_heads = 1, of_queries = 1;
-
-  INLINE Splitting(const Params &p, const TileSize &size, float limit) {
-    if (size.blocks <= limit) return;
-    const int wanted = ceilf(size.blocks / limit);
-    of_heads = min(wanted, p.problem.group);
-    of_queries = min(ceil_div(wanted, of_heads), size.past - size.first);
+  INLINE void keep_to(const Params &p, float limit) {
+    of_heads = of_queries = 1;
+    if (blocks <= limit) return;
+    const float heads = __fdividef(limit * p.problem.group, blocks);
+    of_heads = ceil_div(p.problem.group, max(int(heads), 1));
+    if (heads >= 1) return;
+    of_queries = ceil_div(past - first, max(int(heads * (past - first)), 1));
+    in_range = ceil_div(past - first, of_queries);
   }
 
   INLINE int count() const { return of_heads * of_queries; }
 
-  INLINE QSplit split(const Params &p, const TileSize &size, int number, int first_slot) const {
-    QSplit x = size.work.split;
-    const int run = number % of_heads, range = number / of_heads, group = p.problem.group;
-    const auto query = [&](i64 i) {
-      return 128 * int(size.past - i * (size.past - size.first) / of_queries);
-    };
-    x.number = number;
-    x.count = count();
-    x.slot = first_slot + number;
-    x.past_head = x.first_head + (run + 1) * group / of_heads;
-    x.first_head += run * group / of_heads;
+  INLINE QSplit split(const Params &p, u32 tile, u32 ticket) const {
+    const u32 number = ticket + count() - past_ticket, range = number / of_heads, run = number % of_heads;
+    const auto head = [&](u32 i) { return first_head + int(i * p.problem.group / of_heads); };
+    QSplit x = {tile,      int(number),   count(), int(past_slot - count() + number),
+                head(run), head(run + 1), 0,       queries};
     if (of_queries > 1) {
-      x.first_query = query(range + 1);
-      x.past_query = min(query(range), x.past_query);
+      const int end = 128 * (past - int(range) * in_range);
+      x.first_query = max(end - 128 * in_range, 0);
+      x.past_query = min(end, queries);
     }
     return x;
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_constant__ Params p) {
-  const QSplits &lists = p.splits;
-  const u32 count = count_work_tiles<KEYS>(p);
-  const auto for_each_tile = [&](auto visit) {
-    NO_UNROLL
-    for (u32 ticket = threadIdx.x; ticket - threadIdx.x < count; ticket += THREADS)
-      visit(TileSize(p, ticket, count), ticket < count);
-  };
-  i64 own = 0, total = 0;
-  for_each_tile([&](const TileSize &size, bool exists) { own += exists * (size.blocks + TILE_OVERHEAD); });
-  running_sum(own, total);
-
-  const float share = 1.f / lists.resident;
+// Each thread brings a tile, and writes any tile's split. `listed` counts the slots in its upper half, and
+// the tickets in its lower.
+INLINE void list_splits(const Params &p, Splitting own, u32 first_tile, bool exists, i64 &listed) {
+  __shared__ Splitting of_threads[THREADS];
+  const u32 first_ticket = listed;
+  const i64 tickets = exists * own.count(),
+            past = running_sum((tickets > 1) * tickets << 32 | tickets, listed);
+  own.past_ticket = past;
+  own.past_slot = past >> 32;
+  of_threads[threadIdx.x] = own;
+  __syncthreads();
   NO_UNROLL
-  for (float shortest = fmaxf(total * share / X_FLOOR, SHORTEST_SPLIT);; shortest *= 1.5f) {
-    i64 started = 0, listed = 0;  // the second has the slots in its upper half, and the tickets in its lower
-    for_each_tile([&](const TileSize &size, bool exists) {
-      const int cost = size.blocks + TILE_OVERHEAD;
-      const i64 left = total - running_sum(cost, started) + cost;
-      const Splitting how(p, size, fmaxf(SLACK * left * share, shortest));
-      const i64 tickets = exists * how.count(), slots = tickets > 1 ? tickets : 0;
-      const i64 past = running_sum(slots << 32 | tickets, listed);
-      NO_UNROLL
-      for (int i = 0; i < tickets && past >> 32 <= lists.most_slots; ++i) {
-        const QSplit split = lists.of_tickets[u32(past) - tickets + i] =
-            how.split(p, size, i, (past >> 32) - slots);
-        if (slots) lists.of_slots[split.slot] = split;
-      }
-    });
-    if (listed >> 32 > lists.most_slots) continue;
-    if (threadIdx.x == 0) *lists.counts = {u32(listed), u32(listed >> 32)};
-    return;
+  for (u32 ticket = first_ticket + threadIdx.x; ticket < u32(listed) && listed >> 32 <= p.splits.most_slots;
+       ticket += THREADS) {
+    int owner = 0;
+    for (int step = THREADS / 2; step; step /= 2)
+      owner += of_threads[owner + step - 1].past_ticket <= ticket ? step : 0;
+    const QSplit split = p.splits.of_tickets[ticket] = of_threads[owner].split(p, first_tile + owner, ticket);
+    if (split.count > 1) p.splits.of_slots[split.slot] = split;
   }
+}
+
+// A first pass sums the work. The second lists the splits, and is repeated with longer ones until they fit.
+extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_constant__ Params p) {
+  griddep_launch_dependents();
+  const u32 count = count_work_tiles<KEYS>(p);
+  const float share = __fdividef(1, p.splits.resident);
+  float shortest = 0;
+  i64 total, listed;
+  NO_UNROLL
+  for (bool fits = false; !fits;) {
+    i64 started = listed = 0;
+    NO_UNROLL
+    for (u32 first = 0; first < count; first += THREADS) {
+      const bool exists = first + threadIdx.x < count;
+      Splitting own = {};
+      if (exists) own.measure(p, first + threadIdx.x);
+      const int cost = exists * (own.blocks + TILE_OVERHEAD);
+      const i64 before = running_sum(cost, started) - cost;
+      if (!shortest) continue;
+      own.keep_to(p, fmaxf(fminf(OF_THE_REST * (total - before), LONGEST_SHARE * total) * share, shortest));
+      list_splits(p, own, first, exists, listed);
+    }
+    fits = shortest && listed >> 32 <= p.splits.most_slots;
+    total = started;
+    shortest = fmaxf(fmaxf(1.4f * shortest, SHORTEST_SHARE * total * share), SHORTEST_SPLIT);
+  }
+  if (threadIdx.x == 0) *p.splits.counts = {u32(listed), u32(listed >> 32)};
 }

@@ -56,7 +56,15 @@ INLINE int count_work_tiles(const Params &p) {
 struct L2Swizzle {
   u32 rank, unit, size;  // `size` is the section's, in units
 
-  INLINE L2Swizzle(const Tiling &tiling, u32 ticket, u32 tiles, u32 units) {
+  INLINE L2Swizzle(const Tiling &tiling, u32 ticket, u32 tiles, u32 units, u32 early_ranks = 0) {
+    if (ticket < early_ranks * units) {
+      size = units;
+      rank = ticket / units;
+      unit = ticket % units;
+      return;
+    }
+    ticket -= early_ranks * units;
+    tiles -= early_ranks;
     size = min(ceil_div(tiling.last_section_tiles, tiles), units);
     u32 first = units - size;
     if (ticket < first * tiles) {
@@ -67,10 +75,20 @@ struct L2Swizzle {
     ticket -= first * tiles;
     rank = ticket / size;
     unit = first + ticket - rank * size;
+    rank += early_ranks;
   }
 };
 
-// The longest causal tiles are scheduled first.
+// The same tile's first query, in the order of a mask's sorted strips. Any queries after them stay first.
+INLINE int sorted_start(const Params &p, const WorkTile &work) {
+  const TileMap &map = p.extras.mask_tiles;
+  const int strips = map.planes.rows / 128, rank = strips - 1 - work.start / 128;
+  const int plane = map.planes.of(work.sequence.number, work.unit * p.tiling.heads);
+  return rank < 0 ? work.start : 128 * __ldg(map.longest_first + plane * strips + rank) + work.start % 128;
+}
+
+// The longest causal tiles are scheduled first. Under a mask, a few Q tiles may be far longer than the rest,
+// so the first ranks of all heads come before any section.
 template <Axis AXIS>
 INLINE WorkTile work_tile(const Params &p, u32 ticket) {
   const Problem &problem = p.problem;
@@ -85,7 +103,11 @@ INLINE WorkTile work_tile(const Params &p, u32 ticket) {
     units *= problem.sequences;
   }
   const u32 tiles = tiles_of<AXIS>(sequence, p.tiling.tokens);
-  const auto [rank, unit, section] = L2Swizzle(p.tiling, ticket - earlier, tiles, units);
+  const TileMap &map = p.extras.mask_tiles;
+  const bool is_sorted = HAS_MASK && AXIS == QUERIES && map.longest_first && !p.schedule.header &&
+                         map.planes.rows == problem.rows;
+  const auto [rank, unit, section] =
+      L2Swizzle(p.tiling, ticket - earlier, tiles, units, is_sorted ? tiles / 32 : 0);
   work.unit = unit;
   work.past_ticket = ticket + (tiles - 1 - rank) * section + 1;
   work.rises = rank * section >= p.tiling.falling_tiles;
@@ -94,6 +116,7 @@ INLINE WorkTile work_tile(const Params &p, u32 ticket) {
     sequence.number = sequence.kv_entry = u32(work.unit) / p.tiling.units;
     work.unit -= sequence.number * p.tiling.units;
   }
+  if (is_sorted) work.start = sorted_start(p, work);
   work.locate(p);
   return work;
 }

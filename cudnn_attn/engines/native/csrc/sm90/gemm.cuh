@@ -8,19 +8,25 @@
 #include "../ptx/sm90/wgmma.cuh"
 #include "pipeline.cuh"
 
+// Calls `issue(descriptor of A, of B, k)` for each k step of 32 bytes.
+template <int STEPS, int ROWS, int COLUMNS, class Issue>
+INLINE void over_k_steps(const SmemTile<64, COLUMNS> &a, const SmemTile<ROWS, COLUMNS> &b, Issue issue) {
+  const SmemDescriptor left(&a, 16), right(&b, 16);
+  wgmma_fence();
+  UNROLL
+  for (int k = 0; k < STEPS; ++k) {
+    const u32 slab = k / 4, within = k % 4 * 32;
+    issue(left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within), k);
+  }
+}
+
 // result = A B^T, or with ADDS +=, with both in smem. `add_more` may issue more k steps in the same commit
 // group.
 template <bool ADDS = false, int ROWS, int DEPTH, class... AddMore>
 INLINE void gemm_nt(float (&result)[ROWS / 2], const SmemTile<64, DEPTH> &a, const SmemTile<ROWS, DEPTH> &b,
                     AddMore... add_more) {
-  const SmemDescriptor left(&a, 16), right(&b, 16);
-  wgmma_fence();
-  UNROLL
-  for (int k = 0; k < used(DEPTH) / 16; ++k) {
-    const u32 slab = k / 4, within = k % 4 * 32;
-    wgmma<0>(result, left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within),
-             ADDS || k > 0);
-  }
+  over_k_steps<used(DEPTH) / 16>(
+      a, b, [&](u64 left, u64 right, int k) { wgmma<0>(result, left, right, ADDS || k > 0); });
   (add_more(), ...);
   wgmma_commit();
 }
@@ -30,14 +36,8 @@ template <class Sum, int ROWS, int COLUMNS>
 INLINE void gemm_qk(Sum (&result)[ROWS / 2], const SmemTile<64, COLUMNS> &a,
                     const SmemTile<ROWS, COLUMNS> &b) {
   if constexpr (IS_FP8) {
-    const SmemDescriptor left(&a, 16), right(&b, 16);
-    wgmma_fence();
-    UNROLL
-    for (int k = 0; k < HEAD_DIM / 32; ++k) {
-      const u32 slab = k / 4, within = k % 4 * 32;
-      wgmma_8(result, left.after(slab * a.SLAB_BYTES + within), right.after(slab * b.SLAB_BYTES + within),
-              k > 0);
-    }
+    over_k_steps<HEAD_DIM / 32>(a, b,
+                                [&](u64 left, u64 right, int k) { wgmma_8(result, left, right, k > 0); });
     wgmma_commit();
   } else {
     gemm_nt(result, a, b);

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "../common/params.cuh"
 #include "../ptx/sm90/cluster.cuh"
 #include "../ptx/sm90/tma.cuh"
 

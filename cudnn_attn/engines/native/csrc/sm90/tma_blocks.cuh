@@ -24,10 +24,19 @@ INLINE void load_q_tile(const QTile &tile, SmemTile<64, COLUMNS> &to, const Oper
                 sequence.q_start + sequence.q_len, done);
 }
 
-template <int COLUMNS>
-INLINE void load_kv_block(const KvBlock &block, SmemTile<BLOCK, COLUMNS> &to, const Operand &from,
-                          const WorkTile &work, int head, Mbarrier &done, int first_column = 0) {
-  const Sequence &sequence = work.sequence;
-  tma_load_tile<CLUSTER>(to, from, sequence.kv_entry, head, sequence.kv_start + block.first,
-                         sequence.kv_start + block.past, done, first_column);
-}
+// A work tile's keys. The producer holds this in registers, since its smem loads queue behind wgmma's.
+struct KvSource {
+  int entry, start, head;
+
+  INLINE KvSource(const Params &p, const WorkTile &work)
+      : entry(work.sequence.kv_entry),
+        start(work.sequence.kv_start),
+        head(u32(QTile(p, work, 0).head) / p.problem.group) {}
+
+  template <int COLUMNS>
+  INLINE void load(const KvBlock &block, SmemTile<BLOCK, COLUMNS> &to, const Operand &from, Mbarrier &done,
+                   int first_column = 0) const {
+    tma_load_tile<CLUSTER>(to, from, entry, head, start + block.first, start + block.past, done,
+                           first_column);
+  }
+};

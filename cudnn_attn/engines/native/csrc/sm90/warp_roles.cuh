@@ -2,10 +2,10 @@
 
 #pragma once
 
-#include "../common/params.cuh"
 #include "../ptx/sm90/cluster.cuh"
 #include "../ptx/sm90/tma.cuh"
 #include "../ptx/sm90/warp.cuh"
+#include "../ptx/sync.cuh"
 
 // A second consumer that only runs the PV GEMM can spare this many registers for the producer.
 #ifndef SPARED_REGISTERS

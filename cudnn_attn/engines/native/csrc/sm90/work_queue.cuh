@@ -23,8 +23,9 @@ struct WorkQueue {
   }
 
   // The ticket that follows the work tile in this stage. A cluster's first CTA draws it for both.
-  template <class Draw>
-  INLINE u32 next_ticket(const Pipeline<COUNT> &pipeline, Draw draw) {
+  INLINE u32 next_ticket(const Params &p, u32 count, const Pipeline<COUNT> &pipeline) {
+    // One is drawn after each work tile, so the last wraps the counter around to 0.
+    const auto draw = [&] { return gridDim.x / CLUSTER + atomicInc(p.counter, count - 1); };
 #if CLUSTER > 1
     const int stage = pipeline.stage();
     if (rank_in_cluster()) {
@@ -51,8 +52,7 @@ struct WorkQueue {
       find(work, ticket);
       full.arrive();
       load(work);
-      // One ticket is taken after each work tile, so the last wraps the counter around to 0.
-      ticket = next_ticket(pipeline, [&] { return gridDim.x / CLUSTER + atomicInc(p.counter, count - 1); });
+      ticket = next_ticket(p, count, pipeline);
     }
     Mbarrier &full = pipeline.wait_empty();
     tiles[pipeline.stage()].start = -1;
@@ -70,10 +70,11 @@ struct WorkQueue {
   }
 };
 
-// Tells the consumers which block the producer is about to load into this stage.
-INLINE void publish_block(StageBlocks &blocks, const Pipeline<STAGES> &pipeline, const Block &block) {
-  if (IS_BLOCK_SPARSE) {
-    pipeline.wait_empty();
-    blocks.of_stages[pipeline.stage()] = block;
-  }
+// Like `Pipeline::expect`. It also tells the consumers which block the producer is about to load.
+INLINE Mbarrier &expect_block(const Pipeline<STAGES> &pipeline, u32 bytes, StageBlocks &blocks,
+                              const Block &block) {
+  Mbarrier &full = pipeline.wait_empty();
+  if (IS_BLOCK_SPARSE) blocks.of_stages[pipeline.stage()] = block;
+  full.arrive_expecting(bytes);
+  return full;
 }

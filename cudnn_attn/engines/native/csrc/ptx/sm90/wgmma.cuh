@@ -6,10 +6,11 @@
 
 // An smem matrix descriptor, with the 128-byte swizzle and 1024 bytes for each 8 rows.
 struct SmemDescriptor {
+  static constexpr u32 OFFSET = CLUSTER > 1 ? 0x3ffff : ~0u;  // above it, an address has the CTA's rank
   u32 low;
 
   INLINE SmemDescriptor(const void *start, u32 slab_bytes)
-      : low(smem_address(start) >> 4 | slab_bytes >> 4 << 16) {}
+      : low((smem_address(start) & OFFSET) >> 4 | slab_bytes >> 4 << 16) {}
   INLINE u64 after(u32 bytes) const { return u64(0x40000040) << 32 | low + (bytes >> 4); }
 };
 

@@ -57,12 +57,12 @@ INLINE void produce(const Params &p, SharedStorage<ROOM> &smem) {
         load_q_tile(QTile(p, work, i), smem.out.tiles[i], p.out, work, full);
       out.advance();
     }
-    const int head = u32(QTile(p, work, 0).head) / p.problem.group;
+    const KvSource source(p, work);
     for_each_kv_block(p, work, [&](KvBlock block) {
-      publish_block(smem.steps, keys, block);
-      Mbarrier &full = keys.expect(smem.keys[0].k.LOADED_BYTES + smem.keys[0].v.LOADED_BYTES);
-      load_kv_block(block, smem.keys[keys.stage()].k, p.k, work, head, full);
-      load_kv_block(block, smem.keys[keys.stage()].v, p.v, work, head, full);
+      Mbarrier &full =
+          expect_block(keys, smem.keys[0].k.LOADED_BYTES + smem.keys[0].v.LOADED_BYTES, smem.steps, block);
+      source.load(block, smem.keys[keys.stage()].k, p.k, full);
+      source.load(block, smem.keys[keys.stage()].v, p.v, full);
       keys.advance();
     });
   });
@@ -177,6 +177,7 @@ INLINE void consume(const Params &p, SharedStorage<ROOM> &smem, int number) {
 
 INLINE void fill_padding(const Params &p) {
   for_padding_rows(p, p.problem.rows, [&](int entry, int row) { clear_dq(p, entry, row); });
+  griddep_wait();  // for schedule/split_tiles.cu, which runs beside this kernel
 }
 
 PERSISTENT_KERNEL backward_dq(const __grid_constant__ Params p) {

@@ -67,5 +67,6 @@ INLINE void exponentiate(float (&scores)[BLOCK / 2], u32 (&probs)[BLOCK / 4], co
 }
 
 INLINE void fill_padding(const Params &p) {
+  griddep_launch_dependents();  // any common/sum_splits.cu
   for_padding_rows(p, p.problem.keys, [&](int entry, int row) { clear_dkv(p, entry, row); });
 }

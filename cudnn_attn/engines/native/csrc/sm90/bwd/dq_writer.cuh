@@ -93,7 +93,7 @@ struct DqWriter {
     reading.release();
     Mbarrier &full = handing.wait_empty();
     control.destinations[dq_tile.number] = sums + 2 * (u64(head * problem.stats_rows + row) / BLOCK);
-    if (IS_ORDERED) control.numbers[dq_tile.number] = work.start / 128 - max(row + work.low, 0) / 128;
+    if (IS_ORDERED) control.numbers[dq_tile.number] = work.start / 128;
     UNROLL
     for (int i = 0; i < 32; i += 4) {
       smem.dq_tiles[dq_tile.number].of_threads[i / 4][threadIdx.x % 128] = {dq[i], dq[i + 1], dq[i + 2],

@@ -80,7 +80,7 @@ INLINE void load_fused_work(const Params &p, FusedStorage &smem) {
       const QChunk &chunk = fused.chunks[i];
       if (!chunk.task) continue;
       chunk.for_each_block(p, [&](const WorkTile &queries, int head, int row) {
-        if (chunk.task == QChunk::PREPROCESS) return loader.load_rows(queries, p.out, head, row);
+        if (chunk.task == QChunk::PREPROCESS) return loader.load_rows(queries, p.out, {row, 0, head});
         const DqAccumTile *const sums = DqTile{0}.in_global(p, queries, head, row);
         Mbarrier &full = rows.expect(2 * sizeof(DqAccumTile));
         bulk_load(&smem.q[rows.stage()], sums, sizeof(DqAccumTile), full);

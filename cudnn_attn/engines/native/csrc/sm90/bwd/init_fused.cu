@@ -16,4 +16,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) init_fused(const __grid_co
   for_padding_rows(p, p.schedule, problem.rows, thread / 32, threads / 32, [&](int entry, int row) {
     clear_row(p.tensors.dq, problem.dq, entry, row, problem.heads, problem.d);
   });
+  griddep_wait();  // for schedule/split_tiles.cu, which runs beside it
 }

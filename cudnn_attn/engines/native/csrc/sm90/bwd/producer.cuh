@@ -31,9 +31,11 @@ struct BwdProducer {
   }
 
   // Loads a block of dO, and the same block of `other` into Q's stage.
-  INLINE void load_rows(const WorkTile &work, const Operand &other, int head, int row) {
-    Mbarrier &full = rows.expect(smem.q[0].LOADED_BYTES + smem.dout[0].LOADED_BYTES);
-    const int first = work.sequence.q_start + row, past = work.sequence.q_start + work.sequence.q_len;
+  INLINE void load_rows(const WorkTile &work, const Operand &other, const Block &block) {
+    Mbarrier &full =
+        expect_block(rows, smem.q[0].LOADED_BYTES + smem.dout[0].LOADED_BYTES, smem.steps, block);
+    const int head = block.head, first = work.sequence.q_start + block.first,
+              past = work.sequence.q_start + work.sequence.q_len;
     tma_load_tile(smem.q[rows.stage()], other, work.entry, head, first, past, full);
     tma_load_tile(smem.dout[rows.stage()], p.dout, work.entry, head, first, past, full);
     rows.advance();
@@ -45,8 +47,7 @@ struct BwdProducer {
     QBlockIterator own(p, work);
     if (own.left <= LEFT) near_end();
     const auto load = [&](const Block &step) {
-      publish_block(smem.steps, rows, step);
-      load_rows(work, p.q, step.head, step.first);
+      load_rows(work, p.q, step);
       smem.stats.load(columns, p.tensors.stats + padded_row(p.problem, work, step.head, step.first));
       own.advance(p);
       if (own.left == LEFT) near_end();

@@ -29,12 +29,12 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
   Pipeline k(smem.k_barriers);
   Pipeline v(smem.v_barriers);
   for_each_q_tile(p, smem.queue, [&](const WorkTile &work) {
-    const int head = u32(QTile(p, work, 0).head) / p.problem.group;
+    const KvSource source(p, work);
     KvBlock before = {{-1}};
     const auto load_values = [&] {
       UNROLL
       for (int column = 0; column < HEAD_DIM_V; column += V_COLUMNS, v.advance())
-        load_kv_block(before, smem.v[v.stage()], p.v, work, head, v.expect(smem.v[0].LOADED_BYTES), column);
+        source.load(before, smem.v[v.stage()], p.v, v.expect(smem.v[0].LOADED_BYTES), column);
     };
     const auto load_queries = [&] {
       Mbarrier &full = q.expect(QUERY_TILES * smem.q[0][0].LOADED_BYTES);
@@ -45,10 +45,10 @@ INLINE void produce(const Params &p, SharedStorage &smem) {
     };
     // K runs one block ahead of V, as the mainloop needs them.
     for_each_kv_block(p, work, [&](KvBlock block) {
-      publish_block(smem.steps, k, block);
       UNROLL
       for (int column = 0; column < stored(HEAD_DIM); column += K_COLUMNS, k.advance())
-        load_kv_block(block, smem.k[k.stage()], p.k, work, head, k.expect(smem.k[0].LOADED_BYTES), column);
+        source.load(block, smem.k[k.stage()], p.k, expect_block(k, smem.k[0].LOADED_BYTES, smem.steps, block),
+                    column);
       before.first < 0 ? load_queries() : load_values();
       before = block;
     });

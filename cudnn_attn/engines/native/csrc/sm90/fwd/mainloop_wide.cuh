@@ -2,7 +2,7 @@
 //
 // Both are loaded and released in chunks of columns, so the next block streams in behind the GEMMs. A stage
 // of K's pipeline is a quarter of a block, and one of V's is a consumer's half. The second consumer's PV GEMM
-// runs under the first one's softmax. So few rows are bound by L2, unless a CLUSTER shares its loads.
+// runs under the first one's softmax. With so few rows the loads from L2 matter, and a CLUSTER halves them.
 
 #pragma once
 

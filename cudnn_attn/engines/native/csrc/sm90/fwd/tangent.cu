@@ -27,13 +27,13 @@ INLINE void produce(const TangentParams &tangents, SharedStorage &smem) {
       load_q_tile(QTile(p, work, i), smem.q[q.stage()][i][1], tangents.q, work, full);
     }
     q.advance();
-    const int head = u32(QTile(p, work, 0).head) / p.problem.group;
+    const KvSource source(p, work);
     for_each_kv_block(p, work, [&](KvBlock block) {
       const auto load = [&](Pipeline<STAGES> &pipeline, auto &stages, const Operand &primal,
                             const Operand &tangent) {
         Mbarrier &full = pipeline.expect(2 * stages[0][0].LOADED_BYTES);
-        load_kv_block(block, stages[pipeline.stage()][0], primal, work, head, full);
-        load_kv_block(block, stages[pipeline.stage()][1], tangent, work, head, full);
+        source.load(block, stages[pipeline.stage()][0], primal, full);
+        source.load(block, stages[pipeline.stage()][1], tangent, full);
         pipeline.advance();
       };
       load(k, smem.k, p.k, tangents.k);

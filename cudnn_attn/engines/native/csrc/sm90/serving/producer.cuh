@@ -26,8 +26,8 @@ INLINE void gather_boxes(SmemTile<ROWS, COLUMNS> &to, const Operand &from, Numbe
     done.arrive_for(31);
     UNROLL
     for (int box = 0; box < Own::WARP_ROWS / BOX; ++box) {
-      tma_load_boxes<CLUSTER>(to, first_row + box * BOX, from,
-                              u64(rows.first + u64(numbers[box]) * rows.unit) / 16, 0, done, first_column);
+      tma_load_boxes(to, first_row + box * BOX, from, u64(rows.first + u64(numbers[box]) * rows.unit) / 16, 0,
+                     done, first_column);
     }
   }
 }
@@ -183,7 +183,7 @@ INLINE void load_queries(const ServingParams &p, const WorkTile &work,
   NO_UNROLL
   for (int i = 0; i < QUERY_TILES; ++i) {
     const PackGqaRow own(p.common.problem, work.unit,
-                         work.start + 64 * (i + rank_in_cluster()) + GatherLayout<64, 8>::row_to_find());
+                         work.start + 64 * i + GatherLayout<64, 8>::row_to_find());
     const auto load = [&](auto &tile, const Rows &from, int columns) {
       const char *const row = find_query(from, work, own);
       gather(tile, {from.data, 16}, row ? u32(row - from.data >> 4) : NO_ROW, false, columns);
@@ -204,8 +204,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
   Pipeline tiles(smem.queue.barriers);
   KvProducer<SharedStorage> cache{p.common, smem};
   const u32 key_heads = p.common.tiling.units;
-  const u32 clusters = gridDim.x / CLUSTER;
-  u32 count, ticket = blockIdx.x / CLUSTER;
+  u32 count, ticket = blockIdx.x;
   SplitSequence sequence;  // of the next ticket, in thread 0
   if (p.lists.counts) {
     griddep_wait();
@@ -215,7 +214,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
   } else {
     const InlineSchedule step(p);
     count = step.entries() * key_heads;
-    sequence = step.entry(ticket / key_heads);
+    sequence = step.entry(blockIdx.x / key_heads);
     if (blockIdx.x == 0 && threadIdx.x / 32 == 1 && p.common.schedule.header)
       step.write(p.common.schedule, p.seqs);
   }
@@ -261,10 +260,9 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
     }
     if (!V_IN_K) cache.load(true, finder.values, values, before);
     ticket = count;
-    if (threadIdx.x == 0 && p.lists.counts && count > clusters) {
+    if (threadIdx.x == 0 && p.lists.counts && count > gridDim.x) {
       const Interleaving mixture = p.lists.counts->mixture;
-      ticket = smem.queue.next_ticket(
-          tiles, [&] { return mixture.ticket(clusters + atomicAdd(&p.lists.counts->tickets, 1)); });
+      ticket = mixture.ticket(gridDim.x + atomicAdd(&p.lists.counts->tickets, 1));
     }
     cache.finish_item();
     sequence =

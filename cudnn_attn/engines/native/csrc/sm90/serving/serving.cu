@@ -73,7 +73,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
   Consumer consumer(smem, number);
 #endif
   smem.queue.consume_each([&](const SplitWorkTile &work) {
-    const int first = 64 * (consumer.tile + rank_in_cluster());
+    const int first = 64 * consumer.tile;
 #if WARPGROUPS > 1 && HEAD_DIM <= 256
     const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
     if (!has_rows) return consumer.skip(work.kv_blocks(p).count);
