@@ -1,5 +1,6 @@
 """Masks beside compiled FlexAttention, whose results also check ours."""
 
+import contextlib
 import functools
 import statistics
 
@@ -78,9 +79,9 @@ def measure(name, with_flex, repeats):
     engine = " + ".join(dict.fromkeys(record.engine for record in ca.cached_plans()))
     others = {FLEX: peers.flex_calls(visible, inputs, dout, *score_mod)} if with_flex else {}
     if name in ODD_ROWS:
-        others[INTERVALS] = peers.differentiated(
-            functools.partial(attend, engine=INTERVALS), inputs, dout
-        )
+        with contextlib.suppress(ca.UnsupportedError):  # as for rows with many ranges
+            by_intervals = functools.partial(attend, engine=INTERVALS)
+            others[INTERVALS] = peers.differentiated(by_intervals, inputs, dout)
     for forward, backward in others.values():
         for got, wanted in zip(ours, (forward(), *backward()), strict=True):
             require_close(got, wanted)
@@ -101,10 +102,9 @@ def summarise(rows):
         mean = round(statistics.geometric_mean(speeds.values()), 3)
         summary[f"{len(speeds)} masks over FlexAttention (target: at least 2)"] = mean
         summary["the worst of those (target: at least 1.3)"] = min(speeds.values())
-    passes = {
-        f"{n} {d}": row[d] for n, row in rows.items() if n in ODD_ROWS for d in kernels.PASSES
-    }
-    if over := {name: round(t[INTERVALS] / t[peers.OURS], 3) for name, t in passes.items()}:
+    timed = {f"{name} {d}": row[d] for name, row in rows.items() for d in kernels.PASSES}
+    over = {n: round(t[INTERVALS] / t[peers.OURS], 3) for n, t in timed.items() if INTERVALS in t}
+    if over:
         worst = min(over, key=over.get)
         summary[f"the worst pass over {INTERVALS} (target: at least 1)"] = f"{over[worst]}, {worst}"
     return summary
