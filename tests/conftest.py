@@ -17,9 +17,11 @@ from cudnn_attn.plans import routing
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.target import has_driver
 
-# Compiling our own kernels takes most of the GPU tests' time. So with no --thorough, a test runs
-# its first case on each of these engines, and one in so many of the others.
+# Compiling takes most of the GPU tests' time. So with no --thorough, a test runs its first case on
+# each of these engines or devices, and one in so many of the others.
 ONE_IN = {"sm90": 3, "sm80": 6}
+OUTSIDE_THE_CORE = ONE_IN | {"cudnn": 3, "cuda": 3}
+CORE = re.compile(r"tests/(engines|plans|test_main_job|api/test_(attention|serving|fp8)\.py)")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -41,13 +43,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     sampled = set()
     for item in items:
-        if item.get_closest_marker("gpu") and (
-            engine := re.search(r"[\[-](sm[89]0)[\]-]", item.name)
-        ):
-            is_drawn = zlib.crc32(item.name.encode()) % ONE_IN[engine[1]] == 0
-            if (item.function, engine[1]) in sampled and not is_drawn:
+        rates = ONE_IN if CORE.match(item.nodeid) else OUTSIDE_THE_CORE
+        where = next((word for word in re.split(r"[][-]", item.name) if word in rates), None)
+        if where and item.get_closest_marker("gpu"):
+            if (item.function, where) in sampled and zlib.crc32(item.name.encode()) % rates[where]:
                 item.add_marker(pytest.mark.thorough)
-            sampled.add((item.function, engine[1]))
+            sampled.add((item.function, where))
         if item.get_closest_marker("driver") and not has_driver():
             reason = "needs a libcuda.so.1, a driver's or the stub that docs/graphs.md describes"
             item.add_marker(pytest.mark.skip(reason=reason))

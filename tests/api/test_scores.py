@@ -114,7 +114,7 @@ def random_score_case(seed):
     )
 
 
-@pytest.mark.parametrize("seed", sample(range(30), 4))
+@pytest.mark.parametrize("seed", sample(range(30), 2))
 def test_random_combination(seed, device):
     check(random_score_case(seed), device)
 

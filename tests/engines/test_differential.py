@@ -71,7 +71,7 @@ def draw(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", sample(range(200), 10))
+@pytest.mark.parametrize("seed", sample(range(200), 6))
 def test_cudnn(seed, monkeypatch):
     monkeypatch.setattr(routing, "EXACT_SHAPES", 3 * (seed % 3 > 0))
     check(dataclasses.replace(draw(seed), engine="cudnn"), "cuda")

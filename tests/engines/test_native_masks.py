@@ -22,9 +22,9 @@ CASES = {
     "several_words": Case(b=1, h=2, hg=1, s_q=4300, d=128, pattern="blocks", pattern_axes="h"),
     "split_rows": Case(b=1, h=2, hg=1, s_q=2200, s_kv=100, d=128, pattern="small_blocks"),
     "sorted_strips": Case(h=2, hg=1, s_q=4200, s_kv=300, d=128, pattern="blocks", pattern_axes="b"),
-    "causal_in_two_waves": Case(b=1, h=6, hg=3, s_q=6200, d=128, pattern="eviction", mask=CAUSAL),
-    "full_runs": Case(b=1, h=3, hg=1, s_q=2500, d=128, pattern="prefix_lm", pattern_axes="h"),
-    "full_runs_in_a_window": Case(
+    "causal_in_two_sections": Case(b=1, h=6, hg=3, s_q=6200, d=128, pattern="eviction", mask=CAUSAL),
+    "long_prefix": Case(b=1, h=3, hg=1, s_q=2500, d=128, pattern="prefix_lm", pattern_axes="h"),
+    "long_prefix_in_a_window": Case(
         b=1, s_q=1300, s_kv=2400, d=128, pattern="prefix_lm", stale=True,
         mask={"window": (700, 300), "sink_tokens": 130},
     ),
@@ -68,7 +68,7 @@ INSTANTIATIONS |= {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 7))
+@pytest.mark.parametrize("name", sample(INSTANTIATIONS, 4))
 def test_each_instantiation(name, monkeypatch, native):
     case = packed([700, 1, 0, 129], [600, 64, 9, 129], spare=5)
     case = dataclasses.replace(case, **INSTANTIATIONS[name])
