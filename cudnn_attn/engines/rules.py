@@ -1,7 +1,7 @@
 """The table of defaults. A pass runs on the engine of the first row that holds, if that takes it.
 
 No rule puts a compile on one shape: our own kernels and those of `cudnn_intervals` serve every
-length. docs/engines.md lists the rows, and a test keeps that list true.
+length. docs/gpus.md has the outcome for each GPU, and a test keeps that table true.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,4 @@
-"""Keeps the table in docs/engines.md true."""
-
-import re
+"""The default engines on Hopper, for more calls than the table in docs/gpus.md has."""
 
 import pytest
 import torch
@@ -8,13 +6,8 @@ import torch
 import cudnn_attn as ca
 from tests.support import patterns
 from tests.support.cases import small
-from tests.support.programs import ROOT
 
 S = 2048
-PAGE = (ROOT / "docs" / "engines.md").read_text()
-TABLE = {
-    call: tuple(engines) for call, *engines in re.findall(r"\| (.+) \| `(\w+)` \| `(\w+)` \|", PAGE)
-}
 SINKS = {"window": (99, 0), "sink_tokens": 4}
 PADDED = {"seqs": ca.Padded(torch.tensor([9]))}
 SCORES = {"softcap": 30.0, "alibi_slopes": True, "bias": torch.zeros(1, 1, 1, S), "dropout_p": 0.1}
@@ -61,8 +54,11 @@ CALLS = {
 }
 
 
-def test_every_row_has_a_call():
-    assert list(TABLE) == list(CALLS)
+NOT_ON_SM90 = {
+    "A bias beside both dropout and `deterministic=True`": "cudnn",
+    "fp32": "torch",
+    "fp64": "reference",
+}
 
 
 @pytest.mark.parametrize("row", CALLS)
@@ -75,7 +71,7 @@ def test_row(row, device, all_engines):
         answer = ca.explain(
             ca.describe(*tensors, **options), target="h100" if device == "cpu" else None
         )
-        assert (answer.forward.engine, answer.backward.engine) == TABLE[row]
+        assert answer.forward.engine == answer.backward.engine == NOT_ON_SM90.get(row, "sm90")
         assert (
             answer.backward.engine not in ("torch", "reference")
             or answer.backward.refusals["cudnn"]

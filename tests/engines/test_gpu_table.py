@@ -11,7 +11,7 @@ from tests.support.cases import small
 from tests.support.programs import ROOT
 
 S = 1024
-SECTION = (ROOT / "docs" / "gpus.md").read_text().split("## What runs where")[1]
+SECTION = (ROOT / "docs" / "gpus.md").read_text().split("\n## ")[1]
 (_, *COLUMNS), *ROWS = (line.split(" | ") for line in re.findall(r"^\| (.+) \|$", SECTION, re.M))
 TABLE = {row: cells for row, *cells in ROWS}
 PADDED = {"mask_type": "padding"}
@@ -65,7 +65,7 @@ DESCRIPTORS = {
     ),
     "Forward with `max_scores`": lambda: described({"has_max_scores": True}),
     "`batch_invariant=True`": lambda: described({"batch_invariant": True}),
-    "A [`score_mod`](functions.md#where-a-score_mod-runs)": lambda: called(
+    "A [`score_mod`](functions.md#what-each-engine-takes)": lambda: called(
         "score_mod", lambda score, b, h, i, j: score - 0.01 * (i - j)
     ),
     "A `Mask`": lambda: called(
@@ -77,6 +77,9 @@ DESCRIPTORS = {
     ),
     "[Top-k keys](top-k.md)": lambda: described({"top_k": 64}, {"top_k": 64, "h": 32}),
     "A `Mask` with softcap": lambda: called("mask", *one_range(), softcap=30.0),
+    "Forward in [FP8](fp8.md)": lambda: described({"fwd_tensor_type": "e4m3"}),
+    "fp32": lambda: described({"fwd_tensor_type": "float32"}),
+    "fp64": lambda: described({"fwd_tensor_type": "float64"}),
 }
 
 
@@ -86,7 +89,7 @@ def test_every_row_has_descriptors():
 
 @pytest.mark.skipif(cudnn.backend_version() < 92400, reason="the table starts at cuDNN 9.24")
 @pytest.mark.parametrize("row", DESCRIPTORS)
-def test_row(row, all_engines):
+def test_row(row, all_engines, lenient):
     wanted, got, descriptors = {}, {}, DESCRIPTORS[row]()
     for column, cell in zip(COLUMNS, TABLE[row], strict=True):
         if cell != "The same":

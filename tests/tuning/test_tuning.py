@@ -27,7 +27,7 @@ from tests.support.cases import (
     sample,
     small,
 )
-from tests.support.programs import ROOT, python
+from tests.support.programs import python
 from tests.support.workaround_cases import CASES
 
 GPU = torch.device("cuda", 0)
@@ -57,12 +57,6 @@ def test_made_up_inputs_fit_any_descriptor(name, flexible, monkeypatch):
     out, _ = ca.plan_manager().get(desc, "cpu").forward(made.q, made.k, made.v, **made.inputs)
     assert out.shape == made.dout.shape and out.isfinite().all()
     assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_the_page_lists_the_rules_in_order():
-    page = (ROOT / "docs" / "engines.md").read_text().lower()
-    places = [page.index(f"| {rule.reason.lower()} |") for rule in rules.RULES]
-    assert places == sorted(places)
 
 
 @pytest.mark.parametrize(
