@@ -22,7 +22,7 @@ CASES = {
     "several_words": Case(b=1, h=2, hg=1, s_q=4300, d=128, pattern="blocks", pattern_axes="h"),
     "split_rows": Case(b=1, h=2, hg=1, s_q=2200, s_kv=100, d=128, pattern="small_blocks"),
     "sorted_strips": Case(h=2, hg=1, s_q=4200, s_kv=300, d=128, pattern="blocks", pattern_axes="b"),
-    "causal_in_two_sections": Case(b=1, h=6, hg=3, s_q=6200, d=128, pattern="eviction", mask=CAUSAL),
+    "long_causal": Case(b=1, h=6, hg=3, s_q=6200, d=128, pattern="eviction", mask=CAUSAL),
     "long_prefix": Case(b=1, h=3, hg=1, s_q=2500, d=128, pattern="prefix_lm", pattern_axes="h"),
     "long_prefix_in_a_window": Case(
         b=1, s_q=1300, s_kv=2400, d=128, pattern="prefix_lm", stale=True,

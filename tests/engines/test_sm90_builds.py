@@ -16,6 +16,7 @@ from cudnn_attn.engines.native.serving.layout import layout_of
 from cudnn_attn.engines.native.sm90 import HEAD_CLASSES, SM90
 from cudnn_attn.engines.spec import PassKind, Spec
 from cudnn_attn.functions.tracing import trace_score_mod
+from cudnn_attn.plans import routing
 from cudnn_attn.runtime import jit
 from cudnn_attn.runtime.compiler import compile_cubin
 from tests.api import test_tangents
@@ -225,3 +226,33 @@ def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):
         monkeypatch.setenv("CUDNN_ATTN_ENGINES", "sm90,cudnn")
         ca.attention(*small("cpu"))
     assert [record.engine for record in ca.cached_plans()] == ["cudnn"]
+
+
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [
+        (3000, {"window": (5000, 0)}),
+        (3000, {"window": (5000, 5000), "sink_tokens": 4}),
+        (700, {"causal": True, "seqs": [100] * 7}),
+        (9000, {"window": (400, 0), "seqs": [300] * 30}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("engine", ["sm90", "sm80"])
+def test_a_deterministic_backward_is_the_same_on_any_plan(engine, length, options, monkeypatch):
+    """An exact plan knows that a window hides nothing, and how long a sequence can be."""
+    tensors = small("cpu", b=1, s=length, h=8, hg=1, grad=True)
+    if "seqs" in options:
+        tensors = [x[0] for x in tensors]
+        options = options | {"seqs": ca.Packed.from_lengths(options["seqs"], device="cpu")}
+    found = []
+    for exact_shapes in (3, 0):
+        ca.clear_cache()
+        monkeypatch.setattr(routing, "EXACT_SHAPES", exact_shapes)
+        with stubbed_launches(sent=(sent := [])):
+            out = ca.attention(*tensors, **options, deterministic=True, engine=engine)
+            sent.clear()
+            out.backward(out.detach())
+        assert all(x.descriptor.flexible != bool(exact_shapes) for x in ca.cached_plans())
+        found.append([(kernel.entry, kernel.macros, config[:4]) for kernel, config, _ in sent])
+    assert found[0] == found[1]

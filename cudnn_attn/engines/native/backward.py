@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from cudnn_attn.checks.values import round_up
+from cudnn_attn.descriptor import resolve
+from cudnn_attn.descriptor.band import Band
 from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import Runner
 from cudnn_attn.engines.native import heuristics, kernels
@@ -41,6 +43,19 @@ class Workspace(NamedTuple):
     end: int = 0
 
 
+def guiding_band(spec: Spec) -> Band:
+    """The band that the heuristics go by. Their choices decide the order of a backward's sums.
+
+    A plan drops a bound that hides nothing at its lengths. A deterministic backward must have the
+    same bits on any plan, and so goes by the window as it was given.
+    """
+    if not spec.deterministic:
+        return spec.band
+    given = resolve(spec.descriptor)
+    left, right = given.window_size_left, given.window_size_right
+    return Band(None if left < 0 else -left, None if right < 0 else right, sinks=given.sink_tokens)
+
+
 class BackwardLayout(NamedTuple):
     """A backward's work and its workspace, for one call's sizes."""
 
@@ -58,11 +73,12 @@ class BackwardLayout(NamedTuple):
         spec: Spec, heads: HeadClass, sizes: Sizes, sms: int, fused: bool | None
     ) -> "BackwardLayout":
         if fused is None:
+            band = guiding_band(spec)
             length = sizes.typical(sizes.keys) * (heuristics.SHOWN_BY_A_BIAS if spec.bias else 1)
             length *= heuristics.WITH_DROPOUT if spec.dropout and heads.d == 64 else 1
-            length *= heuristics.WITH_ORDERED_DQ if spec.deterministic and spec.band.bounded else 1
+            length *= heuristics.WITH_ORDERED_DQ if spec.deterministic and band.bounded else 1
             load = sizes.b * sizes.mean(sizes.rows) * spec.h / sms
-            fused = heuristics.prefers_fused(heads, spec.band, length, load)
+            fused = heuristics.prefers_fused(heads, band, length, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv
         by_queries = WorkTiles.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, sms)
         by_keys, slots = _kv_tiles(spec, heads, dkv, sizes, sms, fused)
@@ -88,9 +104,10 @@ def _kv_tiles(
     spec: Spec, heads: HeadClass, dkv: Tiles, sizes: Sizes, sms: int, fused: bool
 ) -> tuple[WorkTiles, int]:
     """With the slots that their splits may take."""
-    band, group, units = spec.band, spec.h // spec.hg, spec.hg * heads.slices
+    band, group, units = guiding_band(spec), spec.h // spec.hg, spec.hg * heads.slices
     keys = 64 if heads.is_wide else 64 * dkv.warpgroups
-    count, queries = sizes.most_tiles(sizes.keys, keys) * units, min(sizes.rows, spec.s_q)
+    count = sizes.most_tiles(sizes.keys, keys) * units
+    queries = sizes.rows if spec.deterministic else min(sizes.rows, spec.s_q)
     if band.low is not None and band.high is not None and not band.sinks:
         queries = min(queries, band.high - band.low + keys)
     known = heuristics.KvTiles(count, units, sizes.b, queries * group)

@@ -9,7 +9,7 @@ from cudnn_attn.engines.args import Args
 from cudnn_attn.engines.base import DEFAULT, Config, Pass
 from cudnn_attn.engines.native import fp8, kernels, top_k
 from cudnn_attn.engines.native.architecture import Architecture
-from cudnn_attn.engines.native.backward import BackwardLayout, backward
+from cudnn_attn.engines.native.backward import BackwardLayout, backward, guiding_band
 from cudnn_attn.engines.native.forward import forward
 from cudnn_attn.engines.native.problem import LONGEST, Sizes
 from cudnn_attn.engines.native.serving import kernels as serving_kernels
@@ -172,7 +172,7 @@ def _may_fuse(arch: Architecture, spec: Spec) -> bool:
     It can sum dQ in a fixed order only where all earlier KV tiles add to a block that one does.
     """
     heads = arch.head_class(spec.d, spec.d_v)
-    skips_tiles = spec.mask or spec.bias or spec.band.low is not None
+    skips_tiles = spec.mask or spec.bias or guiding_band(spec).low is not None
     can_order = heads and heads.orders_dq and not skips_tiles
     needs_split = spec.batch_invariant or kernels.has_table(spec) or _learns(spec)
     needs_split = needs_split or (spec.deterministic and not can_order)
