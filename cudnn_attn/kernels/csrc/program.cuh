@@ -14,6 +14,13 @@ using Extent = i64;
 using Extent = int;
 #endif
 
+// Loads only an Extent's bytes. After a cast, NVRTC would still multiply by a stride in 64 bits.
+__device__ __forceinline__ Extent extent_of(const i64 &wide) {
+  Extent low;
+  memcpy(&low, &wide, sizeof(low));
+  return low;
+}
+
 struct Captured {
   const void *data;
   float *gradient;  // laid out alike, or null
@@ -27,9 +34,9 @@ struct Captured {
     i64 sum = 0;
     int axis = 0;
     const auto add = [&](auto index) {
-      const decltype(index + Extent()) size = Extent(axes[axis].size), zero = 0;
+      const decltype(index + Extent()) size = extent_of(axes[axis].size), zero = 0;
       sum += i64(Extent(max(min(index < 0 ? index + size : index, size - 1), zero))) *
-             Extent(axes[axis++].stride);
+             extent_of(axes[axis++].stride);
     };
     (add(indices), ...);
     return sum;
@@ -40,7 +47,7 @@ struct Captured {
   __device__ int stray(Index... indices) const {
     int found = 0, axis = 0;
     const auto check = [&](auto index) {
-      const Extent size = Extent(axes[axis++].size);
+      const Extent size = extent_of(axes[axis++].size);
       if (index < -size || index >= size)
         found = sizeof(index) > 4 ? int(clamp(i64(index), -0x7fffffff, 0x7fffffff)) : int(index);
     };
