@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import statistics
 import time
 
 import torch
@@ -100,12 +99,8 @@ def summarise(rows):
         runs = {name: row[stage] for name, row in rows.items() if name in names and stage in row}
         speeds = {f"{n} {d}": x for n, run in runs.items() for d, x in run["speed"].items()}
         title = f"{kind}, {stage}"
-        if speeds:
-            mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-            summary[f"{title}: speed over the fastest peer (target: {target})"] = round(mean, 3)
-            summary[f"{title}: the worst of {len(speeds)} (target: 1)"] = (
-                f"{speeds[worst]}, {worst}"
-            )
+        of_mean = f"speed over the fastest peer (target: {target})"
+        summary |= kernels.mean_and_worst(title, speeds, of_mean, 1)
         if memory := [run["memory"] for run in runs.values() if "memory" in run]:
             summary[f"{title}: peak memory over FlashAttention-3's, at worst (target: 1)"] = max(
                 memory

@@ -17,13 +17,18 @@ def measure(row, chosen, repeats):
 
 
 def compare(problem, title, chosen, repeats, ours=peers.ours):
+    return timed(title, *contenders(problem, chosen, ours), repeats)
+
+
+def contenders(problem, chosen, ours=peers.ours):
+    """Both passes of ours and of each chosen peer, once checked, and why any peer is left out."""
     calls, skipped = {peers.OURS: checked(problem, ours)}, {}
     for name, contender in (item for peer in chosen for item in peers.PEERS[peer].items()):
         try:
             calls[name] = checked(problem, contender)
         except Exception as error:  # a peer that is missing, refuses or is wrong gets no time
-            skipped[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
-    return timed(title, calls, skipped, repeats)
+            skipped[name] = f"{type(error).__name__}: " + str(error).partition("\n")[0][:120]
+    return calls, skipped
 
 
 def timed(title, calls, skipped, repeats):
@@ -49,6 +54,21 @@ def microseconds(calls, repeats, digits=None):
     """Median GPU times, from a cold L2 cache, by the timer that `tune` uses."""
     race(calls, 2)
     return {name: round(times.gpu, digits) for name, times in race(calls, repeats).items()}
+
+
+def worst_of(speeds):
+    worst = min(speeds, key=speeds.get)
+    return f"{speeds[worst]}, {worst}"
+
+
+def mean_and_worst(title, speeds, of_mean, target_of_worst):
+    """A summary's two lines on these speeds, if there are any."""
+    if not speeds:
+        return {}
+    return {
+        f"{title}: {of_mean}": round(statistics.geometric_mean(speeds.values()), 3),
+        f"{title}: the worst of {len(speeds)} (target: {target_of_worst})": worst_of(speeds),
+    }
 
 
 def summarise(rows):

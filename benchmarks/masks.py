@@ -105,6 +105,5 @@ def summarise(rows):
     timed = {f"{name} {d}": row[d] for name, row in rows.items() for d in kernels.PASSES}
     over = {n: round(t[INTERVALS] / t[peers.OURS], 3) for n, t in timed.items() if INTERVALS in t}
     if over:
-        worst = min(over, key=over.get)
-        summary[f"the worst pass over {INTERVALS} (target: at least 1)"] = f"{over[worst]}, {worst}"
+        summary[f"the worst pass over {INTERVALS} (target: at least 1)"] = kernels.worst_of(over)
     return summary

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import statistics
 
 import torch
 
@@ -13,9 +12,7 @@ from .rows import Problem, Row
 from .shapes import wall_microseconds
 
 CALLS, SPEED = 30, "speed over the best peer"
-RIVALS = {
-    name: x for peer in ("fa3", "fa4", "fa2", "sdpa-cudnn") for name, x in peers.PEERS[peer].items()
-}
+RIVALS = "fa3", "fa4", "fa2", "sdpa-cudnn"
 _CAUSAL, _FULL = (None, 0), (None, None)
 # Query heads, key heads, the head size, the window, and the longest sequence that is drawn.
 MODELS = {
@@ -60,15 +57,12 @@ def random_call(draw):
 
 def against_the_best(row, trains, repeats):
     ca.clear_cache()
-    problem, steps = Problem(row), {}
-    for name, contender in ({peers.OURS: peers.ours} | RIVALS).items():
-        try:
-            forward, _ = kernels.checked(problem, contender)
-        except Exception:  # a peer that is missing, refuses or is wrong gets no time
-            if name == peers.OURS:
-                raise
-        else:
-            steps[name] = both_passes(forward, problem.dout) if trains else torch.no_grad()(forward)
+    calls, _ = kernels.contenders(problem := Problem(row), RIVALS)
+    steps = {
+        name: both_passes(forward, problem.dout) if trains else torch.no_grad()(forward)
+        for name, (forward, _) in calls.items()
+    }
+    del calls  # their backwards hold activations
     times = wall_microseconds(steps, repeats, 10)
     ours, best = times.pop(peers.OURS), min(times, key=times.get)
     title = f"{row.title}, {'both passes' if trains else 'forward'}"
@@ -89,13 +83,8 @@ def both_passes(forward, dout):
 
 
 def summarise(rows):
-    if not (speeds := {row["title"]: row[SPEED] for row in rows.values()}):
-        return {}
-    mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-    return {
-        f"random calls: {SPEED}": round(mean, 3),
-        f"random calls: the worst of {len(speeds)} (target: 0.9)": f"{speeds[worst]}, {worst}",
-    }
+    speeds = {row["title"]: row[SPEED] for row in rows.values()}
+    return kernels.mean_and_worst("random calls", speeds, SPEED, 0.9)
 
 
 _DRAW = random.Random(0)

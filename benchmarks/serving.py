@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import re
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -116,10 +115,9 @@ def measure(name, chosen, repeats):
 def summarise(rows):
     times, summary = {name: row["microseconds"] for name, row in rows.items()}, {}
     peered = {n: t for n, t in times.items() if n in STEPS and n != FP8_PREFILL and FA3 in t}
-    if speeds := {name: round(t[FA3] / t[OURS], 3) for name, t in peered.items()}:
-        mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
-        summary["serving: speed over unpaged FlashAttention-3 (target: 1.17)"] = round(mean, 3)
-        summary[f"serving: the worst of {len(speeds)} (target: 0.97)"] = f"{speeds[worst]}, {worst}"
+    speeds = {name: round(t[FA3] / t[OURS], 3) for name, t in peered.items()}
+    of_mean = "speed over unpaged FlashAttention-3 (target: 1.17)"
+    summary |= kernels.mean_and_worst("serving", speeds, of_mean, 0.97)
     if over := {n: round(t[OURS] - 1.08 * t[READ], 1) for n, t in times.items() if n in DECODES}:
         summary["decode: microseconds beyond 1.08 times reading (target: at most 7)"] = over
     if t := times.get(FP8_PREFILL):

@@ -88,6 +88,12 @@ def shared_prefix(b, prefix, own, h, hg, repeats):
     return race_on(cache, contenders, repeats)
 
 
+def unpaged_flash(version, causal, *arguments):
+    from vllm.vllm_flash_attn import flash_attn_varlen_func as attend
+
+    return lambda: attend(*arguments, causal=causal, return_softmax_lse=True, fa_version=version)
+
+
 def mla_prefill(b, s_q, s_kv, h, repeats):
     """With each head's K and V: new tokens causally, or over a chunk of their context."""
     q, k, v = noise(b * s_q, h, 192), noise(b * s_kv, h, 192), noise(b * s_kv, h, 256)[..., 128:]
@@ -101,13 +107,10 @@ def mla_prefill(b, s_q, s_kv, h, repeats):
     def mine():
         return lambda: ca.attention(q, k, v, seqs=seqs, causal=causal, return_lse=True)
 
-    def theirs():
-        from vllm.vllm_flash_attn import flash_attn_varlen_func as attend
-
-        options = {"causal": causal, "return_softmax_lse": True, "fa_version": 3}
-        return lambda: attend(q, k, v, s_q, of_q, s_kv, of_kv, **options)
-
-    contenders = {OURS: mine, FA3: theirs}
+    contenders = {
+        OURS: mine,
+        FA3: lambda: unpaged_flash(3, causal, q, k, v, s_q, of_q, s_kv, of_kv),
+    }
     return race(contenders, lambda _, call: require_close(call()[0][-1], wanted), repeats)
 
 
@@ -117,15 +120,11 @@ def head_size_512(b, s_q, s_kv, h, hg, causal, repeats):
     problem = Problem(Row("", b, s_q, s_kv, h, hg, 512, window))
     q, k, v = (x.flatten(0, 1) for x in (problem.q, problem.k, problem.v))
     of_q, of_kv = (column(range(0, b * s + 1, s)) for s in (s_q, s_kv))
-
-    def theirs():
-        from vllm.vllm_flash_attn import flash_attn_varlen_func as attend
-
-        options = {"causal": causal, "return_softmax_lse": True, "fa_version": 4}
-        return lambda: attend(q, k, v, s_q, of_q, s_kv, of_kv, **options)[0]
-
-    contenders = {OURS: lambda: peers.ours(problem)[0], FA4: theirs}
-    return race(contenders, lambda _, call: problem.check(call()), repeats)
+    contenders = {
+        OURS: lambda: peers.ours(problem)[0],
+        FA4: lambda: unpaged_flash(4, causal, q, k, v, s_q, of_q, s_kv, of_kv),
+    }
+    return race(contenders, lambda _, call: problem.check(peers.first(call())), repeats)
 
 
 def top_k(b, s, h, n, repeats, top=2048):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, code_blocks
 
 
 def noise(*shape):
@@ -92,15 +92,10 @@ PAGES = {
 }
 
 
-def blocks(page, language):
-    text = (ROOT / "docs" / f"{page}.md").read_text()
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, tmp_path, all_engines):
     given, count = PAGES[page]
-    names, examples = {"ca": ca, "torch": torch} | given(), blocks(page, "python")
+    names, examples = {"ca": ca, "torch": torch} | given(), code_blocks(f"docs/{page}.md")
     assert len(examples) >= count
     (tmp_path / "graphs").symlink_to(ROOT / "graphs")
     ca.attention(*operands(1, 3).values())  # so that there is a descriptor to save
@@ -111,6 +106,6 @@ def test_the_examples_run(page, tmp_path, all_engines):
 
 
 def test_explain_prints_what_the_page_shows(capsys, all_engines):
-    exec(blocks("graphs", "python")[0], {"ca": ca})
-    printed, shown = capsys.readouterr().out, blocks("graphs", "text")[0]
+    exec(code_blocks("docs/graphs.md")[0], {"ca": ca})
+    printed, shown = capsys.readouterr().out, code_blocks("docs/graphs.md", "text")[0]
     assert re.sub(r"cuDNN .*", "", printed) == re.sub(r"cuDNN .*", "", shown)

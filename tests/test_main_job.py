@@ -8,11 +8,10 @@ import torch
 
 import cudnn_attn as ca
 from tests.support.cases import CAUSAL, Case, Inputs, check_forward, poison
-from tests.support.programs import ROOT
+from tests.support.programs import code_blocks
 from tests.support.stubs import stubbed_launches
 
-README = (ROOT / "README.md").read_text()
-FIRST_EXAMPLE, ONE_CALL = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+FIRST_EXAMPLE, ONE_CALL = code_blocks("README.md")
 
 
 def rows_of(table):
@@ -21,7 +20,7 @@ def rows_of(table):
 
 
 def check_the_readmes_table(printed):
-    shown = rows_of(re.search(r"```text\n(.*?)```", README, re.DOTALL)[1])
+    shown = rows_of(code_blocks("README.md", "text")[0])
     for row, wanted in zip(rows_of(printed), shown, strict=True):
         assert list(row) == list(wanted)
         for column in ("problem", "direction", "engine", "hits"):

@@ -31,6 +31,11 @@ class Band:
         return Band._given(desc, same_lengths).within(desc.s_q, desc.s_kv)
 
     @staticmethod
+    def of_window(left: int, right: int, sinks: int = 0) -> "Band":
+        """Around the top-left diagonal. A negative side is unbounded."""
+        return Band(None if left < 0 else -left, None if right < 0 else right, sinks=sinks)
+
+    @staticmethod
     def needs_bounds(desc: Resolved) -> bool:
         """Whether the band that `of` gives is right only up to the descriptor's lengths."""
         return any(
@@ -45,10 +50,9 @@ class Band:
         per_sequence_offset = corner == "bottom_right" and varying and not same_lengths
         if corner == "bottom_right" and not varying:
             offset = desc.s_kv - desc.s_q
-        low = None if desc.window_size_left < 0 else offset - desc.window_size_left
-        high = None if desc.window_size_right < 0 else offset + desc.window_size_right
+        window = Band.of_window(desc.window_size_left, desc.window_size_right).shifted(offset)
         origin = offset if desc.alibi_b else None
-        return Band(low, high, per_sequence_offset, desc.sink_tokens, origin)
+        return Band(window.low, window.high, per_sequence_offset, desc.sink_tokens, origin)
 
     def within(self, s_q: int, s_kv: int) -> "Band":
         """The same band for sequences of at most these lengths, less any bound that hides nothing.

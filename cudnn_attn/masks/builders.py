@@ -108,7 +108,7 @@ def global_window(
     """A `(left, right)` window, where the first `global_tokens` see all and are seen by all."""
     length, (left, right) = arguments.length("length", length), values.window("window", window)
     count = min(values.integer("global_tokens", global_tokens, 0), length)
-    local = Band(None if left < 0 else -left, None if right < 0 else right).within(length, length)
+    local = Band.of_window(left, right).within(length, length)
     bounds = local.bounds(length, length, arguments.device(device)).clamp(min=count)
     bounds[:count, 0], bounds[:count, 1] = count, length
     leading = (positions(2, bounds.device) * count).expand(length, 2)
@@ -132,10 +132,10 @@ def band(
     right = 0 if values.flag("causal", causal) else right
     align = values.alignment("align", align)
     offset = align if isinstance(align, int) else 0 if align == "top_left" else s_kv - s_q
-    low, high = None if left < 0 else offset - left, None if right < 0 else offset + right
-    shown = Band(low, high, sinks=values.integer("sink_tokens", sink_tokens, 0)).within(s_q, s_kv)
-    bounds = shown.bounds(s_q, s_kv, arguments.device(device))[None, None]
-    return _of_rows(bounds, s_kv, causal=high is not None and high <= 0)
+    sinks = values.integer("sink_tokens", sink_tokens, 0)
+    given = Band.of_window(left, right, sinks).shifted(offset)
+    bounds = given.within(s_q, s_kv).bounds(s_q, s_kv, arguments.device(device))[None, None]
+    return _of_rows(bounds, s_kv, causal=given.high is not None and given.high <= 0)
 
 
 def _by_segment(

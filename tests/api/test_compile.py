@@ -1,6 +1,5 @@
 import dataclasses
 import io
-import re
 
 import pytest
 import torch
@@ -25,7 +24,7 @@ from tests.support.cases import (
     small,
 )
 from tests.support.graphs import backend_for, compiled
-from tests.support.programs import ROOT
+from tests.support.programs import code_blocks
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -184,11 +183,8 @@ def test_other_tracers_see_the_operator(device):
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_the_docs_save_list_keeps_a_checkpoint_from_running_it_again(has_mask, is_compiled, device):
-    page = (ROOT / "docs/compile.md").read_text()
-    exec(
-        re.search(r"```python\n(.*?context_fn.*?)```", page, re.DOTALL)[1],
-        names := {"torch": torch},
-    )
+    (code,) = (block for block in code_blocks("docs/compile.md") if "context_fn" in block)
+    exec(code, names := {"torch": torch})
     inputs = Inputs(Case(pattern="causal_gap" if has_mask else None), device)
 
     def model(q, k, v):

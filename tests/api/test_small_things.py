@@ -11,7 +11,7 @@ import torch
 import cudnn_attn as ca
 from cudnn_attn.runtime import target
 from tests.support.cases import small
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, code_blocks
 
 DESC = ca.FADescriptor(b=1, h=2, s_q=1, s_kv=32, d=8, is_training=False)
 
@@ -66,7 +66,7 @@ def test_the_frontends_workspace_limit_keys_the_store(monkeypatch):
 def test_the_readme_prints_only_what_it_asks_for(monkeypatch):
     for name in ("ENABLED", "DIR"):
         monkeypatch.delenv(f"FLEX_ATTENTION_CUTE_DSL_CACHE_{name}")
-    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    code = "".join(code_blocks("README.md"))
     command = [sys.executable, "-c", f"print = repr\n{code}"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -16,7 +16,7 @@ from cudnn_attn.masks.toggles import Toggles
 from cudnn_attn.masks.transpose import transposed
 from tests.support import formula, patterns
 from tests.support.cases import small
-from tests.support.programs import ROOT
+from tests.support.programs import code_blocks
 
 KINDS = [*patterns.FLASHMASK, "one_range", "three_ranges", "noise"]
 TILED = [*patterns.FUNCTIONS, "blocks", "small_blocks"]
@@ -149,8 +149,7 @@ def test_pictures():
 
 
 def test_the_gallery_is_current():
-    page = (ROOT / "docs" / "gallery.md").read_text()
-    blocks = [block.split("```")[0].strip() for block in page.split("```python")[1:]]
+    blocks = [block.strip() for block in code_blocks("docs/gallery.md")]
     assert len(blocks) > 6
     for block in blocks:
         code, picture = block.split("\n# ", 1)

@@ -52,8 +52,7 @@ def guiding_band(spec: Spec) -> Band:
     if not spec.deterministic:
         return spec.band
     given = resolve(spec.descriptor)
-    left, right = given.window_size_left, given.window_size_right
-    return Band(None if left < 0 else -left, None if right < 0 else right, sinks=given.sink_tokens)
+    return Band.of_window(given.window_size_left, given.window_size_right, given.sink_tokens)
 
 
 class BackwardLayout(NamedTuple):

@@ -24,7 +24,7 @@ INLINE void load_q_tile(const QTile &tile, SmemTile<64, COLUMNS> &to, const Oper
                 sequence.q_start + sequence.q_len, done);
 }
 
-// A work tile's keys. The producer holds this in registers, since its smem loads queue behind wgmma's.
+// Where a work tile's keys and values are.
 struct KvSource {
   int entry, start, head;
 
