@@ -149,8 +149,7 @@ def test_no_stage_is_reloaded_while_it_is_read(fields, native):
     inputs = Inputs(case, "cuda")
     inputs.v = inputs.v + 2
     first = inputs.run()
-    for _ in range(200):
-        assert all(map(torch.equal, inputs.run().values(), first.values()))
+    inputs.check_repeats(first, 200)
     inputs.compare(first)
 
 
@@ -190,8 +189,7 @@ def test_the_fused_backward_can_repeat_its_bits(name, monkeypatch, hopper):
     for sms in (multiprocessors, 5):
         inputs.case = dataclasses.replace(inputs.case, sm_margin=multiprocessors - sms)
         inputs.compare(first := inputs.run())
-        for _ in range(10):
-            assert all(map(torch.equal, inputs.run().values(), first.values()))
+        inputs.check_repeats(first, 10)
     assert all("one pass" in r.kernel for r in ca.cached_plans() if r.direction == "backward")
 
 
@@ -202,8 +200,7 @@ def test_split_tiles_repeat_their_bits_among_many_sequences(way, native):
         packed(lengths, h=5, hg=1, mask=CAUSAL, deterministic=True, engine=native), "cuda"
     )
     inputs.compare(first := inputs.run())
-    for _ in range(50):
-        assert all(map(torch.equal, inputs.run().values(), first.values()))
+    inputs.check_repeats(first, 50)
 
 
 @pytest.mark.parametrize("slots", [1, 7, 40])

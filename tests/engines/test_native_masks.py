@@ -166,6 +166,4 @@ def test_deterministic_with_a_mask(native):
     inputs = Inputs(
         Case(s_q=2000, d=128, pattern="eviction", deterministic=True, engine=native), "cuda"
     )
-    first = inputs.run()
-    for _ in range(20):
-        assert all(map(torch.equal, inputs.run().values(), first.values()))
+    inputs.check_repeats(inputs.run(), 20)

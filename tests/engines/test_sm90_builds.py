@@ -42,7 +42,7 @@ def test_no_wgmma_is_serialised(heads, options):
         variant = kernels.Variant(SM90, chosen, dtype, *options)
         every += [kernels.forward(variant, tiles) for tiles in chosen.forwards]
         every += [kernels.forward(variant, SM90.in_pairs(chosen).forward)]
-        every += kernels.split_backward(variant).all
+        every += [*kernels.split_backward(variant).all, *kernels.splitting(variant)]
         every += kernels.fused(variant).all if heads.fused else []
         every += [kernels.fused(variant, True).dkv] if heads.orders_dq and not variant.bias else []
     for kernel in {(kernel.source, kernel.macros): kernel for kernel in every}.values():

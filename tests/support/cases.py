@@ -438,6 +438,11 @@ class Inputs:
             out, lse = ca.attention(**self.arguments(leaves), return_lse=True, **buffers)
             return self.differentiate(leaves, out, lse) | buffers
 
+    def check_repeats(self, first, runs):
+        """Each of so many runs has the bits of `first`."""
+        for _ in range(runs):
+            assert all(map(torch.equal, self.run().values(), first.values()))
+
     def dropout_factors(self):
         """Each sequence's mask, read through values that are one-hot over a block of keys."""
         case, blocks = self.case, []

@@ -209,8 +209,7 @@ def test_tuning_leaves_deterministic_bits_alone():
     inputs = Inputs(Case(s_q=640, mask=CAUSAL, deterministic=True), "cuda")
     before = inputs.run()
     assert len(ca.tune(descriptor_of(inputs)).backward.timings) > 1
-    for _ in range(3):
-        assert all(map(torch.equal, before.values(), inputs.run().values()))
+    inputs.check_repeats(before, 3)
 
 
 @pytest.mark.gpu
@@ -232,7 +231,7 @@ def test_large_deterministic_backwards_on_intervals(monkeypatch):
         inputs = Inputs(dataclasses.replace(case, deterministic=True, maxima=True), "cuda")
         got = inputs.run()
         inputs.compare(got)
-        assert all(map(torch.equal, got.values(), inputs.run().values()))
+        inputs.check_repeats(got, 1)
         assert [record.engine for record in ca.cached_plans()] == ["cudnn", "cudnn_intervals"]
 
     # Lengths that change in place are seen, and so are they in a captured graph.
