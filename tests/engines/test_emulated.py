@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.native import heuristics
+from cudnn_attn.engines.native import heuristics, splits
 from cudnn_attn.kernels import append, casts
 from tests.api import test_append, test_tangents
 from tests.engines import test_native, test_native_masks, test_native_serving
@@ -70,7 +70,7 @@ TRAINING = (
 
 @pytest.mark.parametrize("name", sample(TRAINING, 4))
 def test_both_backwards(name, shared_folder, monkeypatch):
-    monkeypatch.setattr(heuristics, "_SHORTEST_TO_SPLIT", 1024)
+    monkeypatch.setattr(splits, "_SHORTEST_TO_MEASURE", 16)
     for fused in (False, True):
         ca.clear_cache()
         monkeypatch.setattr(heuristics, "prefers_fused", lambda *_, chosen=fused: chosen)
@@ -83,8 +83,16 @@ def test_both_backwards(name, shared_folder, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_the_splits_keep_to_their_slots(shared_folder, monkeypatch):
-    monkeypatch.setattr(heuristics.KvTiles, "slots", lambda *_: 7)
+    monkeypatch.setattr(splits.KvTiles, "measured_splits", lambda *_: splits.Splits(7, of_heads=0))
     check(Inputs(TRAINING["split_rows_by_heads"], "cpu"), shared_folder)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("name", sample(test_native.EVENLY_SPLIT, 1))
+def test_even_splits(name, fused, shared_folder, monkeypatch):
+    monkeypatch.setattr(heuristics, "prefers_fused", lambda *_: fused)
+    inputs = Inputs(test_native.evenly_split(name, monkeypatch), "cpu")
+    assert "sum_splits" in check(inputs, shared_folder)
 
 
 @pytest.mark.exhaustive

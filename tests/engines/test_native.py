@@ -13,6 +13,7 @@ from cuda.bindings import driver
 import cudnn_attn as ca
 from cudnn_attn.engines.native import heuristics, sm90
 from cudnn_attn.engines.native.counters import counters_of
+from cudnn_attn.engines.native.splits import KvTiles, Splits
 from cudnn_attn.runtime.driver import checked
 from tests.support.cases import (
     CAUSAL,
@@ -205,8 +206,31 @@ def test_split_tiles_repeat_their_bits_among_many_sequences(way, native):
 
 @pytest.mark.parametrize("slots", [1, 7, 40])
 def test_the_splits_keep_to_their_slots(slots, way, monkeypatch, native):
-    monkeypatch.setattr(heuristics.KvTiles, "slots", lambda *_: slots)
+    monkeypatch.setattr(KvTiles, "measured_splits", lambda *_: Splits(slots, of_heads=0))
     run(CASES["split_rows_by_heads"], native)
+
+
+EVENLY_SPLIT = {  # with the whole tiles, and the splits over heads and over queries
+    "both_ways": (Case(b=1, s_q=700, h=5, hg=1, mask=CAUSAL), (0, 2, 3)),
+    "last_wave": (Case(s_q=400, s_kv=200, h=4, hg=2, d=128), (3, 1, 2)),
+    "unseen_tiles": (Case(b=1, s_q=300, s_kv=900, h=3, hg=1, mask={"window": (200, 0)}), (1, 3, 9)),
+    "hidden_keys": (Case(s_q=300, bias="b", hidden_rows=True, bias_grad=False), (0, 2, 2)),
+}
+
+
+def evenly_split(name, monkeypatch):
+    case, (whole, of_heads, of_queries) = EVENLY_SPLIT[name]
+
+    def given(tiles, *_):
+        return Splits((tiles.total - whole) * of_heads * of_queries, whole, of_heads, of_queries)
+
+    monkeypatch.setattr(KvTiles, "even_splits", given)
+    return case
+
+
+@pytest.mark.parametrize("name", EVENLY_SPLIT)
+def test_even_splits(name, way, monkeypatch, native):
+    run(evenly_split(name, monkeypatch), native)
 
 
 @pytest.mark.parametrize("group", [3, 4])

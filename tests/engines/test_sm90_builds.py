@@ -232,6 +232,7 @@ def test_a_kernel_that_does_not_compile_leaves_the_pass_to_cudnn(monkeypatch):
     ("length", "options"),
     [
         (3000, {"window": (5000, 0)}),
+        (3000, {"causal": True, "align": -500}),
         (3000, {"window": (5000, 5000), "sink_tokens": 4}),
         (700, {"causal": True, "seqs": [100] * 7}),
         (9000, {"window": (400, 0), "seqs": [300] * 30}),

@@ -18,6 +18,7 @@ from cudnn_attn.engines.native.heuristics import HeadClass, Order, Tiles
 from cudnn_attn.engines.native.operands import NO_OPERAND, loadable
 from cudnn_attn.engines.native.params import UNSPLIT, Addresses, Gate, Params, QSplits, Tiling
 from cudnn_attn.engines.native.problem import Sizes, WorkTiles, list_bytes, problem_of, schedule
+from cudnn_attn.engines.native.splits import KvTiles, Splits
 from cudnn_attn.engines.spec import Spec
 from cudnn_attn.kernels.mask_tiles import SAMPLE, TILE
 from cudnn_attn.kernels.structs import address
@@ -63,7 +64,7 @@ class BackwardLayout(NamedTuple):
     by_keys: WorkTiles
     by_queries: WorkTiles
     dkv: Tiles
-    slots: int  # for the partials of split KV tiles
+    splits: Splits
     starts: Workspace
     gate: Gate = Gate()
 
@@ -80,7 +81,7 @@ class BackwardLayout(NamedTuple):
             fused = heuristics.prefers_fused(heads, band, length, load)
         dkv = heads.fused if fused and heads.fused else heads.dkv
         by_queries = WorkTiles.of_queries(spec, sizes, heads.dq.warpgroups // heads.slices, sms)
-        by_keys, slots = _kv_tiles(spec, heads, dkv, sizes, sms, fused)
+        by_keys, splits = _kv_tiles(spec, heads, dkv, sizes, sms, fused)
         rows = kernels.stats_rows(dkv)
         padded = sizes.most_tiles(sizes.rows, rows) * rows
         width = min(spec.d, _WIDEST_SLICE) + min(spec.d_v, _WIDEST_SLICE)
@@ -91,29 +92,28 @@ class BackwardLayout(NamedTuple):
             progress=fused * (128 + 8 * sizes.b * spec.h),
             split_counts=8 * by_keys.may_split,
             splits_of_tickets=_SPLIT_BYTES * by_keys.total * by_keys.may_split,
-            splits_of_slots=_SPLIT_BYTES * slots,
-            partials=4 * slots * by_keys.tokens * width,
+            splits_of_slots=_SPLIT_BYTES * splits.slots,
+            partials=4 * splits.slots * by_keys.tokens * width,
             schedule=list_bytes(sizes, (by_keys, by_queries)) * spec.ragged,
         )
         starts = itertools.accumulate(round_up(part, 128) for part in (0, *parts[:-1]))
-        return BackwardLayout(fused, padded, by_keys, by_queries, dkv, slots, Workspace(*starts))
+        return BackwardLayout(fused, padded, by_keys, by_queries, dkv, splits, Workspace(*starts))
 
 
 def _kv_tiles(
     spec: Spec, heads: HeadClass, dkv: Tiles, sizes: Sizes, sms: int, fused: bool
-) -> tuple[WorkTiles, int]:
-    """With the slots that their splits may take."""
+) -> tuple[WorkTiles, Splits]:
     band, group, units = guiding_band(spec), spec.h // spec.hg, spec.hg * heads.slices
     keys = 64 if heads.is_wide else 64 * dkv.warpgroups
     count = sizes.most_tiles(sizes.keys, keys) * units
-    queries = sizes.rows if spec.deterministic else min(sizes.rows, spec.s_q)
-    if band.low is not None and band.high is not None and not band.sinks:
-        queries = min(queries, band.high - band.low + keys)
-    known = heuristics.KvTiles(count, units, sizes.b, queries * group)
-    slots = known.slots(
-        band, spec.ragged, kernels.is_block_sparse(spec), sms, sms * dkv.ctas_per_sm
-    )
-    slots = 0 if spec.batch_invariant else slots
+    known = KvTiles(count, keys, units, group, sizes.b, sms * dkv.ctas_per_sm)
+    if spec.batch_invariant:
+        splits = Splits()
+    elif (is_sparse := kernels.is_block_sparse(spec)) or spec.ragged or band.sinks:
+        queries = sizes.rows if spec.deterministic else min(sizes.rows, spec.s_q)
+        splits = known.measured_splits(band, queries, is_sparse, sms)
+    else:
+        splits = known.even_splits(spec.band, sizes.rows, sizes.keys)
     together, order = group, Order.usual(sms)
     if fused and spec.deterministic:
         order = heuristics.ordered_dq(band, group, sms)
@@ -122,9 +122,9 @@ def _kv_tiles(
     elif fused:
         tiles = None if spec.ragged else -(-sizes.keys // keys)
         together, order = heuristics.fused_order(band, tiles, count, group, sms)
-    chunks = max(2 * sms // max(count, 1), 1) if slots else 1
+    chunks = max(2 * sms // max(count, 1), 1) if splits.slots else 1
     whole = WorkTiles.of(sizes, True, Tiling(keys, units, together, chunks, *order))
-    return whole._replace(total=count + slots, may_split=slots > 0), slots
+    return whole._replace(total=count + splits.slots, may_split=splits.slots > 0), splits
 
 
 class _Launch(NamedTuple):
@@ -167,7 +167,8 @@ def backward(
         last = [_Launch(own.last, by_queries, of_dq)] if own.last else []
         if not by_keys.may_split:
             return [first, dkv, *last]
-        sums = _Launch(sum_splits, by_keys, derived(min, layout.slots, most_sums), (), overlaps)
+        slots = layout.splits.slots
+        sums = _Launch(sum_splits, by_keys, derived(min, slots, most_sums), (), overlaps)
         listing = _Launch(split_tiles, by_keys, 1)
         return [listing, first._replace(overlaps=overlaps), dkv, sums, *last]
 
@@ -193,7 +194,7 @@ def backward(
             )
             if layout.by_keys.may_split:
                 lists = at.split_counts, at.splits_of_tickets, at.splits_of_slots, at.partials
-                splits = QSplits(*lists, sms * layout.dkv.ctas_per_sm, layout.slots)
+                splits = QSplits(*lists, sms * layout.dkv.ctas_per_sm, *layout.splits)
             for kernel, side, grid, boxes, is_early in launches_of(layout):
                 loaded = [
                     arch.operand(x, order, n, index) for x, n in zip(inputs, boxes, strict=False)

@@ -68,10 +68,6 @@ WITH_DROPOUT = 0.6  # at head size 64, what a key then counts for toward the fus
 WITH_ORDERED_DQ = 0.4  # likewise, under a causal mask
 _SHORT = 768  # queries, at head sizes up to 64
 _VERY_SHORT = 64  # queries on average, at larger ones
-# Queries of a KV tile, over all the heads of a group. See csrc/schedule/split_tiles.cu.
-_SHORTEST_TO_SPLIT, _SHORTEST_SPLIT = 2560, 1024
-_MOST_TO_SPLIT = 2**15  # KV tiles, which one CTA must list
-_SLOTS = 3  # for partials of dK and dV, for each resident CTA
 
 
 def smallest_class(classes: Iterable[HeadClass], d: int, d_v: int) -> HeadClass | None:
@@ -160,24 +156,3 @@ def ordered_dq(band: Band, group: int, sms: int) -> Order:
     """
     usual, size = Order.usual(sms), (8 if band.bounded else 2) * sms // group
     return Order(max(size, usual.section_tiles), max(size, usual.last_section_tiles))
-
-
-class KvTiles(NamedTuple):
-    """What the host knows of a backward's KV tiles."""
-
-    total: int
-    units: int  # key heads, times any slices
-    sequences: int
-    longest: int  # queries that one may have, over all the heads of a group
-
-    def slots(self, band: Band, is_ragged: bool, is_sparse: bool, sms: int, resident: int) -> int:
-        """For the partials of split tiles, or 0 if no tile can leave the GPU idle for long."""
-        if is_sparse or band.sinks:  # a few tiles may have all of a sequence's work
-            may_idle = 2 * self.sequences * self.units < resident or self.total < 2 * resident
-        elif is_ragged:  # a long sequence's first tile may be the longest by far
-            may_idle = self.total * self.units < resident * sms / 3 or self.total < 2 * resident
-        else:  # under a causal mask, the short tiles fill the tail
-            may_idle = self.total < (2 if band.bounded else 4) * resident
-        if not may_idle or self.longest < _SHORTEST_TO_SPLIT or self.total > _MOST_TO_SPLIT:
-            return 0
-        return min(_SLOTS * resident, 2 * self.total * -(-self.longest // _SHORTEST_SPLIT))

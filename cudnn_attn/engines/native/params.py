@@ -92,6 +92,9 @@ class QSplits(NamedTuple):
     partials: int = 0
     resident: Int32 = 0
     most_slots: Int32 = 0
+    whole_tiles: Int32 = 0
+    of_heads: Int32 = 0
+    of_queries: Int32 = 0
 
 
 UNSPLIT = packed(QSplits())

@@ -131,6 +131,8 @@ struct QSplits {
   QSplit *of_tickets, *of_slots;
   float *partials;
   int resident, most_slots;  // CTAs at once, and the capacity of `partials`
+  // The host's even split of each tile after the whole ones. With no `of_heads`, their real sizes decide.
+  int whole_tiles, of_heads, of_queries;
 };
 
 // Of a forward in eight bits. A null pointer stands for 1.

@@ -1,7 +1,8 @@
 // Splits the KV tiles of a backward that would leave the GPU idle, by their real size. It runs on one CTA.
 //
 // The tiles keep their order, which suits L2. One is split if it is long beside the work that is left when it
-// starts. So the splits get shorter toward the end, and the CTAs end together.
+// starts. So the splits get shorter toward the end, and the CTAs end together. In a dense batch the host
+// knows the sizes, and splits.py chooses instead.
 
 #include "kv_tile.cuh"
 
@@ -53,6 +54,14 @@ struct Splitting {
     in_range = ceil_div(past - first, of_queries);
   }
 
+  INLINE void split_evenly(const QSplits &given, u32 ticket) {
+    of_heads = of_queries = 1;
+    if (!blocks || ticket < given.whole_tiles) return;
+    of_heads = given.of_heads;
+    in_range = ceil_div(past - first, given.of_queries);
+    of_queries = ceil_div(past - first, in_range);
+  }
+
   INLINE int count() const { return of_heads * of_queries; }
 
   INLINE QSplit split(const Params &p, u32 tile, u32 ticket) const {
@@ -92,12 +101,13 @@ INLINE void list_splits(const Params &p, Splitting own, u32 first_tile, bool exi
 }
 
 // A first pass sums the work. The second lists the splits, and is repeated with longer ones until they fit.
+// The host's even splits need only the second, and always fit.
 extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_constant__ Params p) {
   griddep_launch_dependents();
   const u32 count = count_work_tiles<KEYS>(p);
   const float share = __fdividef(1, p.splits.resident);
-  float shortest = 0;
-  i64 total, listed;
+  float shortest = p.splits.of_heads ? SHORTEST_SPLIT : 0;
+  i64 total = 0, listed;
   NO_UNROLL
   for (bool fits = false; !fits;) {
     i64 started = listed = 0;
@@ -109,7 +119,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_c
       const int cost = exists * (own.blocks + TILE_OVERHEAD);
       const i64 before = running_sum(cost, started) - cost;
       if (!shortest) continue;
-      own.keep_to(p, fmaxf(fminf(OF_THE_REST * (total - before), LONGEST_SHARE * total) * share, shortest));
+      const float longest = fminf(OF_THE_REST * (total - before), LONGEST_SHARE * total) * share;
+      if (p.splits.of_heads) {
+        own.split_evenly(p.splits, first + threadIdx.x);
+      } else {
+        own.keep_to(p, fmaxf(longest, shortest));
+      }
       list_splits(p, own, first, exists, listed);
     }
     fits = shortest && listed >> 32 <= p.splits.most_slots;
