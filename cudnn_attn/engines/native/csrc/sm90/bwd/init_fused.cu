@@ -13,8 +13,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) init_fused(const __grid_co
   NO_UNROLL
   for (i64 i = thread; p.tensors.dq_turns && i < problem.heads * problem.stats_rows / 32; i += threads)
     p.tensors.dq_turns[i] = 0;
-  for_padding_rows(p, p.schedule, problem.rows, thread / 32, threads / 32, [&](int entry, int row) {
-    clear_row(p.tensors.dq, problem.dq, entry, row, problem.heads, problem.d);
-  });
+  for_padding_rows(p, p.schedule, problem.rows, thread / 32, threads / 32,
+                   [&](int entry, int row) { clear_dq(p, entry, row); });
   griddep_wait();  // for schedule/split_tiles.cu, which runs beside it
 }
