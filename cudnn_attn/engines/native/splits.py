@@ -94,9 +94,8 @@ class KvTiles(NamedTuple):
 def _blocks_of_tiles(band: Band, rows: int, keys: int, tokens: int) -> list[int]:
     """How many Q blocks of one head see each KV tile of a sequence."""
     band = band.fixed(rows, keys)
-    low, high = -rows if band.low is None else band.low, keys if band.high is None else band.high
-    spans = (
-        (max(start - high, 0), min(min(start + tokens, keys) - low, rows))
+    seen = (
+        band.shifted(-start).live(rows, min(tokens, keys - start))[0]
         for start in range(0, keys, tokens)
     )
-    return [(first < past) * (ceil(past / _BLOCK) - first // _BLOCK) for first, past in spans]
+    return [ceil(queries.stop / _BLOCK) - queries.start // _BLOCK for queries in seen]
