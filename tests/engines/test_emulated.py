@@ -124,10 +124,10 @@ def test_a_random_step_with_terms(seed, shared_folder):
 SERVING = chosen(
     test_native_serving.CASES,
     "padded pages_of_one head_major_pages negative_logits fp8_by_head tree tree_in_a_window"
-    " prefill_pages_of_8 batch_invariant",
+    " prefill_pages_of_8 batch_invariant inline_schedule_of_67",
 ) | {
     "mixed": packed(
-        [70, 1, 0] + [1] * 31, [700, 300, 5] + [9] * 31, h=2, hg=1, page_size=16, **BAND
+        [70, 1, 0] + [1, 0] * 63, [700, 300, 5] + [9] * 126, h=2, hg=1, page_size=16, **BAND
     ),
     "fp8_prefill": decode([400, 33], 40, page_size=4, fp8_cache=True, head_scales=True),
     "head_size_512": decode([200, 33], 5, d=512, page_size=16, hg=1),

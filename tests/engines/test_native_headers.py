@@ -67,7 +67,11 @@ def test_the_shared_kernels_compile():
     dtype = torch.bfloat16
     every = [kernels.SCHEDULE, kernels.find_keys(dtype)]
     every += kernels.splitting(kernels.Variant(SM80, HEAD_CLASSES[0], dtype, mask=True))
-    every += [serving.SCHEDULE_SPLITS, serving.merge(dtype), serving.decode(serving_variant(False))]
+    every += [
+        *serving.SCHEDULE_SPLITS,
+        serving.merge(dtype),
+        serving.decode(serving_variant(False)),
+    ]
     assert {x.source for x in every} == {
         CSRC / x for x in SHARED if x.endswith(".cu") and not x.startswith("sm80/")
     }

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cudnn_attn as ca
-from cudnn_attn.engines.native.serving.kernels import CACHE_CLASSES
+from cudnn_attn.engines.native.serving import kernels
 from tests.engines.test_native import on_engine
 from tests.support.cases import (
     CAUSAL,
@@ -36,11 +36,11 @@ def run(inputs, engine):
 
 TREE_WINDOW = {"mask": {"window": (5, 0), "sink_tokens": 2}, "stale": True}
 OPTIONS = {"f": {"fp8_cache": True}, "c": {"softcap": 1.7}, "a": {"alibi": "bh"}, "t": {"tree": 9}}
-INSTANTIATIONS = instantiations(CACHE_CLASSES, OPTIONS)
+INSTANTIATIONS = instantiations(kernels.CACHE_CLASSES, OPTIONS)
 BF16_FIRST = sorted(INSTANTIATIONS, key=lambda name: "bfloat16" not in name)  # plain, then FP8
 
 
-@pytest.mark.parametrize("name", sample(BF16_FIRST, 2 * len(CACHE_CLASSES)))
+@pytest.mark.parametrize("name", sample(BF16_FIRST, 2 * len(kernels.CACHE_CLASSES)))
 def test_each_instantiation(name, native):
     """A step for each kernel, with split keys and values whose mean is not 0."""
     band = {"window": (1500, 0), "sink_tokens": 5}
@@ -74,6 +74,10 @@ CASES = {
     "many_splits": decode([20000], h=2, hg=1, page_size=16, sink_logits=True),
     "many_sequences": packed([n % 3 for n in MANY], MANY, mask=CAUSAL, page_size=16, spare=3),
     "too_many_sequences": decode(MANY * 4, page_size=16),
+    "inline_schedule_of_67": packed(
+        [5, 0, 9] * 11 + [0] * 32 + [9, 5], [40] * 33 + [3] * 32 + [2100, 700],
+        h=4, hg=1, mask=CAUSAL, page_size=16, spare=3,
+    ),
     "one_long_among_decodes": packed(
         [0] * 40 + [37, 1], [5] * 40 + [1500, 300], mask=CAUSAL, page_size=16, spare=3
     ),
@@ -204,6 +208,32 @@ def check_values_that_are_a_view_of_the_keys(h, s_q, fp8, engine, device):
 @pytest.mark.parametrize(("h", "s_q"), [(16, 1), (128, 2)])
 def test_values_that_are_a_view_of_the_keys(h, s_q, fp8, native):
     check_values_that_are_a_view_of_the_keys(h, s_q, fp8, native, "cuda")
+
+
+LATENT = {"hg": 1, "d": 576, "d_v": 512, "stale": True}
+FEW_ROWS = {
+    "splits": decode([9000, 70, 0], h=16, page_size=64, sink_logits=True, **LATENT),
+    "several_tiles_for_each_cta": decode(MANY, h=16, page_size=1, **LATENT),
+    "several_tiles_of_a_sequence": packed(
+        [1] * 9 + [7, 0], [40] * 9 + [700, 5], h=5, spare=3, **STEP, **LATENT
+    ),
+    "in_a_window": decode([700, 9], 3, h=5, tree=3, alibi="h", **LATENT | TREE_WINDOW),
+    "with_terms": decode(
+        [320, 41], 2, h=8, pattern="small_blocks", bias="hq", softcap=9.0, page_size=16, **LATENT
+    ),
+    "head_size_512": decode([900, 33], h=8, dtype=torch.float16, **LATENT | {"d": 512, "hg": 2}),
+}
+
+
+@pytest.mark.parametrize("name", FEW_ROWS)
+def test_mla_with_few_rows(name, hopper):
+    inputs = Inputs(dataclasses.replace(FEW_ROWS[name], engine="sm90"), "cuda")
+    inputs.k[..., :512] += 1
+    given = inputs.for_latent_inference()
+    with poison(), mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
+        out, lse = ca.attention(**given, return_lse=True)
+    assert forward.call_args.args[0].rows == 16
+    inputs.compare({"out": out, "lse": lse})
 
 
 TWO_PARTS = [(20, False, 512), (20, True, 512), (7, True, 512), (20, False, 448)]

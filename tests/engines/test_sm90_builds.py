@@ -132,7 +132,7 @@ def test_no_wgmma_in_eight_bits_is_serialised(heads):
     every = []
     for terms in ({}, {"softcap": 3.0, "mask_b": 1}):
         spec = Spec.of(ca.FADescriptor(**sizes, **terms, fwd_tensor_type="e4m3"), PassKind(False))
-        every += serving.Variant.of(spec, SM90, 90).kernels[2:]
+        every += serving.Variant.of(spec, SM90, 90).kernels[3:]
         if heads.d <= 256:
             variant = kernels.Variant.of(spec, SM90)
             tiles = variant.heads.forward

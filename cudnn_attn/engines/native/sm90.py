@@ -148,7 +148,7 @@ class Sm90(Architecture):
             tiles = _fp8_serving_tiles(variant)
             return 64 if variant.is_sliced else 64 * tiles.warpgroups, tiles
         if variant.is_sliced:
-            return 64, _sliced_tiles(variant)
+            return 16 if variant.narrow else 64, _sliced_tiles(variant)
         d, fp8, (wide, narrow) = variant.heads.d, variant.fp8, _SERVING_BLOCKS[variant.heads.d]
         # The FP8 conversion needs more producer registers, where the consumers can spare them.
         fewer = 16 * (fp8 and d <= 192)
@@ -178,6 +178,7 @@ class Sm90(Architecture):
         if variant.widens and not is_staged:  # the producer holds a block in its registers
             own["SPARED_REGISTERS"] = 32
         own["HAS_SCALES"] = int(variant.widens)
+        own["FEW_ROWS"] = int(variant.narrow and variant.is_sliced)
         return _persistent("serving/serving", ServingParams, tiles, variant.macros | own)
 
     def cache_operand(self, variant: Variant, cache: Cache, d: int, index: int) -> Operand:

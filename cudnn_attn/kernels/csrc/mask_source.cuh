@@ -148,8 +148,9 @@ struct MaskSource {
     }
 #pragma unroll
     for (int n = 0; n < N; ++n) flipped[n] = 0;
+    // With `while (true)`, ptxas 13 keeps much of the whole kernel off the uniform datapath.
 #pragma unroll 1
-    while (true) {
+    for (bool more = true; more;) {
       int toggles[N][4];
 #pragma unroll
       for (int n = 0; n < N; ++n) {
@@ -164,7 +165,7 @@ struct MaskSource {
         bool matters[N], any = false;
 #pragma unroll
         for (int n = 0; n < N; ++n) any |= matters[n] = toggles[n][i] < min(place(n).y + count, size);
-        if (!__any_sync(~0u, any)) return;
+        if (!(more = __any_sync(~0u, any))) break;
 #pragma unroll
         for (int n = 0; n < N; ++n) flipped[n] ^= matters[n] ? from(toggles[n][i] - place(n).y) : 0;
       }

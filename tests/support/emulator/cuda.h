@@ -74,6 +74,8 @@ T __ldg(const T *from) {
 }
 inline unsigned __cvta_generic_to_shared(const void *at) { return static_cast<const char *>(at) - emulator::smem(); }
 
+#define __ldcg __ldg
+
 #define ATOMIC(NAME, RESULT)   \
   template <class T, class U>  \
   T NAME(T *at, U given) {     \

@@ -16,8 +16,16 @@ from cudnn_attn.functions.program import without_gradients
 from cudnn_attn.kernels.programs import defines_of
 from cudnn_attn.runtime.jit import Kernel
 
-SCHEDULE_SPLITS = Kernel(
-    CSRC / "kv/schedule_splits.cu", "schedule_splits", SplitListing, defines={"ELEMENT": "bf16"}
+# The second is for so many sequences that the first would loop over them, as with top-k keys.
+SCHEDULE_SPLITS = tuple(
+    Kernel(
+        CSRC / "kv/schedule_splits.cu",
+        "schedule_splits",
+        SplitListing,
+        defines={"ELEMENT": "bf16"},
+        threads=threads,
+    )
+    for threads in (256, 1024)
 )
 
 
@@ -61,9 +69,10 @@ class Variant(NamedTuple):
     token_scales: bool = False
     may_narrow: bool = False
     short_band: bool = False
+    has_bits_of_training: bool = False
     score_mod: str = ""
     smem_kib: int = 228  # of an SM
-    narrow: bool = False  # one consumer, with two CTAs on an SM
+    narrow: bool = False  # one consumer, with two CTAs on an SM; in MLA, tiles of 16 rows
     v_in_k: bool = False
     checks_indices: bool = False  # of the score_mod
 
@@ -75,12 +84,16 @@ class Variant(NamedTuple):
         depths = spec.tree_drafts and (spec.band.low is not None or spec.slopes_b)
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
-        may_narrow = arch.is_persistent and heads.d <= (128 if spec.fp8 else 192) and not is_fixed
+        is_small = heads.d <= (128 if spec.fp8 else 192)
+        may_narrow = is_small or (heads.d > 256 and not (spec.fp8 or spec.has_scales))
+        may_narrow = may_narrow and arch.is_persistent and not is_fixed
         low, high = spec.band.low, spec.band.high
         short_band = low is not None and high is not None and high - low < _SHORT_BAND
         short_band = short_band and heads.d == 64 and not spec.batch_invariant
         terms = spec.mask, spec.bias, has_wide_bias(spec), spec.max_scores, spec.token_scales
-        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, may_narrow, short_band))
+        # Top-k keys in training are `invariant` for their softmax alone.
+        forms = may_narrow, short_band, spec.descriptor.batch_invariant and heads.d <= 512
+        flags = map(bool, (*options, depths, spec.batch_invariant, *terms, *forms))
         rest = without_gradients(spec.score_mod), _SMEM_KIB.get(sm, 100), False, False, False
         return Variant._make((arch, heads, widened(spec.dtype), *flags, *rest))
 
@@ -102,8 +115,11 @@ class Variant(NamedTuple):
 
     @property
     def may_find_v_in_k(self) -> bool:
-        has_bits_of_training = self.invariant and self.heads.d <= 512
-        return self.is_sliced and not (self.token_scales or has_bits_of_training)
+        return self.is_sliced and not (self.token_scales or self.has_bits_of_training)
+
+    @property
+    def has_narrow_form(self) -> bool:
+        return self.may_narrow and (self.v_in_k or not self.is_sliced)
 
     @property
     def columns(self) -> int:
@@ -136,13 +152,13 @@ class Variant(NamedTuple):
     @property
     def kernels(self) -> list[Kernel[Any]]:
         """All that some call may launch."""
-        forms = [self, *[self._replace(narrow=True)] * self.may_narrow]
-        forms += [self._replace(v_in_k=True)] * self.may_find_v_in_k
+        forms = [self, *[self._replace(v_in_k=True)] * self.may_find_v_in_k]
+        forms += [form._replace(narrow=True) for form in forms if form.has_narrow_form]
         few_rows = [decode(form) for form in forms if form.decode_tiles and not form.narrow]
         if self.heads.d == 64 and not self.invariant:  # a short step's plan may lack the window
             other = self._replace(short_band=not self.short_band)
             forms += [other] * (other.tiles != self.tiles)
-        return [SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
+        return [*SCHEDULE_SPLITS, merge(self.dtype), *map(forward, forms), *few_rows]
 
     @property
     def macros(self) -> dict[str, int | str]:

@@ -61,7 +61,8 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
             base + start for start in layout.starts[:-1]
         )
         schedule, seqs = Schedule(header, begin, end), SeqlenParams.of(info)
-        lists = SplitLists(counts, tiles, partials) if layout.way == "listed" else SplitLists()
+        tiles, partials = tiles if layout.way == "listed" else 0, partials if layout.partials else 0
+        lists = SplitLists(counts, tiles, partials)
         caches, operands = (
             [cache_of(arch.name, x, spec.key_order) for x in (k, v)],
             [NO_OPERAND] * 5,
@@ -97,7 +98,9 @@ def serve(spec: Spec, variant: kernels.Variant, sms: int, index: int) -> Runner[
         if layout.way == "decode":
             return kernels.decode(own).launch(device, params, grid)
         if layout.way == "listed":
-            kernels.SCHEDULE_SPLITS.launch(device, SplitListing(schedule, lists, seqs, rule), 1)
+            few, many = kernels.SCHEDULE_SPLITS
+            lister = few if sizes.b <= few.threads else many
+            lister.launch(device, SplitListing(schedule, lists, seqs, rule), 1)
             ctas = derived(min, grid, arch.most_ctas(own.tiles.ctas_per_sm, sms))
             kernels.forward(own).launch(device, params, ctas, overlaps=arch.is_persistent)
         else:

@@ -11,6 +11,7 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
+_MOST_INLINE = 128  # sequences, which an `InlineSchedule` reads 32 at a time
 _MOST_COMBINED = 2**16  # numbers
 
 
@@ -32,7 +33,8 @@ def layout_of(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int
         raise UnsupportedError({variant.arch.name: "takes no 2**29 queries and heads of a group"})
     if found := _decode(spec, variant, sizes, longest, sms):
         return found
-    narrow = variant.may_narrow and min(sizes.typical(sizes.rows), longest) * group <= 64
+    rows = min(sizes.typical(sizes.rows), longest) * group
+    narrow = variant.has_narrow_form and rows <= variant._replace(narrow=True).rows
     return _split(spec, variant._replace(narrow=narrow), sizes, longest, sms)
 
 
@@ -72,7 +74,7 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -
         shortest = LONGEST // tiles.block
     whole = sizes.most_tiles(sizes.rows * group, variant.rows)
     likely = min(whole, sizes.b * -(-longest * group // variant.rows))  # `longest` is a hint
-    is_small = sizes.b <= 32 and max(2 * likely, whole) * spec.hg <= slots
+    is_small = sizes.b <= _MOST_INLINE and max(2 * likely, whole) * spec.hg <= slots
     most_splits = -(-widest // (tiles.block * shortest))
     # A `SplitRule` makes no split shorter than this many of them allow.
     most = min(4 * slots // spec.hg, 2 * whole * most_splits) + 1

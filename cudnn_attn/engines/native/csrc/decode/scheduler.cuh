@@ -46,7 +46,7 @@ struct DecodeList {
   // Returns the count of steps.
   INLINE int fill(const ServingParams &p) {
     i64 sums = 0;  // the running count of queries, and in the upper 32 bits of steps
-    Sequences{p.seqs}.for_each([&](const Sequence &x) {
+    Sequences<>{p.seqs}.for_each([&](const Sequence &x) {
       const int tiles = ceil_div(x.q_len * p.common.problem.group, ROWS), i = x.number;
       const int steps = tiles * (DecodeTile(p, x, 0, 0).past_step + TILE_OVERHEAD);
       first_step[i] = (running_sum(i64(steps) << 32 | x.q_len, sums) >> 32) - steps;

@@ -7,6 +7,16 @@
 #include "../common/padding.cuh"
 #include "combine.cuh"
 
+template <class T>
+INLINE T load_from_l2(const T &from) {
+  int fields[sizeof(T) / 4];
+  UNROLL
+  for (int i = 0; i < sizeof(T) / 4; ++i) fields[i] = __ldcg(reinterpret_cast<const int *>(&from) + i);
+  T x;
+  memcpy(&x, fields, sizeof(T));
+  return x;
+}
+
 // `number` indexes the entries of `of_partials` and their KV heads.
 INLINE void merge_share(const ServingParams &p, const SplitSequence &sequence, u32 number, u32 part,
                         u32 parts) {
@@ -36,20 +46,15 @@ INLINE void merge_share(const ServingParams &p, const SplitSequence &sequence, u
   }
 }
 
+// The forward lets this kernel start once the lists are in L2, so only the partials need a wait.
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     merge_splits(const __grid_constant__ ServingParams p) {
-  __shared__ InlineSchedule of_lanes[32];
-  const u32 key_heads = p.common.tiling.units;
-  const bool is_small = !p.lists.counts;
-  if (is_small && threadIdx.x < 32) of_lanes[lane()] = InlineSchedule(p);
-  is_small ? __syncthreads() : griddep_wait();
-  const u32 count = (is_small ? of_lanes[31].past_entry : p.lists.counts->partials) * key_heads;
+  const u32 key_heads = p.common.tiling.units, count = load_from_l2(p.lists.counts->partials) * key_heads;
   const u32 parts = max(gridDim.x / max(count, 1), 1);
   NO_UNROLL
   for (u32 i = blockIdx.x; i < count * parts; i += gridDim.x) {
-    const u32 number = i / parts, entry = number / key_heads;
-    const SplitSequence sequence =
-        is_small ? of_lanes[of_lanes[lane()].owner_of(entry)].own : p.lists.of_partials[entry];
+    const u32 number = i / parts;
+    const SplitSequence sequence = load_from_l2(p.lists.of_partials[number / key_heads]);
     if (sequence.splits > 1) merge_share(p, sequence, number, i % parts, parts);
   }
   griddep_wait();

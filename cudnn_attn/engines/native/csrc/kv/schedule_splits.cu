@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x < KINDS) of_kinds[threadIdx.x] = 0;
   const SplitRule &rule = p.rule;
 
-  Sequences sequences{p.seqs};
+  Sequences<> sequences{p.seqs};
   Totals totals = {};
   sequences.for_each([&](const Sequence &x) {
     totals.queries += x.q_len;

@@ -35,8 +35,9 @@ struct SplitLists {
     u32 tickets, partials;
     Interleaving mixture;
   } *counts;
-  SplitSequence *of_work_tiles;  // an entry for each tile and split, those with the most keys first
-  SplitSequence *of_partials;    // the same for the sequences that are split
+  // An entry for each tile and split, those with the most keys first. It is null with an `InlineSchedule`.
+  SplitSequence *of_work_tiles;
+  SplitSequence *of_partials;  // the same for at least the sequences that are split; null if none can be
 };
 
 // The heuristic for the number of KV splits.
@@ -123,7 +124,7 @@ struct ServingParams {
   Cache k, v;
   SeqlenInfo seqs;
   SplitRule rule;
-  SplitLists lists;  // null with an `InlineSchedule`
+  SplitLists lists;
   CacheScale k_scale, v_scale;
   Tree tree;
   float *partial_outs, *partial_lses;  // indexed by entry of `of_partials`, KV head and row
@@ -133,39 +134,49 @@ struct ServingParams {
   u64 ready;
 };
 
-// For a step of at most 32 sequences, with a CTA for each work tile. A scheduling kernel would take a fifth
-// of its time, so each warp computes the schedule itself, with a sequence in each lane.
+// For a step with few sequences and a CTA for each work tile. A scheduling kernel would take a fifth of its
+// time, so each warp computes the schedule itself, with a sequence in each lane.
 struct InlineSchedule {
-  SplitSequence own;
-  int past_entry;
+  SplitSequence own = {};  // the sequence of this CTA's entry, if that is among the `entries`
+  int entries;
 
-  InlineSchedule() = default;
-  INLINE InlineSchedule(const ServingParams &p) {
-    const SeqlenInfo &seqs = p.seqs;
-    const auto largest = [](int start) {
-      return scan_in_warp(start, [](int a, int b) { return max(a, b); });
-    };
-    const Span q = seqs.q.span_with(lane(), seqs.count, largest),
-               kv = seqs.kv.span_with(lane(), seqs.count, largest, q.len);
-    const Sequence x = sequence_of(seqs, lane(), q, kv);
-    const int tiles = p.rule.tiles(x), blocks = p.rule.blocks(x);
-    const u32 all_tiles = __reduce_add_sync(~0u, tiles), all_blocks = __reduce_add_sync(~0u, tiles * blocks);
-    own = p.rule.split(x, p.rule.limit(all_tiles, all_blocks, 0, true));
-    past_entry = scan_in_warp(tiles * own.splits, [](int a, int b) { return a + b; });
-    own.first_tile = own.first_partial = past_entry - tiles * own.splits;
-  }
-
-  INLINE u32 entries() const { return __shfl_sync(~0u, past_entry, 31); }
-  INLINE int owner_of(int entry) const { return __popc(__ballot_sync(~0u, past_entry <= entry)); }
-  INLINE SplitSequence entry(int number) const { return of_lane(own, owner_of(number)); }
-
-  // Writes what common/padding.cuh reads.
-  INLINE void write(const Schedule &schedule, const SeqlenInfo &seqs) const {
-    if (lane() < seqs.count) {
-      schedule.begin[lane()] = own.q_start;
-      schedule.end[lane()] = own.q_start + own.q_len;
+  // One warp of each CTA `writes` its share of what merge_splits.cu reads.
+  //
+  // A first pass sums the work, and a second splits it. They run the same code, since a second copy of the
+  // loop, or a jump over a part of it, would miss the instruction cache.
+  INLINE InlineSchedule(const ServingParams &p, bool writes) {
+    const Schedule &schedule = p.common.schedule;
+    const int entry = blockIdx.x / p.common.tiling.units;
+    const bool writes_totals = writes && blockIdx.x == 0;
+    Sequences<32> sequences{p.seqs};
+    u32 limit = 1 << 29, queries;
+    NO_UNROLL
+    for (int pass = 0; pass < 2; ++pass) {
+      u32 all_tiles = 0, all_blocks = 0;
+      entries = queries = 0;
+      sequences.for_each([&](const Sequence &x) {
+        SplitSequence split = p.rule.split(x, limit);
+        const int tiles = p.rule.tiles(x),
+                  past = entries + scan_in_warp(tiles * split.splits, [](int a, int b) { return a + b; });
+        split.first_tile = split.first_partial = past - tiles * split.splits;
+        if (const u32 begun = __ballot_sync(~0u, split.first_tile <= entry))
+          own = of_lane(split, __popc(begun) - 1);
+        entries = __shfl_sync(~0u, past, 31);
+        queries += __reduce_add_sync(~0u, x.q_len);
+        all_tiles += __reduce_add_sync(~0u, tiles);
+        all_blocks += __reduce_add_sync(~0u, tiles * p.rule.blocks(x));
+        if (writes_totals && x.number < p.seqs.count) {
+          schedule.begin[x.number] = x.q_start;
+          schedule.end[x.number] = x.q_start + x.q_len;
+        }
+      });
+      limit = p.rule.limit(all_tiles, all_blocks, 0, true);
     }
-    *schedule.header = {0, has_padding(seqs, seqs.q, __reduce_add_sync(~0u, own.q_len))};
+    if (!writes || lane()) return;
+    if (p.lists.of_partials && blockIdx.x == entry * p.common.tiling.units) p.lists.of_partials[entry] = own;
+    if (!writes_totals) return;
+    p.lists.counts->partials = p.lists.of_partials ? entries : 0;
+    *schedule.header = {0, has_padding(p.seqs, p.seqs.q, queries)};
   }
 };
 

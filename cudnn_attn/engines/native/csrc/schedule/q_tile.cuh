@@ -59,6 +59,7 @@ struct KvBlock : Block {
 // The KV blocks of the sink tokens, and then those of the band. They hold no key that is hidden from every
 // row of the work tile, but for one with dropout. There is always one block, though it may be empty.
 struct KvBlockRange {
+  static constexpr bool IS_SPARSE = false;
   int begin, end, sinks_end, sink_blocks, count;
   int2 unseen;
 
@@ -116,6 +117,7 @@ INLINE void for_each_kv_block(const Params &p, const WorkTile &work, Load load) 
 
 // The same blocks on a consumer's side, which learns of each once its stage is full.
 struct SparseKvBlocks {
+  static constexpr bool IS_SPARSE = true;
   const StageBlocks &steps;
   int count;
 

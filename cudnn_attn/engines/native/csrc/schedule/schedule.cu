@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) schedule(const __grid_cons
   classes.clear();
   __syncthreads();
 
-  Sequences sequences{p.seqs};
+  Sequences<> sequences{p.seqs};
   i64 own_tokens = 0, real_tokens = 0;
   NO_UNROLL
   for (int pass = 0; pass < 2; ++pass) {  // a counting sort: count, then place

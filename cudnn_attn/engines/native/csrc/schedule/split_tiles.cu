@@ -106,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_c
   griddep_launch_dependents();
   const u32 count = count_work_tiles<KEYS>(p);
   const float share = __fdividef(1, p.splits.resident);
-  float shortest = p.splits.of_heads ? SHORTEST_SPLIT : 0;
+  float shortest = 0;
   i64 total = 0, listed;
   NO_UNROLL
-  for (bool fits = false; !fits;) {
+  for (bool lists = p.splits.of_heads;; lists = true) {
     i64 started = listed = 0;
     NO_UNROLL
     for (u32 first = 0; first < count; first += THREADS) {
@@ -118,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_c
       if (exists) own.measure(p, first + threadIdx.x);
       const int cost = exists * (own.blocks + TILE_OVERHEAD);
       const i64 before = running_sum(cost, started) - cost;
-      if (!shortest) continue;
+      if (!lists) continue;
       const float longest = fminf(OF_THE_REST * (total - before), LONGEST_SHARE * total) * share;
       if (p.splits.of_heads) {
         own.split_evenly(p.splits, first + threadIdx.x);
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_tiles(const __grid_c
       }
       list_splits(p, own, first, exists, listed);
     }
-    fits = shortest && listed >> 32 <= p.splits.most_slots;
+    if (lists && listed >> 32 <= p.splits.most_slots) break;
     total = started;
     shortest = fmaxf(fmaxf(1.4f * shortest, SHORTEST_SHARE * total * share), SHORTEST_SPLIT);
   }

@@ -66,26 +66,38 @@ INLINE T of_lane(T x, int number) {
   return x;
 }
 
-// Calls `visit(sequence)` in every thread of the CTA, THREADS sequences at a time. Those past the batch's end
-// are empty.
+// Calls `visit(sequence)` in every thread of the CTA, or of one warp, LANES sequences at a time. Those past
+// the batch's end are empty.
+template <int LANES = THREADS>
 struct Sequences {
   const SeqlenInfo &seqs;
   Sequence own;
   bool is_read = false;  // with no more sequences than threads, a second pass reads nothing
 
+  INLINE Span span(const SeqlenSide &side, int i, int &carry, bool is_used = true) const {
+    if constexpr (LANES > 32) return side.span(i, seqs.count, carry, is_used);
+    const auto largest_so_far = [&](int start) {
+      start = scan_in_warp(max(start, carry), [](int a, int b) { return max(a, b); });
+      carry = __shfl_sync(~0u, start, 31);
+      return start;
+    };
+    return side.span_with(i, seqs.count, largest_so_far, is_used);
+  }
+
   template <class Visit>
   INLINE void for_each(Visit visit) {
-    const int count = seqs.count;
+    const int count = seqs.count, thread = LANES > 32 ? threadIdx.x : lane();
     int carry_q = 0, carry_kv = 0;
     NO_UNROLL
-    for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += THREADS) {
+    for (int first = 0; first < count; first += LANES) {
       if (!is_read) {
-        const Span q = seqs.q.span(i, count, carry_q), kv = seqs.kv.span(i, count, carry_kv, q.len);
+        const int i = first + thread;
+        const Span q = span(seqs.q, i, carry_q), kv = span(seqs.kv, i, carry_kv, q.len);
         own = sequence_of(seqs, i, q, kv);
       }
       visit(own);
     }
-    is_read = count <= THREADS;
+    is_read = count <= LANES;
   }
 };
 

@@ -24,6 +24,10 @@ struct RowMask {
     return block.first >= right + span() || (block.first + BLOCK <= left && block.first >= sink_tokens);
   }
 
+  INLINE bool shows_all(KvBlock block) const {
+    return (block.first >= left + span()) & (block.first + BLOCK <= min(block.past, right));
+  }
+
   // The blocks from x up to y need no masking. Block 0 is never among them.
   INLINE int2 inner_blocks(const KvBlockRange &blocks) const {
     const int first = ceil_div(max(left + span() - blocks.begin, 0), BLOCK);

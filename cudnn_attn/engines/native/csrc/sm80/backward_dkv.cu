@@ -46,11 +46,11 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const KvWorkTile
       exponentiate(scores, probs, rule, mask_and_bias, band, block.first, stats);
       const KeptBits kept = dropout.of_block(block.head, block.first);
       kept.zero(probs);
-      gemm_nn(dv, probs, smem.dout[stage]);
+      warp_gemm_nn(dv, probs, smem.dout[stage]);
       if (HAS_LATE_DP) gemm_nt(dprobs, v, smem.dout[stage]);
       kept.scale(dprobs);
       find_dscores(dscores, scores, dprobs, stats);
-      gemm_nn(dk, dscores, smem.q[stage]);
+      warp_gemm_nn(dk, dscores, smem.q[stage]);
     } else {
       load_next();
     }

@@ -56,7 +56,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const KvWorkTile
       dq.hand_over(left, 0, stage);
 #endif
     }
-    gemm_nn(sums, left, has_dk ? smem.q[stage] : smem.dout[stage], first_column);
+    warp_gemm_nn(sums, left, has_dk ? smem.q[stage] : smem.dout[stage], first_column);
 #if IS_FUSED
     dq.advance(p, block, stage);
 #endif

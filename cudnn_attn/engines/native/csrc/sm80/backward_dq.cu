@@ -44,7 +44,7 @@ INLINE void differentiate(const Params &p, SharedStorage &smem, const WorkTile &
     find_dscores(scores, dprobs, stats, rule, band, block, bias, mask_and_bias,
                  dropout.of_block(rows.head, block.first), captured, first_column, [](bool) {});
     round_to(dscores, scores);
-    gemm_nn(dq, dscores, stage.k, first_column);
+    warp_gemm_nn(dq, dscores, stage.k, first_column);
   });
   if (SITES) captured.finish(rule);
   rows.in(p.problem.dq, work, first_column, p.problem.d)

@@ -39,7 +39,7 @@ INLINE void attend(const Params &p, SharedStorage &smem, const WorkTile &work) {
         finish_scores(scores, rule, band, block, true, bias, mask_and_bias, stray);
         softmax.step(probs, scores, {factor, factor}, out);
         dropout.zero(probs, rows.head, block.first);
-        gemm_nn(out, probs, stage.v, first_column);
+        warp_gemm_nn(out, probs, stage.v, first_column);
       });
   const float sink = p.tensors.sink_logits ? p.tensors.sink_logits[rows.head] : -INFINITE;
   float factors[2];

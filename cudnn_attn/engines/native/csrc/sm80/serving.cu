@@ -152,7 +152,7 @@ INLINE void attend(const ServingParams &p, SharedStorage &smem, const SplitWorkT
     softmax.scale_dots(scores);
     finish_scores(scores, rule, band, blocks[n], true, {}, mask_and_bias, stray);
     softmax.step(probs, scores, factors, out);
-    gemm_nn(out, probs, smem.values(n % STAGES), share * WIDTH);
+    warp_gemm_nn(out, probs, smem.values(n % STAGES), share * WIDTH);
   }
   if constexpr (CHECKS_INDICES) p.common.extras.program.report(stray);
   UNROLL
@@ -172,15 +172,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
   const u32 key_heads = p.common.tiling.units;
   u32 ticket = blockIdx.x;
   SplitSequence sequence;
-  if (p.lists.counts) {
+  if (p.lists.of_work_tiles) {
     if (ticket >= p.common.schedule.header->tiles * key_heads) return;
     ticket = p.lists.counts->mixture.ticket(ticket);
     sequence = p.lists.of_work_tiles[ticket / key_heads];
   } else {
-    const InlineSchedule step(p);
-    if (blockIdx.x == 0 && threadIdx.x < 32) step.write(p.common.schedule, p.seqs);
-    if (ticket >= step.entries() * key_heads) return;
-    sequence = step.entry(ticket / key_heads);
+    const InlineSchedule step(p, threadIdx.x < 32);
+    if (ticket >= step.entries * key_heads) return;
+    sequence = step.own;
   }
   attend(p, smem_storage<SharedStorage>(), split_work_tile(p, sequence, ticket));
 }

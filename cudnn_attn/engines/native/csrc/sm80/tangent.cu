@@ -46,8 +46,8 @@ INLINE void differentiate(const TangentParams &tangents, SharedStorage &smem, co
              own.exponentiate(scores, p.problem, band, {block});
              round_to(probs, scores);
              own.weigh(terms, scores, dots, p.problem.scale);
-             gemm_nn(mixed, probs, tangent.v);
-             gemm_nn(mixed, terms, primal.v);
+             warp_gemm_nn(mixed, probs, tangent.v);
+             warp_gemm_nn(mixed, terms, primal.v);
            });
   own.store(tangents, work, rows, mixed);
 }

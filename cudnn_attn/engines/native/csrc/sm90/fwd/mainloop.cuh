@@ -8,7 +8,10 @@
 #include "../gemm.cuh"
 #include "../warp_roles.cuh"
 
-constexpr int WIDTH = HEAD_DIM_V / SLICES;  // of a consumer's output
+#ifndef FEW_ROWS  // see serving/mainloop_few_rows.cuh
+#define FEW_ROWS 0
+#endif
+constexpr int WIDTH = HEAD_DIM_V / (FEW_ROWS ? 4 : SLICES);  // of a warp's output
 
 // A stage of K or V is a whole block, but in mainloop_wide.cuh.
 #define IN_CHUNKS (HEAD_DIM == 512 && !HAS_SCALES && !IS_FP8 && !V_IN_K)
@@ -25,9 +28,10 @@ constexpr int V_COLUMNS = HEAD_DIM_V, V_STAGES = STAGES;
 
 // ptxas overlaps a few of a block's exponentials with the previous block's PV GEMM. With plain scores,
 // overlapping most of them is faster at head_dim 128, and none at 256 or with three consumers.
-constexpr bool HAS_TERMS = IS_BLOCK_SPARSE || HAS_ALIBI || HAS_BIAS || HAS_SCORE_MOD;
+constexpr bool HAS_TERMS = HAS_TABLE || HAS_ALIBI || HAS_BIAS || HAS_SCORE_MOD;
 constexpr bool OVERLAPS_MOST = !HAS_TERMS && HEAD_DIM == 128 && WARPGROUPS == 2;
-constexpr bool OVERLAPS_NONE = !HAS_TERMS && !HAS_SOFTCAP && (HEAD_DIM == 256 || WARPGROUPS == 3);
+constexpr bool OVERLAPS_NONE =
+    !HAS_TERMS && !HAS_MASK && !HAS_SOFTCAP && (HEAD_DIM == 256 || WARPGROUPS == 3);
 
 // A consumer's share of a work tile, and its side of the pipelines. `SharedStorage` has the tiles `q`, `k`
 // and `values()`, their barriers, and `fence_tiles`, which makes the loaded tiles visible to wgmma.
@@ -99,8 +103,9 @@ struct Consumer : ConsumerPipelines<SharedStorage, STAGES> {
     };
     // Issues block n's QK GEMM and the previous block's PV GEMM together, and then computes its P.
     const auto step = [&](int n, bool at_edge) {
-      k.wait_full();
-      const KvBlock block = blocks.at(n, k.stage());
+      if (at_edge || !Blocks::IS_SPARSE) k.wait_full();
+      KvBlock block = blocks.at(n, k.stage());
+      block.masked &= at_edge;
       const ColumnBias bias = rule.column_bias(block.first);
       softmax.load_scales(block);
       if (STAGES > 2) v.wait_full();
@@ -133,15 +138,26 @@ struct Consumer : ConsumerPipelines<SharedStorage, STAGES> {
     const ColumnBias bias = rule.column_bias(last.first);
     softmax.load_scales(last);
     const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, last);
-    const int2 inner = softmax.needs_every_block_checked() ? int2{} : band.inner_blocks(blocks);
+    const int2 inner = softmax.needs_every_block_checked() ? int2{}
+                       : Blocks::IS_SPARSE && !HIDES_LATE  ? int2{1, blocks.count}
+                                                           : band.inner_blocks(blocks);
     wgmma_wait<0>(dots);
     finish_block(n, last, true, bias, mask_and_bias);
     softmax.start(probs, scores, factors);
     dropout.zero(probs, rule.head, last.first);
+    // A sparse block is known only once its stage is full.
+    const auto next_is_unmasked = [&] {
+      if constexpr (Blocks::IS_SPARSE) {
+        k.wait_full();
+        const KvBlock block = blocks.at(n, k.stage());
+        return bool(!block.masked & band.shows_all(block));
+      }
+      return true;
+    };
     NO_UNROLL
     while (n-- > 0) {
       NO_UNROLL
-      for (; n >= inner.x && n < inner.y; --n) step(n, false);
+      for (; n >= inner.x && n < inner.y && next_is_unmasked(); --n) step(n, false);
       step(n, true);
     }
     v.wait_full();

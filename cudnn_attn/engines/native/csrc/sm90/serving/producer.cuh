@@ -206,17 +206,20 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
   const u32 key_heads = p.common.tiling.units;
   u32 count, ticket = blockIdx.x;
   SplitSequence sequence;  // of the next ticket, in thread 0
-  if (p.lists.counts) {
+  if (p.lists.of_work_tiles) {
     griddep_wait();
     count = p.common.schedule.header->tiles * key_heads;
     ticket = p.lists.counts->mixture.ticket(ticket);
     sequence = p.lists.of_work_tiles[ticket / key_heads];
   } else {
-    const InlineSchedule step(p);
-    count = step.entries() * key_heads;
-    sequence = step.entry(blockIdx.x / key_heads);
-    if (blockIdx.x == 0 && threadIdx.x / 32 == 1 && p.common.schedule.header)
-      step.write(p.common.schedule, p.seqs);
+    const InlineSchedule step(p, threadIdx.x / 32 == 1);
+    sequence = step.own;
+    count = step.entries * key_heads;
+  }
+  setmaxnreg_dec<PRODUCER_REGISTERS>();  // the inline schedule needs more
+  if (threadIdx.x == 32) {               // merge_splits.cu reads the lists as soon as it starts
+    __threadfence();
+    griddep_launch_dependents();
   }
   for (;; tiles.advance()) {
     SplitWorkTile &work = smem.queue.tiles[tiles.stage()];
@@ -249,7 +252,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
       cache.load(false, finder.keys, keys, extent);
       if (n == blocks.count - 1) {
         Mbarrier &full = q.wait_empty();
-        load_queries(p, work, smem.q[q.stage()]);
+        if (!FEW_ROWS || threadIdx.x < 32) load_queries(p, work, smem.q[q.stage()]);
         cp_async_arrive(full);
         q.advance();
       } else if (!V_IN_K) {
@@ -260,7 +263,7 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
     }
     if (!V_IN_K) cache.load(true, finder.values, values, before);
     ticket = count;
-    if (threadIdx.x == 0 && p.lists.counts && count > gridDim.x) {
+    if (threadIdx.x == 0 && p.lists.of_work_tiles && count > gridDim.x) {
       const Interleaving mixture = p.lists.counts->mixture;
       ticket = mixture.ticket(gridDim.x + atomicAdd(&p.lists.counts->tickets, 1));
     }

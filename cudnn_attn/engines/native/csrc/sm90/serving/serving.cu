@@ -3,6 +3,7 @@
 #include "../../kv/token_scales.cuh"
 #include "../../score/tree_mask.cuh"
 #include "../fwd/mainloop_wide.cuh"
+#include "mainloop_few_rows.cuh"
 #include "mainloop_mla.cuh"
 #include "producer.cuh"
 #if IS_FP8
@@ -31,7 +32,9 @@ struct SharedStorage {
   PipelineBarriers<STAGES> k_barriers;
   PipelineBarriers<V_STAGES> v_barriers;
   WorkQueue<SplitWorkTile> queue;
-#if (V_IN_K && !IS_FP8) || IN_CHUNKS
+#if FEW_ROWS
+  SharedDots handed;
+#elif (V_IN_K && !IS_FP8) || IN_CHUNKS
   SharedProbs handed;
 #elif HANDS_OVER
   SharedWeights handed;
@@ -65,6 +68,8 @@ INLINE void convert_queries(SmemTile<64, stored(HEAD_DIM)> &tile, int number, fl
 INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 #if IS_FP8
   Fp8Consumer consumer(smem, number);
+#elif FEW_ROWS
+  FewRowsConsumer<SharedStorage> consumer{smem};
 #elif V_IN_K
   MlaConsumer consumer(smem, number);
 #elif IN_CHUNKS
@@ -73,12 +78,15 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
   Consumer consumer(smem, number);
 #endif
   smem.queue.consume_each([&](const SplitWorkTile &work) {
-    const int first = 64 * consumer.tile;
-#if WARPGROUPS > 1 && HEAD_DIM <= 256
+    constexpr int ROWS = FEW_ROWS ? 16 : 64;
+    const int first = ROWS * consumer.tile, own_row = FEW_ROWS ? lane() / 4 : thread_row();
+#if FEW_ROWS
+    if (number == 0) return consumer.hand_over_dots(work.kv_blocks(p).count);
+#elif WARPGROUPS > 1 && HEAD_DIM <= 256
     const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
     if (!has_rows) return consumer.skip(work.kv_blocks(p).count);
 #endif
-    const PackGqaTile rows(p.common.problem, work, work.start + first, 64, thread_row());
+    const PackGqaTile rows(p.common.problem, work, work.start + first, ROWS, own_row);
     float scales[2];
     if constexpr (HAS_SCALES) {
       consumer.q.wait_full();
@@ -106,14 +114,13 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
       const auto store = [&](auto *row, bool is_real) {
         store_row(row + column, out, half, factors[half], is_real, p.common.problem.d_v - column);
       };
-      store_results(p, work, rows.own[half], first + thread_row() + 8 * half, lses[half], store, column == 0);
+      store_results(p, work, rows.own[half], first + own_row + 8 * half, lses[half], store, column == 0);
     }
   });
 }
 
 PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
   SharedStorage &smem = smem_storage<SharedStorage>();
-  griddep_launch_dependents();
   const auto init = [&] {
     if (!HAS_SCALES) {
       prefetch(p.common.k.map);
@@ -131,8 +138,5 @@ PERSISTENT_KERNEL serving(const __grid_constant__ ServingParams p) {
 #endif
   };
   const auto as_consumer = [&](int number) { consume(p, smem, number); };
-  specialise(init, as_consumer, [&] {
-    setmaxnreg_dec<PRODUCER_REGISTERS>();
-    produce(p, smem);
-  });
+  specialise(init, as_consumer, [&] { produce(p, smem); });
 }
