@@ -58,11 +58,12 @@ def pytest_collection_modifyitems(config, items):
             elif item.get_closest_marker("thorough") and not config.getoption("--thorough"):
                 item.add_marker(pytest.mark.skip(reason="runs with --thorough"))
     # Each worker starts on its own stretch of the list, so a long test goes at the start of one.
-    long = [item for item in items if item.get_closest_marker("long")]
+    long = [x for x in items if x.get_closest_marker("long") and not x.get_closest_marker("skip")]
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    stretch, rest = len(items) // workers, [item for item in items if item not in long]
-    for i, item in enumerate(long):
-        rest.insert(i % workers * stretch + i // workers, item)
+    rest = [item for item in items if item not in long]
+    for worker in range(workers):
+        start = worker * (len(items) // workers) + max(worker + len(items) % workers - workers, 0)
+        rest[start:start] = long[worker::workers]
     items[:] = rest
 
 

@@ -1,6 +1,7 @@
 """Runs a function in several real processes that gloo joins."""
 
 import datetime
+import faulthandler
 import os
 import tempfile
 import time
@@ -37,6 +38,7 @@ def run(size, function, *arguments, **options):
 def _rank(rank, size, folder, environment, timeout, backend, function, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(timeout)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
