@@ -35,7 +35,8 @@ inline void tanh_approx_f32(float &x) { x = tanhf(x); }
 inline void min_NaN_f32(float &x) { x = x > 0 ? 0 : x; }
 inline void mov_b32(u32 &) {}
 inline void mov_b32(u16 &low, u16 &high, u32 x) { low = x, high = x >> 16; }
-inline void mov_b64(const char *&) {}
+template <class T>
+void mov_b64(T *&) {}
 
 inline void fma_rn_f16x2(u32 &sum, u32 a, u32 b) {
   const auto half = [&](int at) { return to_f16(double(of_f16(a >> at)) * of_f16(b >> at) + of_f16(sum >> at)); };

@@ -28,7 +28,8 @@ using Element = unsigned short;
 INLINE u32 smem_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 INLINE int lane() { return threadIdx.x % 32; }
 // Hides how an address was computed, so that the compiler does not recompute it at each use.
-INLINE const char *opaque(const char *address) {
+template <class T>
+INLINE T *opaque(T *address) {
   asm("mov.b64 %0, %0;" : "+l"(address));
   return address;
 }

@@ -33,13 +33,13 @@ struct MaskAndBias {
     if (BLOCK < 64) shown[0] >>= first % 64 / 2;
   }
 
-  // Calls `visit(n, offset, is_real)` for each pair of elements that this thread holds of a full bias.
-  template <class Visit>
-  INLINE static void for_each_pair(const Strides &strides, const WorkTile &work, int entry, int head, int row,
-                                   int first, Visit visit) {
+  // Calls `visit(n, address, is_real)` for each pair of elements that this thread holds of a full bias.
+  template <class T, class Visit>
+  INLINE static void for_each_pair(T *bias, const Strides &strides, const WorkTile &work, int entry, int head,
+                                   int row, int first, Visit visit) {
     const int query = (AXIS == QUERIES ? row + warp_row() : first) + lane() / 4;
     const int key = (AXIS == QUERIES ? first : row + warp_row()) + thread_column();
-    const i64 corner = strides.of(entry, query, head) + key;
+    T *const corner = opaque(bias + strides.of(entry, query, head) + key);
     const int rows = work.sequence.q_len - query, keys = work.sequence.kv_len - key;
     UNROLL
     for (int n = 0; n < BLOCK / 4; ++n) {
@@ -49,9 +49,9 @@ struct MaskAndBias {
   }
 
   INLINE void read_bias(const Params &p, const WorkTile &work, int head, int row, int first) {
-    for_each_pair(p.tensors.bias_strides, work, work.sequence.number, head, row, first,
-                  [&](int n, i64 offset, bool is_real) {
-                    pairs[n] = is_real ? BiasPair::load(p.tensors.bias + offset) : BiasPair{};
+    for_each_pair(p.tensors.bias, p.tensors.bias_strides, work, work.sequence.number, head, row, first,
+                  [&](int n, const BiasElement *from, bool is_real) {
+                    pairs[n] = is_real ? BiasPair::load(from) : BiasPair{};
                   });
   }
 

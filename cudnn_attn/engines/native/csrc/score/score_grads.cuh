@@ -22,9 +22,8 @@ INLINE void add_to_dbias(const Params &p, const WorkTile &work, int head, int ro
     return;
   }
   MaskAndBias<QUERIES>::for_each_pair(
-      p.extras.dbias_strides, work, entry, head, row, first, [&](int n, i64 offset, bool is_real) {
-        add_pair_if(is_real, p.extras.dbias + offset, dscores[2 * n], dscores[2 * n + 1]);
-      });
+      p.extras.dbias, p.extras.dbias_strides, work, entry, head, row, first,
+      [&](int n, float *to, bool is_real) { add_pair_if(is_real, to, dscores[2 * n], dscores[2 * n + 1]); });
 }
 
 // A thread sums consecutive terms that have the same address, and issues one atomic for them. SITES counts
