@@ -66,7 +66,9 @@ def peak_bytes(problem, contender, **options):
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    contender(problem, **options)[1]()
+    # Autograd's own thread could free this pass's tensors during the next one's measurement.
+    with torch.autograd.set_multithreading_enabled(False):
+        contender(problem, **options)[1]()
     return torch.cuda.max_memory_allocated() - before
 
 
