@@ -32,6 +32,7 @@ struct FewRowsConsumer {
       float dots[8];
       k.wait_full();
       SharedStorage::fence_tiles();
+      // The second term of Q's stage is 0. It keeps the compiler from holding its descriptors in registers.
       over_k_steps<HEAD_DIM / 16>(
           smem.k[k.stage()], smem.q[q.stage() + k.steps / 256][0],
           [&](u64 keys, u64 queries, int i) { wgmma<0>(dots, keys, queries, i > 0); });
