@@ -13,6 +13,7 @@ from cudnn_attn.checks.tensors import E4M3
 from cudnn_attn.descriptor import FADescriptor
 from cudnn_attn.engines.args import Args, Tensors
 from cudnn_attn.engines.native.kernels import has_wide_bias
+from cudnn_attn.engines.native.serving.layout import MOST_INLINE
 from cudnn_attn.engines.native.serving.scope import serves
 from cudnn_attn.engines.spec import Bias, PassKind, Spec
 from cudnn_attn.functions.program import Traced, learned
@@ -30,7 +31,8 @@ _HEADS, _KEY_HEADS, _PAGE, _DRAFTS = 4, 2, 16, 2
 Batch = tuple[tuple[int, int], ...]
 _TRAINING: Batch = (150, 200), (37, 65)
 _DECODE: Batch = (2, 304), (2, 41)
-_MIXED: Batch = (40, 608), (2, 41), *((0, 0),) * 31
+# It takes the scheduling kernel, and has too many queries for the decode kernel.
+_MIXED: Batch = (MOST_INLINE, 608), (2, 41), *((0, 0),) * (MOST_INLINE - 1)
 
 
 class Case(NamedTuple):

@@ -11,7 +11,7 @@ from cudnn_attn.engines.spec import Spec
 from cudnn_attn.errors import UnsupportedError
 
 _ENTRY_BYTES = 48  # of a `SplitSequence`
-_MOST_INLINE = 128  # sequences, which an `InlineSchedule` reads 32 at a time
+MOST_INLINE = 128  # sequences, which an `InlineSchedule` reads 32 at a time
 _MOST_COMBINED = 2**16  # numbers
 
 
@@ -74,7 +74,7 @@ def _split(spec: Spec, variant: Variant, sizes: Sizes, longest: int, sms: int) -
         shortest = LONGEST // tiles.block
     whole = sizes.most_tiles(sizes.rows * group, variant.rows)
     likely = min(whole, sizes.b * -(-longest * group // variant.rows))  # `longest` is a hint
-    is_small = sizes.b <= _MOST_INLINE and max(2 * likely, whole) * spec.hg <= slots
+    is_small = sizes.b <= MOST_INLINE and max(2 * likely, whole) * spec.hg <= slots
     most_splits = -(-widest // (tiles.block * shortest))
     # A `SplitRule` makes no split shorter than this many of them allow.
     most = min(4 * slots // spec.hg, 2 * whole * most_splits) + 1
