@@ -16,13 +16,13 @@ struct SharedDots {
 };
 
 template <class SharedStorage>
-struct FewRowsConsumer {
-  static constexpr int tile = 0;
-  SharedStorage &smem;
-  const int first_column = threadIdx.x / 32 % 4 * WIDTH;
-  Pipeline<TILE_STAGES> q{smem.q_barriers};
-  Pipeline<STAGES> k{smem.k_barriers};
+struct FewRowsConsumer : ConsumerPipelines<SharedStorage, STAGES> {
+  using Base = ConsumerPipelines<SharedStorage, STAGES>;
+  using Base::smem, Base::q, Base::k, Base::queries;
+  const int first_column = threadIdx.x / 32 % 4 * WIDTH;  // of this warp, and not of the consumer
   Pipeline<1> handed{smem.handed.barriers};
+
+  INLINE FewRowsConsumer(SharedStorage &smem) : Base(smem, 0, smem.v_barriers) {}
 
   // The first consumer's side.
   INLINE void hand_over_dots(int count) {
@@ -32,10 +32,9 @@ struct FewRowsConsumer {
       float dots[8];
       k.wait_full();
       SharedStorage::fence_tiles();
-      // The second term of Q's stage is 0. It keeps the compiler from holding its descriptors in registers.
-      over_k_steps<HEAD_DIM / 16>(
-          smem.k[k.stage()], smem.q[q.stage() + k.steps / 256][0],
-          [&](u64 keys, u64 queries, int i) { wgmma<0>(dots, keys, queries, i > 0); });
+      over_k_steps<HEAD_DIM / 16>(smem.k[k.stage()], queries(), [&](u64 keys, u64 queries, int i) {
+        wgmma<0>(dots, keys, queries, i > 0);
+      });
       wgmma_commit();
       Mbarrier &full = handed.wait_empty();
       wgmma_wait<0>(dots);

@@ -69,7 +69,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
 #if IS_FP8
   Fp8Consumer consumer(smem, number);
 #elif FEW_ROWS
-  FewRowsConsumer<SharedStorage> consumer{smem};
+  FewRowsConsumer consumer(smem);
 #elif V_IN_K
   MlaConsumer consumer(smem, number);
 #elif IN_CHUNKS
