@@ -7,6 +7,17 @@ using i64 = long long;
 
 __device__ i64 clamp(i64 x, i64 least, i64 most) { return max(least, min(x, most)); }
 
+// Hides how an address was computed, so that the compiler does not recompute it at each use.
+template <class T>
+__device__ __forceinline__ T *opaque(T *address) {
+  asm("mov.b64 %0, %0;" : "+l"(address));
+  return address;
+}
+__device__ __forceinline__ unsigned opaque(unsigned index) {
+  asm("mov.b32 %0, %0;" : "+r"(index));
+  return index;
+}
+
 // A 1-D int32 or int64 tensor, which is absent when `data` is null.
 struct Column {
   const void *data;

@@ -40,14 +40,11 @@ struct MaskSource {
       return;
     }
     const int row = (TRANSPOSED ? key : query) + 16 * part, column = TRANSPOSED ? query : key;
-    by_row != TRANSPOSED ? along(shown, plane, row, column) : across(shown, plane, row, column);
-    if (!causal || key + 64 * (N - 1) * !TRANSPOSED < query) return;
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-      const int diagonal = row + threadIdx.x % 32 / 4 + !TRANSPOSED - column - 64 * n;
-      const unsigned right = from_column(diagonal) | from_column(diagonal + 8) << 2;
-      shown[n] &= TRANSPOSED ? right : ~right;
-    }
+    const bool cuts = causal && key + 64 * (N - 1) * !TRANSPOSED >= query;
+    if (by_row != TRANSPOSED)
+      along<!TRANSPOSED>(shown, plane, row, column, cuts);
+    else
+      across<TRANSPOSED>(shown, plane, row, column, cuts);
   }
 
   template <bool TRANSPOSED>
@@ -129,83 +126,105 @@ struct MaskSource {
     return __funnelshift_lc(0, ~0u, own / 8 * 4 + min(own % 8, 2)) & FIRST_ROW;
   }
 
-  // For each of N lines: the exclusive or of `from(toggle - first)`, over the toggles that matter to its
-  // `count` places from `first` on. `place(n)` gives the line and `first`. Their loads overlap.
-  template <int N, class Place, class From>
-  __device__ __forceinline__ void flips(unsigned (&flipped)[N], int plane, int count, Place place,
-                                        From from) const {
-    const int lines = by_row ? planes.rows : planes.keys, size = by_row ? planes.keys : planes.rows,
-              fours = width / 4;
-    const int4 *const all = reinterpret_cast<const int4 *>(data) + i64(plane) * lines * fours;
-    const auto line = [&](int n) { return all + i64(min(place(n).x, lines - 1)) * fours; };
-    int next[N] = {};
-#pragma unroll 1
-    for (int step = fours > 2 ? 1 << 31 - __clz(fours) : 0; step;
-         step /= 2) {  // any four before `first` cancel
-#pragma unroll
-      for (int n = 0; n < N; ++n)
-        next[n] += next[n] + step < fours && __ldg(&line(n)[next[n] + step].x) <= place(n).y ? step : 0;
-    }
-#pragma unroll
-    for (int n = 0; n < N; ++n) flipped[n] = 0;
-    // With `while (true)`, ptxas 13 keeps much of the whole kernel off the uniform datapath.
-#pragma unroll 1
-    for (bool more = true; more;) {
-      int toggles[N][4];
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        const int4 x = next[n] < fours ? __ldg(line(n) + next[n]++) : int4{size, size, size, size};
-        toggles[n][0] = x.x;
-        toggles[n][1] = x.y;
-        toggles[n][2] = x.z;
-        toggles[n][3] = x.w;
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        bool matters[N], any = false;
-#pragma unroll
-        for (int n = 0; n < N; ++n) any |= matters[n] = toggles[n][i] < min(place(n).y + count, size);
-        if (!(more = __any_sync(~0u, any))) break;
-#pragma unroll
-        for (int n = 0; n < N; ++n) flipped[n] ^= matters[n] ? from(toggles[n][i] - place(n).y) : 0;
-      }
-    }
+  template <bool BY_ROW>
+  __device__ __forceinline__ const int4 *toggles_of(int plane, int line) const {
+    const int lines = BY_ROW ? planes.rows : planes.keys;
+    const char *const first = opaque(reinterpret_cast<const char *>(data + i64(plane) * lines * width));
+    return reinterpret_cast<const int4 *>(first + i64(unsigned(min(line, lines - 1))) * (4u * width));
   }
 
-  // When the toggles run along the rows.
-  template <int N>
-  __device__ __forceinline__ void along(unsigned (&shown)[N], int plane, int row, int column) const {
-    unsigned own[2 * N];
-    const auto place = [&](int n) {
-      return int2{row + int(threadIdx.x % 32 / 4) + n % 2 * 8, column + n / 2 * 64};
+  // For each of N lines, whether it shows each of COUNT places. `place(n)` gives the line and the first
+  // place. `cuts` is whether the diagonal of a causal mask may hide any. The lines' loads overlap.
+  template <bool BY_ROW, int COUNT, int N, class Place>
+  __device__ __forceinline__ void of_lines(unsigned (&shown)[N], int plane, bool cuts, Place place) const {
+    const auto from = [&](int n, int at) { return __funnelshift_lc(0, ~0u, max(at - place(n).y, 0)); };
+    // Returns whether later toggles may matter.
+    const auto flip = [&](int n, int4 x) {
+      shown[n] ^= from(n, x.x) ^ from(n, x.y) ^ from(n, x.z) ^ from(n, x.w);
+      return x.w < min(place(n).y + COUNT, BY_ROW ? planes.keys : planes.rows);
     };
-    flips(own, plane, 64, place, [](int at) { return from_column(at); });
-#pragma unroll
-    for (int n = 0; n < N; ++n) shown[n] = ~(own[2 * n] | own[2 * n + 1] << 2);
-  }
-
-  // When they run down the columns. Each lane finds two columns of a tile, and hands them to the others.
-  template <int N>
-  __device__ __forceinline__ void across(unsigned (&shown)[N], int plane, int row, int column) const {
-    const int lane = threadIdx.x % 32;
-    unsigned own[2 * N];
-    const auto place = [&](int n) { return int2{column + n / 2 * 64 + 2 * lane + n % 2, row}; };
-    flips(own, plane, 16, place, [](int at) { return ~0u << max(at, 0); });
-    if (const int lines = by_row ? planes.rows : planes.keys;
-        column >= 64 * N && width <= 8) {  // a walk goes leftward
-      const int line = min(column - 64 * N + 2 * N * lane, lines - 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(data + (i64(plane) * lines + line) * width));
-    }
+    const int4 *fours[N];
+    bool more = false;
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      const unsigned both = ~__byte_perm(own[2 * n], own[2 * n + 1], 0x5410);
-      shown[n] = 0;
+      shown[n] = ~0u;
+      fours[n] = toggles_of<BY_ROW>(plane, place(n).x);
+      more |= flip(n, __ldg(fours[n]));
+    }
+    if (__builtin_expect(__any_sync(~0u, more), false)) {
+      const int last = width / 4 - 1;
+      int next[N];
 #pragma unroll
-      for (int pair = 7; pair >= 0; --pair) {
-        const unsigned four = __shfl_sync(~0u, both, 4 * pair + lane % 4) >> lane / 4 & 0x01010101;
-        shown[n] = __funnelshift_l(four * (1 << 28 | 1 << 13 | 1 << 22 | 1 << 7), shown[n],
-                                   4);  // gathers them at the top
+      for (int &number : next) number = 1;
+      // A binary search, since any four toggles before the first place cancel.
+#pragma unroll 1
+      for (int step = last > 2 ? 1 << 31 - __clz(last) : 0; step; step /= 2) {
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const int later = min(next[n] + step, last);
+          if (__ldg(&fours[n][later].x) <= place(n).y) next[n] = later;
+        }
       }
+      // With `while (true)` and a `break`, ptxas 13 keeps much of the whole kernel off the uniform datapath.
+#pragma unroll 1
+      do {
+        more = false;
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const int4 x = next[n] <= last ? __ldg(fours[n] + next[n]) : int4{};
+          more |= flip(n, x) & (next[n]++ < last);
+        }
+      } while (__any_sync(~0u, more));
+    }
+    if (!cuts) return;
+#pragma unroll
+    for (int n = 0; n < N; ++n) shown[n] &= BY_ROW ? ~from(n, place(n).x + 1) : from(n, place(n).x);
+  }
+
+  // A warp's bits are rearranged by swapping the binary digits of their positions. This swaps the digit of
+  // value BIT, in a position within the word, with the digit of value LANE in the lane's number.
+  template <int BIT, int LANE>
+  __device__ __forceinline__ static unsigned swapped_with_lane(unsigned x) {
+    const bool is_upper = threadIdx.x & LANE;
+    const unsigned other = __shfl_xor_sync(~0u, x, LANE), kept = is_upper ? ~WITHOUT<BIT> : WITHOUT<BIT>;
+    return (x & kept) | (__funnelshift_l(other, other, is_upper ? 32 - BIT : BIT) & ~kept);
+  }
+
+  // The same for two digits within the word.
+  template <int HIGH, int LOW>
+  __device__ __forceinline__ static unsigned swapped(unsigned x) {
+    const unsigned differing = (x ^ x >> HIGH - LOW) & WITHOUT<HIGH> & ~WITHOUT<LOW>;
+    return x ^ differing ^ differing << HIGH - LOW;
+  }
+
+  // The bits whose positions lack this digit.
+  template <int DIGIT>
+  static constexpr unsigned WITHOUT = ~0u / ((1 << DIGIT) + 1);
+
+  // When the toggles run along the rows. Each lane finds 32 columns of one row.
+  template <bool BY_ROW, int N>
+  __device__ __forceinline__ void along(unsigned (&shown)[N], int plane, int row, int column,
+                                        bool cuts) const {
+    const int lane = threadIdx.x % 32;
+    of_lines<BY_ROW, 32>(shown, plane, cuts, [&](int n) {
+      return int2{row + lane / 4 + lane % 2 * 8, column + 64 * n + lane / 2 % 2 * 32};
+    });
+#pragma unroll
+    for (unsigned &x : shown)
+      x = swapped<16, 4>(__byte_perm(swapped_with_lane<4, 2>(swapped_with_lane<2, 1>(x)), 0, 0x3120));
+  }
+
+  // When they run down the columns. Each lane finds 16 rows of two columns.
+  template <bool BY_ROW, int N>
+  __device__ __forceinline__ void across(unsigned (&shown)[N], int plane, int row, int column,
+                                         bool cuts) const {
+    const int lane = threadIdx.x % 32, own = lane / 8 % 2 * 16 + lane / 16 * 8 + lane % 4 * 2 + lane / 4 % 2;
+    unsigned of_columns[2 * N];
+    of_lines<BY_ROW, 16>(of_columns, plane, cuts, [&](int n) { return int2{column + 32 * n + own, row}; });
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const unsigned x = __byte_perm(of_columns[2 * n], of_columns[2 * n + 1], 0x5410);
+      shown[n] = swapped<8, 2>(swapped_with_lane<4, 16>(swapped_with_lane<2, 8>(swapped_with_lane<1, 4>(x))));
     }
   }
 };

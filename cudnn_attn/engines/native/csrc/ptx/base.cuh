@@ -27,16 +27,6 @@ using Element = unsigned short;
 
 INLINE u32 smem_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 INLINE int lane() { return threadIdx.x % 32; }
-// Hides how an address was computed, so that the compiler does not recompute it at each use.
-template <class T>
-INLINE T *opaque(T *address) {
-  asm("mov.b64 %0, %0;" : "+l"(address));
-  return address;
-}
-INLINE u32 opaque(u32 index) {
-  asm("mov.b32 %0, %0;" : "+r"(index));
-  return index;
-}
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 // With a CLUSTER of 2, each CTA takes one of a work tile's two heads, and TMA multicasts K and V to both.
