@@ -52,6 +52,7 @@ TRAINING = (
         "mask": documents(pattern="eviction", mask=CAUSAL),
         "tiled_mask": Case(b=1, s_q=260, s_kv=200, pattern="small_blocks", pattern_axes="h"),
         "mask_in_a_window": Case(b=1, s_q=150, s_kv=400, pattern="two_gaps", **BAND),
+        "many_toggles": Case(b=1, h=2, hg=1, s_q=150, s_kv=200, pattern="noise"),
         "mask_and_splits": Case(b=1, h=2, hg=1, s_q=600, s_kv=100, pattern="small_blocks"),
         "documents_and_splits": Case(b=1, h=2, hg=1, s_q=900, pattern="documents", d=32),
         "splits_of_slices": Case(b=1, h=8, hg=1, s_q=130, s_kv=70, d=320, d_v=264),
@@ -123,8 +124,8 @@ def test_a_random_step_with_terms(seed, shared_folder):
 
 SERVING = chosen(
     test_native_serving.CASES,
-    "padded pages_of_one head_major_pages negative_logits fp8_by_head tree tree_in_a_window"
-    " prefill_pages_of_8 batch_invariant inline_schedule_of_67",
+    "padded pages_of_one head_major_pages negative_logits fp8_by_head fp8_short_heads tree"
+    " tree_in_a_window prefill_pages_of_8 batch_invariant inline_schedule_of_67",
 ) | {
     "mixed": packed(
         [70, 1, 0] + [1, 0] * 63, [700, 300, 5] + [9] * 126, h=2, hg=1, page_size=16, **BAND

@@ -89,6 +89,7 @@ CASES = {
     "margin": decode([2000, 900, 5], 2, page_size=16, sm_margin=129),
     "fp8_margin": decode([2000, 900, 5], 2, page_size=4, sm_margin=129, fp8_cache=True),
     "fp8_by_head": decode([700, 40], 2, d=80, d_v=48, fp8_cache=True, head_scales=True),
+    "fp8_short_heads": decode([700, 40], 2, d=48, d_v=32, page_size=16, fp8_cache=True, stale=True),
     "fp8_many_sequences": decode(MANY, page_size=16, d=128, fp8_cache=True, sink_logits=True),
     "fp8_negative_logits": decode([2000], 2, page_size=16, logit=-120, fp8_cache=True),
     "negative_logits": decode([2000], 2, page_size=16, logit=-120),
@@ -225,10 +226,13 @@ FEW_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", FEW_ROWS)
-def test_mla_with_few_rows(name, hopper):
-    inputs = Inputs(dataclasses.replace(FEW_ROWS[name], engine="sm90"), "cuda")
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("name", sample(FEW_ROWS, 3))
+def test_mla_with_few_rows(name, fp8, hopper):
+    inputs = Inputs(dataclasses.replace(FEW_ROWS[name], engine="sm90", fp8_cache=fp8), "cuda")
     inputs.k[..., :512] += 1
+    if fp8:  # back to values that the cache holds exactly
+        inputs.k.copy_(inputs.k.to(torch.float8_e4m3fn))
     given = inputs.for_latent_inference()
     with poison(), mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
         out, lse = ca.attention(**given, return_lse=True)

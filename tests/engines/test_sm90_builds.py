@@ -114,8 +114,7 @@ def test_a_masked_case_reaches_its_kernels(name):
 def test_no_wgmma_of_a_serving_step_is_serialised(heads, letters):
     dtype = torch.float16 if "c" in letters else torch.bfloat16
     flags = {"depths": "t" in letters, "invariant": letters == "cat"}
-    may_narrow = heads.d <= 192 or (heads.d > 256 and "f" not in letters)
-    flags |= {"may_narrow": may_narrow, "token_scales": "s" in letters}
+    flags |= {"may_narrow": heads.d != 256, "token_scales": "s" in letters}
     flags |= {"short_band": "w" in letters and heads.d == 64}
     flags |= TERMS if "m" in letters else {}
     for kernel in serving.Variant(

@@ -175,7 +175,7 @@ class Sm90(Architecture):
         is_staged = variant.widens and not variant.v_in_k
         fp8_stages = is_staged * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
-        if variant.widens and not is_staged:  # the producer holds a block in its registers
+        if variant.widens and variant.v_in_k and not variant.narrow:
             own["SPARED_REGISTERS"] = 32
         own["HAS_SCALES"] = int(variant.widens)
         own["FEW_ROWS"] = int(variant.narrow and variant.is_sliced)
@@ -194,7 +194,8 @@ SM90 = Sm90()
 def _sliced_tiles(variant: Variant) -> Tiles:
     """Q takes a third of smem."""
     if variant.v_in_k:
-        return Tiles(64, 2, 1, registers=208 if variant.fp8 else 224)
+        over_fp8 = 176 if variant.narrow else 208  # the producer holds a block in the rest
+        return Tiles(64, 2, 1, registers=over_fp8 if variant.fp8 else 224)
     if variant.fp8 or variant.heads.d > 512:
         return Tiles(32, 2, 1, registers=224)
     return _IN_CHUNKS._replace(block=32 if variant.wide_bias else 64, registers=224)

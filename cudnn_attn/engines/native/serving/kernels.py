@@ -85,7 +85,7 @@ class Variant(NamedTuple):
         # Small CTAs would spread over all SMs, and a call's sizes choose them.
         is_fixed = spec.descriptor.sm_margin or spec.batch_invariant
         is_small = heads.d <= (128 if spec.fp8 else 192)
-        may_narrow = is_small or (heads.d > 256 and not (spec.fp8 or spec.has_scales))
+        may_narrow = is_small or (heads.d > 256 and not spec.fp8)
         may_narrow = may_narrow and arch.is_persistent and not is_fixed
         low, high = spec.band.low, spec.band.high
         short_band = low is not None and high is not None and high - low < _SHORT_BAND
@@ -139,10 +139,11 @@ class Variant(NamedTuple):
     @property
     @functools.cache  # noqa: B019
     def decode_tiles(self) -> "DecodeTiles | None":
-        """A row of an smem tile is a multiple of 128 bytes."""
+        """A row of an smem tile is a multiple of 128 bytes, which a short K and V may share."""
         if self.invariant or self.is_sliced:
-            return _in_teams(self) if self.widens and not self.invariant else None
-        d, d_v = (round_up(n, 128) if self.fp8 else n for n in self.heads)
+            is_left = self.widens and not (self.invariant or self.has_narrow_form)
+            return _in_teams(self) if is_left else None
+        d, d_v = (round_up(n, 128) if self.fp8 and n > 64 else n for n in self.heads)
         key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
         block = 32 if 32 * key_bytes <= most else 16
         stages = most // (block * key_bytes)

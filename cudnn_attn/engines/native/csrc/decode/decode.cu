@@ -12,7 +12,7 @@
 #include "scheduler.cuh"
 
 struct Stage {
-#if V_IN_K
+#if V_IN_K || (HAS_SCALES && HEAD_DIM == 64)  // or SHARES_ROWS
   union {
     KeyTile k;
     ValueTile v;
@@ -65,7 +65,7 @@ struct Loader {
   int step, stage = 0;
   int loaded = 0;  // blocks that are in flight or in smem
   DecodeTile tile;
-  KvLocator<8> finder;
+  KvLocator<SHARES_ROWS ? 4 : 8> finder;
   KvRow place;
 
   INLINE Loader(const ServingParams &p, SharedStorage &smem, const Range &range, const DecodeTile &first)
@@ -88,12 +88,18 @@ struct Loader {
     if (step < range.past && __any_sync(~0u, place.token != NO_ROW)) {
       auto &to = smem.stages[warp()][stage].cache;
       const auto [key, value] = place.rows(p);
-      const auto load = [&](auto &tile, NumberedRows rows, u32 found, int d) {
-        const int first = slice() * WIDTH;  // in FP8, if it is not 0
-        gather(tile, {rows.first + first, rows.unit}, found, false, (d - first) / IN_A_COLUMN);
+      const auto load = [&](auto &tile, NumberedRows rows, u32 found, int d, bool is_values) {
+        if constexpr (SHARES_ROWS) {
+          gather_chunks<BLOCK, 64, 4>(rows, found, false, d, [&](int iteration, int) {
+            return &tile.chunk(lane() / 4, first_chunk(is_values, lane() / 4) + lane() % 4) + 64 * iteration;
+          });
+        } else {
+          const int first = slice() * WIDTH;  // in FP8, if it is not 0
+          gather(tile, {rows.first + first, rows.unit}, found, false, (d - first) / IN_A_COLUMN);
+        }
       };
-      load(to.k, finder.keys, key, p.common.problem.d);
-      if (!V_IN_K) load(to.v, finder.values, value, p.common.problem.d_v);
+      load(to.k, finder.keys, key, p.common.problem.d, false);
+      if (!V_IN_K) load(to.v, finder.values, value, p.common.problem.d_v, true);
 #if HEAD_DIM > 512
       const int column = ROPE_FROM + slice() * ROPE_WIDTH;
       cp_async(to.rope[GatherLayout<BLOCK, 8>::row_to_find()],

@@ -8,6 +8,11 @@
 // An FP8 cache stays in FP8 in smem, with two elements in each 16-bit column.
 constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = KEY_WIDTH / IN_A_COLUMN,
               VALUE_COLUMNS = WIDTH / IN_A_COLUMN;
+// Where a key and its value are 64 bytes each, they share a row of smem. Odd rows have V first, which avoids
+// bank conflicts.
+constexpr bool SHARES_ROWS = KEY_COLUMNS == 32;
+INLINE int first_chunk(bool is_values, int row) { return SHARES_ROWS ? 4 * ((row ^ is_values) & 1) : 0; }
+INLINE int chunk_of_key(int n) { return SHARES_ROWS ? lane() % 4 : own_chunk(n); }
 using KeyTile = SmemTile<BLOCK, KEY_COLUMNS>;
 using ValueTile = SmemTile<BLOCK, VALUE_COLUMNS>;
 using RopeTile = u32[BLOCK][ROPE_WIDTH / 4];
@@ -29,7 +34,7 @@ struct Queries {
       UNROLL
       for (int i = 0; i < CHUNKS * IN_A_COLUMN; ++i) {
         const int eight =
-            slice() * KEY_WIDTH / 8 + own_chunk(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
+            slice() * KEY_WIDTH / 8 + chunk_of_key(i / IN_A_COLUMN) * IN_A_COLUMN + i % IN_A_COLUMN;
         if (row && 8 * eight < p.common.problem.d)
           eights[half][i] =
               IS_FP8 ? widen_fp8(__ldg(reinterpret_cast<const uint2 *>(row) + eight)) : __ldg(row + eight);
@@ -77,7 +82,7 @@ struct Queries {
     for (int n = 0; n < CHUNKS; ++n) {
       UNROLL
       for (int key = 0; key < BLOCK; key += 8) {
-        const uint4 x = k.chunk(key + lane() / 4, own_chunk(n));
+        const uint4 x = k.chunk(key + lane() / 4, first_chunk(false, lane() / 4) + chunk_of_key(n));
         const auto add = [&](int i, uint4 eight) { mma(dots + key / 2, eights[0][i], eights[1][i], eight); };
         if (HAS_SCALES) {
           add(2 * n, widen_fp8({x.x, x.y}));
@@ -96,7 +101,7 @@ INLINE void gemm_pv(float (&out)[WIDTH / 2], const u32 (&probs)[BLOCK / 4], Valu
     UNROLL
     for (int n = 0; n < VALUE_COLUMNS / 8; n += 2) {
       u32 x[4];  // two chunks, each of 8 keys and of the next 8
-      ldmatrix<true>(x, &v.chunk(key + lane() % 16, n + lane() / 16));
+      ldmatrix<true>(x, &v.chunk(key + lane() % 16, first_chunk(true, lane()) + n + lane() / 16));
       UNROLL
       for (int i = 0; i < 2; ++i) {
         float *const sums = out + 4 * IN_A_COLUMN * (n + i);

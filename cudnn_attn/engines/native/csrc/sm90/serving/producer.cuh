@@ -72,15 +72,18 @@ struct KvProducer {
   bool waiting = false;
 
   INLINE void load(bool, NumberedRows rows, u32 found, BlockExtent) {
+    if (waiting) held.prefetch(rows, found, p.problem.d);
     finish_item();
-    held.load(rows, found, p.problem.d);
+    held.load(0, rows, found, p.problem.d);
+    held.load(1, rows, found, p.problem.d);
     waiting = true;
   }
 
   INLINE void finish_item() {
     if (!waiting) return;
     fill_next(false, [&](auto &tile, Mbarrier &full) {
-      held.widen_into(tile);
+      held.widen_into(0, tile);
+      held.widen_into(1, tile);
       full.arrive();
     });
     waiting = false;
@@ -252,7 +255,8 @@ INLINE void produce(const ServingParams &p, SharedStorage &smem) {
       cache.load(false, finder.keys, keys, extent);
       if (n == blocks.count - 1) {
         Mbarrier &full = q.wait_empty();
-        if (!FEW_ROWS || threadIdx.x < 32) load_queries(p, work, smem.q[q.stage()]);
+        // Without the vote, ptxas takes the warp for divergent, and makes its loads wait for each other.
+        if (!FEW_ROWS || __all_sync(~0u, threadIdx.x < 32)) load_queries(p, work, smem.q[q.stage()]);
         cp_async_arrive(full);
         q.advance();
       } else if (!V_IN_K) {

@@ -45,7 +45,7 @@ struct SharedStorage {
 };
 
 // Converts a Q tile to fp16 in place. Consumers that share it take a part each.
-INLINE void convert_queries(SmemTile<64, stored(HEAD_DIM)> &tile, int number, float k_scale,
+INLINE void convert_queries(SmemTile<64, stored(HEAD_DIM)> &tile, int number, int own_row, float k_scale,
                             float (&scales)[2]) {
   QueryScale rows[2];
   const auto for_chunks = [&](int first, int step, auto visit) {
@@ -53,14 +53,15 @@ INLINE void convert_queries(SmemTile<64, stored(HEAD_DIM)> &tile, int number, fl
     for (int i = 0; i < HEAD_DIM / 32; i += step) {
       UNROLL
       for (int half = 0; half < 2; ++half)
-        visit(rows[half], tile.chunk(thread_row() + 8 * half, 4 * (first + i) + lane() % 4));
+        visit(rows[half], tile.chunk(own_row + 8 * half, 4 * (first + i) + lane() % 4));
     }
   };
   for_chunks(0, 1, [](QueryScale &row, uint4 &eight) { row.see(eight); });
   UNROLL
   for (int half = 0; half < 2; ++half) scales[half] = rows[half].settle(k_scale);
   if (SLICES > 1) named_barrier_sync(4, 128 * SLICES);
-  for_chunks(number % SLICES, SLICES, [](QueryScale &row, uint4 &eight) { row.convert(eight); });
+  if (own_row == thread_row())  // with FEW_ROWS, all warps have the same rows
+    for_chunks(number % SLICES, SLICES, [](QueryScale &row, uint4 &eight) { row.convert(eight); });
   fence_async_proxy();
   named_barrier_sync(4 + number / SLICES, 128 * SLICES);
 }
@@ -80,9 +81,7 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
   smem.queue.consume_each([&](const SplitWorkTile &work) {
     constexpr int ROWS = FEW_ROWS ? 16 : 64;
     const int first = ROWS * consumer.tile, own_row = FEW_ROWS ? lane() / 4 : thread_row();
-#if FEW_ROWS
-    if (number == 0) return consumer.hand_over_dots(work.kv_blocks(p).count);
-#elif WARPGROUPS > 1 && HEAD_DIM <= 256
+#if WARPGROUPS > 1 && HEAD_DIM <= 256
     const bool has_rows = work.start + first < work.sequence.q_len * p.common.problem.group;
     if (!has_rows) return consumer.skip(work.kv_blocks(p).count);
 #endif
@@ -90,8 +89,12 @@ INLINE void consume(const ServingParams &p, SharedStorage &smem, int number) {
     float scales[2];
     if constexpr (HAS_SCALES) {
       consumer.q.wait_full();
-      convert_queries(smem.q[consumer.q.stage()][consumer.tile], number, p.k_scale.of(work.unit), scales);
+      convert_queries(smem.q[consumer.q.stage()][consumer.tile], number, own_row, p.k_scale.of(work.unit),
+                      scales);
     }
+#if FEW_ROWS
+    if (number == 0) return consumer.hand_over_dots(work.kv_blocks(p).count);
+#endif
     float out[WIDTH / 2] = {}, factors[2], lses[2];
     const PackGqaScores rule(p, work, rows, scales);
     const auto finish = [&](const auto &softmax) {
