@@ -19,7 +19,7 @@ from cudnn_attn.runtime.target import has_driver
 
 # Compiling takes most of the GPU tests' time. So with no --thorough, a test runs its first case on
 # each of these engines or devices, and one in so many of the others.
-ONE_IN = {"sm90": 6, "sm80": 12}
+ONE_IN = {"sm90": 8, "sm80": 12}
 OUTSIDE_THE_CORE = ONE_IN | {"cudnn": 6, "cuda": 6}
 CORE = re.compile(r"tests/(engines|plans|test_main_job|api/test_(attention|serving|fp8)\.py)")
 

@@ -78,7 +78,10 @@ def test_on_the_reference(name, device, lenient):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::cudnn_attn.FallbackWarning")
-@pytest.mark.parametrize(("name", "engines"), [("dense", "sm90 sm80"), ("score_mod", "reference")])
+@pytest.mark.parametrize(
+    ("name", "engines"),
+    [("dense", "sm90 sm80"), pytest.param("score_mod", "reference", marks=pytest.mark.thorough)],
+)
 def test_the_default(name, engines, all_engines, lenient):
     check((FUSED | OTHERS)[name], None, "cuda")
     (engine,) = {x.engine for x in ca.cached_plans() if x.direction == "tangent"}

@@ -422,6 +422,7 @@ def test_an_entry_beyond_the_page_table_writes_nothing():
     assert torch.equal(pools[0], before)
 
 
+@pytest.mark.thorough
 def test_it_compiles_whole(device):
     def every_kind(q, k, v, bounds):
         dense = fa.flash_attn_func(q, k, v, causal=True, qv=q)

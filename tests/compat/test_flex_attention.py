@@ -142,6 +142,7 @@ def test_an_unchanged_block_mask_is_converted_once(device):
         assert ca.masks.from_block_mask(mask, 2, 4) is ca.masks.from_block_mask(mask, 2, 4)
 
 
+@pytest.mark.thorough
 def test_a_function_may_capture_16_tensors(device):
     q, k, v = small(device, s=200)
     tables = [torch.randint(9, (200,), device=device) for _ in range(16)]
@@ -153,6 +154,7 @@ def test_a_function_may_capture_16_tensors(device):
     check_forward(out, q, k, v, shown=pytorch.create_mask(function, 1, 1, 200, 200, device)[0])
 
 
+@pytest.mark.thorough
 def test_compiled_and_with_one_batch_of_keys(device):
     q, k, v = small(device, s=100)
     mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 100, 100, device)

@@ -133,6 +133,7 @@ def test_a_block_mask_made_in_the_graph_beside_a_score_mod(device):
     inputs.compare(inputs.differentiate(leaves, *compiled(model, device)(leaves)))
 
 
+@pytest.mark.thorough
 @pytest.mark.exhaustive
 def test_changing_lengths_compile_once(device):
     counter, counts = CompileCounterWithBackend(backend_for(device)), set()

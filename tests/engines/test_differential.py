@@ -176,6 +176,7 @@ def test_hard_inputs_in_inference(kind, number, each_engine):
     check_hard(kind, dataclasses.replace(case, fp8_cache=False, head_scales=False), each_engine)
 
 
+@pytest.mark.thorough
 @pytest.mark.gpu
 @pytest.mark.long
 def test_intervals():

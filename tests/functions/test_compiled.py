@@ -38,6 +38,7 @@ def test_each_function_in_both_passes(name, device):
     inputs.compare(inputs.differentiate(leaves, *compiled(attend, device)(inputs, leaves)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("backend", "dynamic"), [("eager", None), ("inductor", True)])
 def test_on_other_backends(backend, dynamic, device):
     inputs = Inputs(packed([70, 130], mask=CAUSAL, score_mod="learned_buckets"), device)
@@ -70,6 +71,7 @@ def test_new_numbers_and_tensors_count_and_need_no_new_graph(backend, device):
     assert len(set(counts[1:])) == 1  # the second call has made them symbols
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )
@@ -91,6 +93,7 @@ def test_a_number_that_shapes_the_program_is_guarded(backend, device):
         check(layer(q, k, v, score_mod := function(*numbers)), q, k, v, score_mod)
 
 
+@pytest.mark.thorough
 @pytest.mark.exhaustive
 def test_the_compilers_cache_keeps_no_number_of_a_checkpointed_function(device):
     q, k, v = small(device, grad=True)
@@ -166,6 +169,7 @@ def test_a_module_whose_parameter_alone_needs_a_gradient(device):
     inputs.compare({"dtable": layer.half_table.grad / 2})
 
 
+@pytest.mark.thorough
 def test_captured_tensors_with_no_axes(device):
     (q, k, v), tables = small(device), torch.randn(3, 64, device=device)
     row, factor = torch.tensor(0, device=device), torch.tensor(0.5)  # the second is on the CPU
@@ -179,6 +183,7 @@ def test_captured_tensors_with_no_axes(device):
         row.add_(2), factor.mul_(3)
 
 
+@pytest.mark.thorough
 def test_a_number_from_item(device):
     (q, k, v), reach = small(device), torch.tensor(5)
 
@@ -208,6 +213,7 @@ def test_under_a_selective_checkpoint(device):
     assert ca.cache_info()[:2] == (0, 1)
 
 
+@pytest.mark.thorough
 def test_a_function_that_dynamo_cannot_trace_breaks_the_graph(device):
     (q, k, v), limit = small(device), torch.tensor(1.0, device=device)
 

@@ -72,6 +72,7 @@ def test_a_hidden_score(hider, any_score_mod):
         attend(16)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_padding(is_packed, any_score_mod):
     device, engine = any_score_mod
@@ -92,6 +93,7 @@ def test_padding(is_packed, any_score_mod):
         attend([9, 71])
 
 
+@pytest.mark.thorough
 def test_an_index_that_comes_from_the_score(any_score_mod):
     device, engine = any_score_mod
     (q, k, v), table = small(device), torch.zeros(2, device=device)
@@ -108,6 +110,7 @@ def test_an_index_that_comes_from_the_score(any_score_mod):
         attend(2.5)
 
 
+@pytest.mark.thorough
 def test_an_index_that_comes_from_the_head(place, lenient):
     device, engine = place
     if engine == "torch":
@@ -126,6 +129,7 @@ def test_an_index_that_comes_from_the_head(place, lenient):
         ca.attention(q, k, v, score_mod=function, engine=engine)
 
 
+@pytest.mark.thorough
 @pytest.mark.gpu
 def test_nothing_waits_and_a_replay_reports(native):
     (q, k, v), table = small("cuda"), torch.zeros(4, device="cuda")

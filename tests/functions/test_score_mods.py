@@ -69,11 +69,13 @@ AFTER_A_BIAS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", AFTER_A_BIAS)
 def test_it_comes_after_the_bias_and_cannot_show_what_that_hides(name, device, all_engines):
     check(AFTER_A_BIAS[name], device, "sm90")
 
 
+@pytest.mark.thorough
 def test_nan_in_a_hidden_score_reaches_nothing(engine):
     tensors = small(device_of(engine), s=150, grad=True)
 
@@ -113,6 +115,7 @@ def test_a_table_alone_may_need_a_gradient(device, all_engines):
     inputs.compare({"dtable": half.grad / 2})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("padding", [None, 30])
 def test_an_embedding(padding, is_compiled, device, all_engines, fresh_compiler):
@@ -141,6 +144,7 @@ def in_16_parts(table):
     return lambda x, b, h, q, k: x + sum(part[h, (k - q) % score_mods.WIDTH] for part in parts)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_16_captured_tensors_get_gradients(is_compiled, device, all_engines, fresh_compiler):
     inputs = Inputs(Case(score_mod="learned_periods"), device)
