@@ -101,38 +101,38 @@ struct Fp8Tile {
   }
 };
 
-// The same in registers, whose loads stay in flight until `widen_into`.
+// The same in registers, as two halves of its rows. A half's loads stay in flight until `widen_into`.
 template <int ROWS, int COLUMNS>
 struct Fp8Registers {
   using Own = GatherLayout<ROWS, 4>;
-  uint4 chunks[Own::ITERATIONS][COLUMNS / 64];
+  static_assert(Own::ITERATIONS == 2);
+  uint4 chunks[2][COLUMNS / 64];
 
   // Brings the next block into L2, while the registers still hold this one.
   INLINE static void prefetch(NumberedRows rows, u32 found, int d) {
-    constexpr int SHARING = 4 / Own::ITERATIONS;  // the lanes that have found one row
-    const int first = lane() % 4 / Own::ITERATIONS * 128;
+    const int first = lane() % 4 / 2 * 128;  // two lanes have found each row
     const char *const row = rows.first + u64(found) * rows.unit + first;
     UNROLL
-    for (int column = 0; column < COLUMNS; column += SHARING * 128) {
+    for (int column = 0; column < COLUMNS; column += 2 * 128) {
       if (found != NO_ROW && first + column < d) prefetch_to_l2(row + column);
     }
   }
 
-  INLINE void load(int iteration, NumberedRows rows, u32 found, int d) {
-    const u32 number = __shfl_sync(~0u, found, iteration, 4);
+  INLINE void load(int half, NumberedRows rows, u32 found, int d) {
+    const u32 number = __shfl_sync(~0u, found, half, 4);
     const char *const row = rows.first + u64(number) * rows.unit + Own::first_column();
     const int columns = number == NO_ROW ? 0 : d - Own::first_column();
     UNROLL
     for (int slab = 0; slab < COLUMNS / 64; ++slab)
-      chunks[iteration][slab] = load_16_bytes_if(64 * slab < columns, row + 64 * slab);
+      chunks[half][slab] = load_16_bytes_if(64 * slab < columns, row + 64 * slab);
   }
 
-  INLINE void widen_into(int iteration, SmemTile<ROWS, COLUMNS> &to) const {
+  INLINE void widen_into(int half, SmemTile<ROWS, COLUMNS> &to) const {
     UNROLL
     for (int slab = 0; slab < COLUMNS / 64; ++slab) {
-      const uint4 &piece = chunks[iteration][slab];
-      *Own::in(to, iteration, slab) = widen_fp8({piece.x, piece.y});
-      *Own::in(to, iteration, slab, 8) = widen_fp8({piece.z, piece.w});
+      const uint4 &piece = chunks[half][slab];
+      *Own::in(to, half, slab) = widen_fp8({piece.x, piece.y});
+      *Own::in(to, half, slab, 8) = widen_fp8({piece.z, piece.w});
     }
   }
 };

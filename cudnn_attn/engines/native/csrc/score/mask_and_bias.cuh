@@ -1,5 +1,7 @@
-// A fragment's bits of a mask and its part of a full bias. Its rows are along AXIS. Both are loaded under the
-// QK GEMM.
+// A fragment's bits of a mask and its part of a full bias. Its rows are along AXIS.
+//
+// A mainloop finds the bits right after it issues the QK GEMM, since issuing the next GEMM blocks the warp. A
+// bias comes from DRAM, so its loads may start before that.
 
 #pragma once
 

@@ -65,15 +65,20 @@ INLINE void consume(const Params &p, SharedStorage &smem, int number) {
       const auto &dout = bwd.dout[rows.stage()];
       float scores[BLOCK / 2], dprobs[BLOCK / 2];
       u32 probs[BLOCK / 4];
+#if HAS_TABLE
+      const MaskAndBias<KEYS> mask_and_bias(p, work, q_block.head, band.key, q_block);
+#endif
       ping_pong.wait();
       stats.gemm_s(scores, k[number], q);
       if (OVERLAPS_ITERATIONS) {
         wgmma_wait<1>(dk, dv, dscores);
         release_before();
       }
+#if !HAS_TABLE
+      const MaskAndBias<KEYS> mask_and_bias(p, work, q_block.head, band.key, q_block);
+#endif
       stats.gemm_dp(dprobs, v[number], dout);
       const Scores<KEYS> rule(p, work, q_block.head, band.key);
-      const MaskAndBias<KEYS> mask_and_bias = rule.mask_and_bias(band.key, q_block);
       const KeptBits kept = dropout.of_block(q_block.head, q_block.first);
       wgmma_wait<1>(scores);
       exponentiate(scores, probs, rule, mask_and_bias, band, q_block.first, stats);

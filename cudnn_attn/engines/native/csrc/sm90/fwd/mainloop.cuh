@@ -110,8 +110,11 @@ struct Consumer : ConsumerPipelines<SharedStorage, STAGES> {
       softmax.load_scales(block);
       if (STAGES > 2) v.wait_full();
       SharedStorage::fence_tiles();
+      MaskAndBias<QUERIES> mask_and_bias;
+      if (HAS_TABLE) mask_and_bias = rule.mask_and_bias(row, block);
       ping_pong.wait();
       gemm_qk(dots, queries(), smem.k[k.stage()]);
+      if (!HAS_TABLE) mask_and_bias = rule.mask_and_bias(row, block);
       // With two stages, V may still be in flight, so it is awaited after the QK GEMM is issued.
       if (STAGES <= 2) {
         v.wait_full();
@@ -119,7 +122,6 @@ struct Consumer : ConsumerPipelines<SharedStorage, STAGES> {
       }
       gemm_nn(out, probs, smem.values(v.stage()), first_column);
       ping_pong.pass();
-      const MaskAndBias<QUERIES> mask_and_bias = rule.mask_and_bias(row, block);
       wgmma_wait<OVERLAPS_NONE ? 0 : 1>(dots);
       finish_block(n, block, at_edge, bias, mask_and_bias);
       if (OVERLAPS_MOST) finish_before_next_wait(v, scores);

@@ -71,10 +71,20 @@ struct KvProducer {
   Fp8Registers<BLOCK, HEAD_DIM> held;  // smem has no room for a staging buffer
   bool waiting = false;
 
+  // The first half of the next block is in flight while the second half of this one is converted.
   INLINE void load(bool, NumberedRows rows, u32 found, BlockExtent) {
     if (waiting) held.prefetch(rows, found, p.problem.d);
-    finish_item();
+    auto &tile = smem.k[k.stage()];
+    if (waiting) {
+      k.wait_empty();
+      held.widen_into(0, tile);
+    }
     held.load(0, rows, found, p.problem.d);
+    if (waiting) {
+      held.widen_into(1, tile);
+      smem.k_barriers.full[k.stage()].arrive();
+      k.advance();
+    }
     held.load(1, rows, found, p.problem.d);
     waiting = true;
   }
