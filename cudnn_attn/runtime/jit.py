@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -193,7 +194,7 @@ def _included(source: Path) -> list[Path]:
     for file in found:
         for name in re.findall(r'^\s*#\s*include\s+"(.+)"', file.read_text(), re.MULTILINE):
             beside = file.parent / name
-            header = (beside if beside.exists() else source.parent / name).resolve()
+            header = Path(os.path.normpath(beside if beside.exists() else source.parent / name))
             found += [header] * (header not in found)
     return found[1:]
 
