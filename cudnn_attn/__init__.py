@@ -30,7 +30,7 @@ from cudnn_attn.scales import Scales, quantize
 from cudnn_attn.sequences import Packed, Padded, Paged
 from cudnn_attn.tuning.tune import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A pickle names the module that defined each class and function. These have moved since 0.1.
 for _name in [

@@ -112,6 +112,11 @@ def objects():
         "enums": [ca.Layout.T3HD, ca.MaskType.PADDING, ca.BiasType.ALIBI, ca.TensorType.FP16],
         "mask": ca.masks.shared_question([[4, 2, 2]]) | ca.masks.band(8, window=(1, 1)),
         "packed_mask": ca.masks.pack([3, 5], [4, 5]),
+        "other_masks": [  # since 0.3
+            ca.masks.from_blocks(torch.eye(2, dtype=torch.bool)[None, None], 4),
+            ca.masks.top_k(torch.arange(16, dtype=torch.int32).view(1, 1, 8, 2) % 7),
+            ca.masks.tree(torch.ones(1, 3, 3, dtype=torch.bool).tril()),
+        ],
         "seqs": [
             ca.Padded(lengths, starts_q=lengths),
             ca.Packed(lengths, max_len_q=5),
@@ -129,7 +134,7 @@ def objects():
 
 
 class Model(torch.nn.Module):
-    """Calls every operator that a forward can."""
+    """Calls every operator that a forward could in 0.1."""
 
     def __init__(self):
         super().__init__()
@@ -151,6 +156,30 @@ class Model(torch.nn.Module):
             ca.quantize(q)[0].float(),
             ca.masks.pack(padded.lens_q, padded.lens_q, max_len_q=8, max_len_kv=8).words,
         )
+
+
+class LaterModel(torch.nn.Module):
+    """Takes the same inputs, and has the options that exported programs can hold since 0.3."""
+
+    def forward(self, q, bias, sinks, packed, padded, paged, cache):
+        largest, step = q.new_empty(2, 2, 8), q[:, :1].detach()
+        pool, scales = cache.to(torch.float8_e4m3fn), torch.ones_like(cache[..., 0])
+        pools, scales = (pool, pool.clone()), ca.Scales(k=scales, v=scales.clone())
+        new = step.bfloat16()
+        ca.append_kv(*pools, new, new, paged, scales=scales)
+        return (
+            ca.attention(q, q, q, score_mod=lambda x, b, h, i, j: x * sinks[h] + (j - i)),
+            ca.attention(q, q, q, mask=ca.masks.top_k(q.transpose(1, 2).topk(3).indices.int())),
+            ca.attention(q, q, q, dropout_p=0.5, rng=torch.tensor([7, 0])),
+            ca.attention(q, q, q, causal=True, max_scores=largest),
+            ca.attention(q[..., :6], q, q, q_rope=q[..., 6:]),
+            largest,
+            ca.attention(new, *pools, seqs=paged, scales=scales),
+        )
+
+
+# By the end of their files' names.
+MODELS = {"": Model, "_later": LaterModel}
 
 
 def model_inputs():
@@ -176,12 +205,13 @@ def record(folder):
     descriptors()[0].to_file(folder / "one.toml")
     ca.warm(descriptors(), device="cpu")
     ca.save_descriptors(folder / "many.toml")
-    program = torch.export.export(Model(), model_inputs())
-    program.example_inputs = None
-    for node in program.graph.nodes:  # they would hold this machine's paths
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, folder / "model.pt2")
-    torch.save(Model()(*model_inputs()), folder / "results.pt")
+    for suffix, model in MODELS.items():
+        program = torch.export.export(model(), model_inputs())
+        program.example_inputs = None
+        for node in program.graph.nodes:  # they would hold absolute paths
+            node.meta.pop("stack_trace", None)
+        torch.export.save(program, folder / f"model{suffix}.pt2")
+        torch.save(model()(*model_inputs()), folder / f"results{suffix}.pt")
 
 
 if __name__ == "__main__":

@@ -72,17 +72,22 @@ def test_pickles(release):
     assert torch.equal(old["packed_mask"].to_dense(), new["packed_mask"].to_dense())
     q = torch.randn(1, 8, 2, 8)
     assert torch.equal(*(ca.attention(q, q, q, mask=x["mask"].select(0, [0])) for x in (old, new)))
+    for masks in zip(old.get("other_masks", ()), new["other_masks"], strict="other_masks" in old):
+        one = q[:, :3] if isinstance(masks[0], ca.masks.TreeMask) else q
+        found = (ca.attention(one, q, q, mask=mask, causal=True) for mask in masks)
+        assert torch.equal(*found)
 
 
 def test_an_exported_program(release):
     if torch.__version__ < interface(release)["torch"].partition("+")[0]:
         pytest.skip("PyTorch does not load the programs of a later version")
-    program = torch.export.load(release / "model.pt2").module()
-    q, *rest = record.model_inputs()
-    results = program(q.requires_grad_(), *rest)
-    torch.testing.assert_close(results, torch.load(release / "results.pt"))
-    gradients = [
-        torch.autograd.grad(sum(x.sum() for x in each[:5]), q)
-        for each in (results, record.Model()(q, *rest))
-    ]
-    torch.testing.assert_close(*gradients)
+    for suffix in [""] if release.name < "0.3" else record.MODELS:
+        program = torch.export.load(release / f"model{suffix}.pt2").module()
+        q, *rest = record.model_inputs()
+        results = program(q.requires_grad_(), *rest)
+        torch.testing.assert_close(results, torch.load(release / f"results{suffix}.pt"))
+        gradients = [
+            torch.autograd.grad(sum(x.sum() for x in each[:5]), q)
+            for each in (results, record.MODELS[suffix]()(q, *rest))
+        ]
+        torch.testing.assert_close(*gradients)
