@@ -141,8 +141,8 @@ class Variant(NamedTuple):
     def decode_tiles(self) -> "DecodeTiles | None":
         """A row of an smem tile is a multiple of 128 bytes, which a short K and V may share."""
         if self.invariant or self.is_sliced:
-            is_left = self.widens and not (self.invariant or self.has_narrow_form)
-            return _in_teams(self) if is_left else None
+            takes_teams = self.widens and not (self.invariant or self.has_narrow_form)
+            return _in_teams(self) if takes_teams else None
         d, d_v = (round_up(n, 128) if self.fp8 and n > 64 else n for n in self.heads)
         key_bytes, most = (d + d_v) * (1 if self.fp8 else 2), self.arch.decode_pipeline
         block = 32 if 32 * key_bytes <= most else 16
