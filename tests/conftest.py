@@ -86,7 +86,7 @@ def kernels_compiled_once(shared_folder):
     folder, compile_anew = shared_folder, jit._compile
 
     def compile_once(source, code, flags):
-        given = code, flags, [path.read_text() for path in jit._included(source)]
+        given = code, flags, list(jit._included(source).values())
         path = folder / hashlib.sha256(repr(given).encode()).hexdigest()
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():

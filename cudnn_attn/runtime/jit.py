@@ -174,7 +174,7 @@ def _attributes(cluster: int, overlaps: bool) -> Any:
 def _cubin(source: Path, arch: str, ptx: str | None, macros: tuple[str, ...], checks: str) -> bytes:
     code = f"{source.read_text()}\n{checks}\n"
     flags = {"arch": arch, "ptx": ptx, "macros": macros}
-    texts = [code, *(path.read_text() for path in _included(source))]
+    texts = [code, *_included(source).values()]
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()
     key = f"{source.name} {digest}; {LANGUAGE} {flags}; NVRTC {nvrtc_version()}"
     if entry := store.load(key):
@@ -188,15 +188,16 @@ def _cubin(source: Path, arch: str, ptx: str | None, macros: tuple[str, ...], ch
     return cubin
 
 
-def _included(source: Path) -> list[Path]:
-    """Every header that a source reads, directly or through another."""
-    found = [source]
+def _included(source: Path) -> dict[Path, str]:
+    """Every header that a source reads, directly or through another, with its text."""
+    found, texts = [source], {}
     for file in found:
-        for name in re.findall(r'^\s*#\s*include\s+"(.+)"', file.read_text(), re.MULTILINE):
+        texts[file] = file.read_text()
+        for name in re.findall(r'^\s*#\s*include\s+"(.+)"', texts[file], re.MULTILINE):
             beside = file.parent / name
             header = Path(os.path.normpath(beside if beside.exists() else source.parent / name))
             found += [header] * (header not in found)
-    return found[1:]
+    return {header: texts[header] for header in found[1:]}
 
 
 def _compile(source: Path, code: str, flags: dict[str, Any]) -> bytes:
