@@ -81,7 +81,7 @@ def test_pickles(release):
 def test_an_exported_program(release):
     if torch.__version__ < interface(release)["torch"].partition("+")[0]:
         pytest.skip("PyTorch does not load the programs of a later version")
-    for suffix in [""] if release.name < "0.3" else record.MODELS:
+    for suffix in [""] if release.name in ("0.1.0", "0.2.0") else record.MODELS:
         program = torch.export.load(release / f"model{suffix}.pt2").module()
         q, *rest = record.model_inputs()
         results = program(q.requires_grad_(), *rest)

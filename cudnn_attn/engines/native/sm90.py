@@ -175,6 +175,7 @@ class Sm90(Architecture):
         is_staged = variant.widens and not variant.v_in_k
         fp8_stages = is_staged * min(room // (tiles.block * variant.heads.d), 2 * _FP8_STAGES)
         own = {"FP8_STAGES": fp8_stages, "LOADING_WARPS": _LOADING_WARPS, "BOX": _box(tiles)}
+        # The producer holds a block in its registers. With 16 rows, no consumer has any to spare.
         if variant.widens and variant.v_in_k and not variant.narrow:
             own["SPARED_REGISTERS"] = 32
         own["HAS_SCALES"] = int(variant.widens)

@@ -56,7 +56,6 @@ inline void prmt_b32(u32 &to, u32 a, u32 b, u32 which) {
   }
 }
 
-inline void prefetch_global_L1(const void *) {}
 inline void prefetch_global_L2(const void *) {}
 inline void red_global_add_f32(float *to, float x, int wanted) {
   if (wanted) *to += x;

@@ -12,7 +12,7 @@
 #include "scheduler.cuh"
 
 struct Stage {
-#if V_IN_K || (HAS_SCALES && HEAD_DIM == 64)  // or SHARES_ROWS
+#if V_IN_K || SHARES_ROWS
   union {
     KeyTile k;
     ValueTile v;

@@ -10,7 +10,7 @@ constexpr int IN_A_COLUMN = HAS_SCALES ? 2 : 1, KEY_COLUMNS = KEY_WIDTH / IN_A_C
               VALUE_COLUMNS = WIDTH / IN_A_COLUMN;
 // Where a key and its value are 64 bytes each, they share a row of smem. Odd rows have V first, which avoids
 // bank conflicts.
-constexpr bool SHARES_ROWS = KEY_COLUMNS == 32;
+#define SHARES_ROWS (HAS_SCALES && HEAD_DIM == 64)
 INLINE int first_chunk(bool is_values, int row) { return SHARES_ROWS ? 4 * ((row ^ is_values) & 1) : 0; }
 INLINE int chunk_of_key(int n) { return SHARES_ROWS ? lane() % 4 : own_chunk(n); }
 using KeyTile = SmemTile<BLOCK, KEY_COLUMNS>;
